@@ -1,0 +1,52 @@
+# Every target installs the tools that it lacks (scripts/setup).
+#
+#   PG=18                     use that major version of PostgreSQL
+#   PG_CONFIG=/path/pg_config use that server
+#   ARGS='-k worker'          pass arguments on to pytest, the benchmarks or the soak test
+export PG PG_CONFIG DESTDIR
+
+MAJORS := 14 15 16 17 18
+RUN := scripts/run
+
+.PHONY: help demo install test test-all lint bench soak package setup setup-build
+.NOTPARALLEL:
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+
+demo: setup ## prune a real Synapse's database while it runs, on a private server
+	@$(RUN) python -m pg_test.demo
+
+install: setup-build ## build a release and install it into the server of PG_CONFIG
+	@scripts/install-extension --release
+
+test: lint ## lint, then run every test
+	scripts/cargo test --lib --features test_hooks
+	$(RUN) pytest --numprocesses 2 $(ARGS)
+
+test-all: ## the same on every supported PostgreSQL
+	set -e; for major in $(MAJORS); do $(MAKE) test PG=$$major PG_CONFIG=; done
+
+lint: setup ## check formatting, lints and types
+	$(RUN) cargo fmt --check
+	scripts/cargo clippy --all-targets -- -D warnings
+	scripts/cargo clippy --all-targets --features test_hooks -- -D warnings
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) shellcheck --external-sources $$(grep -rlE '^#(!.*sh$$| shellcheck shell)' .ci scripts)
+
+bench: setup ## measure against the peers in FINDER and COMPRESSOR
+	@$(RUN) python -m pg_test.bench $(ARGS)
+
+soak: setup ## prune for a long time beside a busy Synapse
+	@$(RUN) python -m pg_test.soak $(ARGS)
+
+package: setup-build ## build a .deb and a tarball in dist/
+	@$(RUN) scripts/package
+
+setup: ## only install what the tests need
+	@scripts/setup
+
+setup-build:
+	@scripts/setup --build-only

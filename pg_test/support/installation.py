@@ -1,0 +1,81 @@
+"""A private copy of the PostgreSQL programs with the extension installed, so the machine's own stays untouched.
+
+PostgreSQL finds its files relative to its executable, so a copy works wherever the layout is kept.
+"""
+
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+from pg_test.support.paths import ROOT
+
+Build = Literal["test-hooks", "release"]
+
+
+def server_account() -> dict[str, Any]:
+    """Arguments for subprocess that run a program as the server's user: PostgreSQL refuses to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def server_directory() -> Path:
+    """A new temporary directory that only the server's user can enter."""
+    path = Path(tempfile.mkdtemp(prefix="synapse_prune-"))
+    if account := server_account():
+        os.chown(path, account["user"], account["group"])
+    return path
+
+
+def find_pg_config(major: int | None = None) -> str:
+    """The pg_config that PG or PG_CONFIG chose, or that of another major version, installed if need be."""
+    env = dict(os.environ)
+    if major:
+        env |= {"PG": str(major), "PG_CONFIG": ""}
+        subprocess.run([ROOT / "scripts/setup", "--build-only"], env=env, check=True)
+    return subprocess.check_output([ROOT / "scripts/run", "printenv", "PG_CONFIG"], env=env, text=True).strip()
+
+
+class Installation:
+    """With `build=None` the extension is left out, for the caller to unpack below `root`."""
+
+    def __init__(self, build: Build | None = "test-hooks", major: int | None = None) -> None:
+        self.pg_config = find_pg_config(major)
+        self.major = int(self._ask("--version").split()[1].split(".")[0])
+        self.root = Path(tempfile.mkdtemp(prefix="synapse_prune-"))
+        umask = os.umask(0o022)  # the server's user must be able to read the copy
+        try:
+            self.root.chmod(0o755)
+            self.bindir, self.pkglibdir, self.sharedir = map(self._copy, ("--bindir", "--pkglibdir", "--sharedir"))
+            if build:
+                env = os.environ | {"PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}
+                subprocess.run([ROOT / "scripts/install-extension", f"--{build}"], env=env, check=True)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            os.umask(umask)
+
+    def _ask(self, option: str) -> str:
+        return subprocess.check_output([self.pg_config, option], text=True).strip()
+
+    def _copy(self, option: str) -> Path:
+        source = Path(self._ask(option))
+        copy = self.root / source.relative_to("/")
+        unwanted = shutil.ignore_patterns("synapse_prune*", "bitcode", "*.a", "man", "doc", "locale", "terminfo")
+        shutil.copytree(source, copy, symlinks=True, ignore=unwanted, dirs_exist_ok=True)
+        return copy
+
+    def close(self) -> None:
+        shutil.rmtree(self.root)
+
+    def __enter__(self) -> "Installation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,77 @@
+"""The other tests trust these tools, so show that they notice what they should."""
+
+import psycopg
+import pytest
+
+from pg_test.support import served_state, templates
+from pg_test.support.api import CLIENT
+from pg_test.support.community import Community
+from pg_test.support.homeserver import Homeserver
+from pg_test.support.synapse_config import PERSISTER, SYNC
+from pg_test.support.waiting import wait_until
+
+
+def test_the_oracle_knows_the_fixture_and_notices_lost_state(fixture_db):
+    before = fixture_db.oracle()
+    assert (before.digest, before.garbage, before.garbage_rows, before.broken) == ("0176be7625d8874c", 412, 496, 0)
+    used = fixture_db.value("SELECT max(state_group) FROM event_to_state_groups")
+    fixture_db.execute("DELETE FROM state_groups_state WHERE state_group = %s", [used])
+    assert fixture_db.oracle().digest != before.digest
+    fixture_db.execute("DELETE FROM state_groups WHERE id = %s", [used])
+    assert fixture_db.oracle().broken == 1
+
+
+def test_the_workload_belongs_to_an_ordinary_role(workload_db):
+    db = workload_db(groups=2000, cache_rows=100)
+    assert db.oracle().digest == "e45fe040de007aa5"
+    assert db.value("SELECT count(*) FROM cache_invalidation_stream_by_instance") == 100
+    owners = "SELECT DISTINCT rolname, rolsuper FROM pg_tables JOIN pg_roles ON rolname = tableowner"
+    assert db.rows(f"{owners} WHERE schemaname = 'public'") == [("synapse", False)]
+
+
+def test_a_background_statement_is_seen_to_wait(empty_db):
+    assert not empty_db.background("SELECT 1").blocks()
+    empty_db.execute("SELECT pg_advisory_lock(1)")
+    job = empty_db.background("SELECT 2 FROM pg_advisory_lock(1)").wait_until_blocked()
+    empty_db.execute("SELECT pg_advisory_unlock(1)")
+    assert job.result() == [(2,)]
+
+
+def test_a_cluster_reloads_recovers_and_replicates(new_cluster):
+    cluster = new_cluster(work_mem="5MB")
+    db = cluster.create_database(templates.schema(cluster))
+    cluster.reload(work_mem="6MB")
+    cluster.restart("immediate")
+    cluster.wait_for_log("automatic recovery")
+    assert db.value("SHOW work_mem") == "6MB"
+
+    standby = cluster.standby()
+    db.execute("CREATE TABLE copied AS SELECT 7 AS n")
+    cluster.wait_for_replay(standby)
+    assert standby.database(db.name).value("SELECT n FROM copied") == 7
+    with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+        standby.database(db.name).execute("DELETE FROM copied")
+
+
+def test_a_worker_that_is_cut_off_falls_behind_and_catches_up(db):
+    with Homeserver(db, workers=True) as homeserver:
+        api, reader = homeserver.api, homeserver.api_of(SYNC)
+        community = Community(api, users=2)
+        community.run(steps=20)
+        room, owner = next(iter(community.owners.items()))
+
+        def seen(event):
+            page = reader.need(owner, "GET", f"{CLIENT}/rooms/{room}/messages?dir=b")
+            return event in [each["event_id"] for each in page["chunk"]]
+
+        first = api.send(owner, room)
+        wait_until(lambda: seen(first))
+        homeserver.cut_off(SYNC)
+        second = api.send(owner, room)
+        before = served_state.digest(api)
+        assert not seen(second)
+        homeserver.reconnect(SYNC)
+        wait_until(lambda: seen(second), timeout=90)
+        homeserver.restart(PERSISTER)
+        assert served_state.digest(api) == before
+        assert api.errors + reader.errors == []
