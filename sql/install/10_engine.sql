@@ -1,0 +1,59 @@
+CREATE TABLE synapse_prune.last_runs (
+    task text PRIMARY KEY,
+    status text NOT NULL,
+    detail text NOT NULL,
+    last_run timestamptz NOT NULL,
+    rows_removed bigint NOT NULL,
+    remaining bigint,
+    waits_until timestamptz,
+    total_rows_removed bigint NOT NULL,
+    last_progress timestamptz NOT NULL
+);
+
+CREATE TABLE synapse_prune.runs (
+    task text,
+    id bigint,
+    driver text NOT NULL,
+    started_at timestamptz NOT NULL,
+    elapsed interval NOT NULL,
+    status text NOT NULL,
+    rows_removed bigint NOT NULL,
+    detail text NOT NULL,
+    PRIMARY KEY (task, id)
+);
+
+CREATE FUNCTION prune_now(
+    tasks text[] DEFAULT NULL, dry_run boolean DEFAULT false, offline boolean DEFAULT false,
+    budget interval DEFAULT NULL, room text DEFAULT NULL)
+RETURNS TABLE (task text, status text, rows_removed bigint, remaining bigint, elapsed interval, detail text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_now_wrapper';
+COMMENT ON FUNCTION prune_now IS 'Prunes for a few seconds, in the caller''s transaction; returns a row per task';
+
+CREATE PROCEDURE prune_all(tasks text[] DEFAULT NULL, offline boolean DEFAULT false, room text DEFAULT NULL)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
+COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
+
+CREATE FUNCTION synapse_prune.task_status()
+RETURNS TABLE (
+    task text, status text, detail text, last_run timestamptz, next_run timestamptz, rows_removed bigint,
+    remaining bigint, waits_until timestamptz, total_rows_removed bigint, last_progress timestamptz)
+LANGUAGE c AS 'MODULE_PATHNAME', 'task_status_wrapper';
+COMMENT ON FUNCTION synapse_prune.task_status IS 'The rows of prune_status';
+
+CREATE VIEW prune_status AS SELECT * FROM synapse_prune.task_status();
+COMMENT ON VIEW prune_status IS 'A row per task: what happened last, what it waits for, and when it runs next';
+
+CREATE VIEW prune_history AS
+SELECT task, status, detail, started_at, elapsed, rows_removed, driver FROM synapse_prune.runs ORDER BY started_at DESC;
+COMMENT ON VIEW prune_history IS 'The last 200 runs of each task, leaving out the worker''s idle rounds';
+
+CREATE FUNCTION synapse_prune.wake_worker() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'wake_worker_wrapper';
+COMMENT ON FUNCTION synapse_prune.wake_worker IS 'Has the background worker start a round once this transaction commits';
+SELECT synapse_prune.wake_worker();
+
+REVOKE ALL ON ROUTINE prune_now, prune_all, synapse_prune.task_status, synapse_prune.wake_worker FROM PUBLIC;
+GRANT EXECUTE ON ROUTINE prune_now, prune_all, synapse_prune.task_status TO pg_database_owner WITH GRANT OPTION;
+GRANT EXECUTE ON FUNCTION synapse_prune.task_status TO pg_monitor;
+GRANT SELECT ON prune_status, prune_history TO pg_database_owner WITH GRANT OPTION;
+GRANT SELECT ON prune_status, prune_history TO pg_monitor;
+

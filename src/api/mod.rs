@@ -1,0 +1,82 @@
+//! The SQL-callable functions: arguments in, rows out.
+//!
+//! `sql/install/` declares each one, as `'MODULE_PATHNAME', '<name>_wrapper'`. None is STRICT, so every argument is an
+//! `Option`: a NULL gets a message, not a silent no-op.
+
+mod check;
+mod metrics;
+mod prune;
+mod publications;
+mod report;
+mod status;
+mod streams;
+mod undo;
+
+use std::time::Duration;
+
+use pgrx::datum::Interval;
+
+use crate::engine::{self, Install};
+use crate::pg::report::{Code, bad_argument, fail};
+use crate::pg::server;
+use crate::synapse::{Refusal, Synapse};
+
+/// Matrix's own limit on a room id.
+const MAX_ROOM_ID_BYTES: usize = 255;
+
+fn refuse(refusal: Refusal) -> ! {
+    fail(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, refusal.cause, refusal.remedy)
+}
+
+/// Our tables must be the ones that this library knows.
+fn require_current_install() {
+    if let Install::Outdated(refusal) = engine::installed() {
+        refuse(refusal);
+    }
+}
+
+/// Synapse's tables, for a call that only reads.
+fn synapse() -> Synapse {
+    require_current_install();
+    Synapse::locate().unwrap_or_else(|refusal| refuse(refusal))
+}
+
+fn require_owner(synapse: &Synapse) {
+    let caller = server::current_role();
+    if !server::has_rights_of(caller, synapse.owner) {
+        let (caller, owner) = (server::role_name(caller), server::role_name(synapse.owner));
+        fail(
+            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
+            format!("role {caller} lacks the rights of {owner}, who owns Synapse's tables"),
+            format!("Connect as {owner} or as a superuser, or run GRANT {owner} TO {caller}."),
+        );
+    }
+}
+
+/// An interval that may not be negative. A month counts as 30 days.
+fn duration(name: &str, interval: Interval, example: &str) -> Duration {
+    match u128::try_from(interval.as_micros()) {
+        Ok(micros) => Duration::from_micros(u64::try_from(micros).unwrap_or(u64::MAX)),
+        Err(_) => {
+            bad_argument(format!("{name} must not be negative"), format!("Give a length of time, as '{example}'."))
+        }
+    }
+}
+
+fn interval(duration: Duration) -> Interval {
+    Interval::from_micros(i64::try_from(duration.as_micros()).unwrap_or(i64::MAX))
+}
+
+fn require_room(synapse: &Synapse, room: &str) {
+    let hint = "Give a room's id, as '!abc:example.org', not its alias. prune_rooms() lists them.";
+    if room.len() > MAX_ROOM_ID_BYTES {
+        bad_argument(format!("a room id has at most {MAX_ROOM_ID_BYTES} bytes"), hint);
+    }
+    let has_room = |table: &&str| {
+        synapse.require(table).unwrap_or_else(|refusal| refuse(refusal));
+        synapse.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room])
+    };
+    if !["rooms", "state_groups"].iter().any(has_room) {
+        bad_argument(format!("there is no room \"{room}\""), hint);
+    }
+}

@@ -1,0 +1,114 @@
+//! `prune_now()` and `prune_all()`.
+
+use std::time::Duration;
+
+use pgrx::prelude::*;
+
+use crate::engine::drivers::{self, Choice};
+use crate::pg::report::{Code, bad_argument, fail, required};
+use crate::pg::server;
+use crate::pg::transaction::{self, Commits};
+use crate::settings;
+use crate::synapse::Synapse;
+use crate::tasks::{self, Mode, Request};
+
+/// Short, because the locks of `prune_now()` last until the caller commits.
+const DEFAULT_BUDGET: Duration = Duration::from_secs(3);
+/// A dry run locks no rows.
+const DEFAULT_DRY_RUN_BUDGET: Duration = Duration::from_secs(15);
+const MAX_TASK_NAMES: usize = 100;
+const MAX_TASK_NAME_BYTES: usize = 100;
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn prune_now(
+    tasks: Option<Array<'_, &str>>,
+    dry_run: Option<bool>,
+    offline: Option<bool>,
+    budget: Option<Interval>,
+    room: Option<&str>,
+) -> TableIterator<
+    'static,
+    (
+        name!(task, &'static str),
+        name!(status, &'static str),
+        name!(rows_removed, i64),
+        name!(remaining, Option<i64>),
+        name!(elapsed, Interval),
+        name!(detail, String),
+    ),
+> {
+    let (mode, default_budget) = match required("dry_run", dry_run, "Give true or false.") {
+        true => (Mode::DryRun, DEFAULT_DRY_RUN_BUDGET),
+        false => (Mode::Prune, DEFAULT_BUDGET),
+    };
+    let budget = budget.map_or(default_budget, |budget| super::duration("budget", budget, "10 seconds"));
+    let (choices, request) = prepare(tasks, mode, Commits::Caller, offline, room);
+    let outcomes = drivers::within_budget(&choices, &request, budget);
+    TableIterator::new(outcomes.into_iter().map(|outcome| {
+        let elapsed = super::interval(outcome.elapsed);
+        (outcome.task, outcome.status.name(), outcome.rows_removed, outcome.remaining, elapsed, outcome.detail)
+    }))
+}
+
+#[pg_extern(sql = false)]
+fn prune_all(
+    tasks: Option<Array<'_, &str>>,
+    offline: Option<bool>,
+    room: Option<&str>,
+    fcinfo: pg_sys::FunctionCallInfo,
+) {
+    let (choices, request) = prepare(tasks, Mode::Prune, Commits::Procedure, offline, room);
+    if transaction::as_procedure(fcinfo, || drivers::to_the_end(&choices, &request)).is_none() {
+        fail(
+            Code::ERRCODE_INVALID_TRANSACTION_TERMINATION,
+            "prune_all() commits as it goes, so it cannot run inside a transaction block",
+            "Send CALL prune_all() on its own, with autocommit on; or use SELECT prune_now().",
+        );
+    }
+}
+
+/// Checks the arguments and the caller's rights before anything is changed.
+fn prepare(
+    names: Option<Array<'_, &str>>,
+    mode: Mode,
+    commits: Commits,
+    offline: Option<bool>,
+    room: Option<&str>,
+) -> (Vec<Choice>, Request) {
+    let offline = required("offline", offline, "Give true or false.");
+    super::require_current_install();
+    let names = names.map(|names| task_names(&names));
+    let mut choices: Vec<_> = tasks::all()
+        .filter(|spec| names.as_ref().is_none_or(|names| names.contains(&spec.name)))
+        .map(|spec| Choice { spec, on: names.is_some() || settings::task_is_on(spec.name) })
+        .collect();
+    if room.is_some() {
+        choices.retain(|choice| choice.spec.per_room);
+        if choices.is_empty() {
+            bad_argument("none of these tasks works on one room", "room goes with state_groups and compress.");
+        }
+    }
+    // Without Synapse's tables, each task says so itself.
+    if let Ok(synapse) = Synapse::locate()
+        && choices.iter().any(|choice| choice.spec.changes_synapse)
+    {
+        super::require_owner(&synapse);
+        room.inspect(|room| super::require_room(&synapse, room));
+    }
+    (choices, Request { mode, commits, offline, room: room.map(str::to_owned), caller: server::current_role() })
+}
+
+fn task_names(names: &Array<'_, &str>) -> Vec<&'static str> {
+    let hint = settings::known_tasks_hint();
+    if !(1..=MAX_TASK_NAMES).contains(&names.len()) {
+        bad_argument(format!("tasks must have from 1 to {MAX_TASK_NAMES} names, or be NULL for the usual ones"), hint);
+    }
+    let resolve = |name| {
+        let typed: &str = required("a task's name", name, &hint);
+        let typed = &typed[..typed.floor_char_boundary(MAX_TASK_NAME_BYTES)];
+        let spec = tasks::all().find(|spec| spec.name == settings::task_name(typed));
+        spec.unwrap_or_else(|| bad_argument(format!("there is no task \"{typed}\""), &hint)).name
+    };
+    names.iter().map(resolve).collect()
+}

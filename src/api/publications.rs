@@ -1,0 +1,1 @@
+//! Shapes and managed publications.

@@ -1,0 +1,1 @@
+//! `prune_report()` and `prune_rooms()`.

@@ -1,0 +1,86 @@
+//! The two drivers that a SQL call uses. The third is the background worker.
+
+use std::time::{Duration, Instant};
+
+use super::{Outcome, Run, Status, Step};
+use crate::pg::{report, server};
+use crate::tasks::{Mode, Request, Spec};
+use crate::words;
+
+const NOTICE_EVERY: Duration = Duration::from_secs(3);
+
+/// A task of a call, and whether it is on.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub spec: &'static Spec,
+    pub on: bool,
+}
+
+/// Works until the budget is spent. Each task gets one batch at least, so that each has a status of its own.
+pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Outcome> {
+    let start = Instant::now();
+    let mut tasks_left = choices.iter().filter(|choice| choice.on).count() as u32;
+    let run_one = |choice: &Choice| {
+        let left = budget.saturating_sub(start.elapsed());
+        // A dry run cannot go on next time, so it leaves the later tasks enough to estimate from.
+        let allowed = if request.is_dry_run() && tasks_left > 1 { left / 2 } else { left };
+        tasks_left -= u32::from(choice.on);
+        let began = Instant::now();
+        let mut outcome =
+            drive(*choice, request, |_, step| step == Step::Again(Duration::ZERO) && began.elapsed() < allowed);
+        if request.is_dry_run() && outcome.status == Status::More {
+            outcome.rows_removed += outcome.remaining.unwrap_or(0);
+            outcome.detail +=
+                " The budget ran out, so rows_removed is an estimate; a larger budget gives the exact count.";
+        }
+        outcome
+    };
+    choices.iter().map(run_one).collect()
+}
+
+/// Works until nothing is left that can be done now, and tells the client how it is going.
+pub fn to_the_end(choices: &[Choice], request: &Request) {
+    for &choice in choices {
+        let (began, mut told) = (Instant::now(), Instant::now());
+        let outcome = drive(choice, request, |outcome, step| {
+            if told.elapsed() >= NOTICE_EVERY {
+                report::notice(progress_sentence(outcome, began.elapsed()));
+                told = Instant::now();
+            }
+            if let Step::Again(rest) | Step::Poll(rest) = step {
+                server::sleep(rest);
+            }
+            true
+        });
+        if choice.on {
+            report::notice(outcome.sentence());
+        }
+    }
+}
+
+fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Outcome, Step) -> bool) -> Outcome {
+    let stands_down = choice.spec.has_upkeep && !request.is_dry_run();
+    if !choice.on && !stands_down {
+        return Outcome::off(choice.spec.name);
+    }
+    let mode = if choice.on { request.mode } else { Mode::StandDown };
+    let mut run = Run::new(choice.spec, Request { mode, ..request.clone() });
+    loop {
+        let step = run.advance();
+        if step == Step::Finished || !go_on(&run.outcome, step) {
+            break;
+        }
+    }
+    let outcome = run.end();
+    if choice.on { outcome } else { Outcome::off(choice.spec.name) }
+}
+
+fn progress_sentence(outcome: &Outcome, elapsed: Duration) -> String {
+    let rate = outcome.rows_removed as f64 / elapsed.as_secs_f64();
+    let time_left = outcome
+        .remaining
+        .and_then(|remaining| Duration::try_from_secs_f64(remaining as f64 / rate).ok())
+        .map_or_else(|| "time left not yet known".to_owned(), |left| format!("about {} left", words::duration(left)));
+    let (removed, rate) = (words::count(outcome.rows_removed, "row"), words::number(rate as i64));
+    format!("{}: {removed} removed, {rate} a second, {time_left}. {}", outcome.task, outcome.detail)
+}

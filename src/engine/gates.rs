@@ -1,0 +1,131 @@
+//! What must hold before any batch of any task.
+
+use std::time::{Duration, Instant};
+
+use crate::pg::lock::{Lock, Until};
+use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::synapse::Refusal;
+use crate::tasks::{Halt, Mode, Request, Spec};
+use crate::{settings, words};
+
+/// A backend outlives its client by a moment.
+const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
+const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
+
+pub enum Install {
+    Current,
+    /// Not installed, or being dropped.
+    Absent,
+    Outdated(Refusal),
+}
+
+/// Keeps the extension from being dropped until the transaction ends, unless a DROP already waits.
+pub fn installed() -> Install {
+    const LIBRARY: &str = env!("CARGO_PKG_VERSION");
+    let Some(extension) = server::extension().filter(|oid| Lock::extension(*oid).try_acquire(Until::TransactionEnds))
+    else {
+        return Install::Absent;
+    };
+    let catalogue = Sql::as_role(server::current_role());
+    match catalogue.optional::<String>("SELECT extversion FROM pg_extension WHERE oid = $1", &[&extension]) {
+        None => Install::Absent,
+        Some(version) if version == LIBRARY => Install::Current,
+        Some(version) => Install::Outdated(Refusal::new(
+            format!("The library is version {LIBRARY}, but this database has version {version} of the extension"),
+            "Restart PostgreSQL if the library is the older, then run ALTER EXTENSION synapse_prune UPDATE.",
+        )),
+    }
+}
+
+pub fn check_install() -> Result<(), Halt> {
+    match installed() {
+        Install::Current => Ok(()),
+        Install::Absent => Err(Halt::Waiting { detail: "The extension is being dropped.".into(), until: None }),
+        Install::Outdated(refusal) => Err(refusal.into()),
+    }
+}
+
+pub fn check_may_write() -> Result<(), Refusal> {
+    if server::is_standby() {
+        Err(Refusal::new("This server is a standby", "Prune on the primary. Here, dry_run => true works."))
+    } else if transaction::is_read_only() {
+        Err(Refusal::new("This transaction is read-only", "Use one that may write, or dry_run => true."))
+    } else {
+        Ok(())
+    }
+}
+
+pub fn check_surroundings(spec: &Spec, request: &Request) -> Result<(), Halt> {
+    if request.mode != Mode::Prune {
+        return Ok(());
+    }
+    if request.offline && hooks::guard("other_clients") {
+        check_alone()?;
+    }
+    if request.by_worker() && spec.heavy { check_standbys() } else { Ok(()) }
+}
+
+fn check_alone() -> Result<(), Refusal> {
+    thread_local! {
+        /// So that a call waits once, not once for each task.
+        static GAVE_UP: std::cell::Cell<Option<Instant>> = const { std::cell::Cell::new(None) };
+    }
+    let start = Instant::now();
+    let just_waited = GAVE_UP.get().is_some_and(|at| at.elapsed() < Duration::from_millis(20));
+    loop {
+        let others = server::other_clients();
+        if others <= 0 {
+            return Ok(());
+        }
+        if just_waited || start.elapsed() > TIME_TO_DISCONNECT {
+            GAVE_UP.set(Some(Instant::now()));
+            return Err(Refusal::new(
+                format!(
+                    "offline => true needs this database to itself, but it has {}",
+                    words::count(others, "other client")
+                ),
+                "Stop Synapse and all its workers and close other sessions, or leave offline out.",
+            ));
+        }
+        server::nap(Duration::from_millis(10));
+    }
+}
+
+fn check_standbys() -> Result<(), Halt> {
+    let limit = settings::MAX_REPLICA_LAG.get();
+    let laggard: Option<String> = Sql::private().optional(
+        "SELECT application_name FROM pg_stat_replication
+         WHERE $1 > 0 AND state IN ('streaming', 'catchup') AND pg_current_wal_lsn() - replay_lsn > $1
+           AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = pid AND slot_type = 'logical')",
+        &[&limit],
+    );
+    laggard.map_or(Ok(()), |standby| {
+        Err(Halt::Waiting {
+            detail: format!(
+                "Standby \"{standby}\" is more than {} behind (synapse_prune.max_replica_lag).",
+                words::bytes(limit)
+            ),
+            until: Some(Moment::now() + RETRY_AFTER_LAG),
+        })
+    })
+}
+
+/// Says who is in the way, after batches have run into locks.
+pub fn describe_contention() -> String {
+    let holder: Option<(Option<i32>, String, String)> = Sql::private().optional(
+        "SELECT pid, mode, relation::regclass::text FROM pg_locks
+         WHERE locktype = 'relation' AND database = $1 AND pid IS DISTINCT FROM pg_backend_pid()
+           AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
+         ORDER BY granted DESC, relation LIMIT 1",
+        &[&server::database()],
+    );
+    match holder {
+        Some((pid, mode, table)) => {
+            let who = pid.map_or_else(|| "A prepared transaction".to_owned(), |pid| format!("Process {pid}"));
+            format!("{who} holds or awaits a lock on {table} ({mode}). We gave way; the next run goes on from here.")
+        }
+        None => {
+            "Another transaction holds a lock on rows that we need. We gave way; the next run goes on from here.".into()
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Keeps a Synapse homeserver's database small while it runs.
+//!
+//! Imports run one way, from the top of this list to the bottom:
+//!
+//! - [`api`]: the SQL-callable functions. [`worker`]: the launcher and the per-database worker.
+//! - [`doctor`]: the findings of `prune_check()`.
+//! - [`engine`]: runs a task batch by batch, and records what came of it.
+//! - [`tasks`]: what is removed, and why that is safe.
+//! - [`synapse`]: what we assume about Synapse's schema, and the checks of it.
+//! - [`settings`], [`words`]: the `synapse_prune.*` settings; numbers in sentences.
+//! - [`pg`]: safe wrappers around the server. The only place for `unsafe`.
+#![allow(dead_code, unused_imports)]
+
+mod api;
+mod doctor;
+mod engine;
+mod pg;
+mod settings;
+mod synapse;
+mod tasks;
+mod words;
+mod worker;
+
+pgrx::pg_module_magic!(name, version);
+
+#[pgrx::pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    settings::register(tasks::all().map(|task| (task.name, task.on_by_default)).collect());
+    if pg::server::is_preloading() {
+        worker::register();
+    }
+}

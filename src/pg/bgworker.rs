@@ -1,0 +1,142 @@
+//! Starting background workers, and being one.
+
+use std::ffi::{CStr, CString, c_int};
+use std::time::Duration;
+
+use pgrx::bgworkers::BackgroundWorkerBuilder;
+use pgrx::pg_sys;
+
+use super::Oid;
+
+/// Exports `$main`, a `fn(Oid)`, as the entry point `$symbol` of a background worker.
+macro_rules! entry_point {
+    ($symbol:ident, $main:path) => {
+        #[allow(unsafe_code, reason = "the postmaster finds the function by its name")]
+        #[unsafe(no_mangle)]
+        #[pgrx::pg_guard]
+        pub extern "C-unwind" fn $symbol(argument: pgrx::pg_sys::Datum) {
+            $main((argument.value() as u32).into());
+        }
+    };
+}
+pub(crate) use entry_point;
+
+/// A worker that starts only once recovery has finished, so never on a standby.
+pub fn describe(name: &str, entry_point: &str, argument: Oid) -> BackgroundWorkerBuilder {
+    BackgroundWorkerBuilder::new(name)
+        .set_library("synapse_prune")
+        .set_function(entry_point)
+        .set_argument(Some(argument.into()))
+        .enable_spi_access()
+}
+
+pub fn register_with_postmaster(worker: BackgroundWorkerBuilder, restart_after: Duration) {
+    worker.set_restart_time(Some(restart_after)).load();
+}
+
+/// A worker that this process has started. Its start and its exit end a [`super::server::nap`].
+pub struct Child(*mut pg_sys::BackgroundWorkerHandle);
+
+pub enum ChildState {
+    Starting,
+    Running { pid: i32 },
+    Stopped,
+}
+
+impl Child {
+    /// `None` when `max_worker_processes` leaves no slot.
+    pub fn start(worker: BackgroundWorkerBuilder) -> Option<Self> {
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the description is copied. The handle is allocated where it outlives transactions.
+        unsafe {
+            let mut worker = pg_sys::BackgroundWorker::from(&worker.set_notify_pid(pg_sys::MyProcPid));
+            pgrx::PgMemoryContexts::TopMemoryContext
+                .switch_to(|_| pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle))
+                .then(|| Self(handle))
+        }
+    }
+
+    pub fn state(&self) -> ChildState {
+        let mut pid = 0;
+        // SAFETY: the handle lives until we are dropped.
+        match unsafe { pg_sys::GetBackgroundWorkerPid(self.0, &mut pid) } {
+            pg_sys::BgwHandleStatus::BGWH_NOT_YET_STARTED => ChildState::Starting,
+            pg_sys::BgwHandleStatus::BGWH_STARTED => ChildState::Running { pid },
+            _ => ChildState::Stopped,
+        }
+    }
+}
+
+/// Stops the worker if it still runs.
+impl Drop for Child {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again. Neither call raises an error.
+        unsafe {
+            pg_sys::TerminateBackgroundWorker(self.0);
+            pg_sys::pfree(self.0.cast());
+        }
+    }
+}
+
+// pgrx wraps these in Rust functions; a signal handler must be the server's own.
+unsafe extern "C-unwind" {
+    fn die(signal: c_int);
+    fn SignalHandlerForConfigReload(signal: c_int);
+}
+
+/// The first thing a worker does. Connects as the superuser; to no database if the id is invalid.
+pub fn connect(database: Oid) {
+    #[cfg(not(feature = "pg18"))]
+    use pg_sys::pqsignal;
+    #[cfg(feature = "pg18")]
+    use pg_sys::pqsignal_be as pqsignal;
+    // SAFETY: called once, in a new worker. With `die`, SIGTERM also ends a running statement or a lock wait.
+    unsafe {
+        pqsignal(libc::SIGTERM, Some(die));
+        pqsignal(libc::SIGHUP, Some(SignalHandlerForConfigReload));
+        pg_sys::BackgroundWorkerUnblockSignals();
+        pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0);
+    }
+}
+
+/// Takes up changed settings, between transactions. Returns whether there was a reload.
+pub fn reload_settings() -> bool {
+    // SAFETY: the flag is set by a signal handler, hence the volatile access.
+    unsafe {
+        let pending = (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0;
+        if pending {
+            (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
+            pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
+        }
+        pending
+    }
+}
+
+/// What `pg_stat_activity` shows for this worker.
+pub fn show_activity(text: &str, busy: bool) {
+    let text = CString::new(text).unwrap_or_default();
+    let state = if busy { pg_sys::BackendState::STATE_RUNNING } else { pg_sys::BackendState::STATE_IDLE };
+    // SAFETY: the text is copied.
+    unsafe { pg_sys::pgstat_report_activity(state, text.as_ptr()) }
+}
+
+/// The databases that take connections and are no templates, with their names. Needs a transaction.
+pub fn databases() -> Vec<(Oid, String)> {
+    const DROP_INTERRUPTED: i32 = -2;
+    let mut found = Vec::new();
+    // SAFETY: the scan of autovacuum's launcher, which needs no database. Each tuple is valid until the next.
+    unsafe {
+        let catalogue = pg_sys::table_open(pg_sys::DatabaseRelationId, pg_sys::AccessShareLock as i32);
+        let scan = pg_sys::table_beginscan_catalog(catalogue, 0, std::ptr::null_mut());
+        while let Some(tuple) = pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection).as_mut() {
+            let database = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_database>(tuple);
+            if database.datallowconn && !database.datistemplate && database.datconnlimit != DROP_INTERRUPTED {
+                let name = CStr::from_ptr(database.datname.data.as_ptr());
+                found.push((database.oid, name.to_string_lossy().into_owned()));
+            }
+        }
+        pg_sys::heap_endscan(scan);
+        pg_sys::table_close(catalogue, pg_sys::AccessShareLock as i32);
+    }
+    found
+}

@@ -1,0 +1,80 @@
+//! What the workers are doing, in shared memory, so that an idle round writes nothing to disk.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use pgrx::{PGRXSharedMemory, PgLwLock, pg_guard, pg_shmem_init, pg_sys};
+
+use super::{Moment, Oid};
+
+/// The most databases that the worker can serve.
+pub const CAPACITY: usize = 1024;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// Started, and has not reported back. An entry that stays so has crashed.
+    #[default]
+    Working,
+    Resting,
+    NotInstalled,
+    Paused,
+    NeedsUpdate,
+    NoSlot,
+    Crashed,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Entry {
+    pub database: Oid,
+    pub phase: Phase,
+    pub last_round: Option<Moment>,
+    /// The past means at once.
+    pub next_round: Moment,
+}
+
+struct Board([Entry; CAPACITY]);
+
+// SAFETY: plain data without pointers.
+unsafe impl PGRXSharedMemory for Board {}
+
+// SAFETY: the name is unique to this extension.
+static BOARD: PgLwLock<Board> = unsafe { PgLwLock::new(c"synapse_prune") };
+static PRELOADED: AtomicBool = AtomicBool::new(false);
+
+/// Only while preloading.
+#[allow(unexpected_cfgs, reason = "pgrx's macro names a PostgreSQL version that we do not build for")]
+pub fn request() {
+    pg_shmem_init!(BOARD = Board([Entry::default(); CAPACITY]));
+    PRELOADED.store(true, Ordering::Relaxed);
+}
+
+pub fn is_preloaded() -> bool {
+    PRELOADED.load(Ordering::Relaxed)
+}
+
+pub fn read(database: Oid) -> Option<Entry> {
+    is_preloaded().then(|| BOARD.share().0.iter().find(|entry| entry.database == database).copied()).flatten()
+}
+
+/// Changes a database's entry, if it has one.
+pub fn update(database: Oid, change: impl FnOnce(&mut Entry)) {
+    if is_preloaded() {
+        BOARD.exclusive().0.iter_mut().find(|entry| entry.database == database).map(change);
+    }
+}
+
+/// Leaves an entry for each of these databases that there is room for, and no others.
+pub fn keep_only(databases: &[Oid]) {
+    let entries = &mut BOARD.exclusive().0;
+    for entry in entries.iter_mut().filter(|entry| entry.database != Oid::INVALID) {
+        if !databases.contains(&entry.database) {
+            *entry = Entry::default();
+        }
+    }
+    for &database in databases {
+        if !entries.iter().any(|entry| entry.database == database)
+            && let Some(free) = entries.iter_mut().find(|entry| entry.database == Oid::INVALID)
+        {
+            *free = Entry { database, phase: Phase::Resting, ..Entry::default() };
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The kinds of setting. A superuser can SET each, or give it with ALTER DATABASE, unless it is cluster-wide.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::time::Duration;
+
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_guard, pg_sys};
+
+pub struct Switch {
+    name: &'static CStr,
+    about: &'static CStr,
+    value: GucSetting<bool>,
+}
+
+impl Switch {
+    pub const fn new(name: &'static CStr, about: &'static CStr, default: bool) -> Self {
+        Self { name, about, value: GucSetting::<bool>::new(default) }
+    }
+
+    pub fn define(&'static self) {
+        GucRegistry::define_bool_guc(self.name, self.about, c"", &self.value, GucContext::Suset, GucFlags::empty());
+    }
+
+    pub fn get(&self) -> bool {
+        self.value.get()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    None,
+    Milliseconds,
+    Seconds,
+    Kilobytes,
+    Megabytes,
+}
+
+pub struct Number {
+    name: &'static CStr,
+    about: &'static CStr,
+    unit: Unit,
+    limits: (i32, i32),
+    value: GucSetting<i32>,
+}
+
+impl Number {
+    pub const fn new(name: &'static CStr, about: &'static CStr, unit: Unit, default: i32, limits: (i32, i32)) -> Self {
+        Self { name, about, unit, limits, value: GucSetting::<i32>::new(default) }
+    }
+
+    pub fn define(&'static self) {
+        let flags = match self.unit {
+            Unit::None => GucFlags::empty(),
+            Unit::Milliseconds => GucFlags::UNIT_MS,
+            Unit::Seconds => GucFlags::UNIT_S,
+            Unit::Kilobytes => GucFlags::UNIT_KB,
+            Unit::Megabytes => GucFlags::UNIT_MB,
+        };
+        let (min, max) = self.limits;
+        GucRegistry::define_int_guc(self.name, self.about, c"", &self.value, min, max, GucContext::Suset, flags);
+    }
+
+    /// In milliseconds for a time, and in bytes for a size.
+    pub fn get(&self) -> i64 {
+        let scale = match self.unit {
+            Unit::None | Unit::Milliseconds => 1,
+            Unit::Seconds => 1000,
+            Unit::Kilobytes => 1 << 10,
+            Unit::Megabytes => 1 << 20,
+        };
+        i64::from(self.value.get()) * scale
+    }
+
+    pub fn duration(&self) -> Duration {
+        Duration::from_millis(self.get().unsigned_abs())
+    }
+}
+
+/// The syntax of a text setting.
+pub trait Syntax {
+    /// The error says what is wrong and gives the accepted form.
+    fn check(text: &str) -> Result<(), String>;
+}
+
+pub struct Text {
+    name: &'static CStr,
+    about: &'static CStr,
+    context: pg_sys::GucContext::Type,
+    value: GucSetting<Option<CString>>,
+}
+
+impl Text {
+    pub const fn new(name: &'static CStr, about: &'static CStr) -> Self {
+        Self { name, about, context: pg_sys::GucContext::PGC_SUSET, value: GucSetting::<Option<CString>>::new(None) }
+    }
+
+    pub const fn cluster_wide(self) -> Self {
+        Self { context: pg_sys::GucContext::PGC_SIGHUP, ..self }
+    }
+
+    pub fn define(&'static self, default: &str) {
+        self.define_with(default, None);
+    }
+
+    /// A value that fails the check is refused, and on reload the old one stays.
+    pub fn define_checked<S: Syntax>(&'static self, default: &str) {
+        self.define_with(default, Some(check_hook::<S>));
+    }
+
+    fn define_with(&'static self, default: &str, check: pg_sys::GucStringCheckHook) {
+        let default = CString::new(default).expect("a default holds no NUL");
+        // SAFETY: the server keeps these pointers, and all are static or leaked.
+        unsafe {
+            pg_sys::DefineCustomStringVariable(
+                self.name.as_ptr(),
+                self.about.as_ptr(),
+                std::ptr::null(),
+                self.value.as_ptr(),
+                default.into_raw(),
+                self.context,
+                0,
+                check,
+                None,
+                None,
+            );
+        }
+    }
+
+    pub fn get(&self) -> String {
+        self.value.get().map(|text| text.to_string_lossy().into_owned()).unwrap_or_default()
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn check_hook<S: Syntax>(
+    value: *mut *mut c_char,
+    _extra: *mut *mut c_void,
+    _source: pg_sys::GucSource::Type,
+) -> bool {
+    // SAFETY: the server passes a string, never NULL as no default is, and reads the hint from its own memory.
+    unsafe {
+        let Err(problem) = S::check(&CStr::from_ptr(*value).to_string_lossy()) else { return true };
+        let problem = CString::new(problem).unwrap_or_default();
+        pg_sys::GUC_check_errhint_string = pg_sys::pstrdup(problem.as_ptr());
+        false
+    }
+}
+
+/// Makes a misspelt setting an error. Call it after the last definition.
+pub fn reserve_prefix() {
+    // SAFETY: the name is copied.
+    unsafe {
+        #[cfg(feature = "pg14")]
+        pg_sys::EmitWarningsOnPlaceholders(c"synapse_prune".as_ptr());
+        #[cfg(not(feature = "pg14"))]
+        pg_sys::MarkGUCPrefixReserved(c"synapse_prune".as_ptr());
+    }
+}

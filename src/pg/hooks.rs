@@ -1,0 +1,47 @@
+//! Lets tests take a guard out, or stop a batch midway. Without the feature `test_hooks`, these compile to nothing.
+
+#[cfg(feature = "test_hooks")]
+pub use active::{guard, pause, register};
+
+/// Whether the safety check of this name is in force.
+#[cfg(not(feature = "test_hooks"))]
+pub const fn guard(_name: &str) -> bool {
+    true
+}
+
+/// A place where a test can hold the backend.
+#[cfg(not(feature = "test_hooks"))]
+pub const fn pause(_name: &str) {}
+
+#[cfg(not(feature = "test_hooks"))]
+pub const fn register() {}
+
+#[cfg(feature = "test_hooks")]
+mod active {
+    use crate::pg::guc::Text;
+    use crate::pg::lock::{Lock, Until};
+
+    static WITHOUT: Text = Text::new(c"synapse_prune.test_without", c"Guards that are taken out.");
+    static PAUSE: Text = Text::new(c"synapse_prune.test_pause", c"Points that wait for advisory lock (7331, 1).");
+
+    pub fn register() {
+        WITHOUT.define("");
+        PAUSE.define("");
+    }
+
+    fn lists(setting: &Text, name: &str) -> bool {
+        setting.get().split(',').any(|listed| listed.trim() == name)
+    }
+
+    pub fn guard(name: &str) -> bool {
+        !lists(&WITHOUT, name)
+    }
+
+    pub fn pause(name: &str) {
+        if lists(&PAUSE, name) {
+            let gate = Lock::shared_advisory(7331, 1);
+            gate.acquire(Until::Released);
+            gate.release();
+        }
+    }
+}

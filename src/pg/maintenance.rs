@@ -1,0 +1,1 @@
+//! Runs VACUUM and REINDEX, which need a process of their own.

@@ -1,0 +1,25 @@
+//! Safe wrappers around the server: the only place for `unsafe`.
+//!
+//! Everything here runs on the backend's one thread, which pgrx checks on each call. A PostgreSQL
+//! error unwinds through Rust like a panic; [`transaction::attempt`] is the one place that stops it.
+#![allow(unsafe_code)]
+
+pub mod bgworker;
+pub mod board;
+pub mod disk;
+pub mod expression;
+pub mod guc;
+pub mod hooks;
+pub mod lock;
+pub mod maintenance;
+pub mod report;
+pub mod server;
+mod sql;
+mod time;
+pub mod transaction;
+mod values;
+
+pub use pgrx::pg_sys::Oid;
+pub use sql::{Sql, quote_identifier};
+pub use time::Moment;
+pub use values::{Arg, Row};

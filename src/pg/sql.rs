@@ -1,0 +1,222 @@
+//! Runs statements, each in the same fixed frame.
+//!
+//! A statement runs as a chosen role, as a security-restricted operation, with `search_path` pinned and a short
+//! `lock_timeout`. The frame is set up for each statement, so nothing that a trigger does reaches the next one.
+//! At READ COMMITTED each statement takes a new snapshot, and a SELECT assigns no transaction id.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{CStr, CString};
+use std::time::Duration;
+
+use pgrx::pg_sys;
+
+use super::values::Cell;
+use super::{Arg, Oid, Row, hooks};
+
+/// Far below any `deadlock_timeout`, so that in a deadlock we are the one to give way.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
+const MAX_CACHED_PLANS: usize = 512;
+
+const ALWAYS: [(&CStr, &CStr); 4] = [
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"row_security", c"off"),
+    (c"jit", c"off"),
+    (c"max_parallel_workers_per_gather", c"0"),
+];
+
+/// Synapse's statistics are often stale or skewed, and one sequential scan would take hours.
+const INDEXES_ONLY: [(&CStr, &CStr); 5] = [
+    (c"enable_seqscan", c"off"),
+    (c"enable_bitmapscan", c"off"),
+    (c"enable_hashjoin", c"off"),
+    (c"enable_mergejoin", c"off"),
+    (c"plan_cache_mode", c"force_generic_plan"),
+];
+
+thread_local! {
+    static PLANS: RefCell<HashMap<(CString, Vec<Oid>), pg_sys::SPIPlanPtr>> = RefCell::default();
+}
+
+/// Who runs a statement, and how. Needs an open transaction.
+#[derive(Clone)]
+pub struct Sql {
+    role: Oid,
+    schema: Option<String>,
+    free_planning: bool,
+    lock_timeout: Duration,
+}
+
+impl Sql {
+    pub fn as_role(role: Oid) -> Self {
+        Self { role, schema: None, free_planning: false, lock_timeout: LOCK_TIMEOUT }
+    }
+
+    /// As the extension's owner, a superuser. For our own tables and the catalogues, never a user's table.
+    pub fn private() -> Self {
+        // SAFETY: the tuple is valid between the search, whose key was just found, and the release.
+        let owner = unsafe {
+            let schema = pg_sys::get_namespace_oid(c"synapse_prune".as_ptr(), false);
+            let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::NAMESPACEOID as i32, schema.into());
+            assert!(!tuple.is_null(), "the schema synapse_prune is gone");
+            let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_namespace>(tuple)).nspowner;
+            pg_sys::ReleaseSysCache(tuple);
+            owner
+        };
+        Self::as_role(owner)
+    }
+
+    /// Makes `$schema` in a statement stand for this schema.
+    pub fn in_schema(self, name: &str) -> Self {
+        Self { schema: Some(quote_identifier(name)), ..self }
+    }
+
+    /// Lifts the limit to index scans and nested loops, and plans afresh without keeping the plan.
+    /// For statements that read whole tables, and for DDL.
+    pub fn planned_freely(&self) -> Self {
+        Self { free_planning: true, ..self.clone() }
+    }
+
+    /// Zero waits for ever.
+    pub fn with_lock_timeout(&self, lock_timeout: Duration) -> Self {
+        Self { lock_timeout, ..self.clone() }
+    }
+
+    /// Returns the number of rows processed.
+    pub fn execute(&self, text: &str, args: &[&dyn Arg]) -> i64 {
+        self.run(text, args, |_| {})
+    }
+
+    pub fn rows<R: Row>(&self, text: &str, args: &[&dyn Arg]) -> Vec<R> {
+        let mut rows = Vec::new();
+        self.for_each(text, args, |row| rows.push(row));
+        rows
+    }
+
+    /// The first row, if there is one.
+    pub fn optional<R: Row>(&self, text: &str, args: &[&dyn Arg]) -> Option<R> {
+        self.rows(text, args).into_iter().next()
+    }
+
+    /// The first row of a statement that always returns one.
+    pub fn one<R: Row>(&self, text: &str, args: &[&dyn Arg]) -> R {
+        self.optional(text, args).unwrap_or_else(|| panic!("no row from: {text}"))
+    }
+
+    /// The server holds the whole result in memory meanwhile: bound it with a LIMIT.
+    pub fn for_each<R: Row>(&self, text: &str, args: &[&dyn Arg], mut visit: impl FnMut(R)) -> i64 {
+        self.run(text, args, |cells| {
+            assert_eq!(cells.len(), R::WIDTH, "number of columns from: {text}");
+            visit(R::from_cells(cells));
+        })
+    }
+
+    /// Calls the server's own functions in the frame of a statement.
+    pub fn in_frame<T>(&self, work: impl FnOnce() -> T) -> T {
+        let timeout = if hooks::guard("lock_timeout") { self.lock_timeout.as_millis() } else { 0 };
+        let timeout = CString::new(timeout.min(i32::MAX as u128).to_string()).expect("digits hold no NUL");
+        let (mut user, mut context) = (Oid::INVALID, 0);
+        // SAFETY: the pattern of amcheck and VACUUM. If `work` raises an error, the abort of the
+        // (sub)transaction restores the user and the settings.
+        unsafe {
+            pg_sys::GetUserIdAndSecContext(&mut user, &mut context);
+            let level = pg_sys::NewGUCNestLevel();
+            let planning = if self.free_planning { &[][..] } else { &INDEXES_ONLY };
+            for (name, value) in ALWAYS.iter().chain(planning).chain([&(c"lock_timeout", timeout.as_c_str())]) {
+                set_until_frame_ends(name, value);
+            }
+            let restricted = pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION;
+            let role = if hooks::guard("switch_role") { self.role } else { user };
+            pg_sys::SetUserIdAndSecContext(role, context | restricted as i32);
+            let result = work();
+            pg_sys::AtEOXact_GUC(false, level);
+            pg_sys::SetUserIdAndSecContext(user, context);
+            result
+        }
+    }
+
+    fn run(&self, text: &str, args: &[&dyn Arg], visit: impl FnMut(&[Cell])) -> i64 {
+        let text = self.schema.as_ref().map_or_else(|| text.to_owned(), |schema| text.replace("$schema", schema));
+        let text = CString::new(text).expect("a statement holds no NUL");
+        self.in_frame(|| {
+            // SAFETY: the datums and the result live in the SPI connection's memory, and are used only until it
+            // ends. After an error, the abort of the (sub)transaction ends the connection.
+            unsafe {
+                pg_sys::SPI_connect();
+                let plan = self.plan(text, args.iter().map(|arg| arg.oid()).collect());
+                let (mut datums, nulls): (Vec<_>, Vec<_>) = args
+                    .iter()
+                    .map(|arg| arg.datum().map_or((pg_sys::Datum::null(), b'n'), |datum| (datum, b' ')))
+                    .unzip();
+                let code = pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), false, 0);
+                assert!(code > 0, "SPI_execute_plan returned {code}");
+                let processed = pg_sys::SPI_processed;
+                if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
+                    visit_rows(table, visit);
+                }
+                pg_sys::SPI_finish();
+                processed as i64
+            }
+        })
+    }
+
+    /// # Safety
+    /// SPI must be connected. A plan that is not cached ends with the connection.
+    unsafe fn plan(&self, text: CString, types: Vec<Oid>) -> pg_sys::SPIPlanPtr {
+        let mut key = (text, types);
+        if !self.free_planning
+            && let Some(plan) = PLANS.with_borrow(|plans| plans.get(&key).copied())
+        {
+            return plan;
+        }
+        // SAFETY: SPI copies the text and the types. A kept plan is never freed, and revalidates itself.
+        unsafe {
+            let plan = pg_sys::SPI_prepare(key.0.as_ptr(), key.1.len() as i32, key.1.as_mut_ptr());
+            assert!(!plan.is_null(), "SPI_prepare failed");
+            if !self.free_planning && PLANS.with_borrow(HashMap::len) < MAX_CACHED_PLANS {
+                pg_sys::SPI_keepplan(plan);
+                PLANS.with_borrow_mut(|plans| plans.insert(key, plan));
+            }
+            plan
+        }
+    }
+}
+
+/// # Safety
+/// `table` must be a result of the current SPI connection.
+unsafe fn visit_rows(table: &pg_sys::SPITupleTable, mut visit: impl FnMut(&[Cell])) {
+    // SAFETY: `vals` holds `numvals` tuples of `tupdesc`, and the buffers have a place for each column.
+    unsafe {
+        let width = (*table.tupdesc).natts;
+        let types: Vec<_> = (1..=width).map(|column| pg_sys::SPI_gettypeid(table.tupdesc, column)).collect();
+        let (mut datums, mut nulls) = (vec![pg_sys::Datum::null(); types.len()], vec![false; types.len()]);
+        let mut cells = Vec::with_capacity(types.len());
+        for row in 0..table.numvals as usize {
+            pg_sys::heap_deform_tuple(*table.vals.add(row), table.tupdesc, datums.as_mut_ptr(), nulls.as_mut_ptr());
+            cells.clear();
+            cells.extend((0..types.len()).map(|at| Cell { datum: datums[at], is_null: nulls[at], oid: types[at] }));
+            visit(&cells);
+        }
+    }
+}
+
+fn set_until_frame_ends(name: &CStr, value: &CStr) {
+    // SAFETY: both strings are copied.
+    unsafe {
+        pg_sys::set_config_option(
+            name.as_ptr(),
+            value.as_ptr(),
+            pg_sys::GucContext::PGC_USERSET,
+            pg_sys::GucSource::PGC_S_SESSION,
+            pg_sys::GucAction::GUC_ACTION_SAVE,
+            true,
+            0,
+            false,
+        );
+    }
+}
+
+/// Quotes only where SQL needs it, so the result also reads well in a hint.
+pub fn quote_identifier(name: &str) -> String {
+    pgrx::spi::quote_identifier(name)
+}

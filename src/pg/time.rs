@@ -1,0 +1,106 @@
+//! Points in time, by the server's clock.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+use pgrx::{FromDatum, IntoDatum, pg_sys};
+use serde::{Deserialize, Serialize};
+
+const UNIX_MS_AT_2000: i64 = 946_684_800_000;
+
+/// A `timestamptz`: microseconds since 2000. Arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Moment(i64);
+
+impl Moment {
+    pub fn now() -> Self {
+        // SAFETY: reads the clock.
+        Self(unsafe { pg_sys::GetCurrentTimestamp() })
+    }
+
+    /// From Synapse's unit of time.
+    pub const fn from_unix_ms(ms: i64) -> Self {
+        Self(ms.saturating_sub(UNIX_MS_AT_2000).saturating_mul(1000))
+    }
+
+    pub const fn unix_ms(self) -> i64 {
+        self.0.div_euclid(1000) + UNIX_MS_AT_2000
+    }
+
+    /// Zero when `earlier` is in fact later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_micros(u64::try_from(self.0.saturating_sub(earlier.0)).unwrap_or(0))
+    }
+
+    pub fn whole_second(self) -> Self {
+        Self(self.0 - self.0.rem_euclid(1_000_000))
+    }
+
+    /// Seconds since midnight, in the session's time zone.
+    pub fn second_of_day(self) -> u32 {
+        let seconds = self.unix_ms().div_euclid(1000);
+        // SAFETY: the session always has a time zone. The result is a static buffer, or NULL when out of range.
+        let local = unsafe { pg_sys::pg_localtime(&seconds, pg_sys::session_timezone).as_ref() };
+        local.map_or(0, |time| (time.tm_hour * 3600 + time.tm_min * 60 + time.tm_sec).unsigned_abs())
+    }
+
+    /// For the result of a SQL function.
+    pub fn into_timestamp(self) -> Option<pgrx::datum::TimestampWithTimeZone> {
+        self.0.try_into().ok()
+    }
+}
+
+impl From<pgrx::datum::TimestampWithTimeZone> for Moment {
+    fn from(timestamp: pgrx::datum::TimestampWithTimeZone) -> Self {
+        Self(timestamp.into())
+    }
+}
+
+fn micros(duration: Duration) -> i64 {
+    i64::try_from(duration.as_micros()).unwrap_or(i64::MAX)
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(micros(duration)))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(micros(duration)))
+    }
+}
+
+/// In the session's time zone, rounded up to the second, so that "after" this time is true.
+impl fmt::Display for Moment {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rounded = self.0.saturating_add((1_000_000 - self.0.rem_euclid(1_000_000)) % 1_000_000);
+        // SAFETY: takes any value, and returns a static buffer that is copied before the next call.
+        let text = unsafe { CStr::from_ptr(pg_sys::timestamptz_to_str(rounded)) };
+        formatter.write_str(&text.to_string_lossy())
+    }
+}
+
+impl IntoDatum for Moment {
+    fn into_datum(self) -> Option<pg_sys::Datum> {
+        Some(self.0.into())
+    }
+
+    fn type_oid() -> pg_sys::Oid {
+        pg_sys::TIMESTAMPTZOID
+    }
+}
+
+impl FromDatum for Moment {
+    unsafe fn from_polymorphic_datum(datum: pg_sys::Datum, is_null: bool, oid: pg_sys::Oid) -> Option<Self> {
+        // SAFETY: a timestamptz is stored as an int8.
+        unsafe { i64::from_polymorphic_datum(datum, is_null, oid) }.map(Self)
+    }
+}

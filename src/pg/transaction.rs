@@ -1,0 +1,176 @@
+//! Transactions and subtransactions. The three drivers differ only in their [`Commits`].
+
+use std::panic::AssertUnwindSafe;
+
+use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
+use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, PgXactCallbackEvent, pg_sys};
+
+/// Who commits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Commits {
+    /// A function: everything belongs to the caller's transaction.
+    Caller,
+    /// A procedure, inside [`as_procedure`].
+    Procedure,
+    /// A background worker, outside any transaction.
+    Worker,
+}
+
+impl Commits {
+    /// Runs `work` in a transaction: for all but the caller's, a new one at READ COMMITTED.
+    pub fn transaction<T>(self, work: impl FnOnce() -> T) -> T {
+        if self == Self::Caller {
+            return work();
+        }
+        // SAFETY: the frame of worker_spi. No snapshot has been taken yet, so the level may still be set.
+        unsafe {
+            if self == Self::Worker {
+                pg_sys::SetCurrentStatementStartTimestamp();
+                pg_sys::StartTransactionCommand();
+            }
+            pg_sys::XactIsoLevel = pg_sys::XACT_READ_COMMITTED as i32;
+            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+            let result = work();
+            pg_sys::PopActiveSnapshot();
+            if self == Self::Worker {
+                pg_sys::CommitTransactionCommand();
+                // Autovacuum learns of our deletes only from this.
+                pg_sys::pgstat_report_stat(false);
+            } else {
+                pg_sys::SPI_commit();
+            }
+            result
+        }
+    }
+}
+
+/// Lets `work` use [`Commits::Procedure`]. `None` when the CALL is somewhere that cannot commit.
+pub fn as_procedure<T>(call: pg_sys::FunctionCallInfo, work: impl FnOnce() -> T) -> Option<T> {
+    // SAFETY: `call` is the running function's own, and its context is checked to be a CallContext.
+    unsafe {
+        let context = (*call).context;
+        if !pgrx::is_a(context, pg_sys::NodeTag::T_CallContext)
+            || (*context.cast::<pg_sys::CallContext>()).atomic
+            || pg_sys::IsSubTransaction()
+        {
+            return None;
+        }
+        pg_sys::SPI_connect_ext(pg_sys::SPI_OPT_NONATOMIC as i32);
+        // Leave the CALL's own transaction, whose snapshot and isolation level are the caller's.
+        pg_sys::SPI_commit();
+        let result = work();
+        pg_sys::SPI_finish();
+        Some(result)
+    }
+}
+
+/// An error that [`attempt`] has rolled back.
+#[derive(Debug)]
+pub struct Caught {
+    pub code: PgSqlErrorCode,
+    pub message: String,
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+}
+
+impl Caught {
+    /// Somebody else was in the way, and the same work may succeed later.
+    pub fn is_contention(&self) -> bool {
+        use PgSqlErrorCode::*;
+        matches!(
+            self.code,
+            ERRCODE_LOCK_NOT_AVAILABLE | ERRCODE_T_R_DEADLOCK_DETECTED | ERRCODE_T_R_SERIALIZATION_FAILURE
+        )
+    }
+
+    pub fn raise(self) -> ! {
+        let mut report = ErrorReport::new(self.code, self.message, "synapse_prune");
+        if let Some(detail) = self.detail {
+            report = report.set_detail(detail);
+        }
+        if let Some(hint) = self.hint {
+            report = report.set_hint(hint);
+        }
+        report.report(PgLogLevel::ERROR);
+        unreachable!("an ERROR does not return")
+    }
+}
+
+impl From<CaughtError> for Caught {
+    fn from(error: CaughtError) -> Self {
+        let (CaughtError::PostgresError(report)
+        | CaughtError::ErrorReport(report)
+        | CaughtError::RustPanic { ereport: report, .. }) = error;
+        Self {
+            code: report.sql_error_code(),
+            message: report.message().to_owned(),
+            detail: report.detail().map(str::to_owned),
+            hint: report.hint().map(str::to_owned),
+        }
+    }
+}
+
+/// Runs `work` in a subtransaction, which is rolled back if it returns `Err` or raises an error.
+/// A query cancel or `statement_timeout` is raised again, never returned.
+pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    // SAFETY: the pattern of a PL/pgSQL exception block: the subtransaction ends on every path, and then the memory
+    // context and resource owner are put back.
+    let result = unsafe {
+        let (context, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        let result =
+            PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|error| Err(Caught::from(error))).execute();
+        if matches!(result, Ok(Ok(_))) {
+            pg_sys::ReleaseCurrentSubTransaction();
+        } else {
+            pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        }
+        pg_sys::CurrentMemoryContext = context;
+        pg_sys::CurrentResourceOwner = owner;
+        result
+    };
+    match result {
+        Ok(result) => result,
+        Err(error) if error.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED => error.raise(),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// [`attempt`] for work that has no error of its own.
+pub fn catching<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
+    attempt(|| Ok(work()))
+}
+
+/// Makes any write an error until the current subtransaction ends.
+pub fn forbid_writes() {
+    // SAFETY: a plain flag, which the end of a subtransaction restores.
+    unsafe { pg_sys::XactReadOnly = true }
+}
+
+pub fn is_read_only() -> bool {
+    // SAFETY: a plain flag.
+    unsafe { pg_sys::XactReadOnly }
+}
+
+/// Whether each statement sees what has committed before it.
+pub fn is_read_committed() -> bool {
+    // SAFETY: a plain variable.
+    unsafe { pg_sys::XactIsoLevel < pg_sys::XACT_REPEATABLE_READ as i32 }
+}
+
+/// Runs `work`, which may run statements, as the last thing before the top transaction commits.
+pub fn before_commit(work: fn()) {
+    pgrx::register_xact_callback(PgXactCallbackEvent::PreCommit, move || {
+        // SAFETY: the transaction is still open. If `work` fails, its abort drops the snapshot.
+        unsafe {
+            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+            work();
+            pg_sys::PopActiveSnapshot();
+        }
+    });
+}
+
+/// Runs `work`, which must not fail, once the top transaction has committed.
+pub fn after_commit(work: fn()) {
+    pgrx::register_xact_callback(PgXactCallbackEvent::Commit, work);
+}

@@ -1,0 +1,85 @@
+//! Rust values as the parameters and result rows of a statement.
+
+use pgrx::{FromDatum, IntoDatum, pg_sys};
+
+use super::{Moment, Oid};
+
+/// A bound parameter. Its SQL type follows from its Rust type.
+pub trait Arg {
+    fn oid(&self) -> Oid;
+    fn datum(&self) -> Option<pg_sys::Datum>;
+}
+
+impl<T: IntoDatum + Clone> Arg for T {
+    fn oid(&self) -> Oid {
+        T::type_oid()
+    }
+
+    fn datum(&self) -> Option<pg_sys::Datum> {
+        self.clone().into_datum()
+    }
+}
+
+/// One value of a result. Only [`super::Sql`] makes these, from a row that is still in memory.
+#[derive(Clone, Copy)]
+pub struct Cell {
+    pub(super) datum: pg_sys::Datum,
+    pub(super) is_null: bool,
+    pub(super) oid: Oid,
+}
+
+/// A type that a result column can be read as. The SQL type must match exactly: cast in the query.
+pub trait Column: Sized {
+    fn read(cell: Cell) -> Self;
+}
+
+/// A single column, or a tuple of them.
+pub trait Row: Sized {
+    const WIDTH: usize;
+    fn from_cells(cells: &[Cell]) -> Self;
+}
+
+macro_rules! columns {
+    ($($type:ty),*) => {$(
+        impl Column for Option<$type> {
+            fn read(cell: Cell) -> Self {
+                assert!(cell.oid == <$type>::type_oid(), "a column of type {} is no {}", cell.oid, stringify!($type));
+                // SAFETY: the datum is of this type, as just checked, and the result owns a copy of it.
+                unsafe { <$type>::from_polymorphic_datum(cell.datum, cell.is_null, cell.oid) }
+            }
+        }
+
+        impl Column for $type {
+            fn read(cell: Cell) -> Self {
+                Option::<$type>::read(cell).expect("a column is unexpectedly NULL")
+            }
+        }
+    )*};
+}
+
+columns!(bool, i16, i32, i64, f64, String, Oid, Moment);
+columns!(Vec<u8>, Vec<i16>, Vec<i32>, Vec<i64>, Vec<Oid>, Vec<String>, Vec<Option<i64>>, Vec<Option<String>>);
+
+impl<T: Column> Row for T {
+    const WIDTH: usize = 1;
+
+    fn from_cells(cells: &[Cell]) -> Self {
+        T::read(cells[0])
+    }
+}
+
+macro_rules! tuples {
+    ($($done:ident $at:tt)*;) => {};
+    ($($done:ident $at:tt)*; $next:ident $last:tt $($rest:tt)*) => {
+        impl<$($done: Column,)* $next: Column> Row for ($($done,)* $next,) {
+            const WIDTH: usize = $last + 1;
+
+            fn from_cells(cells: &[Cell]) -> Self {
+                ($($done::read(cells[$at]),)* $next::read(cells[$last]),)
+            }
+        }
+        tuples!($($done $at)* $next $last; $($rest)*);
+    };
+}
+
+tuples!(A 0; B 1 C 2 D 3 E 4 F 5 G 6 H 7 I 8 J 9 K 10 L 11);

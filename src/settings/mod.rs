@@ -1,0 +1,128 @@
+//! The `synapse_prune.*` settings. All take effect on reload.
+
+mod hours;
+
+use std::sync::OnceLock;
+
+pub use hours::WorkHours;
+
+use crate::pg::guc::{self, Number, Switch, Syntax, Text, Unit};
+use crate::pg::hooks;
+
+const MINUTE: i32 = 60;
+const HOUR: i32 = 60 * MINUTE;
+const DAY: i32 = 24 * HOUR;
+const DECADE: i32 = 3650 * DAY;
+
+pub static ENABLED: Switch = Switch::new(c"synapse_prune.enabled", c"Pauses the background worker when off.", true);
+
+/// Declares numeric settings, and lists them for [`register`].
+macro_rules! numbers {
+    ($($setting:ident: $name:literal, $unit:ident, $default:expr, $limits:expr, $about:literal;)*) => {
+        $(pub static $setting: Number = Number::new($name, $about, Unit::$unit, $default, $limits);)*
+        static NUMBERS: &[&Number] = &[$(&$setting),*];
+    };
+}
+
+numbers! {
+    INTERVAL: c"synapse_prune.interval", Seconds, 10 * MINUTE, (1, 7 * DAY),
+        c"Time between the worker's rounds.";
+    STREAM_RETENTION: c"synapse_prune.stream_retention", Seconds, 7 * DAY, (0, DECADE),
+        c"Age below which a stream row always stays.";
+    STATE_GRACE: c"synapse_prune.state_grace", Seconds, HOUR, (0, 365 * DAY),
+        c"Time from marking a state group to removing it.";
+    QUARANTINE: c"synapse_prune.quarantine", Seconds, 7 * DAY, (0, DECADE),
+        c"How long removed state groups can be brought back; 0 keeps none.";
+    BATCH_TIME: c"synapse_prune.batch_time", Milliseconds, 100, (1, 60_000),
+        c"The time that one transaction aims for.";
+    DUTY_CYCLE: c"synapse_prune.duty_cycle", None, 25, (1, 100),
+        c"Percent of the time that the worker may be busy.";
+    MAX_REPLICA_LAG: c"synapse_prune.max_replica_lag", Kilobytes, 1 << 20, (0, i32::MAX),
+        c"The worker rests while a streaming standby is further behind; 0 sets no limit.";
+    MIN_FREE_SPACE: c"synapse_prune.min_free_space", Megabytes, 1 << 10, (0, i32::MAX),
+        c"Work that needs room waits while the data or WAL file system has less.";
+    PUBLICATION_LINGER: c"synapse_prune.publication_linger", Seconds, MINUTE, (0, DECADE),
+        c"How long an unused table stays in a managed publication.";
+    MAX_HOPS: c"synapse_prune.max_hops", None, 99, (1, 99),
+        c"The longest chain of deltas that the task compress may build.";
+    RECLAIM_MIN_PERCENT: c"synapse_prune.reclaim_min_percent", None, 10, (1, 100),
+        c"The task reclaim acts when a table or index would shrink by this share, and by reclaim_min_size.";
+    RECLAIM_MIN_SIZE: c"synapse_prune.reclaim_min_size", Kilobytes, 1 << 10, (8, i32::MAX),
+        c"The task reclaim acts when a table or index would shrink by this much, and by reclaim_min_percent.";
+}
+
+static TASKS: Text = Text::new(c"synapse_prune.tasks", c"The tasks that run when none is named, with commas between.");
+static DATABASES: Text =
+    Text::new(c"synapse_prune.databases", c"Where the worker runs; empty means every database that has the extension.")
+        .cluster_wide();
+static WORK_HOURS: Text =
+    Text::new(c"synapse_prune.work_hours", c"Times of day for heavy work, as 01:00-05:00; empty means always.");
+static RECLAIM_TABLES: Text =
+    Text::new(c"synapse_prune.reclaim_tables", c"More of Synapse's tables for the task reclaim, with commas between.");
+pub static SCHEMA: Text =
+    Text::new(c"synapse_prune.schema", c"The schema of Synapse's tables; needed only when several have them.");
+
+static KNOWN_TASKS: OnceLock<Vec<&'static str>> = OnceLock::new();
+
+/// `tasks` gives each task's name, and whether it is on by default.
+pub fn register(tasks: Vec<(&'static str, bool)>) {
+    KNOWN_TASKS.get_or_init(|| tasks.iter().map(|task| task.0).collect());
+    let on_by_default: Vec<_> = tasks.iter().filter(|task| task.1).map(|task| task.0).collect();
+    ENABLED.define();
+    NUMBERS.iter().for_each(|number| number.define());
+    TASKS.define_checked::<TaskList>(&on_by_default.join(", "));
+    WORK_HOURS.define_checked::<WorkHours>("");
+    for text in [&DATABASES, &RECLAIM_TABLES, &SCHEMA] {
+        text.define("");
+    }
+    hooks::register();
+    guc::reserve_prefix();
+}
+
+pub fn task_is_on(name: &str) -> bool {
+    items(&TASKS.get()).any(|item| task_name(item) == name)
+}
+
+pub fn worker_runs_in(database: &str) -> bool {
+    let list = DATABASES.get();
+    items(&list).next().is_none() || items(&list).any(|item| item == database)
+}
+
+pub fn work_hours() -> WorkHours {
+    WORK_HOURS.get().parse().expect("checked when it was set")
+}
+
+pub fn reclaim_tables() -> Vec<String> {
+    items(&RECLAIM_TABLES.get()).map(str::to_lowercase).collect()
+}
+
+/// A task's name as people type it, in its proper spelling.
+pub fn task_name(typed: &str) -> String {
+    typed.split([' ', '\t', '-']).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_").to_lowercase()
+}
+
+pub fn known_tasks_hint() -> String {
+    format!("The tasks are: {}.", KNOWN_TASKS.get().map(|names| names.join(", ")).unwrap_or_default())
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(|item| item.trim().trim_matches('"')).filter(|item| !item.is_empty())
+}
+
+struct TaskList;
+
+impl Syntax for TaskList {
+    fn check(text: &str) -> Result<(), String> {
+        let is_known = |item: &str| KNOWN_TASKS.get().is_some_and(|names| names.contains(&task_name(item).as_str()));
+        match items(text).find(|item| !is_known(item)) {
+            Some(item) => Err(format!("\"{item}\" is no task. Put commas between names. {}", known_tasks_hint())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Syntax for WorkHours {
+    fn check(text: &str) -> Result<(), String> {
+        text.parse::<Self>().map(drop)
+    }
+}

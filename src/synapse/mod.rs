@@ -1,0 +1,114 @@
+//! All that we assume about Synapse's schema, and the checks of it.
+
+pub mod rooms;
+pub mod state;
+pub mod streams;
+mod table;
+
+use std::ops::Deref;
+
+pub use table::Table;
+
+use crate::pg::{Oid, Sql, quote_identifier};
+use crate::settings;
+
+/// The newest `schema_version` whose source we have read: that of Synapse 1.163.
+pub const NEWEST_KNOWN_SCHEMA: i32 = 94;
+
+/// Why work would be unsafe here: the cause, then the remedy.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub cause: String,
+    pub remedy: String,
+}
+
+impl Refusal {
+    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { cause: cause.into(), remedy: remedy.into() }
+    }
+
+    pub fn sentence(&self) -> String {
+        format!("{}. {}", self.cause, self.remedy)
+    }
+}
+
+/// Synapse's tables in this database. Its statements run as their owner, and name them as `$schema.table`.
+pub struct Synapse {
+    pub schema: String,
+    pub owner: Oid,
+    namespace: Oid,
+    sql: Sql,
+}
+
+impl Deref for Synapse {
+    type Target = Sql;
+
+    fn deref(&self) -> &Sql {
+        &self.sql
+    }
+}
+
+impl Synapse {
+    /// Looks in the catalogue, never along a `search_path`.
+    pub fn locate() -> Result<Self, Refusal> {
+        let wanted = settings::SCHEMA.get();
+        let mut found: Vec<(String, Oid, Oid, bool)> = Sql::private().rows(
+            "SELECT n.nspname::text, n.oid, c.relowner,
+                    r.rolsuper OR pg_has_role(c.relowner, 'pg_database_owner', 'MEMBER')
+             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_roles r ON r.oid = c.relowner
+             WHERE c.relname = 'applied_schema_deltas' AND c.relkind = 'r' AND c.relpersistence <> 't'
+               AND $1 IN ('', n.nspname::text)
+             ORDER BY 1",
+            &[&wanted],
+        );
+        // A stranger's tables of the same names must not draw us away from the real ones.
+        if found.iter().any(|&(.., trusted)| trusted) {
+            found.retain(|&(.., trusted)| trusted);
+        }
+        match found.as_slice() {
+            [(schema, namespace, owner, _)] => Ok(Self {
+                schema: schema.clone(),
+                owner: *owner,
+                namespace: *namespace,
+                sql: Sql::as_role(*owner).in_schema(schema),
+            }),
+            [] if wanted.is_empty() => Err(Refusal::new(
+                "This database has no Synapse tables",
+                "Connect to the database that homeserver.yaml names, and create the extension there.",
+            )),
+            [] => Err(Refusal::new(
+                format!("Schema {} has no Synapse tables", quote_identifier(&wanted)),
+                "Correct synapse_prune.schema, or leave it empty.",
+            )),
+            several => Err(Refusal::new(
+                format!(
+                    "Several schemas have Synapse tables: {}",
+                    several.iter().map(|found| found.0.as_str()).collect::<Vec<_>>().join(", ")
+                ),
+                "Set synapse_prune.schema to the one that Synapse uses.",
+            )),
+        }
+    }
+
+    /// A table's name as an administrator would type it.
+    pub fn qualified(&self, name: &str) -> String {
+        format!("{}.{}", quote_identifier(&self.schema), quote_identifier(name))
+    }
+
+    pub fn schema_version(&self) -> Result<i32, Refusal> {
+        self.require("schema_version")?;
+        self.optional("SELECT version FROM $schema.schema_version", &[]).ok_or_else(|| {
+            Refusal::new("Synapse's table schema_version is empty", "Let the restore or Synapse's first start finish.")
+        })
+    }
+
+    /// The last value drawn from one of Synapse's sequences; `None` if this version has no such sequence.
+    pub fn sequence_value(&self, name: &str) -> Option<i64> {
+        let exists: bool = Sql::private().one(
+            "SELECT EXISTS (SELECT FROM pg_class WHERE relname = $1::name AND relnamespace = $2 AND relkind = 'S')",
+            &[&name, &self.namespace],
+        );
+        let name = quote_identifier(name);
+        exists.then(|| self.one(&format!("SELECT last_value - (NOT is_called)::int FROM $schema.{name}"), &[]))
+    }
+}

@@ -1,0 +1,239 @@
+//! Whether this database's state tables are fit to be changed, and what counts as a root in them.
+
+use super::{NEWEST_KNOWN_SCHEMA, Refusal, Synapse, rooms};
+use crate::pg::{Sql, hooks, transaction};
+
+/// The schema of Synapse 1.124, which brought the deletion handshake.
+const HANDSHAKE_SCHEMA: i32 = 89;
+const SAMPLED_ROOMS: i64 = 15;
+
+/// A table that we rely on: the columns that we use, and those that we search by.
+pub struct Need {
+    pub table: &'static str,
+    columns: &'static [&'static str],
+    pub indexed: &'static [&'static str],
+    pub written: bool,
+}
+
+const fn need(
+    table: &'static str,
+    columns: &'static [&'static str],
+    indexed: &'static [&'static str],
+    written: bool,
+) -> Need {
+    Need { table, columns, indexed, written }
+}
+
+pub const NEEDS: [Need; 10] = [
+    need("state_groups", &["id", "room_id", "event_id"], &["id"], true),
+    need("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"], true),
+    need("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"], true),
+    need("state_groups_pending_deletion", &["sequence_number", "state_group", "insertion_ts"], &["state_group"], true),
+    need("state_groups_persisting", &["state_group"], &["state_group"], false),
+    need("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"], false),
+    need("events", &["event_id", "stream_ordering"], &["stream_ordering"], false),
+    need("event_forward_extremities", &["event_id", "room_id"], &["room_id"], false),
+    need("rooms", &["room_id"], &["room_id"], false),
+    need("worker_read_write_locks", &["lock_name", "lock_key", "write_lock", "last_renewed_ts"], &[], false),
+];
+
+/// The checks that read only the catalogue and Synapse's version. Cheap.
+pub fn check_schema(synapse: &Synapse) -> Result<(), Refusal> {
+    check_one_database(synapse)?;
+    let version = synapse.schema_version()?;
+    synapse.require("applied_schema_deltas")?;
+    let has_handshake = version >= HANDSHAKE_SCHEMA
+        && (synapse.one(
+            "SELECT EXISTS (SELECT FROM $schema.applied_schema_deltas
+                            WHERE version = 89 AND file = '89/01_state_groups_deletion.sql')",
+            &[],
+        )
+            // A newer Synapse may start from a full schema, and so never apply that delta.
+            || (version > NEWEST_KNOWN_SCHEMA && synapse.table("state_groups_persisting").is_some()));
+    if !has_handshake {
+        return Err(Refusal::new(
+            format!("Synapse's schema (version {version}) is too old: it has no handshake for deleting state groups"),
+            "Upgrade Synapse to 1.126 or later. The stream tasks work meanwhile.",
+        ));
+    }
+    for need in &NEEDS {
+        let table = synapse.require(need.table)?;
+        let missing = need.columns.iter().copied().find(|column| !table.has_column(column));
+        // We put rows of these tables back as we know them, so a further column would be lost.
+        let extra = table.columns().iter().map(String::as_str).find(|column| !need.columns.contains(column));
+        if let Some(column) = missing.or(extra.filter(|_| need.written)) {
+            return Err(unknown_schema(&format!("Column {column} of {} is not as we know it", table.name)));
+        }
+        need.indexed.iter().try_for_each(|column| table.require_index(&[column]))?;
+    }
+    if let Some(table) = synapse.table("state_compressor_state") {
+        table.readable()?;
+        if !synapse.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]) {
+            return Err(Refusal::new(
+                format!("Synapse's role cannot read {}, which names groups that must stay", table.name),
+                "GRANT SELECT on it to that role, or drop it if you no longer run synapse_auto_compressor.",
+            ));
+        }
+    }
+    if version > NEWEST_KNOWN_SCHEMA { check_no_new_references(synapse) } else { Ok(()) }
+}
+
+/// Whether the tables that we change can take it, in this transaction.
+pub fn check_writable(synapse: &Synapse) -> Result<(), Refusal> {
+    NEEDS.iter().filter(|need| need.written).try_for_each(|need| synapse.require(need.table)?.writable())
+}
+
+/// The check under locks must see what committed while we waited for them.
+pub fn check_isolation() -> Result<(), Refusal> {
+    if transaction::is_read_committed() || !hooks::guard("isolation_check") {
+        return Ok(());
+    }
+    Err(Refusal::new(
+        "This transaction's isolation level would hide Synapse's newest events from us",
+        "Call prune_now() at READ COMMITTED, or use CALL prune_all().",
+    ))
+}
+
+pub fn check_one_database(synapse: &Synapse) -> Result<(), Refusal> {
+    match ["events", "event_to_state_groups", "state_groups"].into_iter().find(|name| synapse.table(name).is_none()) {
+        Some(name) => Err(split(&format!("Table {} is missing", synapse.qualified(name)))),
+        None => Ok(()),
+    }
+}
+
+fn split(evidence: &str) -> Refusal {
+    Refusal::new(
+        format!("{evidence}, so Synapse seems to keep its state and its events in different databases"),
+        "We cannot tell from here which groups are in use. Take state_groups and compress out of synapse_prune.tasks.",
+    )
+}
+
+fn unknown_schema(cause: &str) -> Refusal {
+    Refusal::new(cause, "Upgrade synapse_prune to a release that knows this schema. Other tasks go on meanwhile.")
+}
+
+/// A Synapse newer than we know may refer to groups from a new place.
+fn check_no_new_references(synapse: &Synapse) -> Result<(), Refusal> {
+    let known: Vec<_> = NEEDS
+        .iter()
+        .flat_map(|need| need.columns.iter().map(|column| format!("{}.{column}", need.table)))
+        .chain(["ex_outlier_stream.state_group".to_owned()])
+        .collect();
+    let suspect: Option<String> = Sql::private().planned_freely().optional(
+        "SELECT c.relname || '.' || a.attname
+         FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+         WHERE c.relnamespace = $1 AND c.relkind IN ('r', 'p') AND c.relname || '.' || a.attname <> ALL ($2)
+           AND (a.attname ~ 'state_?group|(^|_)sgs?(_|$)'
+                OR (a.attname ~ 'group' OR c.relname ~ 'state_group' AND c.relname <> 'state_groups_persisting')
+                   AND a.atttypid = ANY ('{int4, int8, _int4, _int8}'::regtype[])
+                OR EXISTS (SELECT FROM pg_constraint k WHERE k.conrelid = c.oid AND a.attnum = ANY (k.conkey)
+                           AND k.confrelid = to_regclass($3)))
+         ORDER BY 1",
+        &[&synapse.namespace, &known, &synapse.qualified("state_groups")],
+    );
+    suspect.map_or(Ok(()), |column| {
+        Err(unknown_schema(&format!("Synapse's schema is newer than we know, and {column} may refer to state groups")))
+    })
+}
+
+/// The checks that read rows: a database that is half loaded, or a stale copy, makes live groups look like garbage.
+pub fn check_contents(synapse: &Synapse) -> Result<(), Refusal> {
+    if !hooks::guard("contents_check") {
+        return Ok(());
+    }
+    let incomplete = |evidence: &str| {
+        Refusal::new(
+            format!("{evidence}, so a restore or port seems to be under way"),
+            "Let it finish and start Synapse. If none is running, see prune_check().",
+        )
+    };
+    let (has_groups, has_heads, newest_used, newest_found): (bool, bool, i64, i64) = synapse.one(
+        "WITH RECURSIVE newest(id, n) AS (
+             SELECT max(state_group), 1 FROM $schema.event_to_state_groups
+           UNION ALL
+             SELECT (SELECT max(state_group) FROM $schema.event_to_state_groups WHERE state_group < newest.id), n + 1
+             FROM newest WHERE id IS NOT NULL AND n < 10)
+         SELECT (SELECT max(id) FROM $schema.state_groups) IS NOT NULL,
+                (SELECT max(room_id) FROM $schema.event_forward_extremities) IS NOT NULL,
+                count(id),
+                count((SELECT 1 FROM $schema.state_groups g WHERE g.id = newest.id LIMIT 1))
+         FROM newest",
+        &[],
+    );
+    if newest_used > 0 && newest_found == 0 {
+        return Err(split("The newest groups that events use are all missing from state_groups"));
+    }
+    if has_groups && newest_used == 0 {
+        return Err(incomplete("There are state groups, but event_to_state_groups is empty"));
+    }
+    if has_groups && !has_heads {
+        return Err(incomplete("There are state groups, but no room has a latest event"));
+    }
+    if let Some(sequence) = sequence_behind(synapse) {
+        return Err(incomplete(&format!("Sequence {sequence} is missing or behind its table")));
+    }
+    let sample: Vec<String> = synapse.rows(
+        "SELECT DISTINCT room_id FROM $schema.event_forward_extremities ORDER BY room_id LIMIT $1",
+        &[&SAMPLED_ROOMS],
+    );
+    let damaged = rooms::damaged(synapse, &sample).len();
+    if damaged * 2 > sample.len() {
+        return Err(incomplete(&format!(
+            "The latest state is incomplete in {damaged} of {} rooms tried",
+            sample.len()
+        )));
+    }
+    Ok(())
+}
+
+pub fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
+    [("state_group_id_seq", "state_groups", "id"), ("events_stream_seq", "events", "stream_ordering")]
+        .into_iter()
+        .find(|(sequence, table, column)| {
+            // The table first: the sequence may move on between the two reads.
+            let highest: Option<i64> = synapse.one(&format!("SELECT max({column})::bigint FROM $schema.{table}"), &[]);
+            synapse.sequence_value(sequence).is_none_or(|value| Some(value) < highest)
+        })
+        .map(|(sequence, ..)| sequence)
+}
+
+/// SQL that is true when the group `id`, an expression, is needed for its own sake.
+pub fn is_root_sql(synapse: &Synapse, id: &str) -> String {
+    // OFFSET 0 keeps each a probe of an index, whatever the statistics say.
+    let probe = |table| format!("EXISTS (SELECT FROM $schema.{table} r WHERE r.state_group = {id} OFFSET 0)");
+    let mut tests = vec![probe("event_to_state_groups")];
+    if hooks::guard("persisting_is_root") {
+        tests.push(probe("state_groups_persisting"));
+    }
+    if synapse.table("state_compressor_state").is_some() {
+        tests.push(format!(
+            "{id} IN (SELECT current_head FROM $schema.state_compressor_state WHERE current_head IS NOT NULL)"
+        ));
+    }
+    format!("({})", tests.join(" OR "))
+}
+
+/// The highest existing group that an event uses. Groups above it look just like live groups whose events are
+/// kept in another database.
+pub fn ceiling(synapse: &Synapse) -> i64 {
+    let highest = synapse.optional(
+        "SELECT state_group FROM $schema.event_to_state_groups r
+         WHERE EXISTS (SELECT FROM $schema.state_groups WHERE id = r.state_group OFFSET 0)
+         ORDER BY state_group DESC LIMIT 1",
+        &[],
+    );
+    highest.unwrap_or(i64::MIN)
+}
+
+/// The position of the newest event that has a state group. One that is newer than a mark is its witness: it proves
+/// that Synapse writes its references here.
+pub fn newest_witness(synapse: &Synapse) -> i64 {
+    let newest = synapse.optional(
+        "SELECT stream_ordering::bigint FROM $schema.events e
+         WHERE stream_ordering IS NOT NULL
+           AND EXISTS (SELECT FROM $schema.event_to_state_groups WHERE event_id = e.event_id OFFSET 0)
+         ORDER BY e.stream_ordering DESC LIMIT 1",
+        &[],
+    );
+    newest.unwrap_or(i64::MIN)
+}

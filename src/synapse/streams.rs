@@ -1,0 +1,1 @@
+//! The catalogue of Synapse's streams.

@@ -1,0 +1,24 @@
+//! The tasks, in the order in which they run.
+
+pub mod compress;
+mod finding;
+pub mod publications;
+pub mod reclaim;
+pub mod space;
+pub mod state_groups;
+pub mod streams;
+mod task;
+
+pub use finding::{Finding, Severity};
+pub use task::{Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task};
+
+use crate::pg::lock::Lock;
+
+pub fn all() -> impl Iterator<Item = &'static Spec> {
+    [streams::TASKS, state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
+}
+
+/// The lock that lets only one runner work on a task in this database.
+pub fn runner_lock(name: &str) -> Lock {
+    Lock::runner(all().position(|spec| spec.name == name).expect("a task's own name") as u16)
+}

@@ -1,0 +1,184 @@
+//! The contract between a task and the engine.
+//!
+//! A task does one bounded batch when asked, and says what is left. The engine runs each batch in a subtransaction,
+//! holds the task's runner lock for the whole run, and sizes batches by their time. Any batch may be the last, so a
+//! task keeps its progress in the database. After a batch that was rolled back, the engine starts a new task object.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::pg::transaction::{Caught, Commits};
+use crate::pg::{Moment, Oid, bgworker};
+use crate::synapse::{Refusal, Synapse};
+
+pub struct Spec {
+    pub name: &'static str,
+    pub on_by_default: bool,
+    /// The worker runs it only within `work_hours`, and while the standbys keep up.
+    pub heavy: bool,
+    /// It honours [`Request::room`].
+    pub per_room: bool,
+    /// The worker starts it only when the tasks before it have no backlog.
+    pub after_backlog: bool,
+    /// It honours [`Mode::Upkeep`] and [`Mode::StandDown`]; other tasks never see those.
+    pub has_upkeep: bool,
+    /// The caller needs the rights of the owner of Synapse's tables.
+    pub changes_synapse: bool,
+    pub start: fn(&'static Spec) -> Box<dyn Task>,
+}
+
+impl Spec {
+    /// A heavy task on Synapse's tables that is on by default.
+    pub const fn new(name: &'static str, start: fn(&'static Spec) -> Box<dyn Task>) -> Self {
+        Self {
+            name,
+            on_by_default: true,
+            heavy: true,
+            per_room: false,
+            after_backlog: false,
+            has_upkeep: false,
+            changes_synapse: true,
+            start,
+        }
+    }
+}
+
+pub trait Task {
+    /// `Err` rolls the batch back and ends the run. A batch with nothing to do must write nothing.
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Prune,
+    /// Count what would go once any waiting is over. A write is an error. There is no runner lock.
+    DryRun,
+    /// It is outside `work_hours`: do only what cannot wait.
+    Upkeep,
+    /// The task is off: do the upkeep, and take back what it has begun.
+    StandDown,
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub mode: Mode,
+    pub commits: Commits,
+    /// Synapse is stopped. The engine looks for other clients before each batch.
+    pub offline: bool,
+    pub room: Option<String>,
+    /// Whose rights the work is done under. The worker is a superuser.
+    pub caller: Oid,
+}
+
+impl Request {
+    pub fn is_dry_run(&self) -> bool {
+        self.mode == Mode::DryRun
+    }
+
+    pub fn by_worker(&self) -> bool {
+        self.commits == Commits::Worker
+    }
+}
+
+/// What a batch that commits has done, and what comes next.
+pub struct Progress {
+    /// By this batch alone.
+    pub rows_removed: i64,
+    /// An estimate, in the same unit. If the budget cuts a dry run short, it is added to the count.
+    pub remaining: Option<i64>,
+    /// Sentences for a person, about the whole run so far.
+    pub detail: String,
+    pub next: Next,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    More,
+    /// More, after leaving others this long. Resting helps nobody in `prune_now()`, so there it ends the run.
+    Rest(Duration),
+    /// Another process works for us: ask again after this long, and run no other task meanwhile.
+    Poll(Duration),
+    Done,
+    /// The worker comes back at `until` if that is before its next round.
+    Waiting {
+        until: Option<Moment>,
+    },
+}
+
+/// Why a batch was rolled back.
+pub enum Halt {
+    Refused(Refusal),
+    Waiting {
+        detail: String,
+        until: Option<Moment>,
+    },
+    Failed(String),
+    /// An error from the server. If somebody was in the way, the engine tries again a few times.
+    Error(Caught),
+}
+
+impl From<Refusal> for Halt {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Caught> for Halt {
+    fn from(error: Caught) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// Numbers by name, which the engine keeps for the length of a run.
+pub type Tally = BTreeMap<&'static str, i64>;
+
+/// What the engine lends a task for one batch.
+pub struct Batch<'a> {
+    pub request: &'a Request,
+    task: &'static str,
+    sizes: &'a Tally,
+    counts: RefCell<Tally>,
+    work: Cell<Option<(&'static str, i64, i64)>>,
+    synapse: OnceCell<Result<Synapse, Refusal>>,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(task: &'static str, request: &'a Request, sizes: &'a Tally, counts: Tally) -> Self {
+        Self { request, task, sizes, counts: counts.into(), work: Cell::default(), synapse: OnceCell::new() }
+    }
+
+    pub fn synapse(&self) -> Result<&Synapse, Refusal> {
+        self.synapse.get_or_init(Synapse::locate).as_ref().map_err(Refusal::clone)
+    }
+
+    /// How many units of this kind of work fit in `batch_time`: `first` until one batch has been timed, and never
+    /// above `most`, which bounds memory. `kind` shows in `pg_stat_activity`. The last kind asked for is the one timed.
+    pub fn size(&self, kind: &'static str, first: i64, most: i64) -> i64 {
+        if self.request.by_worker() {
+            bgworker::show_activity(&format!("{}: {kind}", self.task), true);
+        }
+        let size = self.sizes.get(kind).copied().unwrap_or(first).clamp(1, most);
+        self.work.set(Some((kind, size, size)));
+        size
+    }
+
+    /// Says how many units the batch really did, when that differs from [`Self::size`].
+    pub fn used(&self, units: i64) {
+        self.work.set(self.work.get().map(|(kind, size, _)| (kind, size, units)));
+    }
+
+    /// Adds to a count of the run, unless the batch is rolled back. Returns the total.
+    pub fn count(&self, name: &'static str, amount: i64) -> i64 {
+        *self.counts.borrow_mut().entry(name).and_modify(|total| *total += amount).or_insert(amount)
+    }
+
+    pub fn total(&self, name: &'static str) -> i64 {
+        self.count(name, 0)
+    }
+
+    /// The run's counts, and the kind of work with its allowed and its real size.
+    pub fn finish(self) -> (Tally, Option<(&'static str, i64, i64)>) {
+        (self.counts.into_inner(), self.work.get())
+    }
+}

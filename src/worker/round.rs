@@ -1,0 +1,207 @@
+//! The worker of one database: runs the tasks in turn, rests between batches, and exits when none has more to do.
+
+use std::time::{Duration, Instant};
+
+use crate::engine::record::Record;
+use crate::engine::{self, Install, Outcome, Run, Status, Step};
+use crate::pg::board::{self, Phase};
+use crate::pg::lock::{Lock, Until};
+use crate::pg::transaction::{self, Commits};
+use crate::pg::{Moment, Oid, Sql, bgworker, hooks, report, server};
+use crate::settings;
+use crate::tasks::{self, Mode, Request, Spec};
+
+/// A task with a backlog lets the others have a turn after this long, or after `interval` if that is shorter.
+const LONGEST_TURN: Duration = Duration::from_secs(30);
+/// How often a resting worker looks whether it is in somebody's way.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// DROP DATABASE and its like wait five seconds for us to go. Stay away at least as long as they need to start.
+const STAY_AWAY: Duration = Duration::from_secs(1);
+
+/// One task's place in the worker's schedule.
+struct Slot {
+    spec: &'static Spec,
+    run: Option<Run>,
+    due: Moment,
+}
+
+struct Worker {
+    slots: Vec<Slot>,
+    news: Vec<String>,
+    /// Rest that the duty cycle asks for, and that has not been taken yet.
+    rest_owed: Duration,
+}
+
+/// The worker must go now, for this reason.
+type Leave = Phase;
+
+pub fn main(database: Oid) {
+    bgworker::connect(database);
+    let slots = tasks::all().map(|spec| Slot { spec, run: None, due: Moment::default() }).collect();
+    let mut worker = Worker { slots, news: Vec::new(), rest_owed: Duration::ZERO };
+    let result = worker.work();
+    (0..worker.slots.len()).for_each(|index| worker.end_run(index));
+    worker.log_news();
+
+    let now = Moment::now();
+    let next_round = match result {
+        _ if !hooks::guard("interval") => now,
+        Ok(()) => worker.slots.iter().map(|slot| slot.due).min().unwrap_or(now).max(now + worker.rest_owed),
+        Err(Phase::Resting) => now + STAY_AWAY,
+        Err(_) => now + settings::INTERVAL.duration(),
+    };
+    board::update(database, |entry| {
+        entry.phase = result.err().unwrap_or(Phase::Resting);
+        // A reload or CREATE EXTENSION during the round has asked for another at once.
+        if entry.next_round != Moment::default() {
+            entry.next_round = next_round;
+        }
+    });
+}
+
+impl Worker {
+    fn work(&mut self) -> Result<(), Leave> {
+        loop {
+            may_stay()?;
+            let mut backlog = false;
+            for index in 0..self.slots.len() {
+                if !(backlog && self.slots[index].spec.after_backlog) {
+                    self.take_turn(index)?;
+                }
+                backlog |= self.slots[index].run.is_some();
+            }
+            let now = Moment::now();
+            board::update(server::database(), |entry| entry.last_round = Some(now));
+            if !backlog {
+                return Ok(());
+            }
+            self.log_news();
+        }
+    }
+
+    fn take_turn(&mut self, index: usize) -> Result<(), Leave> {
+        let (began, spec) = (Instant::now(), self.slots[index].spec);
+        if self.slots[index].run.is_none() && self.slots[index].due > Moment::now() {
+            return Ok(());
+        }
+        loop {
+            let (mode, opens_at) = mode_now(spec);
+            if self.slots[index].run.as_ref().is_none_or(|run| run.mode() != mode) {
+                self.end_run(index);
+                self.begin_run(index, mode, opens_at);
+            }
+            let Some(run) = &mut self.slots[index].run else { return Ok(()) };
+            bgworker::show_activity(spec.name, true);
+            let start = Instant::now();
+            let step = run.advance();
+            self.rest_owed += engine::rest_after(start.elapsed(), settings::DUTY_CYCLE.get());
+            match step {
+                Step::Finished => {
+                    self.end_run(index);
+                    return Ok(());
+                }
+                Step::Again(rest) | Step::Poll(rest) => self.rest(rest)?,
+            }
+            let turn_is_over = began.elapsed() >= LONGEST_TURN.min(settings::INTERVAL.duration());
+            if self.slots[index].run.is_none() || (turn_is_over && !matches!(step, Step::Poll(_))) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn begin_run(&mut self, index: usize, mode: Mode, opens_at: Option<Moment>) {
+        let slot = &mut self.slots[index];
+        slot.due = Moment::now() + settings::INTERVAL.duration();
+        if let Some(opens_at) = opens_at {
+            slot.due = slot.due.min(opens_at);
+            record_closed(slot.spec, opens_at);
+        }
+        if mode == Mode::Prune || slot.spec.has_upkeep {
+            let caller = server::current_role();
+            let request = Request { mode, commits: Commits::Worker, offline: false, room: None, caller };
+            slot.run = Some(Run::new(slot.spec, request));
+        }
+    }
+
+    fn end_run(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        let Some(run) = slot.run.take() else { return };
+        let is_news = run.is_news();
+        let outcome = run.end();
+        slot.due = slot.due.max(Moment::now() + STAY_AWAY);
+        if let Some(until) = outcome.until {
+            slot.due = slot.due.min(until.max(Moment::now() + STAY_AWAY));
+        }
+        // A first "done" is news to prune_status, but not to a reader of the log.
+        if is_news && (outcome.rows_removed != 0 || outcome.status != Status::Done) {
+            self.news.push(outcome.sentence());
+        }
+    }
+
+    /// Rests outside any transaction, and gives up whatever somebody else is waiting for.
+    fn rest(&mut self, at_least: Duration) -> Result<(), Leave> {
+        let (start, length) = (Instant::now(), std::mem::take(&mut self.rest_owed).max(at_least));
+        bgworker::show_activity("resting", false);
+        loop {
+            may_stay()?;
+            for index in 0..self.slots.len() {
+                if self.slots[index].run.as_ref().is_some_and(Run::is_wanted) {
+                    self.end_run(index);
+                }
+            }
+            match length.checked_sub(start.elapsed()) {
+                Some(left) => server::nap(left.min(LOOK_EVERY)),
+                None => return Ok(()),
+            }
+        }
+    }
+
+    fn log_news(&mut self) {
+        if !self.news.is_empty() {
+            let database: String = Commits::Worker
+                .transaction(|| Sql::as_role(server::current_role()).one("SELECT current_database()::text", &[]));
+            report::log(&format!("database \"{database}\": {}", std::mem::take(&mut self.news).join(" | ")));
+        }
+    }
+}
+
+fn may_stay() -> Result<(), Leave> {
+    bgworker::reload_settings();
+    if hooks::guard("leave_database") && !Lock::database().is_free() {
+        return Err(Phase::Resting);
+    }
+    match Commits::Worker.transaction(engine::installed) {
+        Install::Absent => Err(Phase::NotInstalled),
+        Install::Outdated(refusal) => {
+            report::warn(format!("synapse_prune: the worker waits. {}", refusal.cause), refusal.remedy);
+            Err(Phase::NeedsUpdate)
+        }
+        Install::Current if !settings::ENABLED.get() => Err(Phase::Paused),
+        Install::Current => Ok(()),
+    }
+}
+
+/// What the settings let this task do now, and when `work_hours` open if they are closed.
+fn mode_now(spec: &Spec) -> (Mode, Option<Moment>) {
+    if !settings::task_is_on(spec.name) {
+        return (Mode::StandDown, None);
+    }
+    let now = Moment::now().whole_second();
+    match settings::work_hours().closed_for(now.second_of_day()).filter(|_| spec.heavy) {
+        Some(wait) => (Mode::Upkeep, Some(now + wait)),
+        None => (Mode::Prune, None),
+    }
+}
+
+fn record_closed(spec: &Spec, opens_at: Moment) {
+    let detail = format!("It is outside synapse_prune.work_hours; the worker goes on at {opens_at}.");
+    let outcome = Outcome { until: Some(opens_at), ..Outcome::new(spec.name, Status::Waiting, detail) };
+    Commits::Worker.transaction(|| {
+        if matches!(engine::installed(), Install::Current)
+            && tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)
+            && let Err(error) = transaction::catching(|| Record::begin().save(&outcome, Commits::Worker))
+        {
+            report::log(&format!("could not record ({}) {}", error.message, outcome.sentence()));
+        }
+    });
+}
