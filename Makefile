@@ -8,16 +8,17 @@ export PG PG_CONFIG DESTDIR
 MAJORS := 14 15 16 17 18
 RUN := scripts/run
 
-.PHONY: help demo install test test-all lint bench soak package setup setup-build
+.PHONY: help demo install test test-all lint bench soak package setup
 .NOTPARALLEL:
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
 demo: setup ## prune a real Synapse's database while it runs, on a private server
-	@$(RUN) python -m pg_test.demo
+	@$(RUN) python -u -m pg_test.demo
 
-install: setup-build ## build a release and install it into the server of PG_CONFIG
+install: ## build a release and install it into the server of PG_CONFIG
+	@scripts/setup --for-install
 	@scripts/install-extension --release
 
 test: lint ## lint, then run every test
@@ -42,11 +43,9 @@ bench: setup ## measure against the peers in FINDER and COMPRESSOR
 soak: setup ## prune for a long time beside a busy Synapse
 	@$(RUN) python -m pg_test.soak $(ARGS)
 
-package: setup-build ## build a .deb and a tarball in dist/
+package: ## build a .deb and a tarball in dist/
+	@scripts/setup --build-only
 	@$(RUN) scripts/package
 
 setup: ## only install what the tests need
 	@scripts/setup
-
-setup-build:
-	@scripts/setup --build-only

@@ -5,26 +5,28 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/synapse_prune
 # Named after its contents, so that checkouts with different pins do not disturb each other.
 tools=$cache/tools-$(sha256sum <"$root/pg_test/requirements.txt" | cut -c1-12)
-# Root runs servers as another user, who must be able to read their time zone files.
+# Root runs servers as another user, who must be able to read their libraries and time zone files.
 if ((EUID == 0)); then servers=/var/cache/synapse_prune; else servers=$cache; fi
+unpacked=$servers/debs # Debian packages that are unpacked, not installed
 
 say() { echo "==> $*" >&2; }
 die() { echo "error: $*" >&2; exit 1; }
 have() { command -v "$1" >/dev/null; }
 
-# The pg_config of a server with headers: PG_CONFIG, or major version PG, or the machine's own.
+# The pg_config of a server with headers: PG_CONFIG, or major version PG, or the machine's own, or one of ours.
 find_pg_config() {
-    local candidate candidates=("${PG_CONFIG:-}")
+    local candidate major candidates=("${PG_CONFIG:-pg_config}")
     if [[ -z ${PG_CONFIG:-} ]]; then
-        candidates=(pg_config)
         for major in ${PG:-18 17 16 15 14}; do candidates+=("/usr/lib/postgresql/$major/bin/pg_config"); done
-        for major in ${PG:-15 18 17 16 14}; do candidates+=("$servers/postgresql-$major/bin/pg_config"); done
+        for major in ${PG:-18 17 16 15 14}; do candidates+=("$unpacked/usr/lib/postgresql/$major/bin/pg_config"); done
+        # Only on request, or testing another version once would change the default.
+        [[ -z ${PG:-} ]] || candidates+=("$servers/postgresql-$PG/bin/pg_config")
     fi
     for candidate in "${candidates[@]}"; do
-        have "$candidate" || continue
-        [[ -n ${PG_CONFIG:-} || $(major_of "$candidate") =~ ^(${PG:-1[4-8]})$ ]] || continue
-        [[ -f $("$candidate" --includedir-server)/postgres.h ]] || continue
-        [[ -x $("$candidate" --bindir)/postgres ]] || continue
+        have "$candidate" && [[ -f $("$candidate" --includedir-server 2>/dev/null)/postgres.h ]] || continue
+        if [[ -z ${PG_CONFIG:-} ]]; then
+            [[ $(major_of "$candidate") =~ ^(${PG:-1[4-8]})$ && -x $("$candidate" --bindir)/postgres ]] || continue
+        fi
         # One spelling for each server: cargo rebuilds pgrx when the path changes.
         command -v "$("$candidate" --bindir)/pg_config" || command -v "$candidate"
         return
@@ -43,4 +45,34 @@ choose_server() {
     [[ $PG == 15 ]] || CARGO_TARGET_DIR+=/pg$PG
 }
 
-export PATH=$tools/bin:$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+# Debian keeps ensurepip in a package that may be missing; scripts/setup then unpacks pip's wheel.
+new_virtualenv() {
+    if python3 -c 'import ensurepip' 2>/dev/null; then
+        python3 -m venv --clear "$1"
+    else
+        local wheels=("$unpacked"/usr/share/python-wheels/pip-*.whl /usr/share/python-wheels/pip-*.whl) wheel
+        for wheel in "${wheels[@]}"; do [[ ! -f $wheel ]] || break; done
+        python3 -m venv --clear --without-pip "$1"
+        "$1/bin/python" "$wheel/pip" install --quiet --no-index "$wheel"
+    fi
+}
+
+prepend() { # VARIABLE DIRECTORY
+    [[ ! -d $2 || :${!1:-}: == *:$2:* ]] || export "$1=$2${!1:+:${!1}}"
+}
+
+use_installed_tools() {
+    local directory
+    have cargo || prepend PATH "${CARGO_HOME:-$HOME/.cargo}/bin"
+    prepend PATH "$cache/rust/bin"
+    prepend PATH "$cache/bin"
+    prepend PATH "$tools/bin"
+    for directory in "$unpacked"/{usr/,}lib/*-linux-gnu*; do prepend LD_LIBRARY_PATH "$directory"; done
+    for directory in "$unpacked"/usr/lib/llvm-*; do
+        [[ -e $directory/lib/libclang.so ]] || continue
+        export LIBCLANG_PATH=$directory/lib
+        prepend PATH "$directory/bin"
+    done
+}
+
+use_installed_tools
