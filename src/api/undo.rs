@@ -1,1 +1,43 @@
-//! x
+//! `prune_undo()`.
+
+use std::time::Duration;
+
+use pgrx::prelude::*;
+
+use crate::pg::lock::Until;
+use crate::pg::report::{self, Code, required};
+use crate::pg::{Sql, transaction};
+use crate::synapse::state;
+use crate::tasks::state_groups::{self, restore};
+use crate::{engine, tasks, words};
+
+const WAIT_FOR_RUNNER: Duration = Duration::from_secs(5);
+
+#[pg_extern(sql = false)]
+fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
+    let since = required("since", since, "Give a time, as now() - interval '1 day', or '-infinity' for everything.");
+    let synapse = super::synapse();
+    super::require_owner(&synapse);
+    engine::check_may_write()
+        .and_then(|()| state::check_isolation())
+        .and_then(|()| state::check_schema(&synapse))
+        .and_then(|()| state::check_writable(&synapse))
+        .unwrap_or_else(|refusal| super::refuse(refusal));
+    let lock = tasks::runner_lock(state_groups::NAME);
+    let wait = || Sql::private().with_lock_timeout(WAIT_FOR_RUNNER).in_frame(|| lock.acquire(Until::TransactionEnds));
+    if transaction::catching(wait).is_err() {
+        report::fail(
+            Code::ERRCODE_LOCK_NOT_AVAILABLE,
+            "another runner is working on state_groups",
+            "Cancel the prune_all(), or end the transaction that called prune_now(), and try again.",
+        );
+    }
+    let (restored, left) = restore::undo(&synapse, since.into());
+    if left > 0 {
+        report::notice(format!(
+            "{} stayed in quarantine: the room is gone or under purge, or Synapse has deleted the parent",
+            words::count(left, "state group")
+        ));
+    }
+    restored
+}

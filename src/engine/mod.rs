@@ -8,7 +8,7 @@ mod pace;
 pub mod record;
 mod run;
 
-pub use gates::{Install, installed};
+pub use gates::{Install, check_may_write, installed};
 pub use outcome::{Outcome, Status};
 pub use pace::rest_after;
 pub use run::{Run, Step};

@@ -144,6 +144,8 @@ impl Run {
                 Next::Rest(rest) => (Step::Again(rest), Status::More, None),
                 Next::Poll(wait) => (Step::Poll(wait), Status::More, None),
                 Next::Done => (Step::Finished, Status::Done, None),
+                Next::Refused => (Step::Finished, Status::Refused, None),
+                Next::Failed => (Step::Finished, Status::Failed, None),
                 Next::Waiting { until } => (Step::Finished, Status::Waiting, until),
             };
             outcome.rows_removed += progress.rows_removed;

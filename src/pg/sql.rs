@@ -44,12 +44,13 @@ pub struct Sql {
     role: Oid,
     schema: Option<String>,
     free_planning: bool,
+    one_snapshot: bool,
     lock_timeout: Duration,
 }
 
 impl Sql {
     pub fn as_role(role: Oid) -> Self {
-        Self { role, schema: None, free_planning: false, lock_timeout: LOCK_TIMEOUT }
+        Self { role, schema: None, free_planning: false, one_snapshot: false, lock_timeout: LOCK_TIMEOUT }
     }
 
     /// As the extension's owner, a superuser. For our own tables and the catalogues, never a user's table.
@@ -75,6 +76,11 @@ impl Sql {
     /// For statements that read whole tables, and for DDL.
     pub fn planned_freely(&self) -> Self {
         Self { free_planning: true, ..self.clone() }
+    }
+
+    /// Reads only, and sees the database as it was when the caller's statement began.
+    pub fn in_one_snapshot(&self) -> Self {
+        Self { one_snapshot: true, ..self.clone() }
     }
 
     /// Zero waits for ever.
@@ -148,7 +154,8 @@ impl Sql {
                     .iter()
                     .map(|arg| arg.datum().map_or((pg_sys::Datum::null(), b'n'), |datum| (datum, b' ')))
                     .unzip();
-                let code = pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), false, 0);
+                let code =
+                    pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), self.one_snapshot, 0);
                 assert!(code > 0, "SPI_execute_plan returned {code}");
                 let processed = pg_sys::SPI_processed;
                 if let Some(table) = pg_sys::SPI_tuptable.as_ref() {

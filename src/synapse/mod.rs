@@ -36,7 +36,7 @@ impl Refusal {
 pub struct Synapse {
     pub schema: String,
     pub owner: Oid,
-    namespace: Oid,
+    pub namespace: Oid,
     sql: Sql,
 }
 

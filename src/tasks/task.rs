@@ -100,6 +100,9 @@ pub enum Next {
     /// Another process works for us: ask again after this long, and run no other task meanwhile.
     Poll(Duration),
     Done,
+    /// As [`Halt::Refused`] and [`Halt::Failed`], but the batch commits: it has tidied up.
+    Refused,
+    Failed,
     /// The worker comes back at `until` if that is before its next round.
     Waiting {
         until: Option<Moment>,

@@ -1,8 +1,76 @@
-use super::{Finding, Spec};
+//! The task `state_groups`: removes groups that no event needs, directly or through a chain of deltas.
+//!
+//! It works in cycles, whose place is kept in the database ([`cycle`]):
+//!
+//! 1. [`find`] walks the ids downwards. Each dead group gets a mark in Synapse's table of pending deletions, with a
+//!    lease that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
+//!    that it takes up again.
+//! 2. Once the grace period is over and Synapse has stored an event since, [`audit`] reads the references without
+//!    their indexes.
+//! 3. [`sweep`] locks each group and its mark without waiting, checks both again in a new snapshot, and has
+//!    [`remove`] delete it into the [`quarantine`].
+//!
+//! Each of Synapse's steps locks the group's row or writes the mark's. If it is first, we skip the group or see the
+//! change; if we are, it retries and finds the group gone before it has written a reference. One race remains: a
+//! rejected event whose context is older than the grace period. [`restore`] answers that.
+//!
+//! The decisions are in [`graph`], which needs no server.
 
-pub const TASKS: &[Spec] = &[];
+mod audit;
+mod cycle;
+mod dry_run;
+mod find;
+mod graph;
+mod ledger;
+mod quarantine;
+mod remove;
+pub mod restore;
+mod run;
+#[cfg(test)]
+mod simulation;
+mod summary;
+mod sweep;
+mod upkeep;
 
-/// This module's rows of `prune_check()`.
+use std::time::Duration;
+
+use super::{Batch, Finding, Halt, Progress, Spec, Task};
+use crate::{settings, words};
+
+pub const NAME: &str = "state_groups";
+pub const TASKS: &[Spec] =
+    &[Spec { per_room: true, has_upkeep: true, ..Spec::new(NAME, |_| Box::<StateGroups>::default()) }];
+
+/// What Synapse's own deleter allows for work in flight.
+const SHORTEST_SAFE_GRACE: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+struct StateGroups {
+    real: run::Run,
+    dry: dry_run::Count,
+}
+
+impl Task for StateGroups {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+        if batch.request.is_dry_run() { self.dry.step(batch) } else { self.real.step(batch) }
+    }
+}
+
 pub fn findings() -> Vec<Finding> {
-    Vec::new()
+    let fine = || Finding::ok("state_grace", "The grace period covers Synapse's work in flight.");
+    vec![short_grace().unwrap_or_else(fine)]
+}
+
+fn short_grace() -> Option<Finding> {
+    let grace = settings::STATE_GRACE.duration();
+    (grace < SHORTEST_SAFE_GRACE).then(|| {
+        Finding::warning(
+            "state_grace",
+            format!(
+                "synapse_prune.state_grace is {}, which may not cover an event that Synapse is still working on.",
+                words::duration(grace)
+            ),
+            "Keep it at 10min or more, except in tests.",
+        )
+    })
 }

@@ -1,0 +1,97 @@
+"""Small graphs of state groups, and questions about the state tables."""
+
+import secrets
+
+from pg_test.support.database import Database
+from pg_test.support.oracle import Description
+
+TASK = "state_groups"
+STATE_TABLES = ("state_groups", "state_groups_state", "state_group_edges", "state_groups_pending_deletion")
+
+
+def event_id() -> str:
+    return "$" + secrets.token_urlsafe(32)
+
+
+def store_event(db: Database, room: str, group: int) -> str:
+    event = event_id()
+    db.execute(
+        """WITH reference AS (INSERT INTO event_to_state_groups VALUES (%(event)s, %(group)s))
+           INSERT INTO events (event_id, room_id, type, processed, outlier, topological_ordering, stream_ordering,
+                               received_ts)
+           VALUES (%(event)s, %(room)s, 'm.room.message', true, false, 1, nextval('events_stream_seq'),
+                   extract(epoch FROM clock_timestamp()) * 1000)""",
+        {"event": event, "group": group, "room": room},
+    )
+    return event
+
+
+class Graph:
+    """A healthy room whose first group, `base`, is in use."""
+
+    def __init__(self, db: Database, room: str = "!room:example.org") -> None:
+        self.db, self.room = db, room
+        db.execute("INSERT INTO rooms (room_id, room_version) VALUES (%s, '10')", [room])
+        self.base = self.group(None)
+        self.event(self.base)
+
+    def group(self, parent: int | None) -> int:
+        group, event = int(self.db.value("SELECT nextval('state_group_id_seq')")), event_id()
+        kind, key = ("m.room.member", f"@{group}:example.org") if parent else ("m.room.create", "")
+        self.db.execute(
+            """WITH own AS (INSERT INTO state_groups VALUES (%(id)s, %(room)s, %(event)s)),
+                    edge AS (INSERT INTO state_group_edges SELECT %(id)s, %(parent)s WHERE %(parent)s::bigint > 0)
+               INSERT INTO state_groups_state VALUES (%(id)s, %(room)s, %(kind)s, %(key)s, %(event)s)""",
+            {"id": group, "parent": parent, "room": self.room, "event": event, "kind": kind, "key": key},
+        )
+        return group
+
+    def chain(self, length: int) -> list[int]:
+        """Unreferenced deltas on `base`, parents first."""
+        groups = [self.base]
+        for _ in range(length):
+            groups.append(self.group(groups[-1]))
+        return groups[1:]
+
+    def refer(self, group: int) -> str:
+        """Store an event without the handshake, as Synapse does for a rejected one."""
+        return store_event(self.db, self.room, group)
+
+    def event(self, group: int) -> None:
+        """Store an event, and make it the room's latest."""
+        event = self.refer(group)
+        self.db.execute("DELETE FROM event_forward_extremities WHERE room_id = %s", [self.room])
+        self.db.execute("INSERT INTO event_forward_extremities VALUES (%s, %s)", [event, self.room])
+
+    def existing(self, *groups: int) -> list[int]:
+        return self.db.column("SELECT id FROM state_groups WHERE id = ANY (%s) ORDER BY 1", [list(groups)])
+
+    def marked(self) -> list[int]:
+        return self.db.column("SELECT state_group FROM state_groups_pending_deletion ORDER BY 1")
+
+
+def pass_grace(db: Database, *, witness: bool = True) -> None:
+    """Age our marks by two hours, and store an event on a group that is in use already."""
+    db.execute("UPDATE synapse_prune.ledger SET marked_at = marked_at - interval '2 hours'")
+    if witness:
+        query = """SELECT room_id, state_group FROM event_forward_extremities JOIN event_to_state_groups USING (event_id)
+                   ORDER BY state_group LIMIT 1"""
+        store_event(db, *db.row(query))
+
+
+def row_count(db: Database) -> int:
+    return sum(db.value(f"SELECT count(*) FROM {table}") for table in STATE_TABLES)
+
+
+def checksums(db: Database, *tables: str) -> dict[str, str]:
+    """Of the rows of these tables; by default of all tables, ours included."""
+    everything = "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'r' AND oid >= 16384"
+    query = "SELECT md5(string_agg(t::text, '' ORDER BY t::text)) FROM {} t"
+    return {table: db.value(query.format(table)) for table in tables or db.column(everything)}
+
+
+def assert_clean(db: Database, before: Description) -> None:
+    """There was garbage, now there is none, and every event has the state that it had."""
+    after = db.oracle()
+    assert before.garbage > 0
+    assert after.digest == before.digest and after.clean, (before, after)

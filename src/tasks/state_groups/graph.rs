@@ -1,0 +1,152 @@
+//! The decisions of marking and sweeping, over plain data.
+
+use std::collections::HashMap;
+
+use roaring::RoaringTreemap;
+
+/// A compact set of group ids.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GroupSet(RoaringTreemap);
+
+impl GroupSet {
+    pub fn contains(&self, id: i64) -> bool {
+        self.0.contains(id.cast_unsigned())
+    }
+
+    pub fn insert(&mut self, id: i64) {
+        self.0.insert(id.cast_unsigned());
+    }
+
+    pub fn remove(&mut self, id: i64) {
+        self.0.remove(id.cast_unsigned());
+    }
+
+    pub fn add_all(&mut self, other: &Self) {
+        self.0 |= &other.0;
+    }
+
+    pub fn intersects(&self, other: &Self) -> bool {
+        !self.0.is_disjoint(&other.0)
+    }
+
+    pub fn len(&self) -> i64 {
+        self.0.len().cast_signed()
+    }
+
+    /// Highest first, which puts children before their parents.
+    pub fn descending(&self) -> Vec<i64> {
+        let mut ids: Vec<_> = self.0.iter().map(u64::cast_signed).collect();
+        ids.sort_unstable_by(|a, b| b.cmp(a));
+        ids
+    }
+
+    /// Roaring's portable format.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.0.serialized_size());
+        self.0.serialize_into(&mut bytes).expect("writing to memory cannot fail");
+        bytes
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        Self(RoaringTreemap::deserialize_from(bytes).expect("a stored set of state groups is damaged"))
+    }
+}
+
+impl FromIterator<i64> for GroupSet {
+    fn from_iter<I: IntoIterator<Item = i64>>(ids: I) -> Self {
+        let mut ids: Vec<_> = ids.into_iter().map(i64::cast_unsigned).collect();
+        ids.sort_unstable();
+        Self(ids.into_iter().collect())
+    }
+}
+
+/// Of groups that are no roots, highest first and each with its children: those whose children are all dead.
+/// `known` is what has been found dead before. A cycle of edges is never dead.
+pub fn dead<'a>(unreferenced: impl Iterator<Item = (i64, &'a [i64])>, known: &GroupSet) -> GroupSet {
+    let mut found = GroupSet::default();
+    for (id, children) in unreferenced {
+        if children.iter().all(|&child| found.contains(child) || known.contains(child)) {
+            found.insert(id);
+        }
+    }
+    found
+}
+
+/// What the sweep does with a group. A group fares no better than any of its descendants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Remove,
+    /// It stays in the ledger for a later sweep.
+    Defer(Obstacle),
+    /// It leaves the ledger. It may still be garbage, and is then marked afresh.
+    Restart,
+    /// It leaves the ledger, because it is in use.
+    Live,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    /// A descendant has been deferred.
+    Child,
+    OtherRoom,
+    Ceiling,
+    Purge,
+    Lock,
+}
+
+/// What the check under locks has seen of one group in the ledger.
+#[derive(Clone, Debug)]
+pub struct Suspect {
+    pub id: i64,
+    /// Otherwise only its rows, edges or mark are left.
+    pub exists: bool,
+    pub is_root: bool,
+    /// It needs no mark, or its mark is as we recorded it.
+    pub mark_holds: bool,
+    /// We hold the locks on it, its mark and its parents, as far as they exist.
+    pub locked: bool,
+    pub obstacle: Option<Obstacle>,
+    pub children: Vec<i64>,
+}
+
+impl Suspect {
+    fn own_verdict(&self) -> Verdict {
+        match self.obstacle {
+            _ if self.is_root => Verdict::Live,
+            _ if self.exists && !self.mark_holds => Verdict::Restart,
+            Some(obstacle) => Verdict::Defer(obstacle),
+            None if self.locked => Verdict::Remove,
+            None => Verdict::Defer(Obstacle::Lock),
+        }
+    }
+}
+
+/// A verdict for each suspect. A group goes only if each of its children goes with it.
+pub fn judge(suspects: &[Suspect], ledger: &GroupSet) -> Vec<Verdict> {
+    let position: HashMap<_, _> = suspects.iter().enumerate().map(|(at, suspect)| (suspect.id, at)).collect();
+    let mut verdicts: Vec<_> = suspects.iter().map(Suspect::own_verdict).collect();
+    let mut parents = vec![Vec::new(); suspects.len()];
+    for (at, suspect) in suspects.iter().enumerate() {
+        for &child in &suspect.children {
+            match position.get(&child) {
+                Some(&child_at) => parents[child_at].push(at),
+                None if ledger.contains(child) => verdicts[at] = verdicts[at].max(Verdict::Defer(Obstacle::Child)),
+                None => verdicts[at] = verdicts[at].max(Verdict::Restart),
+            }
+        }
+    }
+    let mut kept: Vec<_> = (0..suspects.len()).filter(|&at| verdicts[at] != Verdict::Remove).collect();
+    while let Some(at) = kept.pop() {
+        let inherited = match verdicts[at] {
+            Verdict::Defer(_) => Verdict::Defer(Obstacle::Child),
+            verdict => verdict,
+        };
+        for &parent in &parents[at] {
+            if verdicts[parent] < inherited {
+                verdicts[parent] = inherited;
+                kept.push(parent);
+            }
+        }
+    }
+    verdicts
+}

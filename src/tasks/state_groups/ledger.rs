@@ -1,0 +1,239 @@
+//! Our record of the groups found dead, and their marks in Synapse's table.
+//!
+//! A row of the ledger is a chunk of groups that were marked together. Children are marked no later than their
+//! parents, so chunks in order, and ids downwards within each, put children first.
+
+use std::time::Duration;
+
+use super::find::Dead;
+use super::graph::GroupSet;
+use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::settings;
+use crate::synapse::{Synapse, state};
+
+/// Bounds memory: marking pauses here until the sweep has made room.
+pub const CAPACITY: i64 = 16_000_000;
+const CHUNK_GROUPS: usize = 2000;
+/// How long after the grace period our marks keep Synapse's own deleter away.
+const LEASE: Duration = Duration::from_secs(86_400);
+/// A lease with less than this left is given up, and the group is marked afresh.
+const LEASE_MARGIN: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub id: i64,
+    /// The `sequence_number` of its mark, which Synapse changes when it takes the group up again.
+    pub mark: Option<i64>,
+}
+
+pub struct Chunk {
+    pub id: i64,
+    /// Highest first.
+    pub entries: Vec<Entry>,
+    /// An event past this position is the witness. Chunks recorded offline have no marks, and no witness.
+    pub witness: Option<i64>,
+}
+
+/// The chunks that a run may use: all of them offline, and otherwise those with marks.
+#[derive(Clone, Copy)]
+pub struct Ledger {
+    pub offline: bool,
+}
+
+/// The chunks that are not yet due.
+pub struct Pending {
+    pub groups: i64,
+    pub first_marked: Moment,
+    pub all_due: Moment,
+    pub lacks_witness: bool,
+}
+
+impl Ledger {
+    pub fn members(self, through_chunk: i64) -> GroupSet {
+        let (mut members, mut after) = (GroupSet::default(), Some(0i64));
+        while let Some(from) = after.take() {
+            Sql::private().for_each(
+                "SELECT id, groups FROM synapse_prune.ledger
+                 WHERE id > $1 AND id <= $2 AND ($3 OR witness IS NOT NULL) ORDER BY id LIMIT 1000",
+                &[&from, &through_chunk, &self.offline],
+                |(id, groups): (i64, Vec<u8>)| {
+                    members.add_all(&GroupSet::from_bytes(&groups));
+                    after = Some(id);
+                },
+            );
+        }
+        members
+    }
+
+    pub fn size(self) -> i64 {
+        Sql::private().one(
+            "SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger WHERE $1 OR witness IS NOT NULL",
+            &[&self.offline],
+        )
+    }
+
+    /// Marks `dead`, which descend, and records them. Offline it only records them.
+    pub fn add(self, synapse: &Synapse, dead: &[Dead]) {
+        let sql = Sql::private();
+        let witness = (!self.offline).then(|| synapse.sequence_value("events_stream_seq")).flatten();
+        for chunk in dead.chunks(CHUNK_GROUPS) {
+            // Leases rise from chunk to chunk, so that if they ever run out Synapse too removes children first.
+            // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
+            let (id, lease): (i64, i64) = sql.one(
+                "SELECT greatest(max(id) + 1, $2 * 1000), greatest(max(lease_ms) + 1, $1)
+                 FROM (SELECT id, lease_ms FROM synapse_prune.ledger ORDER BY id DESC LIMIT 1) newest",
+                &[&(Moment::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms(), &Moment::now().unix_ms()],
+            );
+            let marks = if self.offline { vec![None; chunk.len()] } else { mark(synapse, chunk, lease) };
+            sql.execute(
+                "INSERT INTO synapse_prune.ledger (id, groups, marks, size, lease_ms, witness, cluster, while_off)
+                 VALUES ($1, $2, $3, cardinality($3), $4, $5, $6, $7)",
+                &[
+                    &id,
+                    &chunk.iter().map(|dead| dead.id).collect::<GroupSet>().to_bytes(),
+                    &marks,
+                    &lease,
+                    &witness,
+                    &server::system_identifier(),
+                    &!settings::task_is_on(super::NAME),
+                ],
+            );
+        }
+        if !dead.is_empty() {
+            stamp_at_commit();
+        }
+    }
+
+    /// The last chunk up to which all may be swept now, and what must still wait.
+    pub fn due(self, synapse: &Synapse) -> (Option<i64>, Option<Pending>) {
+        let grace =
+            if self.offline || !hooks::guard("grace") { Duration::ZERO } else { settings::STATE_GRACE.duration() };
+        let (now, newest_witness) =
+            (Moment::now(), if hooks::guard("witness") { state::newest_witness(synapse) } else { i64::MAX });
+        let (through, groups, first, last, highest_witness): (_, Option<i64>, Option<Moment>, Option<Moment>, Option<i64>) =
+            Sql::private().one(
+                "SELECT max(id) FILTER (WHERE due), sum(size) FILTER (WHERE NOT due), min(at) FILTER (WHERE NOT due),
+                        max(at), max(witness)
+                 FROM (SELECT id, size, witness, coalesce(marked_at, $2) AS at,
+                              bool_and($3 OR coalesce(marked_at <= $4 AND witness < $5, false)) OVER (ORDER BY id) AS due
+                       FROM synapse_prune.ledger WHERE $1 OR witness IS NOT NULL) chunk",
+                &[&self.offline, &now, &grace.is_zero(), &(now - grace), &newest_witness],
+            );
+        let pending = groups.map(|groups| Pending {
+            groups,
+            first_marked: first.unwrap_or(now),
+            all_due: last.unwrap_or(now) + grace,
+            lacks_witness: highest_witness >= Some(newest_witness),
+        });
+        (through, pending)
+    }
+
+    /// The first chunk in this range of ids.
+    pub fn first_chunk(self, from: i64, through: i64) -> Option<Chunk> {
+        let (id, groups, marks, witness): (_, Vec<u8>, Vec<Option<i64>>, _) = Sql::private().optional(
+            "SELECT id, groups, marks, witness FROM synapse_prune.ledger
+             WHERE id BETWEEN $1 AND $2 AND ($3 OR witness IS NOT NULL) ORDER BY id LIMIT 1",
+            &[&from, &through, &self.offline],
+        )?;
+        let ids = GroupSet::from_bytes(&groups).descending();
+        assert_eq!(ids.len(), marks.len(), "chunk {id} of the ledger is damaged");
+        Some(Chunk { id, entries: ids.into_iter().zip(marks).map(|(id, mark)| Entry { id, mark }).collect(), witness })
+    }
+}
+
+impl Chunk {
+    /// Writes the chunk back without the groups in `gone`.
+    pub fn drop_entries(&self, gone: &GroupSet) {
+        let left: Vec<_> = self.entries.iter().filter(|entry| !gone.contains(entry.id)).collect();
+        if left.is_empty() {
+            Sql::private().execute("DELETE FROM synapse_prune.ledger WHERE id = $1", &[&self.id]);
+        } else if left.len() < self.entries.len() {
+            let groups: GroupSet = left.iter().map(|entry| entry.id).collect();
+            let marks: Vec<_> = left.iter().map(|entry| entry.mark).collect();
+            Sql::private().execute(
+                "UPDATE synapse_prune.ledger SET groups = $2, marks = $3, size = cardinality($3) WHERE id = $1",
+                &[&self.id, &groups.to_bytes(), &marks],
+            );
+        }
+    }
+}
+
+/// Gives each existing group a mark unless it has one, and returns the marks' numbers.
+fn mark(synapse: &Synapse, dead: &[Dead], lease: i64) -> Vec<Option<i64>> {
+    let lease = if hooks::guard("lease") { lease } else { 0 };
+    let mut ids: Vec<_> = dead.iter().filter(|dead| dead.exists).map(|dead| dead.id).collect();
+    let mut marks = rustc_hash::FxHashMap::default();
+    marks.extend(synapse.rows::<(i64, i64)>(
+        "INSERT INTO $schema.state_groups_pending_deletion (state_group, insertion_ts)
+         SELECT unnest($1), $2 ON CONFLICT (state_group) DO NOTHING RETURNING state_group, sequence_number",
+        &[&ids, &lease],
+    ));
+    ids.retain(|id| !marks.contains_key(id));
+    marks.extend(synapse.rows::<(i64, i64)>(
+        "SELECT state_group, sequence_number FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1)",
+        &[&ids],
+    ));
+    dead.iter().map(|dead| marks.get(&dead.id).copied()).collect()
+}
+
+/// Takes back those marks of `entries` that are still ours. One that is locked is being made Synapse's.
+pub fn release_marks(synapse: &Synapse, entries: &[Entry]) {
+    let (ids, marks): (Vec<_>, Vec<_>) = entries.iter().filter_map(|entry| Some((entry.id, entry.mark?))).unzip();
+    if !ids.is_empty() && hooks::guard("release") {
+        synapse.execute(
+            "DELETE FROM $schema.state_groups_pending_deletion WHERE ctid = ANY (ARRAY(
+               SELECT ours.ctid FROM (SELECT unnest($1), unnest($2)) entry(id, mark), LATERAL (
+                 SELECT ctid FROM $schema.state_groups_pending_deletion
+                 WHERE state_group = entry.id AND sequence_number = entry.mark AND insertion_ts + 0 > $3
+                 FOR UPDATE SKIP LOCKED) ours))",
+            &[&ids, &marks, &Moment::now().unix_ms()],
+        );
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Release {
+    /// Chunks whose lease is running out, or that `pg_upgrade` has carried over.
+    Stale,
+    /// Also chunks that were marked while the task was on.
+    SwitchedOff,
+    All,
+}
+
+/// Gives up the newest chunk if it, or one before it, has to go: parents are released before their children.
+/// Returns the number of groups.
+pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
+    let newest: Option<i64> = Sql::private().one(
+        "SELECT max(id) FROM synapse_prune.ledger
+         HAVING bool_or($1 OR $2 AND NOT while_off OR lease_ms < $3 OR cluster <> $4)
+         UNION ALL SELECT NULL LIMIT 1",
+        &[
+            &(which == Release::All),
+            &(which == Release::SwitchedOff),
+            &(Moment::now() + LEASE_MARGIN).unix_ms(),
+            &server::system_identifier(),
+        ],
+    );
+    let chunk = Ledger { offline: true }.first_chunk(newest?, newest?)?;
+    release_marks(synapse, &chunk.entries);
+    chunk.drop_entries(&chunk.entries.iter().map(|entry| entry.id).collect());
+    Some(chunk.entries.len() as i64)
+}
+
+/// Starts the grace period of chunks that a prepared transaction has left without one.
+pub fn stamp_strays() {
+    if Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE marked_at IS NULL)", &[]) {
+        stamp_at_commit();
+    }
+}
+
+/// Synapse cannot see a mark before we commit, so the grace period starts only then.
+fn stamp_at_commit() {
+    fn stamp() {
+        if server::extension().is_some() && !transaction::is_read_only() {
+            Sql::private()
+                .execute("UPDATE synapse_prune.ledger SET marked_at = clock_timestamp() WHERE marked_at IS NULL", &[]);
+        }
+    }
+    if hooks::guard("stamp_at_commit") { transaction::before_commit(stamp) } else { stamp() }
+}

@@ -1,0 +1,124 @@
+//! Removed groups, kept compressed for `synapse_prune.quarantine`. A row is a parcel: the groups of one batch.
+//!
+//! Format 1 is a `Vec<Group>` in postcard's encoding, in one zstd frame with a checksum.
+
+use std::io::{BufWriter, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::graph::GroupSet;
+use crate::pg::report::{self, Code};
+use crate::pg::{Moment, Sql};
+
+const FORMAT: i16 = 1;
+const ZSTD_LEVEL: i32 = 1;
+/// A little more than a row takes in a parcel: an event id is 32 random bytes.
+pub const BYTES_PER_ROW: i64 = 60;
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub id: i64,
+    pub room: Option<String>,
+    /// `state_groups.event_id`; `None` if the group's own row was gone already.
+    pub label: Option<String>,
+    pub parents: Vec<i64>,
+    /// Type, state key and event id.
+    pub rows: Vec<(String, String, String)>,
+}
+
+impl Group {
+    pub fn is_empty(&self) -> bool {
+        self.label.is_none() && self.parents.is_empty() && self.rows.is_empty()
+    }
+}
+
+pub fn store(mut groups: Vec<Group>) {
+    if groups.is_empty() {
+        return;
+    }
+    // A room's snapshots repeat each other, so they compress best side by side.
+    groups.sort_unstable_by(|a, b| (&a.room, a.id).cmp(&(&b.room, b.id)));
+    Sql::private().execute(
+        "INSERT INTO synapse_prune.quarantine (id, removed_at, checked_at, size, groups, format, payload)
+         SELECT coalesce(max(id), 0) + 1, $1, $1, $2, $3, $4, $5 FROM synapse_prune.quarantine",
+        &[&Moment::now(), &(groups.len() as i32), &ids(&groups).to_bytes(), &FORMAT, &encode(&groups)],
+    );
+}
+
+pub fn members(parcel: i64) -> GroupSet {
+    GroupSet::from_bytes(
+        &Sql::private().one::<Vec<u8>>("SELECT groups FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]),
+    )
+}
+
+pub fn open(parcel: i64) -> Vec<Group> {
+    let (format, payload): (i16, Vec<u8>) =
+        Sql::private().one("SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
+    decode(&payload).filter(|_| format == FORMAT).unwrap_or_else(|| {
+        report::fail(
+            Code::ERRCODE_DATA_CORRUPTED,
+            format!("parcel {parcel} of the quarantine cannot be read"),
+            format!(
+                "To go on without it, run DELETE FROM synapse_prune.quarantine WHERE id = {parcel} as a superuser."
+            ),
+        )
+    })
+}
+
+/// Leaves only these groups in the parcel.
+pub fn rewrite(parcel: i64, groups: &[Group]) {
+    if groups.is_empty() {
+        Sql::private().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
+    } else {
+        Sql::private().execute(
+            "UPDATE synapse_prune.quarantine SET size = $2, groups = $3, format = $4, payload = $5 WHERE id = $1",
+            &[&parcel, &(groups.len() as i32), &ids(groups).to_bytes(), &FORMAT, &encode(groups)],
+        );
+    }
+}
+
+fn ids(groups: &[Group]) -> GroupSet {
+    groups.iter().map(|group| group.id).collect()
+}
+
+fn encode(groups: &[Group]) -> Vec<u8> {
+    let compress = || -> Result<_, Box<dyn std::error::Error>> {
+        let mut encoder = zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
+        encoder.include_checksum(true)?;
+        encoder.window_log(22)?;
+        postcard::to_io(groups, BufWriter::with_capacity(1 << 17, &mut encoder))?.flush()?;
+        Ok(encoder.finish()?)
+    };
+    compress().expect("compressing in memory cannot fail")
+}
+
+fn decode(payload: &[u8]) -> Option<Vec<Group>> {
+    postcard::from_bytes(&zstd::decode_all(payload).ok()?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> Vec<Group> {
+        let rows = vec![("t".into(), String::new(), "$é".into())];
+        vec![Group { id: 300, room: Some("!r".into()), label: None, parents: vec![7], rows }]
+    }
+
+    #[test]
+    fn format_1_stays_as_it_is() {
+        let plain = zstd::decode_all(encode(&sample()).as_slice()).unwrap();
+        assert_eq!(plain, b"\x01\xd8\x04\x01\x02!r\x00\x01\x0e\x01\x01t\x00\x03$\xc3\xa9");
+        assert_eq!(decode(&encode(&sample())), Some(sample()));
+    }
+
+    #[test]
+    fn a_flipped_bit_never_gives_other_groups() {
+        let payload = encode(&sample());
+        for at in 0..payload.len() {
+            let mut damaged = payload.clone();
+            damaged[at] ^= 1;
+            assert!(decode(&damaged).is_none_or(|groups| groups == sample()), "byte {at}");
+        }
+    }
+}

@@ -1,0 +1,323 @@
+//! Takes the task through its cycle, one batch at a time.
+//!
+//! A SQL call always looks at every group. The worker looks at the new ones, and at all of them when [`Cycle`] says so.
+
+use std::time::{Duration, Instant};
+
+use super::audit::{self, Scanned};
+use super::cycle::{Counts, Cycle, LONGEST_DELAY, Open, Pass, Stage, Timing};
+use super::find::{self, Search};
+use super::graph::{GroupSet, Obstacle, Verdict};
+use super::ledger::{self, Ledger, Release};
+use super::sweep::{self, Sweep};
+use super::{quarantine, summary, upkeep};
+use crate::pg::{Moment, Sql, hooks, report};
+use crate::synapse::rooms::{self, Health};
+use crate::synapse::{Refusal, Synapse, state};
+use crate::tasks::{Batch, Halt, Mode, Next, Progress, space};
+use crate::words;
+
+/// In a long run, the refusals and the upkeep are repeated this often.
+const CHECK_EVERY: Duration = Duration::from_secs(10);
+/// A SQL call goes round again if the sweep has let garbage go, but not for ever.
+const MOST_CYCLES: i64 = 3;
+
+#[derive(Default)]
+pub struct Run {
+    checked_at: Option<Instant>,
+    contents_checked: bool,
+    /// The run is taking back its marks, and will then end so.
+    leaving: Option<(Next, String)>,
+    members: Option<GroupSet>,
+    audited: Option<GroupSet>,
+    health: Health,
+}
+
+/// One batch of a run.
+struct Step<'a> {
+    run: &'a mut Run,
+    batch: &'a Batch<'a>,
+    synapse: &'a Synapse,
+    ledger: Ledger,
+    cycle: Cycle,
+    rows_removed: i64,
+}
+
+/// What comes next, and sentences that say so.
+type Report = (Next, Vec<String>);
+
+fn more(sentence: impl Into<String>) -> Report {
+    (Next::More, vec![sentence.into()])
+}
+
+impl Run {
+    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+        let (request, synapse) = (batch.request, batch.synapse()?);
+        state::check_isolation()?;
+        let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
+        let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
+        let (next, sentences) = step.advance()?;
+        if step.cycle != stored {
+            step.cycle.save(request);
+        }
+        let remaining = match (next, &request.room) {
+            (Next::Done, _) => Some(0),
+            (Next::More | Next::Waiting { .. }, None) if step.cycle.pass.is_none() => {
+                Some(summary::rows_of(batch, synapse, ledger.size()))
+            }
+            _ => None,
+        };
+        Ok(Progress { rows_removed: step.rows_removed, remaining, detail: summary::detail(batch, sentences), next })
+    }
+}
+
+impl Step<'_> {
+    /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
+    fn advance(&mut self) -> Result<Report, Halt> {
+        if self.run.leaving.is_some() {
+            return Ok(self.leave());
+        }
+        let prunes = self.batch.request.mode == Mode::Prune;
+        if prunes && self.cycle.open.is_none() {
+            let open = Open { began: Moment::now(), stage: Stage::Find, full: false, counts: Counts::default() };
+            self.cycle.open = Some(open);
+        }
+        if self.run.checked_at.is_none_or(|at| at.elapsed() > CHECK_EVERY) {
+            if let Some(report) = self.check_and_tend()? {
+                return Ok(report);
+            }
+            (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);
+        }
+        match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {
+            None => Ok((Next::Done, Vec::new())),
+            Some(Stage::Find) => self.find(),
+            Some(Stage::Audit { through, cursor, cost }) => self.audit(through, cursor, cost),
+            Some(Stage::Sweep { through, cursor }) => self.sweep(through, cursor),
+        }
+    }
+
+    fn open(&mut self) -> &mut Open {
+        self.cycle.open.as_mut().expect("a stage belongs to an open cycle")
+    }
+
+    /// A report if that took the batch, or if the run must end.
+    fn check_and_tend(&mut self) -> Result<Option<Report>, Halt> {
+        let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
+        if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
+            // Without a usable table of marks, their leases are left to run out.
+            let marks = synapse.require("state_groups_pending_deletion");
+            if marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_err() {
+                return Err(refusal.into());
+            }
+            return Ok(Some(self.refuse(&refusal)));
+        }
+        let all_since = self.cycle.open.as_ref().filter(|_| !request.by_worker()).map(|open| open.began);
+        if upkeep::tend_quarantine(batch, synapse, all_since)? {
+            return Ok(Some(more("Checking the quarantine.")));
+        }
+        if self.release(if request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale }) {
+            return Ok(Some(more("Taking back old marks.")));
+        }
+        ledger::stamp_strays();
+        match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {
+            Some(hidden) => Ok(Some(self.raise_alarm(hidden))),
+            None => Ok(None),
+        }
+    }
+
+    fn release(&mut self, which: Release) -> bool {
+        let released = upkeep::release(self.batch, self.synapse, which);
+        if released {
+            Cycle::abandon_all();
+            (self.cycle.open, self.cycle.pass, self.cycle.needs_full_pass) = (None, None, true);
+            (self.run.members, self.run.audited) = (None, None);
+        }
+        released
+    }
+
+    /// Synapse's deleter would act on our marks once their leases ran out, so we take them back before we stop.
+    fn leave(&mut self) -> Report {
+        let (ending, sentence) = self.run.leaving.clone().expect("set by the caller");
+        self.cycle.open = None;
+        let is_over = !self.release(Release::All) || Ledger { offline: true }.size() == 0;
+        (if is_over { ending } else { Next::More }, vec![sentence])
+    }
+
+    fn refuse(&mut self, refusal: &Refusal) -> Report {
+        self.run.leaving = Some((Next::Refused, refusal.sentence()));
+        self.leave()
+    }
+
+    fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Report {
+        self.cycle.alarm = Some(hidden);
+        self.run.leaving = Some((Next::Failed, hidden.sentence(self.synapse)));
+        self.leave()
+    }
+
+    /// Called before marking and sweeping. A report if the run must end.
+    fn check_contents(&mut self) -> Option<Report> {
+        if std::mem::replace(&mut self.run.contents_checked, true) {
+            return None;
+        }
+        state::check_contents(self.synapse).err().map(|refusal| self.refuse(&refusal))
+    }
+
+    fn begin_pass(&mut self) -> Result<Option<Pass>, Refusal> {
+        let purges = Sql::private().one(
+            "SELECT pg_stat_get_tuples_deleted($1) + pg_stat_get_tuples_updated($1)",
+            &[&self.synapse.require("event_to_state_groups")?.oid],
+        );
+        let top = find::id_range(self.synapse).1;
+        let pass = |lowest| Pass { next: i64::MAX, lowest, top, cost: Duration::ZERO };
+        if !self.batch.request.by_worker() || self.cycle.full_pass_is_due(Moment::now(), purges) {
+            (self.cycle.purges_seen, self.cycle.needs_full_pass, self.cycle.damage) = (purges, false, None);
+            return Ok(Some(pass(i64::MIN)));
+        }
+        Ok((top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1)))
+    }
+
+    fn find(&mut self) -> Result<Report, Halt> {
+        if self.cycle.pass.is_none() {
+            self.cycle.pass = self.begin_pass()?;
+        }
+        let Some(mut pass) = self.cycle.pass else { return Ok(self.after_finding()) };
+        if let Some(report) = self.check_contents() {
+            return Ok(report);
+        }
+        let (batch, synapse, ledger, start) = (self.batch, self.synapse, self.ledger, Instant::now());
+        let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
+        if members.len() >= ledger::CAPACITY {
+            return Ok(self.after_finding());
+        }
+        let purging = rooms::under_purge(synapse);
+        let search = Search { synapse, known: members, health: &mut self.run.health, purging, ceiling: i64::MAX };
+        let mut page = search.page(batch, pass.lowest, pass.next);
+        let found = page.dead.len() as i64;
+        page.dead.retain(|dead| !members.contains(dead.id));
+        if !page.dead.is_empty() {
+            space::ensure(0)?;
+            ledger.add(synapse, &page.dead);
+            page.dead.iter().for_each(|dead| members.insert(dead.id));
+            self.warn_of_short_grace();
+        }
+
+        self.cycle.needs_full_pass |= page.skipped_for_purge;
+        self.cycle.damage = self.run.health.sentence().or(self.cycle.damage.take());
+        let (open, full) = (self.open(), pass.lowest == i64::MIN);
+        open.full = full;
+        open.counts.found += found;
+        open.counts.met_purge |= page.skipped_for_purge;
+        let (found, is_overdue) = (open.counts.found, Moment::now().since(open.began) > LONGEST_DELAY);
+        pass.cost += start.elapsed();
+        self.cycle.pass = page.next.map(|next| Pass { next, ..pass });
+        match page.next {
+            Some(next) if !is_overdue => {
+                let percent = (100.0 * find::share_done(find::id_range(synapse), next)).floor();
+                return Ok(more(format!(
+                    "Looked at {percent}% of the groups, and found {} unreferenced.",
+                    words::number(found)
+                )));
+            }
+            Some(_) => {}
+            None => {
+                self.cycle.frontier = pass.top;
+                if full {
+                    self.cycle.last_full_pass = Some(Timing { ended: Moment::now(), cost: pass.cost });
+                }
+            }
+        }
+        Ok(self.after_finding())
+    }
+
+    fn warn_of_short_grace(&self) {
+        if let Some(finding) = super::short_grace().filter(|_| !self.ledger.offline)
+            && self.batch.count("warnings", 1) == 1
+        {
+            report::warn(finding.detail, finding.hint.unwrap_or_default());
+        }
+    }
+
+    fn after_finding(&mut self) -> Report {
+        let has_candidates = self.batch.request.room.is_none() || self.open().counts.found > 0;
+        let Some(through) = self.ledger.due(self.synapse).0.filter(|_| has_candidates) else {
+            return self.finish(None);
+        };
+        if let Some(at) = self.cycle.next_audit().filter(|at| self.batch.request.by_worker() && *at > Moment::now()) {
+            return self.finish(Some(at));
+        }
+        self.open().stage = Stage::Audit { through, cursor: audit::Cursor::START, cost: Duration::ZERO };
+        self.run.audited = None;
+        more("Checking the references without their indexes.")
+    }
+
+    fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Halt> {
+        let (ledger, start) = (self.ledger, Instant::now());
+        let due = self.run.audited.get_or_insert_with(|| ledger.members(through));
+        let scanned = if hooks::guard("audit") { cursor.scan(self.batch, self.synapse, due)? } else { Scanned::All };
+        let cost = cost + start.elapsed();
+        self.open().stage = match scanned {
+            Scanned::Found(hidden) => return Ok(self.raise_alarm(hidden)),
+            Scanned::UpTo(cursor) => Stage::Audit { through, cursor, cost },
+            Scanned::All => {
+                (self.cycle.last_audit, self.run.audited) = (Some(Timing { ended: Moment::now(), cost }), None);
+                self.run.contents_checked = false;
+                Stage::Sweep { through, cursor: sweep::Cursor::START }
+            }
+        };
+        Ok(more("Checking the references without their indexes."))
+    }
+
+    fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Report, Halt> {
+        if let Some(report) = self.check_contents() {
+            return Ok(report);
+        }
+        let (batch, synapse, ledger) = (self.batch, self.synapse, self.ledger);
+        // The grace period may have been raised since the audit.
+        let Some(through) = ledger.due(synapse).0.min(Some(audited)) else { return Ok(self.finish(None)) };
+        space::ensure(sweep::MOST_ROWS * quarantine::BYTES_PER_ROW)?;
+        let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
+        let swept = Sweep { batch, synapse, ledger, members, health: &mut self.run.health }.run(cursor, through)?;
+
+        let with = |verdict| swept.verdicts.iter().filter(|given| **given == verdict).count() as i64;
+        self.rows_removed = swept.removed.rows;
+        batch.count("rows", swept.removed.rows);
+        batch.count("groups", swept.removed.groups);
+        batch.count("leftovers", swept.removed.leftovers);
+        self.cycle.needs_full_pass |= with(Verdict::Restart) > 0;
+        self.cycle.damage = self.run.health.sentence().or(self.cycle.damage.take());
+        let counts = &mut self.open().counts;
+        counts.settled += with(Verdict::Remove) + with(Verdict::Restart) + with(Verdict::Live);
+        counts.locked += with(Verdict::Defer(Obstacle::Lock));
+        counts.above_ceiling += with(Verdict::Defer(Obstacle::Ceiling));
+        counts.behind_child += with(Verdict::Defer(Obstacle::Child));
+        counts.met_purge |= with(Verdict::Defer(Obstacle::Purge)) > 0;
+        let Some(cursor) = swept.next else { return Ok(self.finish(None)) };
+        self.open().stage = Stage::Sweep { through: audited, cursor };
+        Ok(more(format!("{} still to check.", words::count(ledger.size(), "marked group"))))
+    }
+
+    /// Ends the cycle. `next_audit` is set if groups are due, but their audit is put off.
+    fn finish(&mut self, next_audit: Option<Moment>) -> Report {
+        let Open { full, counts, .. } = self.cycle.open.take().expect("only an open cycle ends");
+        let request = self.batch.request;
+        let mut pending = self.ledger.due(self.synapse).1;
+        let postponed =
+            next_audit.map(|at| (self.ledger.size() - pending.as_ref().map_or(0, |pending| pending.groups), at));
+        if request.room.is_some() {
+            let in_room = counts.found - counts.settled;
+            pending = pending.filter(|_| in_room > 0).map(|pending| ledger::Pending { groups: in_room, ..pending });
+        }
+        let (next, mut sentences) = summary::obstacles(counts, pending, postponed);
+        sentences.extend(self.cycle.damage.clone());
+
+        let pass_can_go_on = self.cycle.pass.is_some() && self.ledger.size() < ledger::CAPACITY;
+        // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
+        let overtaken =
+            next == Next::Done && counts.behind_child > 0 && counts.above_ceiling == 0 && request.room.is_none();
+        let fell_short = !full || overtaken || (self.cycle.needs_full_pass && !counts.met_purge);
+        if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
+            return (Next::More, sentences);
+        }
+        (next, sentences)
+    }
+}

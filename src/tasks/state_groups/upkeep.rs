@@ -1,0 +1,64 @@
+//! Work that cannot wait for `work_hours`: watching the quarantine, and giving marks back.
+
+use super::ledger::{self, Release};
+use super::restore;
+use crate::pg::{Moment, Sql};
+use crate::settings;
+use crate::synapse::{Refusal, Synapse};
+use crate::tasks::Batch;
+
+/// Checks parcels for groups that have come into use, and drops those whose time is up. Returns whether there were any.
+///
+/// A late reference most likely comes soon after the removal, so a parcel is checked less often as it ages, and only
+/// if references have been written since. Parcels not checked since `all_since` are checked in any case.
+pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> Result<bool, Refusal> {
+    let (sql, now) = (Sql::private(), Moment::now());
+    let writes: i64 = sql.one(
+        "SELECT pg_stat_get_tuples_inserted($1) + pg_stat_get_tuples_updated($1)",
+        &[&synapse.require("event_to_state_groups")?.oid],
+    );
+    let due: Vec<(i64, i32, bool)> = sql.rows(
+        "SELECT id, size, removed_at <= $1 FROM synapse_prune.quarantine
+         WHERE removed_at <= $1 OR checked_at < $2
+            OR checked_writes IS DISTINCT FROM $3
+               AND $4 - checked_at > least(greatest((checked_at - removed_at) / 2, '1 s'), '1 h')
+         ORDER BY id LIMIT 1000",
+        &[&(now - settings::QUARANTINE.duration()), &all_since, &writes, &now],
+    );
+    if due.is_empty() {
+        return Ok(false);
+    }
+    let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
+    for (parcel, groups, expired) in due {
+        let restored = restore::rescue(synapse, parcel);
+        if expired {
+            sql.execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
+        } else {
+            sql.execute(
+                "UPDATE synapse_prune.quarantine SET checked_at = greatest($2, $3), checked_writes = $4 WHERE id = $1",
+                &[&parcel, &now, &all_since, &writes],
+            );
+        }
+        batch.count("restored", restored);
+        used += i64::from(groups);
+        // A rescue may have emptied later parcels.
+        if used >= size || restored > 0 {
+            break;
+        }
+    }
+    batch.used(used);
+    Ok(true)
+}
+
+/// Releases a batch of the ledger's groups. Returns whether there were any.
+pub fn release(batch: &Batch, synapse: &Synapse, which: Release) -> bool {
+    let Some(mut used) = ledger::release_newest(synapse, which) else { return false };
+    let size = batch.size("taking back marks", 2000, 100_000);
+    while used < size
+        && let Some(groups) = ledger::release_newest(synapse, which)
+    {
+        used += groups;
+    }
+    batch.used(used);
+    true
+}
