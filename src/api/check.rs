@@ -1,1 +1,42 @@
-//! x
+//! `prune_check()` and `prune_state_digest()`.
+
+use pgrx::prelude::*;
+
+use crate::doctor;
+use crate::pg::report::required;
+use crate::synapse::{Synapse, digest, state};
+use crate::tasks::Finding;
+use crate::worker;
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn prune_check(
+    thorough: Option<bool>,
+) -> TableIterator<
+    'static,
+    (name!(name, &'static str), name!(severity, &'static str), name!(detail, String), name!(hint, Option<String>)),
+> {
+    let thorough = required("thorough", thorough, "Give true or false.");
+    super::require_current_install();
+    Synapse::locate().iter().for_each(super::require_owner);
+    let mut findings = doctor::examine(thorough);
+    findings.push(match worker::state::current().problem {
+        Some(problem) => Finding::warning("worker", problem.cause + ".", problem.remedy),
+        None => Finding::ok("worker", "The background worker serves this database."),
+    });
+    findings.sort_by_key(|finding| finding.severity);
+    TableIterator::new(findings.into_iter().map(|found| (found.name, found.severity.name(), found.detail, found.hint)))
+}
+
+#[pg_extern(sql = false)]
+fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZone>) -> String {
+    let room = required("room_id", room_id, "Give a room's id, as '!abc:example.org'.");
+    let synapse = super::synapse();
+    super::require_owner(&synapse);
+    super::require_room(&synapse, room);
+    ["state_groups_state", "state_group_edges", "event_to_state_groups", "events"]
+        .into_iter()
+        .try_fold((), |(), table| state::check_one_database(&synapse).and(synapse.require(table).map(drop)))
+        .and_then(|()| digest::of_room(&synapse, room, before.map(Into::into)))
+        .unwrap_or_else(|refusal| super::refuse(refusal))
+}

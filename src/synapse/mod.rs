@@ -1,5 +1,6 @@
 //! All that we assume about Synapse's schema, and the checks of it.
 
+pub mod digest;
 pub mod rooms;
 pub mod state;
 pub mod streams;

@@ -1,0 +1,105 @@
+//! A checksum of the state that a room's events resolve to. It does not depend on how that state is stored.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::{Refusal, Synapse};
+use crate::pg::{Moment, server};
+use crate::words;
+
+/// Bounds memory, at about 100 bytes a group.
+const MOST_GROUPS: i64 = 5_000_000;
+
+enum Visit {
+    Enter {
+        group: i64,
+        sum: u128,
+    },
+    /// Puts back the entries that a group has overridden.
+    Leave(Vec<(u128, Option<(i64, u128)>)>),
+}
+
+/// Covers each group of the room that an event uses; with `before`, an event received before then.
+pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<String, Refusal> {
+    let sql = synapse.in_one_snapshot();
+    let size: i64 = sql.one(
+        "SELECT count(*) FROM (SELECT FROM $schema.state_groups WHERE room_id = $1 LIMIT $2 + 1) g",
+        &[&room, &MOST_GROUPS],
+    );
+    if size > MOST_GROUPS {
+        let cause = format!("The room has more than {}, which is the limit", words::count(MOST_GROUPS, "state group"));
+        return Err(Refusal::new(cause, "Compare smaller rooms instead."));
+    }
+    let damaged = || Refusal::new("The room's state groups have a cycle, or one has two parents", "See prune_check().");
+    let (mut used, mut edges, mut tops) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    let mut parent_of = HashMap::new();
+    let mut forked = false;
+    sql.for_each(
+        "SELECT g.id, e.prev_state_group, EXISTS (
+                  SELECT FROM $schema.event_to_state_groups r WHERE r.state_group = g.id AND ($2 IS NULL OR EXISTS (
+                    SELECT FROM $schema.events WHERE event_id = r.event_id AND coalesce(received_ts, 0) < $2 OFFSET 0))
+                  OFFSET 0)
+         FROM $schema.state_groups g
+         LEFT JOIN LATERAL (SELECT DISTINCT prev_state_group FROM $schema.state_group_edges WHERE state_group = g.id) e ON true
+         WHERE g.room_id = $1",
+        &[&room, &before.map(Moment::unix_ms)],
+        |(group, parent, is_used): (i64, Option<i64>, bool)| {
+            used.extend(is_used.then_some(group));
+            forked |= parent.is_some_and(|parent| parent_of.insert(group, parent).is_some());
+        },
+    );
+    for mut group in used.iter().copied() {
+        loop {
+            match parent_of.get(&group) {
+                Some(&parent) if edges.insert((parent, group)) => group = parent,
+                Some(_) => break,
+                None => break tops.extend([group]),
+            }
+        }
+    }
+
+    // Walks each tree once, with the state at the current group and the sum of its entries' fingerprints.
+    let (mut state, mut sums) = (HashMap::<u128, (i64, u128)>::new(), BTreeMap::new());
+    let mut stack: Vec<_> = tops.into_iter().map(|group| Visit::Enter { group, sum: 0 }).collect();
+    while let Some(visit) = stack.pop() {
+        server::check_for_interrupts();
+        match visit {
+            Visit::Leave(overridden) => overridden.into_iter().rev().for_each(|(key, entry)| {
+                match entry {
+                    Some(entry) => state.insert(key, entry),
+                    None => state.remove(&key),
+                };
+            }),
+            Visit::Enter { group, mut sum } => {
+                let mut overridden = Vec::new();
+                let query = "SELECT type, state_key, event_id FROM $schema.state_groups_state WHERE state_group = $1";
+                sql.for_each(query, &[&group], |(kind, key, event): (String, String, String)| {
+                    let (name, entry) = (fingerprint(&[&kind, &key]), (group, fingerprint(&[&kind, &key, &event])));
+                    // As in Synapse, the row of the highest group wins.
+                    if state.get(&name).is_none_or(|old| *old < entry) {
+                        let old = state.insert(name, entry);
+                        sum = sum.wrapping_add(entry.1).wrapping_sub(old.map_or(0, |old| old.1));
+                        overridden.push((name, old));
+                    }
+                });
+                sums.extend(used.contains(&group).then_some((group, sum)));
+                stack.push(Visit::Leave(overridden));
+                stack.extend(
+                    edges.range((group, i64::MIN)..=(group, i64::MAX)).map(|&(_, group)| Visit::Enter { group, sum }),
+                );
+            }
+        }
+    }
+    if forked || sums.len() != used.len() {
+        return Err(damaged());
+    }
+    let mut digest = blake3::Hasher::new();
+    for (group, sum) in sums {
+        digest.update(&group.to_le_bytes()).update(&sum.to_le_bytes());
+    }
+    Ok(digest.finalize().to_hex()[..32].to_owned())
+}
+
+fn fingerprint(parts: &[&str]) -> u128 {
+    let hash = blake3::hash(parts.join("\0").as_bytes());
+    u128::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+}
