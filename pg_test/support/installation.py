@@ -52,6 +52,8 @@ class Installation:
         try:
             self.root.chmod(0o755)
             self.bindir, self.pkglibdir, self.sharedir = map(self._copy, ("--bindir", "--pkglibdir", "--sharedir"))
+            if Path(self._ask("--bindir"), "../conda-meta").exists():
+                self._repoint_conda_programs()
             if build:
                 env = os.environ | {"PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}
                 subprocess.run([ROOT / "scripts/install-extension", f"--{build}"], env=env, check=True)
@@ -70,6 +72,15 @@ class Installation:
         unwanted = shutil.ignore_patterns("synapse_prune*", "bitcode", "*.a", "man", "doc", "locale", "terminfo")
         shutil.copytree(source, copy, symlinks=True, ignore=unwanted, dirs_exist_ok=True)
         return copy
+
+    def _repoint_conda_programs(self) -> None:
+        """conda writes its paths into the programs, padded with zeros, which stops them from finding a copy's files."""
+        root, directories = bytes(self.root), [self._ask(option).encode() for option in ("--sharedir", "--pkglibdir")]
+        for program in (self.bindir / name for name in ("postgres", "initdb", "pg_config")):
+            code = program.read_bytes()
+            for directory in directories:
+                code = code.replace(directory + bytes(len(root) + 1), root + directory + b"\0")
+            program.write_bytes(code)
 
     def close(self) -> None:
         shutil.rmtree(self.root)
