@@ -1,1 +1,253 @@
-//! Positions, holds and gaps.
+//! Positions, holds and gaps, and the views of the streams.
+#![allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+
+use std::time::{Duration, Instant};
+
+use pgrx::prelude::*;
+
+use crate::pg::report::{self, Code, bad_argument, fail, required};
+use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::synapse::Synapse;
+use crate::synapse::streams::consumers::CONSUMERS;
+use crate::synapse::streams::{CACHE_TABLE, DAY, RECEIPT_LOGS, STREAMS, SYNAPSE_CACHE_RETENTION, Stream, TABLES};
+use crate::tasks::Halt;
+use crate::tasks::streams::history::History;
+use crate::tasks::streams::holds::{self, Hold};
+use crate::tasks::streams::{losses, positions};
+use crate::{settings, words};
+
+const MAX_NAME_BYTES: usize = 200;
+const MAX_HOLDS: i64 = 1000;
+const LONGEST_HOLD: Duration = DAY.saturating_mul(3650);
+/// The calling statement keeps its snapshot, which holds vacuum back.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+const FIRST_POLL: Duration = Duration::from_millis(2);
+const SLOWEST_POLL: Duration = Duration::from_millis(100);
+
+#[pg_extern(sql = false)]
+fn prune_wait_for(stream: Option<&str>, writer: Option<&str>, id: Option<i64>, timeout: Option<Interval>) -> bool {
+    let synapse = super::synapse();
+    let stream = known_stream(&synapse, stream);
+    let target = ordinal(stream, id);
+    let timeout = limited("timeout", timeout, "10 seconds", LONGEST_WAIT);
+    holds::require_fresh_snapshots().unwrap_or_else(|refusal| super::refuse(refusal));
+    let (start, mut pause) = (Instant::now(), FIRST_POLL);
+    loop {
+        let position = holding_no_locks(|| known_writer(&synapse, stream, writer).1);
+        if position.is_some_and(|position| stream.ordinal(position) >= target) {
+            return true;
+        }
+        match timeout.checked_sub(start.elapsed()) {
+            Some(left) => server::sleep(pause.min(left)),
+            None => return false,
+        }
+        pause = SLOWEST_POLL.min(pause * 2);
+    }
+}
+
+/// Reads in a subtransaction that is rolled back, which frees its locks. `None` if a table is locked just now.
+fn holding_no_locks<T>(read: impl FnOnce() -> T) -> Option<T> {
+    let mut value = None;
+    let rolled_back = transaction::attempt(|| {
+        value = Some(read());
+        Err::<(), _>(Halt::Failed(String::new()))
+    });
+    match rolled_back {
+        Err(Halt::Error(error)) if !error.is_contention() => error.raise(),
+        _ => value,
+    }
+}
+
+#[pg_extern(sql = false)]
+fn prune_has_gap(stream: Option<&str>, writer: Option<&str>, stream_id: Option<i64>) -> bool {
+    let synapse = super::synapse();
+    let stream = known_stream(&synapse, stream);
+    let (position, (writer, _)) = (ordinal(stream, stream_id), known_writer(&synapse, stream, writer));
+    or_raise(losses::highest(&synapse, stream, Some(&writer))).is_some_and(|lost| lost > position)
+}
+
+#[pg_extern(sql = false)]
+fn prune_hold(
+    name: Option<&str>,
+    stream: Option<&str>,
+    stream_id: Option<i64>,
+    expires_in: Option<Interval>,
+) -> Option<TimestampWithTimeZone> {
+    let (synapse, name) = (super::synapse(), hold_name(name));
+    let stream = known_stream(&synapse, stream);
+    let position = ordinal(stream, stream_id);
+    let lasts = limited("expires_in", expires_in, "1 day", LONGEST_HOLD);
+    if lasts.is_zero() {
+        bad_argument("expires_in must be more than zero", "To end a hold, call prune_release().");
+    }
+    holds::require_fresh_snapshots().unwrap_or_else(|refusal| super::refuse(refusal));
+    let hold = Hold { name: name.into(), stream_id: stream.id(position), expires_at: Moment::now() + lasts };
+    if holds::take(stream, &hold) > MAX_HOLDS {
+        let message = format!("there can be at most {MAX_HOLDS} holds");
+        fail(Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED, message, "Release some: prune_holds lists them.");
+    }
+    let lost = or_raise(losses::highest(&synapse, stream, None));
+    if let Some(lost) = lost.filter(|&lost| lost > position && hooks::guard("hold_on_pruned")).map(|l| stream.id(l)) {
+        bad_argument(
+            format!("stream {} is already pruned up to {lost}, past position {}", stream.name, hold.stream_id),
+            format!("A hold can begin at {lost} or later. A reader that is further behind has to start afresh."),
+        );
+    }
+    if stream.name == CACHE_TABLE.stream.name && lasts > SYNAPSE_CACHE_RETENTION {
+        report::warn(
+            "Synapse itself removes cache invalidations after 7 days, whatever is held",
+            "Read them sooner, and ask prune_has_gap() after a long pause.",
+        );
+    }
+    hold.expires_at.into_timestamp()
+}
+
+#[pg_extern(sql = false)]
+fn prune_release(name: Option<&str>) -> bool {
+    super::require_current_install();
+    let name = hold_name(name);
+    holds::release(name) || {
+        report::warn(format!("there is no hold \"{name}\""), "It may have expired. prune_holds lists the holds.");
+        false
+    }
+}
+
+#[pg_extern(sql = false)]
+fn stream_summary() -> TableIterator<
+    'static,
+    (
+        name!(stream, &'static str),
+        name!(last_id, i64),
+        name!(ids_per_day, Option<i64>),
+        name!(pruned_up_to, Option<i64>),
+        name!(samples, i64),
+        name!(sampled_since, Option<TimestampWithTimeZone>),
+    ),
+> {
+    let synapse = super::synapse();
+    let row = |&stream: &&'static Stream| {
+        let history = History::load(&synapse, stream)?;
+        let lost = or_raise(losses::highest(&synapse, stream, None)).map(|lost| stream.id(lost));
+        let since = history.samples.first().and_then(|first| first.at.into_timestamp());
+        Some((stream.name, stream.id(history.head), history.ids_per_day(), lost, history.samples.len() as i64, since))
+    };
+    TableIterator::new(STREAMS.iter().filter_map(row).collect::<Vec<_>>())
+}
+
+#[pg_extern(sql = false)]
+fn stream_consumers() -> TableIterator<
+    'static,
+    (
+        name!(consumer, String),
+        name!(stream, &'static str),
+        name!(position, Option<i64>),
+        name!(behind, Option<i64>),
+        name!(reads, &'static str),
+        name!(limits_task, Option<&'static str>),
+    ),
+> {
+    let (synapse, mut rows) = (super::synapse(), Vec::new());
+    for consumer in CONSUMERS {
+        let head = Stream::named(consumer.stream).and_then(|stream| synapse.sequence_value(stream.sequence));
+        let task = TABLES.iter().find(|table| table.name == consumer.reads).and_then(|table| Some(table.rule()?.task));
+        for reader in consumer.readers(&synapse).unwrap_or_else(|refusal| super::refuse(refusal)) {
+            let behind = head.zip(reader.position).map(|(head, position)| head.saturating_sub(position).max(0));
+            rows.push((reader.name, consumer.stream, reader.position, behind, consumer.reads, task));
+        }
+    }
+    TableIterator::new(rows)
+}
+
+#[pg_extern(sql = false)]
+fn stream_tables() -> TableIterator<
+    'static,
+    (
+        name!(table_name, &'static str),
+        name!(stream, Option<String>),
+        name!(bytes, Option<i64>),
+        name!(estimated_rows, Option<i64>),
+        name!(policy, &'static str),
+        name!(task, Option<&'static str>),
+        name!(task_is_on, Option<bool>),
+        name!(reason, &'static str),
+    ),
+> {
+    let synapse = super::synapse();
+    let streams = TABLES.chunk_by(|a, b| a.name == b.name).map(|parts| {
+        let (table, streams) = (&parts[0], parts.iter().map(|part| part.stream.name).collect::<Vec<_>>().join(", "));
+        (table.name, Some(streams), table.policy.name(), table.rule().map(|rule| rule.task), table.reason)
+    });
+    let logs = RECEIPT_LOGS.iter().map(|log| (log.name, None, "by age", Some(log.name), log.reason));
+    let rows = streams.chain(logs).map(|(name, stream, policy, task, reason)| {
+        let text = "SELECT pg_total_relation_size(oid), nullif(reltuples, -1)::bigint FROM pg_class WHERE oid = $1";
+        match synapse.table(name).and_then(|table| Sql::private().optional(text, &[&table.oid])) {
+            Some((bytes, rows)) => (name, stream, bytes, rows, policy, task, task.map(settings::task_is_on), reason),
+            None => (name, stream, None, None, "absent", None, None, "This release of Synapse has no such table."),
+        }
+    });
+    TableIterator::new(rows.collect::<Vec<_>>())
+}
+
+fn or_raise<T>(result: Result<T, Halt>) -> T {
+    result.unwrap_or_else(|halt| match halt {
+        Halt::Refused(refusal) => super::refuse(refusal),
+        Halt::Error(error) => error.raise(),
+        Halt::Failed(detail) | Halt::Waiting { detail, .. } => {
+            fail(Code::ERRCODE_INDEX_CORRUPTED, "the stream's table cannot be read", detail)
+        }
+    })
+}
+
+fn shortened(typed: &str) -> &str {
+    &typed[..typed.floor_char_boundary(MAX_NAME_BYTES)]
+}
+
+fn known_stream(synapse: &Synapse, name: Option<&str>) -> &'static Stream {
+    let exists = |stream: &&Stream| holding_no_locks(|| synapse.sequence_value(stream.sequence)) != Some(None);
+    name.and_then(Stream::named).filter(exists).unwrap_or_else(|| {
+        let names: Vec<_> = STREAMS.iter().copied().filter(exists).map(|stream| stream.name).collect();
+        let hint = format!("The streams are: {}.", names.join(", "));
+        bad_argument(format!("there is no stream \"{}\"", shortened(required("stream", name, &hint))), hint)
+    })
+}
+
+/// The writer and its position.
+fn known_writer(synapse: &Synapse, stream: &Stream, name: Option<&str>) -> (String, i64) {
+    let mut known = or_raise(positions::known(synapse, stream));
+    name.and_then(|name| known.remove_entry(name)).unwrap_or_else(|| {
+        let hint = match known.into_keys().collect::<Vec<_>>().as_slice() {
+            [] => "Nobody has written to this stream yet.".to_owned(),
+            names => format!("Its writers are: {}.", names.join(", ")),
+        };
+        let name = shortened(required("writer", name, &hint));
+        bad_argument(format!("stream {} has no writer \"{name}\"", stream.name), hint)
+    })
+}
+
+fn ordinal(stream: &Stream, id: Option<i64>) -> i64 {
+    let way = if stream.downward { "down" } else { "up" };
+    let hint = format!("The ids of {} go {way} from zero. prune_positions shows where each writer is.", stream.name);
+    let ordinal = stream.ordinal(required("stream_id", id, &hint));
+    if ordinal < 0 {
+        bad_argument("stream_id has the wrong sign", hint);
+    }
+    ordinal
+}
+
+fn hold_name(name: Option<&str>) -> &str {
+    let hint = "Name the hold after its reader, as 'search-indexer'.";
+    let name = required("name", name, hint);
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        bad_argument(format!("a hold's name has from 1 to {MAX_NAME_BYTES} bytes"), hint);
+    }
+    name
+}
+
+fn limited(name: &str, value: Option<Interval>, example: &str, longest: Duration) -> Duration {
+    let hint = format!("Give a length of time, as '{example}'.");
+    let duration = super::duration(name, required(name, value, &hint), example);
+    if duration > longest {
+        bad_argument(format!("{name} must be at most {}", words::duration(longest)), hint);
+    }
+    duration
+}

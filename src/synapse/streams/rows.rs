@@ -1,0 +1,217 @@
+//! Reads and deletes the rows of one stream table, in ordinals.
+//!
+//! An index scan does not check its keys against the table, so a damaged index can hand back any row. Every id that
+//! comes back is therefore compared with what was asked for.
+
+use std::collections::HashSet;
+
+use super::{Dating, StreamTable};
+use crate::pg::hooks;
+use crate::synapse::{Refusal, Synapse, Table};
+
+const WRITER: &str = "coalesce(t.instance_name, 'master')";
+
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub ordinal: i64,
+    pub writer: String,
+    /// It was written by this time, in Unix milliseconds.
+    pub time: Option<i64>,
+}
+
+/// Rows in order. All the rows of an id are in the same page.
+#[derive(Default)]
+pub struct Page {
+    pub rows: Vec<Row>,
+    pub is_last: bool,
+}
+
+/// An index has led to a row that it should not have.
+pub struct Damaged(pub String);
+
+pub struct Rows<'a> {
+    pub table: Table,
+    pub described: &'static StreamTable,
+    pub(super) synapse: &'a Synapse,
+    dating: Dating,
+}
+
+impl<'a> Rows<'a> {
+    /// `None` if this release of Synapse lacks the table, or a column that we need.
+    pub fn open(synapse: &'a Synapse, described: &'static StreamTable) -> Result<Option<Self>, Refusal> {
+        let Some(table) = synapse.table(described.name) else { return Ok(None) };
+        let (mut dating, keys) = described.rule().map_or((Dating::Samples, &[][..]), |r| (r.dating, r.superseded_per));
+        let mut needed = [&[described.id, "instance_name"], keys].concat();
+        if let Dating::Column(column) | Dating::EventAfter(column) = dating {
+            needed.push(column);
+        }
+        if !needed.iter().all(|column| table.has_column(column)) {
+            return Ok(None);
+        }
+        table.readable()?;
+        table.require_index(&[described.id])?;
+        if !keys.is_empty() {
+            table.require_index(keys)?;
+        }
+        if matches!(dating, Dating::Event | Dating::EventAfter(_))
+            && !synapse.require("events").is_ok_and(|events| events.has_index(&["stream_ordering"]))
+        {
+            dating = Dating::Samples;
+        }
+        Ok(Some(Self { table, described, synapse, dating }))
+    }
+
+    /// Fills in the names that differ between tables. `$range` takes the two [`Self::bounds`].
+    pub(super) fn sql(&self, text: &str) -> String {
+        let (order, onward) = if self.described.stream.downward { ("DESC", "<=") } else { ("ASC", ">=") };
+        let event = |condition: String| {
+            format!(
+                "(SELECT CASE WHEN e.{condition} THEN e.received_ts END FROM $schema.events e WHERE e.{condition}
+                  ORDER BY e.stream_ordering {order} LIMIT 1)"
+            )
+        };
+        let time = match self.dating {
+            Dating::Column(column) => format!("t.{column}"),
+            Dating::Event => event(format!("stream_ordering {onward} $id")),
+            Dating::EventAfter(column) => event(format!("stream_ordering > t.{column}")),
+            Dating::Samples => "NULL::bigint".into(),
+        };
+        text.replace("$time", &time)
+            .replace("$range", "$id BETWEEN $1 AND $2")
+            .replace("$table", &format!("$schema.{} t", self.described.name))
+            .replace("$id", &format!("t.{}", self.described.id))
+            .replace("$writer", WRITER)
+            .replace("$order", order)
+    }
+
+    /// The lowest and highest id of the ordinals above `after`, up to `end`.
+    fn bounds(&self, after: i64, end: i64) -> (i64, i64) {
+        if after >= end {
+            return (1, 0);
+        }
+        let (first, last) = (self.described.stream.id(after + 1), self.described.stream.id(end));
+        (first.min(last), first.max(last))
+    }
+
+    fn ids(&self, ordinals: &[i64]) -> Vec<i64> {
+        ordinals.iter().map(|&ordinal| self.described.stream.id(ordinal)).collect()
+    }
+
+    fn row(&self, (id, writer, time): (i64, String, Option<i64>)) -> Row {
+        Row { ordinal: self.described.stream.ordinal(id), writer, time }
+    }
+
+    fn expect(&self, is_meant: bool) -> Result<(), Damaged> {
+        if is_meant || !hooks::guard("stream_index") {
+            return Ok(());
+        }
+        let name = &self.table.name;
+        Err(Damaged(format!(
+            "An index of {name} led to a row that was not asked for, so it is damaged. The batch was rolled back. \
+             Run REINDEX TABLE CONCURRENTLY {name}, and check the other indexes with amcheck."
+        )))
+    }
+
+    pub fn first_after(&self, after: i64) -> Result<Option<Row>, Damaged> {
+        let (low, high) = self.bounds(after, i64::MAX);
+        let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order LIMIT 1");
+        let row = self.synapse.optional(&text, &[&low, &high]).map(|row| self.row(row));
+        self.expect(row.as_ref().is_none_or(|row| row.ordinal > after))?;
+        Ok(row)
+    }
+
+    /// `size` rows, and the rest of the last one's id.
+    pub fn page(&self, after: i64, size: i64) -> Result<Page, Damaged> {
+        let (low, high) = self.bounds(after, i64::MAX);
+        let text = self.sql("SELECT $id::bigint FROM $table WHERE $range ORDER BY $id $order OFFSET $3 - 1 LIMIT 1");
+        let end = self.synapse.optional(&text, &[&low, &high, &size]).map(|id| self.described.stream.ordinal(id));
+        let range = after..=end.unwrap_or(i64::MAX);
+        let (low, high) = self.bounds(after, *range.end());
+        let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order");
+        let mut rows = Vec::new();
+        self.synapse.for_each(&text, &[&low, &high], |row| rows.push(self.row(row)));
+        self.expect(*range.end() > after && rows.is_sorted_by_key(|row| row.ordinal))?;
+        self.expect(rows.iter().all(|row| row.ordinal > after && range.contains(&row.ordinal)))?;
+        Ok(Page { rows, is_last: end.is_none() })
+    }
+
+    /// The rows of these ordinals, which are in order.
+    pub fn at(&self, ordinals: &[i64]) -> Result<Vec<Row>, Damaged> {
+        if ordinals.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.listed("SELECT $id::bigint, $writer, $time FROM $table WHERE $id = ANY($1) ORDER BY $id $order", ordinals)
+    }
+
+    /// Deletes the rows of these ordinals, which are in order. Only a time in the row itself comes back.
+    pub fn delete(&self, ordinals: &[i64]) -> Result<Vec<Row>, Damaged> {
+        let time = if matches!(self.dating, Dating::Column(_)) { "$time" } else { "NULL::bigint" };
+        self.listed(&format!("DELETE FROM $table WHERE $id = ANY($1) RETURNING $id::bigint, $writer, {time}"), ordinals)
+    }
+
+    fn listed(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Damaged> {
+        let mut rows = Vec::new();
+        self.synapse.for_each(&self.sql(text), &[&self.ids(ordinals)], |row| rows.push(self.row(row)));
+        self.expect(rows.iter().all(|row| ordinals.binary_search(&row.ordinal).is_ok()))?;
+        Ok(rows)
+    }
+
+    /// Those of the ordinals whose every row has a later one with the same `keys`, in a stream that grows upward.
+    pub fn superseded(&self, ordinals: &[i64], keys: &[&str]) -> HashSet<i64> {
+        let same = keys.iter().map(|key| format!("t.{key} = g.{key}")).collect::<Vec<_>>().join(" AND ");
+        let keys = keys.join(", ");
+        // The FILTER checks the keys against the table itself, which naming ctid makes the scan read.
+        let text = self.sql(&format!(
+            "SELECT id::bigint
+             FROM (SELECT ids, (SELECT max($id) FILTER (WHERE {same} AND t.ctid <> '(0,0)')
+                                FROM $table WHERE {same}) AS newest
+                   FROM (SELECT {keys}, array_agg($id) AS ids FROM $table WHERE $id = ANY($1) GROUP BY {keys}) g
+                   OFFSET 0) k, unnest(ids) id
+             GROUP BY id HAVING bool_and((id < newest) IS TRUE)"
+        ));
+        self.synapse.rows(&text, &[&self.ids(ordinals)]).into_iter().collect()
+    }
+
+    /// The writers of the next `size` rows.
+    pub fn next_writers(&self, after: i64, size: i64) -> Vec<String> {
+        let (low, high) = self.bounds(after, i64::MAX);
+        let text = self.sql(
+            "SELECT DISTINCT writer
+             FROM (SELECT $id AS id, $writer AS writer FROM $table WHERE $range ORDER BY $id $order LIMIT $3) next
+             WHERE id BETWEEN $1 AND $2",
+        );
+        self.synapse.rows(&text, &[&low, &high, &size])
+    }
+
+    /// Whether the last few rows up to `end` were all written by `cutoff`.
+    pub fn ends_old(&self, after: i64, end: i64, cutoff: i64) -> bool {
+        let (low, high) = self.bounds(after, end);
+        let text = self.sql(
+            "SELECT bool_and((time <= $3) IS TRUE) IS TRUE
+             FROM (SELECT $time AS time FROM $table WHERE $range ORDER BY $id DESC LIMIT 16) last",
+        );
+        self.synapse.one(&text, &[&low, &high, &cutoff])
+    }
+
+    pub fn last_of(&self, writer: &str, after: i64, end: i64) -> Option<i64> {
+        let (low, high) = self.bounds(after, end);
+        let text = "SELECT $id::bigint FROM $table WHERE $range AND t.instance_name = $3 ORDER BY $id DESC LIMIT 1";
+        self.synapse.optional(&self.sql(text), &[&low, &high, &writer])
+    }
+
+    /// Deletes, or only counts, a whole range in one pass. At a row that is outside the range, younger than `cutoff`
+    /// or from another writer, it raises `division_by_zero`: plain SQL has no other way to fail at a row.
+    pub fn sweep(&self, after: i64, end: i64, cutoff: i64, writers: Vec<String>, only_count: bool) -> i64 {
+        let (low, high) = self.bounds(after, end);
+        let is_meant = if hooks::guard("stream_sweep") { "" } else { "true OR" };
+        let rows = self.sql(&format!(
+            "FROM $table WHERE $range
+             AND CASE WHEN {is_meant} $range AND $time <= $3 AND t.instance_name = ANY($4) THEN true ELSE $id / 0 = 0 END"
+        ));
+        if only_count {
+            self.synapse.one(&format!("SELECT count(*) {rows}"), &[&low, &high, &cutoff, &writers])
+        } else {
+            self.synapse.execute(&format!("DELETE {rows}"), &[&low, &high, &cutoff, &writers])
+        }
+    }
+}

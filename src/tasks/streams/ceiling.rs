@@ -1,0 +1,56 @@
+//! The highest ordinal that may go: nothing that a hold keeps, or that a consumer has yet to read.
+
+use super::holds;
+use crate::pg::{Moment, hooks};
+use crate::synapse::streams::StreamTable;
+use crate::synapse::streams::consumers::{CONSUMERS, Reader};
+use crate::synapse::{Refusal, Synapse};
+
+#[derive(Clone)]
+pub struct Ceiling {
+    pub ordinal: i64,
+    /// A sentence that names who sets it.
+    pub reason: String,
+    pub until: Option<Moment>,
+}
+
+impl Ceiling {
+    pub const NONE: Self = Self { ordinal: i64::MAX, reason: String::new(), until: None };
+
+    pub fn lower(self, other: Self) -> Self {
+        if other.ordinal < self.ordinal { other } else { self }
+    }
+
+    pub fn of_holds(table: &StreamTable) -> Self {
+        let of_hold = |hold: holds::Hold| Self {
+            ordinal: table.stream.ordinal(hold.stream_id),
+            reason: format!(
+                "The hold \"{}\" keeps the rows of {} after {} until {}.",
+                hold.name, table.stream.name, hold.stream_id, hold.expires_at
+            ),
+            until: Some(hold.expires_at),
+        };
+        let holds = holds::on(table.stream).into_iter().filter(|_| hooks::guard("stream_holds"));
+        holds.map(of_hold).fold(Self::NONE, Self::lower)
+    }
+
+    /// Of the consumers that are `costly` to ask, or of the others.
+    pub fn of_consumers(synapse: &Synapse, table: &StreamTable, costly: bool) -> Result<Self, Refusal> {
+        let mut lowest = Self::NONE;
+        for consumer in CONSUMERS.iter().filter(|each| each.reads == table.name && each.is_costly() == costly) {
+            let readers = consumer.readers(synapse)?.into_iter().filter(|_| hooks::guard("stream_consumers"));
+            lowest = readers.map(Self::of_reader).fold(lowest, Self::lower);
+        }
+        Ok(lowest)
+    }
+
+    fn of_reader(Reader { name, position }: Reader) -> Self {
+        let state = position.map_or_else(|| "has not begun".into(), |id| format!("has read only up to {id}"));
+        Self {
+            // One id can stand for a batch of events, which the reader may be in the middle of.
+            ordinal: position.map_or(0, |id| id.saturating_sub(1)),
+            reason: format!("The consumer \"{name}\" {state}; see prune_consumers."),
+            until: None,
+        }
+    }
+}

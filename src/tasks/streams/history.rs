@@ -1,0 +1,136 @@
+//! Samples of a stream's sequence. They date rows that have no time, and give rates of growth.
+
+use std::time::Duration;
+
+use crate::pg::{Moment, Sql, hooks};
+use crate::synapse::Synapse;
+use crate::synapse::streams::{DAY, Stream};
+
+/// Thinning delays a removal by no more than the retention divided by this.
+const SAMPLES_PER_DOUBLING_OF_AGE: u32 = 8;
+
+/// Every ordinal up to `ordinal` had been drawn by the time `at`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    pub at: Moment,
+    pub ordinal: i64,
+}
+
+pub struct History {
+    stream: &'static Stream,
+    /// The sequence's value now.
+    pub head: i64,
+    /// In order of time.
+    pub samples: Vec<Sample>,
+    went_backward: bool,
+}
+
+impl History {
+    /// `None` if this release of Synapse lacks the stream.
+    pub fn load(synapse: &Synapse, stream: &'static Stream) -> Option<Self> {
+        let rows = Sql::private().rows(
+            "SELECT observed_at, ordinal FROM synapse_prune.stream_samples WHERE stream = $1 ORDER BY observed_at",
+            &[&stream.name],
+        );
+        let mut samples: Vec<_> = rows.into_iter().map(|(at, ordinal)| Sample { at, ordinal }).collect();
+        let head = synapse.sequence_value(stream.sequence)?;
+        // It may have been lower still before we looked, so no sample can be trusted.
+        let went_backward = samples.iter().any(|sample| sample.ordinal > head) && hooks::guard("sequence_backward");
+        if went_backward {
+            samples.clear();
+        }
+        Some(Self { stream, head, samples, went_backward })
+    }
+
+    pub fn drawn_by(&self, time: Moment) -> Option<i64> {
+        self.samples.iter().filter(|sample| sample.at <= time).map(|sample| sample.ordinal).max()
+    }
+
+    pub fn first_after(&self, time: Moment) -> Option<&Sample> {
+        self.samples.iter().find(|sample| sample.at > time)
+    }
+
+    pub fn first_covering(&self, ordinal: i64) -> Option<&Sample> {
+        self.samples.iter().find(|sample| sample.ordinal >= ordinal)
+    }
+
+    /// Over the last day, or as much of it as has been sampled.
+    pub fn ids_per_day(&self) -> Option<i64> {
+        let now = Moment::now();
+        let base = self.samples.iter().rfind(|sample| sample.at <= now - DAY).or(self.samples.first())?;
+        let days = now.since(base.at).max(Duration::from_secs(1)).div_duration_f64(DAY);
+        Some((self.head.saturating_sub(base.ordinal) as f64 / days) as i64)
+    }
+
+    /// After the sequence has gone backward, drops what we knew of the ids that will be drawn again.
+    pub fn forget_if_contradicted(&mut self) {
+        if !std::mem::take(&mut self.went_backward) {
+            return;
+        }
+        Sql::private().execute(
+            "WITH samples AS (DELETE FROM synapse_prune.stream_samples WHERE stream = $1),
+                  bookmarks AS (DELETE FROM synapse_prune.stream_bookmarks WHERE stream = $1)
+             UPDATE synapse_prune.stream_losses SET ordinal = $2 WHERE stream = $1 AND ordinal > $2",
+            &[&self.stream.name, &self.head],
+        );
+    }
+
+    /// Takes a sample if the sequence has moved, and the last sample is at least `spacing` old.
+    pub fn sample(&mut self, spacing: Duration) {
+        self.forget_if_contradicted();
+        let sample = Sample { at: Moment::now(), ordinal: self.head };
+        let is_needless = |last: &Sample| last.ordinal == self.head || sample.at.since(last.at) < spacing;
+        if self.samples.last().is_some_and(is_needless) {
+            return;
+        }
+        self.samples.push(sample);
+        let sql = Sql::private();
+        sql.execute(
+            "INSERT INTO synapse_prune.stream_samples VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+            &[&self.stream.name, &sample.at, &sample.ordinal],
+        );
+        sql.execute(
+            "DELETE FROM synapse_prune.stream_samples WHERE stream = $1 AND observed_at = ANY(ARRAY(
+                 SELECT observed_at FROM synapse_prune.stream_samples WHERE stream = $1 AND observed_at = ANY($2)
+                 FOR UPDATE SKIP LOCKED))",
+            &[&self.stream.name, &surplus(&self.samples, sample.at)],
+        );
+    }
+
+    pub fn spacing_for(retention: Duration) -> Duration {
+        retention / SAMPLES_PER_DOUBLING_OF_AGE
+    }
+}
+
+/// The times of the samples to drop. Time is cut into slots that widen with age, and each keeps its last sample. The
+/// first sample of all stays too, so that the date that a waiting task has given holds.
+fn surplus(samples: &[Sample], now: Moment) -> Vec<Moment> {
+    let shares_slot = |pair: &&[Sample]| {
+        let widest = History::spacing_for(now.since(pair[0].at)).as_millis().max(128);
+        pair[0].at.unix_ms() >> widest.ilog2() == pair[1].at.unix_ms() >> widest.ilog2()
+    };
+    samples.windows(2).skip(1).filter(shares_slot).map(|pair| pair[0].at).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn years_of_samples_stay_few_and_dense_enough() {
+        let (mut samples, step) = (Vec::new(), 600_000);
+        for ordinal in 0..150_000 {
+            let at = Moment::from_unix_ms(1_800_000_000_000 + ordinal * step);
+            samples.push(Sample { at, ordinal });
+            if ordinal % 10 == 9 {
+                let dropped = surplus(&samples, at);
+                samples.retain(|sample| !dropped.contains(&sample.at));
+            }
+        }
+        assert!(samples.len() < 200 && samples[0].ordinal == 0, "{}", samples.len());
+        let now = samples[samples.len() - 1].at;
+        for pair in samples.windows(2).filter(|pair| pair[1].ordinal > pair[0].ordinal + 1) {
+            assert!(pair[1].at.since(pair[0].at) <= now.since(pair[0].at) / 7);
+        }
+    }
+}

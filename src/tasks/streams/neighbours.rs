@@ -1,0 +1,47 @@
+//! Makes way for Synapse's own clean-up jobs.
+//!
+//! They work on the same rows at REPEATABLE READ, and fail whenever we commit the removal of one. The job for the cache
+//! table retries at once, and after five failures in a row it stops until Synapse restarts. So we start no batch while
+//! it is in a transaction, and rest after one that it, or anyone who waited for our rows, has run into.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::pg::{Sql, hooks, server};
+
+const REST: Duration = Duration::from_secs(1);
+pub const DETAIL: &str = "Making way for another transaction on the same rows, such as Synapse's own clean-up.";
+
+thread_local! {
+    /// Outlasts a run, so that calls of `prune_now()` in a loop rest too.
+    static LAST_MET: Cell<Option<(&'static str, Instant)>> = const { Cell::new(None) };
+}
+
+/// How long to leave the table alone, if at all. Ask before a batch deletes, and after.
+pub fn rest_needed(table: &'static str) -> Option<Duration> {
+    let rest_left = |(met_at, when): (&str, Instant)| REST.checked_sub(when.elapsed()).filter(|_| met_at == table);
+    if !hooks::guard("make_way") {
+        return None;
+    }
+    LAST_MET.get().and_then(rest_left).or_else(|| {
+        is_somebody_there(table).then(|| {
+            LAST_MET.set(Some((table, Instant::now())));
+            REST
+        })
+    })
+}
+
+fn is_somebody_there(table: &str) -> bool {
+    let sql = Sql::private();
+    sql.execute("SELECT pg_stat_clear_snapshot()", &[]);
+    // The job may fail without ever waiting for us, so it is also known by its statements.
+    let statements = format!(r"^\s*(SELECT stream_id|SELECT invalidation_ts|DELETE) FROM {table}\s+(WHERE|ORDER)");
+    sql.one(
+        "SELECT EXISTS (
+             SELECT FROM pg_stat_get_activity(NULL)
+             WHERE datid = $1 AND pid <> pg_backend_pid() AND xact_start > clock_timestamp() - interval '1 minute'
+               AND (query ~ $2
+                    OR wait_event = 'transactionid' AND pg_backend_pid() = ANY(pg_blocking_pids(pid))))",
+        &[&server::database(), &statements],
+    )
+}

@@ -1,0 +1,85 @@
+//! The tasks for the tables in which Synapse notes what other servers have sent.
+//!
+//! The releases that never prune `device_federation_inbox` have no index on its time either. So a pass goes through
+//! the table by block, which needs no index, and the worker begins at most one a day.
+
+use super::bookmark::Bookmark;
+use super::neighbours;
+use crate::pg::{Moment, hooks};
+use crate::synapse::streams::{DAY, RECEIPT_LOGS, ReceiptLog};
+use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task, space};
+use crate::{settings, words};
+
+const NO_STREAM: &str = "";
+
+struct Pass {
+    log: &'static ReceiptLog,
+    /// `passed` counts blocks, and is zero between passes.
+    place: Option<Bookmark>,
+}
+
+pub fn start(spec: &'static Spec) -> Box<dyn Task> {
+    let log = RECEIPT_LOGS.iter().find(|log| log.name == spec.name).expect("the task has its table's name");
+    Box::new(Pass { log, place: None })
+}
+
+fn done(rows_removed: i64, detail: String) -> Result<Progress, Halt> {
+    Ok(Progress { rows_removed, remaining: Some(0), detail, next: Next::Done })
+}
+
+impl Task for Pass {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+        let (synapse, ReceiptLog { name, time, least_retention, .. }) = (batch.synapse()?, self.log);
+        let Some(table) = synapse.table(name).filter(|table| table.has_column(time)) else {
+            return done(0, format!("Passed over {name}: this Synapse lacks it."));
+        };
+        table.readable()?;
+        table.writable()?;
+        let least = if hooks::guard("least_retention") { *least_retention } else { Default::default() };
+        let retention = settings::STREAM_RETENTION.duration().max(least);
+        let (cutoff, age) = ((Moment::now() - retention).unix_ms(), words::duration(retention));
+        let (blocks, all_young) = (table.blocks(), format!("The rows left are younger than {age}."));
+        let place = self.place.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
+        if place.passed == 0 {
+            if batch.request.by_worker() && Moment::now() < place.began_at + DAY {
+                return done(0, format!("The next pass begins after {}.", place.began_at + DAY));
+            }
+            let any_old = format!("SELECT EXISTS (SELECT FROM $schema.{name} WHERE {time} < $1)");
+            if blocks == 0 || (table.has_index(&[time]) && !synapse.one::<bool>(&any_old, &[&cutoff])) {
+                return done(0, all_young);
+            }
+            place.began_at = Moment::now();
+        }
+
+        let (first, size) = (place.passed, batch.size("reading blocks", 200, 10_000));
+        let rows = format!("FROM $schema.{name} WHERE ctid >= $1::tid AND ctid < $2::tid AND {time} + 0 < $3");
+        let (from, to) = (format!("({first},0)"), format!("({},0)", first + size));
+        let next_block = if first + size < blocks { first + size } else { 0 };
+        let mut rest = None;
+        let removed = if batch.request.is_dry_run() {
+            place.passed = next_block;
+            synapse.one(&format!("SELECT count(*) {rows}"), &[&from, &to, &cutoff])
+        } else {
+            space::ensure(0)?;
+            if let Some(rest) = neighbours::rest_needed(name) {
+                let detail = neighbours::DETAIL.into();
+                return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::Rest(rest) });
+            }
+            let removed = synapse.execute(&format!("DELETE {rows}"), &[&from, &to, &cutoff]);
+            place.passed = next_block;
+            place.save(NO_STREAM, name);
+            rest = neighbours::rest_needed(name);
+            removed
+        };
+        if next_block == 0 {
+            return done(removed, all_young);
+        }
+        let per_block = batch.count("rows", removed) as f64 / batch.count("blocks", size) as f64;
+        Ok(Progress {
+            rows_removed: removed,
+            remaining: Some((per_block * (blocks - next_block) as f64) as i64),
+            detail: format!("Going through the rows older than {age}."),
+            next: rest.map_or(Next::More, Next::Rest),
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! The quick way through a backlog in the cache table: one DELETE for a range of ids, without reading it first.
+//!
+//! The statement itself checks each row, and fails at the first that may not go. That is rare, since the range's last
+//! rows are known to be old; the walk then takes the same range row by row.
+
+use super::Halt;
+use super::losses::Losses;
+use crate::pg::report::Code;
+use crate::pg::transaction;
+use crate::synapse::streams::Rows;
+
+/// Below this many ids, the probes cost more than a sweep saves.
+const LEAST_WIDTH: i64 = 500;
+
+pub struct Sweep {
+    after: i64,
+    pub end: i64,
+    cutoff: i64,
+    /// Each has a row after the range.
+    writers: Vec<String>,
+}
+
+impl Sweep {
+    /// The widest range within these limits that looks old and has no writer's newest row.
+    pub fn plan(rows: &Rows, after: i64, width: i64, ceiling: i64, cutoff: i64) -> Option<Self> {
+        let (writers, newest): (Vec<_>, Vec<_>) = rows.newest_by_index()?.into_iter().filter(|w| w.1 > after).unzip();
+        let widest = width.min(ceiling.min(newest.into_iter().min()? - 1).saturating_sub(after));
+        let widths = std::iter::successors(Some(widest), |width| Some(width / 2));
+        let mut ends = widths.take_while(|&width| width >= LEAST_WIDTH).map(|width| after + width);
+        let end = ends.find(|&end| rows.ends_old(after, end, cutoff))?;
+        Some(Self { after, end, cutoff, writers })
+    }
+
+    /// The number of rows removed and each writer's last; `None` if a row in the range may not go.
+    pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Halt> {
+        let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
+        let losses = self.writers.iter().filter_map(last).collect();
+        match transaction::catching(|| rows.sweep(self.after, self.end, self.cutoff, self.writers.clone(), only_count))
+        {
+            Ok(removed) => Ok(Some((removed, losses))),
+            Err(error) if error.code == Code::ERRCODE_DIVISION_BY_ZERO => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The task that walks the stream tables described under its name, and says where each walk stopped.
+
+use std::time::Duration;
+
+use super::age::{Age, Verdict};
+use super::history::History;
+use super::neighbours;
+use super::walk::{Ground, Stop, Walk};
+use crate::pg::Moment;
+use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
+use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task};
+use crate::{settings, words};
+
+struct StreamTask {
+    /// The last is the one being walked.
+    tables: Vec<&'static StreamTable>,
+    walk: Option<Walk>,
+    /// What the walks that have ended had to say, and what they wait for.
+    notes: Vec<String>,
+    waits: Vec<Option<Moment>>,
+}
+
+pub fn start(spec: &'static Spec) -> Box<dyn Task> {
+    let tables = TABLES.iter().rev().filter(|table| table.rule().is_some_and(|rule| rule.task == spec.name)).collect();
+    Box::new(StreamTask { tables, walk: None, notes: Vec::new(), waits: Vec::new() })
+}
+
+impl Task for StreamTask {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+        let mut removed = 0;
+        while let Some(&table) = self.tables.last() {
+            let (by_table, unfinished) = self.step_in(batch, table)?;
+            removed += by_table;
+            if let Some(progress) = unfinished {
+                return Ok(Progress { rows_removed: removed, ..progress });
+            }
+            self.tables.pop();
+            self.walk = None;
+        }
+        self.notes.dedup();
+        let (next, remaining) = match self.waits.as_slice() {
+            [] => (Next::Done, Some(0)),
+            waits => (Next::Waiting { until: waits.iter().flatten().min().copied() }, None),
+        };
+        Ok(Progress { rows_removed: removed, remaining, detail: self.notes.join(" "), next })
+    }
+}
+
+impl StreamTask {
+    /// The rows removed, and what to report unless the walk has ended.
+    fn step_in(&mut self, batch: &Batch, table: &'static StreamTable) -> Result<(i64, Option<Progress>), Halt> {
+        let (synapse, rule) = (batch.synapse()?, table.rule().expect("a task has only tables with a rule"));
+        let (Some(rows), Some(mut history)) = (Rows::open(synapse, table)?, History::load(synapse, table.stream))
+        else {
+            self.notes.push(format!("Passed over {}: this Synapse lacks it, a column or its sequence.", table.name));
+            return Ok((0, None));
+        };
+        rows.table.writable()?;
+        let is_dry_run = batch.request.is_dry_run();
+        if !is_dry_run {
+            history.forget_if_contradicted();
+        }
+        let retention = settings::STREAM_RETENTION.duration().max(rule.least_retention);
+        let mut age = Age::new(rule.dating, retention, &history);
+        let awaits_sample = !retention.is_zero() && history.drawn_by(Moment::now() - retention).is_none();
+        let has_times = matches!(rule.dating, Dating::Column(_));
+        let foresees = is_dry_run && awaits_sample && !has_times;
+        if foresees {
+            age.vouched = history.samples.first().map_or(history.head, |first| first.ordinal);
+        }
+
+        let mut ground = Ground { batch, rows: &rows, rule, history: &history, age };
+        let walk = match &mut self.walk {
+            Some(walk) => walk,
+            none => none.insert(Walk::begin(&ground)?),
+        };
+        let stride = walk.step(&mut ground)?;
+        let Some(stop) = stride.stop else {
+            let (next, detail) = match stride.rest {
+                Some(rest) => (Next::Rest(rest), neighbours::DETAIL.to_owned()),
+                None => (Next::More, format!("Going through the rows older than {}.", words::duration(retention))),
+            };
+            let remaining = walk.remaining(&ground)?;
+            return Ok((stride.removed, Some(Progress { rows_removed: 0, remaining, detail, next })));
+        };
+
+        // What a real run would stop at now.
+        let stop = match walk.foreseen.take().filter(|_| foresees) {
+            Some(row) => Stop::At(row, Verdict::Undated),
+            None => stop,
+        };
+        match stop {
+            Stop::Held(ceiling) => self.wait(ceiling.reason, ceiling.until),
+            Stop::At(row, verdict @ (Verdict::Undated | Verdict::FromTheFuture)) => {
+                if !is_dry_run && history.first_covering(row.ordinal).is_none() {
+                    history.sample(Duration::ZERO);
+                }
+                let (note, until) = describe_undated(table, &row, verdict, &history, retention);
+                if awaits_sample || has_times { self.wait(note, until) } else { self.notes.push(note) }
+            }
+            Stop::At(..) | Stop::End => self.notes.push(describe_rest(table, retention)),
+        }
+        if table.name == CACHE_TABLE.name && retention > SYNAPSE_CACHE_RETENTION {
+            self.notes.push("Synapse itself removes these rows after 7d, whatever the retention.".into());
+        }
+        Ok((stride.removed, None))
+    }
+
+    fn wait(&mut self, note: String, until: Option<Moment>) {
+        self.notes.push(note);
+        self.waits.push(until);
+    }
+}
+
+fn describe_rest(table: &StreamTable, retention: Duration) -> String {
+    let keys = table.rule().map_or(&[][..], |rule| rule.superseded_per);
+    let per_key = if keys.is_empty() { String::new() } else { format!(" or for their {}", keys.join(" and ")) };
+    format!("The rows left are younger than {}, or the newest of their writer{per_key}.", words::duration(retention))
+}
+
+fn describe_undated(
+    table: &StreamTable,
+    row: &Row,
+    verdict: Verdict,
+    history: &History,
+    retention: Duration,
+) -> (String, Option<Moment>) {
+    let fault = if verdict == Verdict::Undated { "has no time" } else { "has a time in the future" };
+    let subject = format!("Row {} of {} {fault}", table.stream.id(row.ordinal), table.name);
+    if row.ordinal > history.head {
+        let sequence = table.stream.sequence;
+        return (format!("{subject}, and {sequence} has not reached it. Synapse corrects that when it starts."), None);
+    }
+    let until = history.first_covering(row.ordinal).map_or_else(Moment::now, |sample| sample.at) + retention;
+    (format!("{subject}, so a sample of the sequence dates it: pruning goes on from there after {until}."), Some(until))
+}
