@@ -1,6 +1,8 @@
 """Small graphs of state groups, and questions about the state tables."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pg_test.support.database import Database
 from pg_test.support.oracle import Description
@@ -95,3 +97,19 @@ def assert_clean(db: Database, before: Description) -> None:
     after = db.oracle()
     assert before.garbage > 0
     assert after.digest == before.digest and after.clean, (before, after)
+
+
+@contextmanager
+def index_left_behind(db: Database, table: str, column: str) -> Iterator[None]:
+    """Really damages the index that leads with this column: it misses whatever happens to the table in the block."""
+    index = db.value(
+        """SELECT indexrelid FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+           WHERE indrelid = %s::regclass AND attname = %s""",
+        [table, column],
+    )
+    flags = "UPDATE pg_index SET indisready = %(on)s, indisvalid = %(on)s WHERE indexrelid = %(index)s"
+    for on in (False, True):
+        db.execute(flags, {"on": on, "index": index})
+        db.execute("UPDATE pg_class SET relhasindex = true WHERE oid = %s::regclass", [table])  # reloads the list
+        if not on:
+            yield

@@ -18,12 +18,8 @@ use super::{Arg, Oid, Row, hooks};
 const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 const MAX_CACHED_PLANS: usize = 512;
 
-const ALWAYS: [(&CStr, &CStr); 4] = [
-    (c"search_path", c"pg_catalog, pg_temp"),
-    (c"row_security", c"off"),
-    (c"jit", c"off"),
-    (c"max_parallel_workers_per_gather", c"0"),
-];
+const ALWAYS: [(&CStr, &CStr); 3] =
+    [(c"row_security", c"off"), (c"jit", c"off"), (c"max_parallel_workers_per_gather", c"0")];
 
 /// Synapse's statistics are often stale or skewed, and one sequential scan would take hours.
 const INDEXES_ONLY: [(&CStr, &CStr); 5] = [
@@ -130,6 +126,9 @@ impl Sql {
             let planning = if self.free_planning { &[][..] } else { &INDEXES_ONLY };
             for (name, value) in ALWAYS.iter().chain(planning).chain([&(c"lock_timeout", timeout.as_c_str())]) {
                 set_until_frame_ends(name, value);
+            }
+            if hooks::guard("search_path") {
+                set_until_frame_ends(c"search_path", c"pg_catalog, pg_temp");
             }
             let restricted = pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION;
             let role = if hooks::guard("switch_role") { self.role } else { user };

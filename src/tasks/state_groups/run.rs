@@ -314,7 +314,8 @@ impl Step<'_> {
         // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
         let overtaken =
             next == Next::Done && counts.behind_child > 0 && counts.above_ceiling == 0 && request.room.is_none();
-        let fell_short = !full || overtaken || (self.cycle.needs_full_pass && !counts.met_purge);
+        let still_purging = counts.met_purge && !rooms::under_purge(self.synapse).is_empty();
+        let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
         if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
             return (Next::More, sentences);
         }

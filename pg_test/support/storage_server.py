@@ -1,0 +1,79 @@
+"""Runs in Synapse's virtualenv, and calls Synapse's own storage code for `storage.Storage`.
+
+Reads a JSON array of a step's name and arguments from each line of input, and answers with a line of JSON.
+"""
+
+import importlib
+import json
+import sys
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+
+def load(module: str, name: str) -> Any:
+    """Synapse and Twisted are not installed where the types are checked."""
+    return getattr(importlib.import_module(module), name)
+
+
+class Steps:
+    def __init__(self, homeserver: Any) -> None:
+        self.stores, self.purge = homeserver.get_datastores(), homeserver.get_storage_controllers().purge_events
+        self.persists: dict[int, Any] = {}
+
+    async def bump(self, group: int) -> bool:
+        """Whether the group is still there."""
+        return not await self.stores.state_deletion.check_state_groups_and_bump_deletion({group})
+
+    async def new_delta(self, room: str, parent: int) -> Any:
+        return await self.stores.state.store_state_group("$new", room, parent, {("m.room.topic", ""): "$new"}, None)
+
+    async def begin_persist(self, group: int) -> None:
+        event = SimpleNamespace(internal_metadata=SimpleNamespace(is_outlier=lambda: False))
+        context = SimpleNamespace(rejected=None, state_group=group, state_group_before_event=None)
+        self.persists[group] = self.stores.state_deletion.persisting_state_group_references([(event, context)])
+        await self.persists[group].__aenter__()
+
+    async def end_persist(self, group: int) -> None:
+        await self.persists.pop(group).__aexit__(None, None, None)
+
+    async def delete_room_state(self, room: str) -> None:
+        await self.stores.state.purge_room_state(room)
+
+    async def run_deleter(self) -> None:
+        await self.purge._delete_state_groups_loop()
+
+    async def mark_unreferenced(self, batch_size: int) -> None:
+        """Synapse's one-time background update, without its rests."""
+        position, finished = 2**62, False
+        while not finished:
+            position, finished = await self.purge._delete_unreferenced_state_groups_batch(position, batch_size)
+
+
+def main(config_path: str) -> None:
+    config = load("synapse.config.homeserver", "HomeServerConfig")()
+    with open(config_path) as file:
+        config.parse_config_dict(json.load(file), "", "")
+    homeserver = load("synapse._scripts.update_synapse_database", "MockHomeserver")(config)
+    homeserver.setup()
+    steps, reactor = Steps(homeserver), homeserver.get_reactor()
+
+    async def answer(name: str, *args: object) -> None:
+        try:
+            reply = {"result": await getattr(steps, name)(*args)}
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps(reply), flush=True)
+
+    def listen() -> None:
+        for line in sys.stdin:
+            reactor.callFromThread(homeserver.run_as_background_process, "step", answer, *json.loads(line))
+        reactor.callFromThread(reactor.stop)
+
+    threading.Thread(target=listen, daemon=True).start()
+    print(json.dumps({"result": "ready"}), flush=True)
+    reactor.run()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

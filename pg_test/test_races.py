@@ -1,0 +1,305 @@
+"""Our sweep against Synapse's own storage code, stepped through each dangerous order of events.
+
+G is a marked group whose grace is over, and P is its parent. Each test runs again with its guard taken out, and must
+then fail. The races of the task compress are in its own tests.
+"""
+
+import os
+import time
+from dataclasses import dataclass
+
+import pytest
+
+from pg_test.support import templates
+from pg_test.support.homeserver import NEWEST
+from pg_test.support.state import TASK, Graph, pass_grace
+from pg_test.support.storage import GATE, Storage
+
+SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
+VERSION = os.environ.get("SYNAPSE_VERSION", NEWEST)
+
+
+@pytest.fixture
+def db(cluster, new_db):
+    return new_db(templates.schema(cluster, VERSION))
+
+
+@pytest.fixture
+def synapse(db, scene):
+    with Storage(db, VERSION) as storage:
+        yield storage
+
+
+@dataclass
+class Scene:
+    graph: Graph
+    p: int
+    g: int
+    bystander: int  # dead too, and in nobody's way
+
+    def mark(self):
+        assert self.graph.db.prune(TASK).status == "waiting"
+        pass_grace(self.graph.db)
+
+    def kept(self):
+        return self.graph.existing(self.p, self.g) == [self.p, self.g]
+
+
+@pytest.fixture
+def scene(db):
+    graph = Graph(db)
+    scene = Scene(graph, *graph.chain(2), graph.group(graph.base))
+    graph.event(graph.group(graph.base))
+    return scene
+
+
+@pytest.mark.guard("grace", "release")
+def test_event_follows_group(db, scene, synapse):
+    new = synapse.do("new_delta", scene.graph.room, scene.graph.base)
+    scene.graph.event(scene.graph.group(scene.graph.base))
+    db.prune(TASK)
+    scene.graph.refer(new)
+    pass_grace(db)
+    db.set(quarantine=0)  # or it would bring the group back
+    db.prune(TASK)
+    assert scene.graph.existing(new) == [new] and db.value("SELECT count(*) FROM synapse_prune.ledger") == 0
+    assert scene.graph.marked() == []
+    assert not any("restored" in notice.message for notice in db.notices)
+
+
+@pytest.mark.guard("skip_locked")
+def test_persist_holds_lock(db, scene, synapse):
+    scene.mark()
+    with synapse.held_before("INSERT", "state_groups_persisting"):
+        synapse.start("begin_persist", scene.g)
+        assert synapse.blocks()
+        outcome = db.prune(TASK)
+    assert synapse.answer() == {"result": None}
+    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+    assert outcome.status == "waiting" and "holds locks" in outcome.detail
+
+
+@pytest.mark.guard("persisting_is_root")
+def test_persist_in_flight(db, scene, synapse):
+    scene.mark()
+    synapse.do("begin_persist", scene.g)
+    db.prune(TASK)
+    scene.graph.refer(scene.g)
+    synapse.do("end_persist", scene.g)
+    assert scene.kept() and db.oracle().broken == 0
+
+
+@pytest.mark.guard("lock_group")
+@pytest.mark.parametrize("step", ["begin_persist", "new_delta"])
+def test_sweep_wins(db, scene, synapse, step):
+    scene.mark()
+    with db.paused("sweep_checked"):
+        sweep = db.background(SWEEP).wait_until_blocked()
+        synapse.start(step, *([scene.graph.room] if step == "new_delta" else []), scene.g)
+        assert synapse.blocks()
+    assert sweep.result()[0].status == "done"
+    assert str(scene.g) in synapse.answer().get("error", "")
+    assert "could not serialize access" in db.cluster.log
+    assert db.value("SELECT count(*) FROM state_groups_persisting") == 0
+    assert db.value("SELECT count(*) FROM state_group_edges WHERE prev_state_group = %s", [scene.g]) == 0
+
+
+@pytest.mark.guard("sequence_number")
+def test_bump_then_sweep(db, scene, synapse):
+    scene.mark()
+    assert synapse.do("bump", scene.g)
+    db.prune(TASK)
+    scene.graph.refer(scene.g)
+    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+
+
+def test_a_bumped_group_that_stays_unused_goes_after_a_new_grace(db, scene, synapse):
+    scene.mark()
+    synapse.do("bump", scene.g)
+    assert "2 state groups are marked" in db.prune(TASK).detail
+    pass_grace(db)
+    assert db.prune(TASK).status == "done" and db.oracle().clean
+
+
+@pytest.mark.guard("lock_mark")
+def test_bump_during_sweep(db, scene, synapse):
+    scene.mark()
+    with db.paused("sweep_checked"):
+        sweep = db.background(SWEEP).wait_until_blocked()
+        synapse.start("bump", scene.g)
+        synapse.blocks()
+    sweep.result()
+    assert synapse.answer() == {"result": False} and scene.graph.existing(scene.g) == []
+
+
+@pytest.mark.guard("recheck")
+def test_reference_before_lock(db, scene):
+    scene.mark()
+    with db.paused("sweep_chosen"):
+        sweep = db.background(SWEEP).wait_until_blocked()
+        scene.graph.refer(scene.g)
+    sweep.result()
+    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+
+
+@pytest.mark.guard("child_check", "release")
+def test_ancestor_revived(db, scene, synapse):
+    child = scene.graph.group(scene.g)
+    scene.mark()
+    synapse.do("begin_persist", child)
+    scene.graph.refer(child)
+    synapse.do("end_persist", child)
+    assert child not in scene.graph.marked() and scene.g in scene.graph.marked()
+    db.set(quarantine=0)
+    db.prune(TASK)
+    assert scene.kept() and scene.graph.marked() == []
+
+
+@pytest.mark.guard("isolation_check")
+def test_old_snapshot_caller(db, scene):
+    scene.mark()
+    with db.connect() as caller:
+        caller.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        scene.graph.refer(scene.g)
+        outcome = db.prune(TASK, on=caller)
+        assert db.prune(TASK, on=caller, dry_run=True).status == "done"
+        caller.execute("COMMIT")
+    assert scene.kept()
+    assert outcome.status == "refused" and "READ COMMITTED" in outcome.detail
+
+
+def test_prune_all_sets_the_isolation_level_itself(db, scene):
+    scene.mark()
+    with db.paused("sweep_chosen"):
+        caller = db.connect()
+        caller.execute("SET default_transaction_isolation = 'serializable'")
+        sweep = db.background("CALL prune_all(ARRAY['state_groups'])", on=caller).wait_until_blocked()
+        scene.graph.refer(scene.g)
+    sweep.result()
+    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+
+
+@pytest.mark.guard("stamp_at_commit")
+def test_late_commit(db, scene):
+    db.set(state_grace="3s")
+    with db.connect() as caller, caller.transaction():
+        db.prune(TASK, on=caller)
+        scene.graph.refer(scene.graph.base)
+        time.sleep(3.1)
+    assert db.prune(TASK).status == "waiting" and scene.kept()
+
+
+@pytest.mark.guard("lock_parent")
+def test_deleter_takes_parent(db, scene, synapse):
+    db.execute("INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) VALUES (%s, 1)", [scene.p])
+    scene.mark()
+    with synapse.held_before("DELETE", "state_groups_state"):
+        synapse.start("run_deleter")
+        assert synapse.blocks()
+        db.prune(TASK)
+        assert scene.kept()
+    synapse.answer()
+    assert scene.graph.existing(scene.p, scene.g) == [scene.g]
+    assert db.prune(TASK).status == "done" and db.oracle().clean
+
+
+def take_purge_lock(db, room):
+    db.execute(
+        """INSERT INTO worker_read_write_locks
+           VALUES ('purge_pagination_lock', %s, 'master', true, 'token', extract(epoch FROM now()) * 1000)""",
+        [room],
+    )
+
+
+@pytest.mark.guard("purge_check")
+def test_room_deleted_while_we_sweep_batch_after_batch(db, scene, synapse):
+    for _ in range(2500):
+        scene.graph.group(scene.graph.base)
+    scene.mark()
+    Graph(db, "!other:example.org")
+    while "still to check" not in db.prune(TASK, budget="0s").detail:
+        pass
+    take_purge_lock(db, scene.graph.room)
+    with synapse.held_before("DELETE", "state_group_edges") as gate:
+        synapse.start("delete_room_state", scene.graph.room)
+        while synapse.blocks():  # a batch of ours falls into each of its attempts
+            db.prune(TASK, budget="0s")
+            gate.execute(f"SELECT pg_advisory_unlock({GATE}); SELECT pg_advisory_lock({GATE})")
+    assert synapse.answer() == {"result": None}
+
+    db.execute(
+        "DELETE FROM event_to_state_groups r USING events e WHERE e.event_id = r.event_id AND room_id = '!room:example.org'"
+    )
+    db.execute("DELETE FROM event_forward_extremities WHERE room_id = '!room:example.org'")
+    db.execute("DELETE FROM worker_read_write_locks")
+    assert scene.graph.marked() != []
+    assert db.prune_until_settled(TASK).status == "done" and scene.graph.marked() == []
+
+
+@pytest.mark.guard("lock_timeout")
+def test_room_deleted_after_we_have_locked(db, scene, synapse):
+    scene.mark()
+    log_start = len(db.cluster.log)
+    with db.paused("sweep_checked"):
+        sweep = db.background(SWEEP).wait_until_blocked()
+        synapse.start("delete_room_state", scene.graph.room)
+        assert synapse.blocks()  # it holds the rows and wants our groups; we will want its rows
+    assert synapse.answer() == {"result": None}
+    assert sweep.result()[0].status == "waiting"
+    assert "deadlock" not in db.cluster.log[log_start:]
+
+
+@pytest.mark.guard("lease")
+def test_lease_runs_out(db, scene, synapse):
+    chain = scene.graph.chain(60)
+    for _ in range(1970):  # so that a chunk ends in the middle of the chain
+        scene.graph.group(scene.graph.base)
+    scene.mark()
+    assert (
+        db.value(
+            "SELECT count(DISTINCT insertion_ts) FROM state_groups_pending_deletion WHERE state_group = ANY (%s)",
+            [chain],
+        )
+        == 2
+    )
+    db.execute("DROP EXTENSION synapse_prune")
+    synapse.do("run_deleter")
+    assert scene.kept()
+
+    db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 26 * 3600 * 1000")
+    db.execute("ALTER TABLE state_groups_state ADD CONSTRAINT no_new_snapshot CHECK (false) NOT VALID")
+    synapse.do("run_deleter")
+    assert db.oracle().clean and scene.graph.marked() == []
+
+
+@pytest.mark.guard("witness")
+def test_stale_events_copy_live(db, scene):
+    elsewhere = scene.graph.chain(3)  # their events go to another database
+    db.prune(TASK)
+    pass_grace(db, witness=False)
+    outcome = db.prune(TASK)
+    assert outcome.status == "waiting" and "stored no event" in outcome.detail
+    assert scene.graph.existing(*elsewhere) == elsewhere
+
+
+@pytest.mark.guard("ceiling")
+@pytest.mark.parametrize("offline", [True, False])
+def test_stale_events_copy_without_grace(db, scene, offline):
+    elsewhere = scene.graph.chain(3)
+    db.set(state_grace=0)
+    dry, outcome = db.prune(TASK, offline=offline, dry_run=True), db.prune(TASK, offline=offline)
+    assert scene.graph.existing(scene.g, *elsewhere) == elsewhere
+    assert (outcome.status, outcome.rows_removed) == ("done", dry.rows_removed)
+    assert "Kept 3 state groups" in outcome.detail
+
+
+@pytest.mark.guard("quarantine")
+def test_too_late_reference(db, scene):
+    scene.mark()
+    db.prune(TASK)
+    assert not scene.kept()
+    scene.graph.refer(scene.g)
+    outcome = db.prune(TASK)
+    assert scene.kept() and scene.graph.existing(scene.bystander) == [] and db.oracle().broken == 0
+    assert "Restored 2 state groups" in outcome.detail
+    assert any(notice.severity == "WARNING" and "restored" in notice.message for notice in db.notices)

@@ -1,0 +1,71 @@
+"""Settings as people type them."""
+
+import psycopg
+import pytest
+
+
+@pytest.fixture
+def db(empty_db):
+    empty_db.execute("LOAD 'synapse_prune'")
+    return empty_db
+
+
+def assign(db, name, value):
+    return db.value("SELECT set_config(%s, %s, false)", [f"synapse_prune.{name}", value])
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "shown"),
+    [
+        ("stream_retention", "7d", "7d"),
+        ("stream_retention", "168 h", "7d"),
+        ("min_free_space", "2 GB", "2GB"),
+        ("work_hours", "23:00-5:00", "23:00-5:00"),
+        ("work_hours", "01:00 - 05:00, 12:00-13:00,", "01:00 - 05:00, 12:00-13:00,"),
+    ],
+)
+def test_accepted(db, name, typed, shown):
+    assert assign(db, name, typed) == shown
+
+
+def test_task_names_in_any_case_with_spaces_and_a_trailing_comma(db):
+    assign(db, "tasks", " State Groups ,CACHE_INVALIDATION, ex-outlier,")
+    on = db.column("SELECT task FROM prune_status WHERE status <> 'off' ORDER BY 1")
+    assert on == ["cache_invalidation", "ex_outlier", "state_groups"]
+    assert db.column("SELECT task FROM prune_now(ARRAY[' STATE groups'])") == ["state_groups"]
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "accepted_form"),
+    [
+        ("stream_retention", "7 days", '"h", and "d"'),
+        ("interval", "0", "(1"),
+        ("duty_cycle", "0", "(1 .. 100)"),
+        ("tasks", "state_groups positions", "Put commas between names. The tasks are: positions"),
+        ("work_hours", "1am-5am", "as 01:00-05:00"),
+    ],
+)
+def test_refused_with_the_accepted_form(db, name, typed, accepted_form):
+    with pytest.raises(psycopg.errors.InvalidParameterValue) as error:
+        assign(db, name, typed)
+    assert accepted_form in str(error.value)
+
+
+def test_a_bad_value_on_reload_keeps_the_old_one(new_cluster):
+    cluster = new_cluster(preload=True, prune_tasks="positions", prune_work_hours="1:00-2:00", prune_quarantine="3d")
+    cluster.reload(prune_tasks="nope", prune_work_hours="soon", prune_quarantine="a week", prune_max_hops=64)
+    shown = [
+        cluster.admin.value(f"SHOW synapse_prune.{name}") for name in ("tasks", "work_hours", "quarantine", "max_hops")
+    ]
+    assert shown == ["positions", "1:00-2:00", "3d", "64"] and '"nope" is no task' in cluster.log
+
+
+def test_a_misspelt_name_is_noticed(new_cluster):
+    assert "synapse_prune.intervall" in new_cluster(preload=True, prune_intervall="1s").log
+
+
+def test_only_a_superuser_can_shorten_the_grace(db):
+    with db.connect("synapse") as owner:
+        owner.execute("SET synapse_prune.state_grace = 0")  # taken on trust until the library is loaded
+        owner.execute("TABLE prune_status")
+        assert owner.execute("SHOW synapse_prune.state_grace").fetchone() == ("1h",)
