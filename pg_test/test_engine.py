@@ -108,7 +108,7 @@ def test_prune_all_tells_how_it_is_going(backlog):
     backlog.execute(CALL)
     said = [notice.message for notice in backlog.notices if notice.severity == "NOTICE"]
     assert re.match(r"state_groups: [\d,]+ rows removed, [\d,]+ a second, about \w+ left", said[0])
-    assert said[-1].startswith("state_groups: done. Removed")
+    assert re.match(r"state_groups: done, [\d,]+ rows removed", said[-1])
 
 
 def test_history_is_bounded(db):

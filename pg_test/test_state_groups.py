@@ -65,7 +65,7 @@ def test_the_worker_gets_there_too(new_cluster, source):
     db = cluster.create_database(source(cluster), extension=False)
     before = db.oracle()
     db.execute("CREATE EXTENSION synapse_prune")
-    cluster.wait_for_log(rf"state_groups: done\. Removed {before.garbage:,} state groups", timeout=90)
+    cluster.wait_for_log(rf"state_groups: done, .* rows removed\. Removed {before.garbage:,} state groups", timeout=90)
     assert_clean(db, before)
     deleted = "SELECT n_tup_del FROM pg_stat_user_tables WHERE relid = 'state_groups_state'::regclass"
     wait_until(lambda: db.value(deleted) == before.garbage_rows, "autovacuum to be told of the deletes")

@@ -134,7 +134,7 @@ def test_it_comes_back(new_cluster, how):
             cluster.wait_for_log("reinitializing")
             cluster.admin.close_if_broken()
         elif how == "launcher":
-            db.execute("SELECT pg_terminate_backend(%s), pg_terminate_backend(%s)", [db.value(LAUNCHER), pid])
+            db.execute("SELECT pg_terminate_backend(unnest(%s::int[]))", [[db.value(LAUNCHER), pid]])
         else:
             db.execute(f"SELECT pg_{how}_backend(%s)", [pid])
             cluster.wait_for_log("ended early; next try in 1s")
@@ -145,14 +145,14 @@ def test_it_comes_back(new_cluster, how):
 
 
 def test_one_tasks_error_is_reported_and_stops_nothing_else(new_cluster):
-    cluster = new_cluster(**QUICK | {"prune_tasks": "state_groups, publications"})
+    cluster = new_cluster(**QUICK | {"prune_tasks": "state_groups, reclaim"})
     db = fixture_in(cluster, extension=False)
     db.execute("""CREATE FUNCTION boom() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'boom'; END $$;
                   CREATE TRIGGER boom BEFORE DELETE ON state_groups EXECUTE FUNCTION boom()""")
     before = db.oracle()
     db.execute("CREATE EXTENSION synapse_prune")
     wait_for(db, "failed", "boom")
-    wait_until(lambda: status(db, "publications").status == "done", "the next task")
+    wait_until(lambda: status(db, "reclaim").status == "done", "the next task")
     assert db.oracle() == before
     db.execute("DROP TRIGGER boom ON state_groups")
     wait_for(db, "done")

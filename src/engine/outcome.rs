@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::pg::Moment;
+use crate::words;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -60,6 +61,7 @@ impl Outcome {
     }
 
     pub fn sentence(&self) -> String {
-        format!("{}: {}. {}", self.task, self.status.name(), self.detail)
+        let rows = (self.rows_removed != 0).then(|| format!(", {} removed", words::count(self.rows_removed, "row")));
+        format!("{}: {}{}. {}", self.task, self.status.name(), rows.unwrap_or_default(), self.detail)
     }
 }

@@ -17,6 +17,7 @@ use super::{Arg, Oid, Row, hooks};
 /// Far below any `deadlock_timeout`, so that in a deadlock we are the one to give way.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 const MAX_CACHED_PLANS: usize = 512;
+const ROWS_PER_FETCH: u64 = 1000;
 
 const ALWAYS: [(&CStr, &CStr); 3] =
     [(c"row_security", c"off"), (c"jit", c"off"), (c"max_parallel_workers_per_gather", c"0")];
@@ -113,6 +114,37 @@ impl Sql {
         })
     }
 
+    /// For a SELECT with a large result: the server holds only a few rows at a time. Stops at the first `Err`.
+    pub fn stream<R: Row, E>(
+        &self,
+        text: &str,
+        args: &[&dyn Arg],
+        mut visit: impl FnMut(R) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.connected(text, args, |plan, datums, nulls| {
+            let mut result = Ok(());
+            // SAFETY: SPI is connected, and each fetch is freed only after its rows have been visited.
+            unsafe {
+                let cursor = pg_sys::SPI_cursor_open(std::ptr::null(), plan, datums, nulls, self.one_snapshot);
+                let mut fetched = ROWS_PER_FETCH;
+                while result.is_ok() && fetched == ROWS_PER_FETCH {
+                    pg_sys::SPI_cursor_fetch(cursor, true, ROWS_PER_FETCH as _);
+                    let table = pg_sys::SPI_tuptable;
+                    fetched = pg_sys::SPI_processed;
+                    visit_rows(&*table, |cells| {
+                        assert_eq!(cells.len(), R::WIDTH, "number of columns from: {text}");
+                        if result.is_ok() {
+                            result = visit(R::from_cells(cells));
+                        }
+                    });
+                    pg_sys::SPI_freetuptable(table);
+                }
+                pg_sys::SPI_cursor_close(cursor);
+            }
+            result
+        })
+    }
+
     /// Calls the server's own functions in the frame of a statement.
     pub fn in_frame<T>(&self, work: impl FnOnce() -> T) -> T {
         let timeout = if hooks::guard("lock_timeout") { self.lock_timeout.as_millis() } else { 0 };
@@ -141,6 +173,25 @@ impl Sql {
     }
 
     fn run(&self, text: &str, args: &[&dyn Arg], visit: impl FnMut(&[Cell])) -> i64 {
+        // SAFETY: SPI is connected, and the result is used at once.
+        self.connected(text, args, |plan, datums, nulls| unsafe {
+            let code = pg_sys::SPI_execute_plan(plan, datums, nulls, self.one_snapshot, 0);
+            assert!(code > 0, "SPI_execute_plan returned {code}");
+            let processed = pg_sys::SPI_processed;
+            if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
+                visit_rows(table, visit);
+            }
+            processed as i64
+        })
+    }
+
+    /// Connects to SPI, and gives `work` the plan and the parameters as SPI takes them.
+    fn connected<T>(
+        &self,
+        text: &str,
+        args: &[&dyn Arg],
+        work: impl FnOnce(pg_sys::SPIPlanPtr, *mut pg_sys::Datum, *const std::ffi::c_char) -> T,
+    ) -> T {
         let text = self.schema.as_ref().map_or_else(|| text.to_owned(), |schema| text.replace("$schema", schema));
         let text = CString::new(text).expect("a statement holds no NUL");
         self.in_frame(|| {
@@ -153,15 +204,9 @@ impl Sql {
                     .iter()
                     .map(|arg| arg.datum().map_or((pg_sys::Datum::null(), b'n'), |datum| (datum, b' ')))
                     .unzip();
-                let code =
-                    pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), self.one_snapshot, 0);
-                assert!(code > 0, "SPI_execute_plan returned {code}");
-                let processed = pg_sys::SPI_processed;
-                if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
-                    visit_rows(table, visit);
-                }
+                let result = work(plan, datums.as_mut_ptr(), nulls.as_ptr().cast());
                 pg_sys::SPI_finish();
-                processed as i64
+                result
             }
         })
     }
