@@ -1,13 +1,77 @@
-use super::{Finding, Spec};
+//! The task `compress`: stores the same state in fewer rows.
+//!
+//! [`queue`] surveys new groups and says which room has most to gain. [`task`] takes that room a window at a time:
+//! [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window commits
+//! with the room's position, so any backend can go on from there. [`estimate`] makes the same plans and writes nothing.
+//!
+//! A group's state never changes, so what we read of it needs no lock. What can change is how it is stored and whether
+//! it is still wanted; [`rewrite`] checks both under locks. One race remains: a delta that Synapse adds to an old group
+//! while we move that group deeper can lie past `max_hops` until the room's next visit. That costs time, not state.
 
-pub const TASKS: &[Spec] = &[];
+mod estimate;
+mod outside;
+mod plan;
+mod queue;
+mod rewrite;
+mod tables;
+mod task;
+
+pub use estimate::saving;
+
+use super::{Batch, Finding, Halt, Progress, Spec, Task};
+use crate::synapse::{Refusal, Synapse, state};
+use crate::{settings, words};
+
+pub const TASKS: &[Spec] = &[Spec {
+    on_by_default: false,
+    per_room: true,
+    after_backlog: true,
+    ..Spec::new("compress", |_| Box::new(Compress::default()))
+}];
+
+#[derive(Default)]
+struct Compress {
+    work: task::Work,
+    estimate: estimate::Estimate,
+    is_checked: bool,
+}
+
+impl Task for Compress {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+        let synapse = batch.synapse()?;
+        if !std::mem::replace(&mut self.is_checked, true) {
+            check_schema(synapse)?;
+        }
+        if batch.request.is_dry_run() { self.estimate.step(batch, synapse) } else { self.work.step(batch, synapse) }
+    }
+}
+
+fn check_schema(synapse: &Synapse) -> Result<(), Refusal> {
+    state::check_schema(synapse)?;
+    synapse.require("state_groups")?.require_index(&["room_id"])
+}
+
+fn max_hops() -> usize {
+    settings::MAX_HOPS.get() as usize
+}
 
 /// This module's rows of `prune_check()`.
 pub fn findings() -> Vec<Finding> {
-    Vec::new()
-}
-
-/// State rows that compressing this room would save; `None` if that is not known by the deadline.
-pub fn saving(_synapse: &crate::synapse::Synapse, _room: &str, _deadline: std::time::Instant) -> Option<i64> {
-    None
+    let mut findings = Vec::new();
+    if let Some((rooms, room, problem)) = queue::problems() {
+        findings.push(Finding::warning(
+            "compress_rooms",
+            format!("compress has left {} alone, such as {room}: {problem}.", words::count(rooms, "room")),
+            "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
+        ));
+    }
+    if queue::has_begun() && Synapse::locate().is_ok_and(|synapse| outside::has_tables(&synapse)) {
+        findings.push(Finding::warning(
+            "outside_compressor",
+            "compress has run here, and the tables of synapse_auto_compressor are still there.",
+            "Stop scheduling that tool, then DROP TABLE state_compressor_state, state_compressor_progress, \
+             state_compressor_total_progress.",
+        ));
+    }
+    findings
 }

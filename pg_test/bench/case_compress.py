@@ -1,0 +1,124 @@
+"""Task compress against synapse_auto_compressor, on the workload without its garbage.
+
+The peer takes minutes, so it runs once whatever --runs says.
+"""
+
+import json
+import random
+import statistics
+import subprocess
+import time
+from contextlib import ExitStack
+
+from pg_test.bench import Bench
+from pg_test.bench.measure import Measurement, measure, measure_program
+from pg_test.support.database import OWNER, Database
+from pg_test.support.homeserver import virtualenv
+
+GROUPS = 200_000
+READS = 1500
+
+# Has the installed Synapse say which statements it runs to read a group's whole state, and one key of it.
+CAPTURE = """
+import json, types
+from synapse.storage.databases.state.bg_updates import StateGroupBackgroundUpdateStore as Store
+from synapse.storage.engines import PostgresEngine
+from synapse.types.state import StateFilter
+
+class Recorder(list):
+    def execute(self, sql, args=()):
+        self.last = sql.replace("?", "%s"), list(args)[1:]
+
+store = types.SimpleNamespace(database_engine=PostgresEngine.__new__(PostgresEngine))
+queries = {}
+filters = {"whole state": StateFilter.all(), "one key": StateFilter.from_types([("m.room.topic", "")])}
+for name, wanted in filters.items():
+    recorder = Recorder()
+    Store._get_state_groups_from_groups_txn(store, recorder, [0], wanted)
+    queries[name] = recorder.last
+print(json.dumps(queries))
+"""
+
+
+def without_garbage(bench: Bench, groups: int) -> str:
+    def collect(db: Database) -> None:
+        db.execute("CREATE EXTENSION synapse_prune")
+        db.execute("SET synapse_prune.quarantine = 0")
+        db.execute("CALL prune_all(ARRAY['state_groups'], offline => true)")
+        db.execute("DROP EXTENSION synapse_prune")
+        db.execute("VACUUM ANALYZE")
+
+    return bench.cluster.template(f"{groups} groups without garbage", collect, bench.workload(groups=groups))
+
+
+def compress(db: Database) -> Measurement:
+    cost = measure(db, lambda: db.execute("CALL prune_all(ARRAY['compress'])"))
+    status = db.row("SELECT status, detail FROM prune_history WHERE task = 'compress'")
+    if status.status != "done" or "alone" in status.detail:
+        raise RuntimeError(f"compress did not finish: {status}")
+    return cost
+
+
+def read_times(*databases: Database) -> dict[str, list[float]]:
+    """For each of Synapse's queries, each database's mean milliseconds. They take turns on the same groups."""
+    python = virtualenv() / "bin/python"
+    queries = json.loads(subprocess.run([python, "-c", CAPTURE], check=True, stdout=subprocess.PIPE).stdout)
+    used = databases[0].column("SELECT DISTINCT state_group FROM event_to_state_groups ORDER BY 1")
+    groups = random.Random(1).sample(used, READS)
+    for db in databases:
+        db.execute("VACUUM ANALYZE")
+        db.execute("SET enable_seqscan = off")  # as Synapse does
+    means = {}
+    for name, (query, args) in queries.items():
+        times: list[list[float]] = [[] for _ in databases]
+        for group in groups * 2:
+            for db, own in zip(databases, times, strict=True):
+                start = time.perf_counter()
+                db.execute(query, [group, *args])
+                own.append(time.perf_counter() - start)
+        means[name] = [1000 * statistics.mean(own[READS:]) for own in times]  # the first pass warms the cache
+    return means
+
+
+def run(bench: Bench) -> None:
+    template, program = without_garbage(bench, GROUPS), bench.peer("COMPRESSOR")
+    (ours,) = bench.compare(template, compress)
+    with ExitStack() as stack:
+        db, shallow_db = (stack.enter_context(bench.fresh(template)) for _ in range(2))
+        before = db.oracle()
+        compress(db)
+        shallow_db.set(max_hops=64)
+        compress(shallow_db)
+        after, shallow = db.oracle(), shallow_db.oracle()
+        results, databases, peer, theirs = [after, shallow], [db], None, None
+        if program:
+            bench.say("running the peer")
+            peer_db = stack.enter_context(bench.fresh(template))
+            peer = measure_program(peer_db, program, "-p", peer_db.dsn_for(OWNER), "-c", 500, "-n", 100_000)
+            theirs = peer_db.oracle()
+            databases.append(peer_db)
+
+        bench.report("time", ours.seconds, peer.seconds if peer else None, unit="s", at_most=1 / 20)
+        bench.report("state rows before", before.state_rows)
+        bench.report("state rows", after.state_rows, theirs and theirs.state_rows, limit=260_000)
+        bench.report("greatest depth", after.max_hops, theirs and theirs.max_hops, limit=99)
+        bench.report("mean depth", after.mean_hops, theirs and theirs.mean_hops, limit=57)
+        bench.report("state rows with max_hops = 64", shallow.state_rows, theirs and theirs.state_rows, at_most=1)
+        bench.report("WAL", ours.wal_bytes / 2**20, peer.wal_bytes / 2**20 if peer else None, unit="MB")
+        bench.report(
+            "private memory", ours.backend_bytes / 2**20, peer.child_bytes / 2**20 if peer else None, unit="MB"
+        )
+        bench.report(
+            "longest transaction", ours.longest_transaction, peer.longest_transaction if peer else None, unit="s"
+        )
+        for name, (own, *others) in read_times(*databases).items():
+            bench.report(f"Synapse reads {name}", own, others[0] if others else None, unit="ms", at_most=1)
+        if theirs:
+            peer_db.close()
+            takeover = compress(peer_db)
+            results.append(peer_db.oracle())
+            bench.report("time to take over from the peer", takeover.seconds, unit="s")
+            bench.report("state rows after that", results[-1].state_rows, theirs.state_rows, at_most=1)
+            bench.report("greatest depth after that", results[-1].max_hops, theirs.max_hops, limit=99)
+        if any((result.digest, result.broken) != (before.digest, 0) for result in results):
+            raise RuntimeError(f"compress changed some state: {before} became {results}")

@@ -1,0 +1,145 @@
+//! Makes the plans that a run would make, and only counts them.
+
+use std::time::Instant;
+
+use super::plan::{Reader, Unfit};
+use super::queue::{self, ENOUGH_GROUPS, Room};
+use super::tables::{self, Tables};
+use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
+use super::{check_schema, rewrite};
+use crate::pg::{Sql, server};
+use crate::synapse::{Synapse, rooms, state};
+use crate::tasks::{Batch, Halt, Next, Progress};
+use crate::words::count;
+
+/// State rows that compressing this room would save; `None` if that is not known by the deadline.
+pub fn saving(synapse: &Synapse, room: &str, deadline: Instant) -> Option<i64> {
+    if Instant::now() >= deadline {
+        return None;
+    }
+    check_schema(synapse).ok()?;
+    let (mut trial, mut counts) = (Trial::begin(synapse, room, false), Counts::default());
+    while let Some(current) = &mut trial {
+        if Instant::now() >= deadline {
+            return None;
+        }
+        if !current.advance(synapse, FIRST_ROWS, &mut counts).ok()? {
+            trial = None;
+        }
+    }
+    Some(counts.saved.max(0))
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    groups: i64,
+    rewritten: i64,
+    saved: i64,
+    work: i64,
+}
+
+/// One room's plans.
+struct Trial {
+    room: Room,
+    reader: Reader,
+    is_examined: bool,
+}
+
+impl Trial {
+    /// `None` if a run would not visit the room.
+    fn begin(synapse: &Synapse, room: &str, is_named: bool) -> Option<Self> {
+        let room = Room::load(room);
+        let mut reader = room.reader();
+        let is_due = is_named || room.is_queued || reader.has_news(&Tables { synapse, room: &room }, ENOUGH_GROUPS);
+        is_due.then_some(Self { room, reader, is_examined: false })
+    }
+
+    /// Counts one window. Returns whether there are more.
+    fn advance(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, Unfit> {
+        server::check_for_interrupts();
+        let (window, plan) = Tables { synapse, room: &self.room }.plan_next(&mut self.reader, work)?;
+        counts.groups += window.range.len() as i64;
+        counts.work += window.work as i64;
+        let must_examine = !plan.rewrites.is_empty() && !std::mem::replace(&mut self.is_examined, true);
+        if must_examine && !rooms::damaged(synapse, std::slice::from_ref(&self.room.id)).is_empty() {
+            return Ok(false);
+        }
+        counts.rewritten += plan.rewrites.len() as i64;
+        counts.saved += plan.saving;
+        self.reader.settle(&window, plan.rewrites);
+        Ok(window.groups_ahead > 0)
+    }
+}
+
+/// A dry run. It has no queue to write to, so it takes the rooms in order of their ids.
+#[derive(Default)]
+pub struct Estimate {
+    last_room: Option<String>,
+    trial: Option<Trial>,
+    counts: Counts,
+    groups_to_do: Option<i64>,
+}
+
+impl Estimate {
+    pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Halt> {
+        if self.last_room.is_none() {
+            state::check_contents(synapse)?;
+        }
+        let named = batch.request.room.as_deref();
+        let (size, before) = (batch.size("planning", FIRST_ROWS, MOST_ROWS), self.counts);
+        let mut next = Next::More;
+        while next == Next::More && self.counts.work - before.work < size {
+            if let Some(trial) = &mut self.trial {
+                match trial.advance(synapse, size, &mut self.counts) {
+                    Ok(true) => {}
+                    Err(Unfit::Misindexed(id)) => return Err(rewrite::misindexed(id)),
+                    Ok(false) | Err(Unfit::TooLarge | Unfit::Damaged(_)) => self.trial = None,
+                }
+            } else if let Some(room) = self.next_room(synapse, named) {
+                self.counts.work += WINDOW_COST;
+                self.trial = Trial::begin(synapse, &room, named.is_some());
+                self.last_room = Some(room);
+            } else {
+                next = Next::Done;
+            }
+        }
+        let Counts { groups, rewritten, saved, work } = self.counts;
+        batch.used(work - before.work);
+        let remaining = if next == Next::Done {
+            Some(0)
+        } else {
+            let left = (*self.groups_to_do.get_or_insert_with(|| groups_to_do(synapse, named)) - groups).max(0);
+            (groups > 0).then(|| (saved.max(0) as f64 * left as f64 / groups as f64) as i64)
+        };
+        let detail = match rewritten {
+            0 if next == Next::Done => "No state group needs rewriting.".to_owned(),
+            _ => format!("Would rewrite {}, which {}.", count(rewritten, "state group"), describe_saving(saved)),
+        };
+        Ok(Progress { rows_removed: saved - before.saved, remaining, detail, next })
+    }
+
+    fn next_room(&self, synapse: &Synapse, named: Option<&str>) -> Option<String> {
+        match named {
+            Some(room) => self.last_room.is_none().then(|| room.to_owned()),
+            None => synapse.one(
+                "SELECT min(room_id) FROM $schema.state_groups WHERE room_id > $1",
+                &[&self.last_room.as_deref().unwrap_or_default()],
+            ),
+        }
+    }
+}
+
+/// Roughly how many groups the whole dry run has to plan.
+fn groups_to_do(synapse: &Synapse, named: Option<&str>) -> i64 {
+    if let Some(room) = named {
+        let count = "SELECT count(*) FROM $schema.state_groups WHERE room_id = $1";
+        return synapse.one::<i64>(count, &[&room]) - Room::load(room).done_groups;
+    }
+    let highest = tables::highest_id(synapse).unwrap_or(0);
+    if let Some(surveyed) = queue::surveyed_through() {
+        return queue::backlog().1 + (highest - surveyed);
+    }
+    let table = synapse.table("state_groups").map(|table| table.oid);
+    let analyzed = "SELECT reltuples::bigint FROM pg_class WHERE oid = $1 AND reltuples > 0";
+    Sql::private().optional(analyzed, &[&table]).unwrap_or(highest)
+}

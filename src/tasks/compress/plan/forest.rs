@@ -1,0 +1,169 @@
+//! A copy in memory of some of a room's groups, as they are stored.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::Rewrite;
+use super::names::Names;
+
+/// For the forest and for planning it.
+const MAX_BYTES: usize = 96 << 20;
+const BYTES_PER_GROUP: usize = 400;
+const BYTES_PER_ROW: usize = 32;
+
+/// One row of state, by the numbers that a [`Forest`] gave to its strings.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry {
+    pub key: u32,
+    pub event: u32,
+}
+
+#[derive(Default)]
+pub struct Group {
+    pub parent: Option<i64>,
+    pub rows: Vec<Entry>,
+    /// By an event.
+    pub is_used: bool,
+    /// For deletion, by us or by Synapse.
+    pub is_marked: bool,
+    /// It has several parents, or one whose id is not lower.
+    pub is_tangled: bool,
+}
+
+/// Why a room cannot be compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unfit {
+    TooLarge,
+    /// The state of this group is not well defined.
+    Damaged(i64),
+    /// An index gave another group's row for this group.
+    Misindexed(i64),
+}
+
+#[derive(Default)]
+pub struct Forest {
+    pub groups: BTreeMap<i64, Group>,
+    /// A type and a state key, with a NUL between: PostgreSQL's text holds none.
+    keys: Names,
+    events: Names,
+    scratch: String,
+    rows_read: usize,
+}
+
+impl Forest {
+    pub fn entry(&mut self, kind: &str, state_key: &str, event: &str) -> Result<Entry, Unfit> {
+        self.rows_read += 1;
+        let names = self.keys.bytes() + self.events.bytes();
+        if names + self.rows_read * BYTES_PER_ROW + self.groups.len() * BYTES_PER_GROUP > MAX_BYTES {
+            return Err(Unfit::TooLarge);
+        }
+        self.spell_key(kind, state_key);
+        Ok(Entry { key: self.keys.number(&self.scratch), event: self.events.number(event) })
+    }
+
+    /// `None` for a row that is in no group here.
+    pub fn known_entry(&mut self, kind: &str, state_key: &str, event: &str) -> Option<Entry> {
+        self.spell_key(kind, state_key);
+        Some(Entry { key: self.keys.find(&self.scratch).ok()?, event: self.events.find(event).ok()? })
+    }
+
+    fn spell_key(&mut self, kind: &str, state_key: &str) {
+        self.scratch.clear();
+        self.scratch.extend([kind, "\0", state_key]);
+    }
+
+    /// The type, state key and event id.
+    pub fn text(&self, entry: Entry) -> [&str; 3] {
+        let (kind, state_key) = self.keys.name(entry.key).split_once('\0').expect("entry() put one in");
+        [kind, state_key, self.events.name(entry.event)]
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.count()
+    }
+
+    pub fn row_count(&self) -> usize {
+        self.groups.values().map(|group| group.rows.len()).sum()
+    }
+
+    pub fn apply(&mut self, rewrites: Vec<Rewrite>) {
+        for Rewrite { id, base, rows, .. } in rewrites {
+            let group = self.groups.get_mut(&id).expect("a plan names groups of its forest");
+            (group.parent, group.rows) = (base, rows);
+        }
+    }
+
+    /// Adds `id` and those of its ancestors that are here to `chains`. Returns the number of rows added.
+    pub fn add_chain(&self, id: i64, chains: &mut BTreeSet<i64>) -> usize {
+        let (mut next, mut rows) = (Some(id), 0);
+        while let Some((&id, group)) = next.and_then(|id| self.groups.get_key_value(&id))
+            && chains.insert(id)
+        {
+            (next, rows) = (group.parent, rows + group.rows.len());
+        }
+        rows
+    }
+
+    /// Drops all other groups, and now and then the strings that only they used.
+    pub fn keep(&mut self, ids: &BTreeSet<i64>) {
+        self.groups.retain(|id, _| ids.contains(id));
+        self.rows_read = self.row_count();
+        if self.events.count().max(self.keys.count()) > self.rows_read + self.rows_read / 8 + 20_000 {
+            let (keys, events) = (std::mem::take(&mut self.keys), std::mem::take(&mut self.events));
+            for entry in self.groups.values_mut().flat_map(|group| &mut group.rows) {
+                entry.key = self.keys.number(keys.name(entry.key));
+                entry.event = self.events.number(events.name(entry.event));
+            }
+        }
+    }
+}
+
+/// A checksum of the resolved state of each of `wanted`; `None` where its chain is not whole in `groups`.
+/// This is what a plan is checked with, so it shares no code with the planner.
+pub fn checksums(groups: &BTreeMap<i64, Group>, wanted: &[i64]) -> Vec<Option<u128>> {
+    enum Step {
+        Enter(i64, u128),
+        Leave(Vec<(u32, Option<u32>)>),
+    }
+    let mut children: FxHashMap<Option<i64>, Vec<i64>> = FxHashMap::default();
+    let mut sums: FxHashMap<i64, Option<u128>> = FxHashMap::default();
+    for &id in wanted {
+        let mut next = Some(id);
+        // With ids that fall along the chain, the nearest row for a key is the one that Synapse takes.
+        while let Some(id) = next
+            && let Some(group) = groups.get(&id).filter(|group| !group.is_tangled && group.parent < Some(id))
+            && sums.insert(id, None).is_none()
+        {
+            children.entry(group.parent).or_default().push(id);
+            next = group.parent;
+        }
+    }
+    let mut state: Vec<Option<u32>> = Vec::new();
+    let mut steps: Vec<_> = children.remove(&None).into_iter().flatten().map(|id| Step::Enter(id, 0)).collect();
+    while let Some(step) = steps.pop() {
+        match step {
+            Step::Leave(undo) => undo.into_iter().rev().for_each(|(key, event)| state[key as usize] = event),
+            Step::Enter(id, mut sum) => {
+                let mut undo = Vec::new();
+                for &Entry { key, event } in &groups[&id].rows {
+                    state.resize(state.len().max(key as usize + 1), None);
+                    let old = state[key as usize].replace(event);
+                    sum ^= old.map_or(0, |old| scramble(key, old)) ^ scramble(key, event);
+                    undo.push((key, old));
+                }
+                sums.insert(id, Some(sum));
+                steps.push(Step::Leave(undo));
+                steps.extend(children.remove(&Some(id)).into_iter().flatten().map(|child| Step::Enter(child, sum)));
+            }
+        }
+    }
+    wanted.iter().map(|id| sums.get(id).copied().flatten()).collect()
+}
+
+/// One to one, and never zero.
+fn scramble(key: u32, event: u32) -> u128 {
+    const ODD: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
+    let start = 1 << 64 | u128::from(key) << 32 | u128::from(event);
+    (0..3).fold(start, |bits, _| (bits ^ bits >> 61).wrapping_mul(ODD))
+}

@@ -1,0 +1,149 @@
+//! Finds the earlier group that each group differs least from.
+//!
+//! Synapse forgets where a snapshot came from. The search recovers it from the rows alone, so it follows forks, finds
+//! the place of backfilled state, and undoes the checkpoints of another tool.
+
+use rustc_hash::FxHashMap;
+
+use super::standing::Standing;
+use super::{Forest, Unfit};
+
+/// The node of the empty state. A snapshot is a delta on it.
+pub const EMPTY: usize = 0;
+/// In place of an event: the state lacks this key.
+pub const ABSENT: u32 = u32::MAX;
+
+/// A new parent must save this many rows, and a quarter of the group's.
+const LEAST_GAIN: usize = 4;
+/// A search looks at this many rows for each that it could save, which keeps time in step with rows.
+const EFFORT_PER_ROW: usize = 16;
+const LEAST_EFFORT: usize = 8192;
+
+#[derive(Clone, Copy)]
+pub struct Change {
+    pub key: u32,
+    pub old: u32,
+    pub new: u32,
+}
+
+/// A live group. Nodes are in order of ids, and name each other by position.
+#[derive(Default)]
+pub struct Node {
+    pub standing: Standing,
+    pub stored_parent: usize,
+    pub parent: usize,
+    pub children: Vec<usize>,
+    /// From the state of `parent`.
+    pub changes: Vec<Change>,
+    /// The number of keys in its state.
+    pub size: usize,
+}
+
+pub fn trace(forest: &Forest, standings: Vec<Standing>) -> Result<Vec<Node>, Unfit> {
+    let mut nodes = vec![Node::default()];
+    let mut positions = FxHashMap::default();
+    let (mut target, mut base) = (Walker::new(forest.key_count()), Walker::new(forest.key_count()));
+    for standing in standings {
+        let (group, damaged) = (&forest.groups[&standing.id], Unfit::Damaged(standing.id));
+        let stored_parent = group.parent.map_or(Some(EMPTY), |id| positions.get(&id).copied()).ok_or(damaged)?;
+        target.go_to(&nodes, stored_parent);
+        let mut changes = Vec::new();
+        for row in &group.rows {
+            let old = std::mem::replace(&mut target.state[row.key as usize], row.event);
+            if old != row.event {
+                changes.push(Change { key: row.key, old, new: row.event });
+            }
+        }
+        target.at = nodes.len();
+        let has_rival_rows = group.rows.iter().any(|row| target.state[row.key as usize] != row.event);
+        if group.is_tangled || has_rival_rows {
+            return Err(damaged);
+        }
+
+        let size = nodes[stored_parent].size + changes.iter().filter(|change| change.old == ABSENT).count();
+        let mut parent = stored_parent;
+        if standing.is_open
+            && let Some(nearest) = search(&nodes, stored_parent, changes.len(), &target.state)
+        {
+            base.go_to(&nodes, nearest);
+            let between = std::iter::successors(Some(nearest), |&at| Some(nodes[at].parent))
+                .take_while(|&at| at != stored_parent)
+                .flat_map(|at| &nodes[at].changes);
+            changes = (changes.iter().chain(between))
+                .map(|&Change { key, .. }| Change {
+                    key,
+                    old: base.state[key as usize],
+                    new: target.state[key as usize],
+                })
+                .filter(|change| change.old != change.new)
+                .collect();
+            changes.sort_unstable_by_key(|change| change.key);
+            changes.dedup_by_key(|change| change.key);
+            parent = nearest;
+        }
+        positions.insert(standing.id, target.at);
+        nodes[parent].children.push(target.at);
+        nodes.push(Node { standing, stored_parent, parent, children: Vec::new(), changes, size });
+    }
+    Ok(nodes)
+}
+
+/// The descendant of `top` that is nearest to `target`, if it is enough nearer than `top`'s `distance` rows.
+fn search(nodes: &[Node], top: usize, distance: usize, target: &[u32]) -> Option<usize> {
+    let mut most = distance.checked_sub(LEAST_GAIN.max(distance / 4))?;
+    let mut effort = LEAST_EFFORT + EFFORT_PER_ROW * distance;
+    let mut nearest = None;
+    let mut stack = vec![(nodes[top].children.iter().rev(), distance)];
+    while let Some((children, distance)) = stack.last_mut() {
+        let Some(&at) = children.next() else {
+            stack.pop();
+            continue;
+        };
+        let node = &nodes[at];
+        let Some(left) = effort.checked_sub(node.changes.len() + 1) else { break };
+        effort = left;
+        // A delta cannot remove a key, so a key that the target lacks rules out the node and all below it.
+        let distance = node.changes.iter().try_fold(*distance, |distance, change| {
+            let wanted = target[change.key as usize];
+            (wanted != ABSENT).then(|| distance + usize::from(change.old == wanted) - usize::from(change.new == wanted))
+        });
+        if let Some(distance) = distance {
+            if distance <= most && node.standing.witness.is_some() {
+                nearest = Some(at);
+                let Some(less) = distance.checked_sub(1) else { break };
+                most = less;
+            }
+            stack.push((node.children.iter().rev(), distance));
+        }
+    }
+    nearest
+}
+
+/// Holds the whole state of one node, and moves to another by undoing and redoing changes.
+struct Walker {
+    at: usize,
+    state: Vec<u32>,
+}
+
+impl Walker {
+    fn new(keys: usize) -> Self {
+        Self { at: EMPTY, state: vec![ABSENT; keys] }
+    }
+
+    fn go_to(&mut self, nodes: &[Node], goal: usize) {
+        let (mut meeting, mut descent) = (goal, Vec::new());
+        while self.at != meeting {
+            if self.at > meeting {
+                nodes[self.at].changes.iter().for_each(|change| self.state[change.key as usize] = change.old);
+                self.at = nodes[self.at].parent;
+            } else {
+                descent.push(meeting);
+                meeting = nodes[meeting].parent;
+            }
+        }
+        for change in descent.into_iter().rev().flat_map(|at| &nodes[at].changes) {
+            self.state[change.key as usize] = change.new;
+        }
+        self.at = goal;
+    }
+}

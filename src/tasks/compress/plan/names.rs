@@ -1,0 +1,52 @@
+//! Numbers for strings, at about 25 bytes each beyond the text.
+
+use std::hash::{BuildHasher, RandomState};
+
+use rustc_hash::FxHashMap;
+
+#[derive(Default)]
+pub struct Names {
+    text: String,
+    ends: Vec<u32>,
+    /// From a hash to a number. Of two strings with one hash, the second takes the next free value.
+    index: FxHashMap<u32, u32>,
+    /// Keyed, since anyone in a room chooses state keys.
+    hasher: RandomState,
+}
+
+impl Names {
+    pub fn number(&mut self, name: &str) -> u32 {
+        self.find(name).unwrap_or_else(|free| {
+            let number = self.ends.len() as u32;
+            self.text.push_str(name);
+            self.ends.push(self.text.len() as u32);
+            self.index.insert(free, number);
+            number
+        })
+    }
+
+    /// The number, or else where in the index it would go.
+    pub fn find(&self, name: &str) -> Result<u32, u32> {
+        let mut hash = self.hasher.hash_one(name) as u32;
+        while let Some(&number) = self.index.get(&hash) {
+            if self.name(number) == name {
+                return Ok(number);
+            }
+            hash = hash.wrapping_add(1);
+        }
+        Err(hash)
+    }
+
+    pub fn name(&self, number: u32) -> &str {
+        let start = number.checked_sub(1).map_or(0, |before| self.ends[before as usize]);
+        &self.text[start as usize..self.ends[number as usize] as usize]
+    }
+
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.text.len() + 25 * self.count()
+    }
+}

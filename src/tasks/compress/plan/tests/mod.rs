@@ -1,0 +1,139 @@
+//! The planner on random rooms, against a naive model of the tables.
+
+mod rooms;
+mod tables;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::{Forest, Group, Reader, Unfit, checksums, head_depth};
+use rooms::{grow, line, moves};
+use tables::{Stored, Tables};
+
+fn compress(tables: &mut Tables, max_hops: usize) -> Result<(), Unfit> {
+    let mut reader = Reader::new(-1, Vec::new());
+    while tables.step(&mut reader, 2000, max_hops)? {}
+    Ok(())
+}
+
+/// What must hold between one commit and the next.
+fn check_commit(before: &Tables, after: &Tables, max_hops: usize) {
+    let live = before.live();
+    for (&id, group) in &after.groups {
+        let old = &before.groups[&id];
+        if group != old {
+            assert_eq!(after.state(id), before.state(id), "the state of {id}");
+            assert!(live.contains(&id) && !old.is_marked, "{id} is garbage or marked");
+            let is_fit = |base| base < id && live.contains(&base) && !before.groups[&base].is_marked;
+            assert!(group.parent.is_none_or(is_fit), "the base of {id}");
+        }
+        if live.contains(&id) || !group.is_marked {
+            assert!(after.depth(id) <= max_hops.max(before.depth(id)), "{id} was pushed too deep");
+        }
+    }
+    assert!(after.live().is_subset(&live), "garbage came alive");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_commit_is_valid(
+        moves in moves(true), max_hops in 1..=99_usize, work in 1..3000_usize, forgets in any::<bool>()
+    ) {
+        let mut tables = grow(&moves);
+        let (mut reader, mut has_more) = (Reader::new(-1, Vec::new()), true);
+        while has_more {
+            let before = tables.clone();
+            has_more = tables.step(&mut reader, work, max_hops).unwrap();
+            check_commit(&before, &tables, max_hops);
+            if forgets {
+                reader = Reader::new(reader.done_through, reader.recent);
+            }
+        }
+        let settled = tables.clone();
+        tables.step(&mut Reader::new(reader.done_through, reader.recent), work, max_hops).unwrap();
+        prop_assert!(tables == settled, "a second run wrote something");
+    }
+
+    #[test]
+    fn chains_end_up_short(moves in moves(false), max_hops in 1..=99_usize) {
+        let mut tables = grow(&moves);
+        compress(&mut tables, max_hops).unwrap();
+        prop_assert!(tables.live().into_iter().all(|id| tables.depth(id) <= max_hops));
+    }
+
+    #[test]
+    fn checksums_tell_states_apart(moves in moves(false)) {
+        let tables = grow(&moves);
+        let ids: Vec<_> = tables.groups.keys().copied().collect();
+        let sums = checksums(&tables.forest().groups, &ids);
+        let states: Vec<_> = ids.iter().map(|&id| tables.state(id)).collect();
+        for at in 1..ids.len() {
+            prop_assert_eq!(sums[at].unwrap() == sums[at - 1].unwrap(), states[at] == states[at - 1]);
+        }
+    }
+}
+
+#[test]
+fn a_long_room_takes_few_rows_and_has_a_shallow_head() {
+    let mut tables = line(3000, 100);
+    let (state, rows) = (tables.state(3000), tables.row_count());
+    compress(&mut tables, 99).unwrap();
+    assert_eq!((tables.state(3000), rows), (state, 46_500));
+    assert!(tables.row_count() < 6000, "{}", tables.row_count());
+    assert!(tables.depth(3000) <= head_depth(99));
+}
+
+#[test]
+fn a_chain_longer_than_a_window_is_shortened_and_never_deepened() {
+    let mut tables = line(6000, 3000);
+    let (mut reader, mut has_more) = (Reader::new(-1, Vec::new()), true);
+    while has_more {
+        let deepest = [3000, 6000].map(|id| tables.depth(id));
+        has_more = tables.step(&mut reader, 2000, 99).unwrap();
+        assert!(tables.depth(3000) <= deepest[0].max(99) && tables.depth(6000) <= deepest[1].max(99));
+    }
+    assert!((1..=6000).all(|id| tables.depth(id) <= 99));
+}
+
+#[test]
+fn backfill_is_based_on_the_state_that_it_repeats() {
+    let mut tables = line(300, 100);
+    let rows = tables.state(140).into_iter().collect();
+    tables.groups.insert(301, Stored { rows, is_used: true, ..Stored::default() });
+    compress(&mut tables, 99).unwrap();
+    assert_eq!((tables.groups[&301].parent, tables.groups[&301].rows.len()), (Some(140), 0));
+}
+
+#[test]
+fn a_room_with_nothing_to_gain_is_not_rewritten() {
+    let mut tables = line(40, 100);
+    compress(&mut tables, 99).unwrap();
+    assert_eq!(tables, line(40, 100));
+}
+
+#[test]
+fn a_state_that_is_not_well_defined_is_left_alone() {
+    let damages: [fn(&mut Stored); 3] = [
+        |group| group.rows.push((group.rows[0].0.clone(), "$rival".into())),
+        |group| group.parent = Some(0),
+        |group| group.parent = Some(155),
+    ];
+    for damage in damages {
+        let mut tables = line(200, 100);
+        damage(tables.groups.get_mut(&150).unwrap());
+        tables.groups.get_mut(&155).unwrap().parent = Some(149);
+        assert_eq!(compress(&mut tables, 99), Err(Unfit::Damaged(150)));
+    }
+}
+
+#[test]
+fn a_forest_refuses_to_outgrow_its_memory() {
+    let (mut forest, long) = (Forest::default(), "x".repeat(1 << 20));
+    forest.groups.insert(1, Group::default());
+    let refusal = (0..200).find_map(|n| forest.entry("type", "", &format!("{n}{long}")).err());
+    assert_eq!(refusal, Some(Unfit::TooLarge));
+}

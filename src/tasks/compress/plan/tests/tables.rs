@@ -1,0 +1,108 @@
+//! A room's tables, in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::super::{Facts, Forest, Group, Reader, Source, Unfit, plan};
+
+pub type State = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stored {
+    pub parent: Option<i64>,
+    pub rows: Vec<(String, String)>,
+    pub is_used: bool,
+    pub is_marked: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tables {
+    pub groups: BTreeMap<i64, Stored>,
+    pub heads: Vec<i64>,
+}
+
+impl Tables {
+    pub fn chain(&self, id: i64) -> impl Iterator<Item = i64> {
+        std::iter::successors(Some(id), |id| self.groups.get(id)?.parent)
+    }
+
+    pub fn depth(&self, id: i64) -> usize {
+        self.chain(id).count() - 1
+    }
+
+    /// As Synapse reads it: for each key, the row with the highest group id.
+    pub fn state(&self, id: i64) -> State {
+        let chain: BTreeSet<_> = self.chain(id).collect();
+        chain.iter().flat_map(|id| self.groups[id].rows.iter().cloned()).collect()
+    }
+
+    pub fn live(&self) -> BTreeSet<i64> {
+        self.groups.iter().filter(|(_, group)| group.is_used).flat_map(|(&id, _)| self.chain(id)).collect()
+    }
+
+    pub fn row_count(&self) -> usize {
+        self.groups.values().map(|group| group.rows.len()).sum()
+    }
+
+    pub fn forest(&self) -> Forest {
+        let ids: Vec<_> = self.groups.keys().copied().collect();
+        let mut forest = Forest::default();
+        forest.groups.extend(self.facts(&ids));
+        self.read_rows(&ids, &mut forest).unwrap();
+        forest
+    }
+
+    /// Compresses one window. Returns whether there are more.
+    pub fn step(&mut self, reader: &mut Reader, work: usize, max_hops: usize) -> Result<bool, Unfit> {
+        let window = reader.read(self, work)?;
+        let plan = plan(&reader.forest, &window, &self.heads, max_hops)?;
+        for rewrite in &plan.rewrites {
+            let group = self.groups.get_mut(&rewrite.id).unwrap();
+            group.parent = rewrite.base;
+            let rows = rewrite.rows.iter().map(|&entry| reader.forest.text(entry));
+            group.rows = rows.map(|[_, key, event]| (key.to_owned(), event.to_owned())).collect();
+        }
+        reader.settle(&window, plan.rewrites);
+        Ok(window.groups_ahead > 0)
+    }
+}
+
+impl Source for Tables {
+    fn ids_after(&self, id: i64, limit: usize) -> Vec<i64> {
+        self.groups.range(id + 1..).map(|(&id, _)| id).take(limit).collect()
+    }
+
+    fn facts(&self, ids: &[i64]) -> Vec<Facts> {
+        let facts = |(&id, &Stored { parent, is_used, is_marked, .. })| {
+            (id, Group { parent, is_used, is_marked, ..Group::default() })
+        };
+        ids.iter().filter_map(|id| self.groups.get_key_value(id)).map(facts).collect()
+    }
+
+    fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {
+        let edges = self.groups.range(above + 1..).filter_map(|(&id, group)| Some((id, group.parent?)));
+        edges.filter(|(_, parent)| parents.binary_search(parent).is_ok()).take(limit).collect()
+    }
+
+    fn descendants(&self, ids: &[i64], limit: usize) -> Vec<i64> {
+        let mut found: BTreeSet<_> = ids.iter().copied().collect();
+        for (&id, group) in &self.groups {
+            if group.parent.is_some_and(|parent| found.contains(&parent)) {
+                found.insert(id);
+            }
+        }
+        found.into_iter().take(limit).collect()
+    }
+
+    fn ancestors(&self, ids: &[i64], limit: usize) -> Vec<i64> {
+        ids.iter().flat_map(|&id| self.chain(id)).collect::<BTreeSet<_>>().into_iter().take(limit).collect()
+    }
+
+    fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit> {
+        for id in ids {
+            let rows = self.groups[id].rows.iter().map(|(key, event)| forest.entry("type", key, event));
+            let rows = rows.collect::<Result<_, _>>()?;
+            forest.groups.get_mut(id).unwrap().rows = rows;
+        }
+        Ok(())
+    }
+}

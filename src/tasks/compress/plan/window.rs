@@ -1,0 +1,225 @@
+//! Reads a room a window at a time, and keeps what the next window may build on.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::{Forest, Group, Rewrite, Unfit};
+
+/// Reading a group costs about as much as this many rows.
+const GROUP_COST: usize = 8;
+const MAX_GROUPS: usize = 8192;
+/// Descendants beyond a window that are planned with it.
+const MAX_DESCENDANTS: usize = 2048;
+const MAX_ANCESTORS: usize = 50_000;
+/// The groups before a window that are offered as bases, besides their ancestors.
+const RECENT_GROUPS: usize = 512;
+/// What their chains may hold, beyond twice the rows of the newest.
+const RECENT_ROWS: usize = 20_000;
+const BACKLOG_GROUPS: usize = 64;
+const IDS_AT_ONCE: usize = 32_768;
+const FACTS_AT_ONCE: usize = 256;
+
+/// A group without its rows.
+pub type Facts = (i64, Group);
+
+/// One room's tables.
+pub trait Source {
+    /// The lowest ids above `id`, in order.
+    fn ids_after(&self, id: i64, limit: usize) -> Vec<i64>;
+    /// In order of ids, leaving out what is not a group of this room.
+    fn facts(&self, ids: &[i64]) -> Vec<Facts>;
+    /// Each edge from a group above `above` to one of `parents`, as child and parent.
+    fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)>;
+    /// These groups and their descendants.
+    fn descendants(&self, ids: &[i64], limit: usize) -> Vec<i64>;
+    /// These groups and their ancestors.
+    fn ancestors(&self, ids: &[i64], limit: usize) -> Vec<i64>;
+    /// Adds the rows of these groups, which are in `forest`.
+    fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit>;
+}
+
+#[derive(Default)]
+pub struct Window {
+    /// A range of ids, and the descendants of those groups if they are few.
+    pub groups: BTreeSet<i64>,
+    /// Groups with descendants that we have not seen, and that therefore must not get deeper.
+    pub pinned: BTreeSet<i64>,
+    /// The groups of the range, in order.
+    pub range: Vec<i64>,
+    /// At least this many follow the range; zero at the room's end.
+    pub groups_ahead: usize,
+    /// Nothing in the room has been settled before.
+    pub is_first: bool,
+    /// This visit to the room began with many groups to do.
+    pub is_backlog: bool,
+    /// In rows.
+    pub work: usize,
+    pub snapshot_rows: usize,
+}
+
+pub struct Reader {
+    pub forest: Forest,
+    /// Groups up to here are settled.
+    pub done_through: i64,
+    /// The last settled groups that events use, oldest first. With `done_through`, all that a successor needs.
+    pub recent: Vec<i64>,
+    next_facts: VecDeque<Facts>,
+    next_ids: VecDeque<i64>,
+    listed_through: Option<i64>,
+    listed: usize,
+}
+
+impl Reader {
+    pub fn new(done_through: i64, recent: Vec<i64>) -> Self {
+        let (forest, next_facts, next_ids) = Default::default();
+        Self { forest, done_through, recent, next_facts, next_ids, listed_through: Some(done_through), listed: 0 }
+    }
+
+    /// Whether there are `enough` new groups, or a snapshot among them.
+    pub fn has_news(&mut self, source: &impl Source, enough: usize) -> bool {
+        self.look_ahead(source);
+        self.next_facts.len() >= enough || self.next_facts.iter().any(|(_, group)| group.parent.is_none())
+    }
+
+    /// Reads about `work` rows of new groups, and all else that planning them takes.
+    pub fn read(&mut self, source: &impl Source, work: usize) -> Result<Window, Unfit> {
+        if self.forest.groups.is_empty() {
+            self.read_recent(source)?;
+        }
+        // Each window goes over a whole state, so a larger state takes a larger window.
+        let work = work.max(self.forest.row_count() / 4);
+        let mut window = Window { is_first: self.recent.is_empty(), ..Window::default() };
+        while (window.work < work && window.range.len() < MAX_GROUPS) || self.is_near_end(source) {
+            let run = self.next_run(source);
+            let ids: Vec<_> = run.iter().map(|(id, _)| *id).collect();
+            if ids.is_empty() {
+                break;
+            }
+            self.load(source, run)?;
+            for group in ids.iter().map(|id| &self.forest.groups[id]) {
+                window.work += GROUP_COST + group.rows.len();
+                window.snapshot_rows += if group.parent.is_none() { group.rows.len() } else { 0 };
+            }
+            window.range.extend(ids);
+        }
+        window.is_backlog = self.listed > BACKLOG_GROUPS;
+        window.groups_ahead = self.next_facts.len() + self.next_ids.len();
+        window.groups.extend(&window.range);
+        self.read_descendants(source, &mut window)?;
+        let used: Vec<_> = window.groups.iter().copied().filter(|id| self.forest.groups[id].is_used).collect();
+        self.read_ancestors(source, &used)?;
+        Ok(window)
+    }
+
+    /// Moves past a window, whose plan has been carried out.
+    pub fn settle(&mut self, window: &Window, rewrites: Vec<Rewrite>) {
+        self.forest.apply(rewrites);
+        let used = window.range.iter().filter(|id| self.forest.groups[id].is_used);
+        // The room's last groups may yet get their events.
+        let last = if window.groups_ahead == 0 { used.clone().next_back() } else { window.range.last() };
+        self.done_through = last.copied().unwrap_or(self.done_through);
+        self.recent.extend(used);
+
+        let mut chains = BTreeSet::new();
+        let (mut rows, mut first, mut kept) = (0, None, 0);
+        for &id in self.recent.iter().rev().take(RECENT_GROUPS) {
+            if rows > RECENT_ROWS + 2 * first.unwrap_or(0) {
+                break;
+            }
+            rows += self.forest.add_chain(id, &mut chains);
+            first.get_or_insert(rows);
+            kept += 1;
+        }
+        self.recent.drain(..self.recent.len() - kept);
+        for &id in window.groups.iter().filter(|&&id| id > self.done_through) {
+            self.forest.add_chain(id, &mut chains);
+        }
+        self.forest.keep(&chains);
+    }
+
+    fn look_ahead(&mut self, source: &impl Source) {
+        while self.next_facts.len() < FACTS_AT_ONCE {
+            if let Some(after) = self.listed_through.filter(|_| self.next_ids.len() < IDS_AT_ONCE / 2) {
+                let ids = source.ids_after(after, IDS_AT_ONCE);
+                self.listed_through = ids.get(IDS_AT_ONCE - 1).copied();
+                self.listed += ids.len();
+                self.next_ids.extend(ids);
+            }
+            let ids: Vec<_> = self.next_ids.drain(..self.next_ids.len().min(FACTS_AT_ONCE)).collect();
+            if ids.is_empty() {
+                return;
+            }
+            self.next_facts.extend(source.facts(&ids));
+        }
+    }
+
+    /// The last checkpoint is best placed with the head in sight, so a short last window joins the one before.
+    fn is_near_end(&mut self, source: &impl Source) -> bool {
+        self.look_ahead(source);
+        self.next_facts.len() < BACKLOG_GROUPS
+            && self.next_facts.iter().skip(1).all(|(_, group)| group.parent.is_some())
+    }
+
+    /// The groups up to the next snapshot. Few edges cross that point, so it is a good place to end a window.
+    fn next_run(&mut self, source: &impl Source) -> Vec<Facts> {
+        self.look_ahead(source);
+        let deltas = self.next_facts.iter().skip(1).take_while(|(_, group)| group.parent.is_some()).count();
+        self.next_facts.drain(..self.next_facts.len().min(1 + deltas)).collect()
+    }
+
+    fn read_recent(&mut self, source: &impl Source) -> Result<(), Unfit> {
+        let mut recent = source.facts(&self.recent);
+        recent.retain(|(_, group)| group.is_used);
+        self.recent = recent.iter().map(|(id, _)| *id).collect();
+        self.load(source, recent)?;
+        self.read_ancestors(source, &self.recent.clone())
+    }
+
+    fn read_descendants(&mut self, source: &impl Source, window: &mut Window) -> Result<(), Unfit> {
+        let Some(&last) = window.range.last() else { return Ok(()) };
+        let edges = source.children(&window.range, last, MAX_DESCENDANTS);
+        let (children, parents): (Vec<_>, Vec<_>) = edges.into_iter().unzip();
+        if children.is_empty() {
+            return Ok(());
+        }
+        let descendants = source.descendants(&children, MAX_DESCENDANTS);
+        if descendants.len() < MAX_DESCENDANTS && children.len() < MAX_DESCENDANTS {
+            let facts = source.facts(&descendants);
+            window.groups.extend(facts.iter().map(|(id, _)| id));
+            return self.load(source, facts);
+        }
+        window.pinned.extend(if children.len() < MAX_DESCENDANTS { &parents } else { &window.range });
+        Ok(())
+    }
+
+    fn read_ancestors(&mut self, source: &impl Source, ids: &[i64]) -> Result<(), Unfit> {
+        let mut chains = BTreeSet::new();
+        for &id in ids {
+            self.forest.add_chain(id, &mut chains);
+        }
+        let is_new = |id: &i64| !self.forest.groups.contains_key(id);
+        let missing: Vec<_> = chains.iter().filter_map(|id| self.forest.groups[id].parent).filter(is_new).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let mut ancestors = source.ancestors(&missing, MAX_ANCESTORS);
+        if ancestors.len() >= MAX_ANCESTORS {
+            return Err(Unfit::TooLarge);
+        }
+        ancestors.retain(is_new);
+        self.load(source, source.facts(&ancestors))
+    }
+
+    /// A group that is here already keeps its parent and rows: in a dry run, the tables lag behind us.
+    fn load(&mut self, source: &impl Source, facts: Vec<Facts>) -> Result<(), Unfit> {
+        let mut new = Vec::new();
+        for (id, group) in facts {
+            if let Some(known) = self.forest.groups.get_mut(&id) {
+                (known.is_used, known.is_marked) = (group.is_used, group.is_marked);
+            } else {
+                self.forest.groups.insert(id, group);
+                new.push(id);
+            }
+        }
+        if new.is_empty() { Ok(()) } else { source.read_rows(&new, &mut self.forest) }
+    }
+}

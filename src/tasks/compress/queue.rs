@@ -1,0 +1,173 @@
+//! Which room is next, and how far each has got. Only new groups are ever surveyed, so an idle round reads a few rows.
+
+use super::max_hops;
+use super::plan::Reader;
+use crate::pg::Sql;
+use crate::synapse::Synapse;
+
+/// Before any id.
+const START: i64 = -1;
+/// A room is due after a snapshot, or this many new groups: half of what a shallow head has room for.
+pub const ENOUGH_GROUPS: usize = 24;
+const TIDIED_AT_ONCE: i64 = 100;
+
+/// A row of `synapse_prune.compress_rooms`.
+#[derive(Clone, Default, PartialEq)]
+pub struct Room {
+    pub id: String,
+    pub done_through: i64,
+    pub done_groups: i64,
+    pub recent: Vec<i64>,
+    pub new_groups: i64,
+    pub gain: i64,
+    pub is_queued: bool,
+    pub problem: Option<String>,
+}
+
+impl Room {
+    /// Progress made under another `max_hops` does not count.
+    pub fn load(id: &str) -> Self {
+        let row = Sql::private().optional(
+            "SELECT done_through, done_groups, recent, new_groups, gain, is_queued, problem
+             FROM synapse_prune.compress_rooms
+             WHERE room_id = $1 AND EXISTS (SELECT FROM synapse_prune.compress_survey WHERE max_hops = $2)",
+            &[&id, &(max_hops() as i64)],
+        );
+        let id = id.to_owned();
+        match row {
+            Some((done_through, done_groups, recent, new_groups, gain, is_queued, problem)) => {
+                Self { id, done_through, done_groups, recent, new_groups, gain, is_queued, problem }
+            }
+            None => Self { id, done_through: START, ..Self::default() },
+        }
+    }
+
+    /// One that starts where the room has got to.
+    pub fn reader(&self) -> Reader {
+        Reader::new(self.done_through, self.recent.clone())
+    }
+
+    pub fn save(&self) {
+        Sql::private().execute(
+            "INSERT INTO synapse_prune.compress_rooms VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+             ON CONFLICT (room_id) DO UPDATE
+             SET (done_through, done_groups, recent, new_groups, gain, is_queued, problem)
+               = ($2, $3, $4, $5, $6, $7, $8)",
+            &[
+                &self.id,
+                &self.done_through,
+                &self.done_groups,
+                &self.recent,
+                &self.new_groups,
+                &self.gain,
+                &self.is_queued,
+                &self.problem,
+            ],
+        );
+    }
+}
+
+/// The queued room with most to gain.
+pub fn next(except: Vec<String>) -> Option<String> {
+    Sql::private().optional(
+        "SELECT room_id FROM synapse_prune.compress_rooms
+         WHERE is_queued AND room_id <> ALL ($1) ORDER BY gain DESC LIMIT 1",
+        &[&except],
+    )
+}
+
+/// The gain and the new groups of all queued rooms.
+pub fn backlog() -> (i64, i64) {
+    Sql::private().one(
+        "SELECT coalesce(sum(gain), 0)::bigint, coalesce(sum(new_groups), 0)::bigint
+         FROM synapse_prune.compress_rooms WHERE is_queued",
+        &[],
+    )
+}
+
+/// How many rooms were left alone, with one of them and the reason.
+pub fn problems() -> Option<(i64, String, String)> {
+    Sql::private().planned_freely().optional(
+        "SELECT count(*) OVER (), room_id, problem FROM synapse_prune.compress_rooms
+         WHERE problem IS NOT NULL ORDER BY room_id LIMIT 1",
+        &[],
+    )
+}
+
+pub fn has_begun() -> bool {
+    Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.compress_survey)", &[])
+}
+
+/// `None` if there has been no survey under this `max_hops`.
+pub fn surveyed_through() -> Option<i64> {
+    Sql::private().optional(
+        "SELECT surveyed_through FROM synapse_prune.compress_survey WHERE max_hops = $1",
+        &[&(max_hops() as i64)],
+    )
+}
+
+/// Forgets all progress. Returns the new [`surveyed_through`].
+pub fn start_again() -> i64 {
+    let sql = Sql::private().planned_freely();
+    sql.execute("DELETE FROM synapse_prune.compress_rooms", &[]);
+    sql.execute("DELETE FROM synapse_prune.compress_survey", &[]);
+    sql.execute(
+        "INSERT INTO synapse_prune.compress_survey (max_hops, surveyed_through) VALUES ($1, $2)",
+        &[&(max_hops() as i64), &START],
+    );
+    START
+}
+
+/// Counts up to `limit` groups above `after` into their rooms. Returns the last id and the number of groups.
+/// One that commits late is missed here, but not by its room's next visit.
+pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
+    // The snapshots are taken to be as large as the middle one.
+    let found: Vec<(String, i64, i64, i64, i64)> = synapse.rows(
+        "SELECT room_id, last, groups, snapshots,
+                (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = middle)
+         FROM (SELECT room_id, max(id), count(*), count(snapshot), percentile_disc(0.5) WITHIN GROUP (ORDER BY snapshot)
+               FROM (SELECT id, room_id, CASE WHEN NOT EXISTS (
+                       SELECT FROM $schema.state_group_edges WHERE state_group = g.id OFFSET 0) THEN id END AS snapshot
+                     FROM $schema.state_groups g WHERE id > $1 ORDER BY id LIMIT $2) new
+               GROUP BY room_id) rooms(room_id, last, groups, snapshots, middle)",
+        &[&after, &limit],
+    );
+    let (rooms, lasts, groups, snapshots, sizes): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+        found.into_iter().collect();
+    let sql = Sql::private();
+    sql.execute(
+        "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued)
+         SELECT new.room_id, $6, groups, greatest(snapshots - (done_through IS NULL)::int, 0) * size,
+                snapshots > 0 OR groups + coalesce(new_groups, 0) >= $7
+         FROM unnest($1, $2, $3, $4, $5) new(room_id, last, groups, snapshots, size) LEFT JOIN LATERAL (
+           SELECT * FROM synapse_prune.compress_rooms WHERE room_id = new.room_id OFFSET 0) known ON true
+         WHERE last > coalesce(done_through, $6)
+         ON CONFLICT (room_id) DO UPDATE
+         SET new_groups = r.new_groups + excluded.new_groups, gain = r.gain + excluded.gain,
+             is_queued = r.is_queued OR excluded.is_queued",
+        &[&rooms, &lasts, &groups, &snapshots, &sizes, &START, &(ENOUGH_GROUPS as i64)],
+    );
+    let last = lasts.into_iter().max().unwrap_or(after);
+    sql.execute(
+        "UPDATE synapse_prune.compress_survey SET surveyed_through = $1, tidied_through = $2",
+        &[&last, &forget_deleted_rooms(synapse)],
+    );
+    (last, groups.into_iter().sum())
+}
+
+/// Looks at a few rooms each time. Returns where to go on.
+fn forget_deleted_rooms(synapse: &Synapse) -> String {
+    let sql = Sql::private();
+    let rooms: Vec<String> = sql.rows(
+        "SELECT room_id FROM synapse_prune.compress_rooms
+         WHERE room_id > (SELECT tidied_through FROM synapse_prune.compress_survey) ORDER BY room_id LIMIT $1",
+        &[&TIDIED_AT_ONCE],
+    );
+    let gone: Vec<String> = synapse.rows(
+        "SELECT room FROM unnest($1) room
+         WHERE NOT EXISTS (SELECT FROM $schema.state_groups WHERE room_id = room OFFSET 0)",
+        &[&rooms],
+    );
+    sql.execute("DELETE FROM synapse_prune.compress_rooms WHERE room_id = ANY ($1)", &[&gone]);
+    rooms.get(TIDIED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
+}

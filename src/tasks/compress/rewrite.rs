@@ -1,0 +1,171 @@
+//! Carries out one window's plan: lock, check again, write, verify.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::plan::{Forest, Group, Rewrite, Source, checksums};
+use super::tables::Tables;
+use crate::pg::hooks;
+use crate::synapse::Synapse;
+use crate::tasks::Halt;
+
+const ROWS_PER_INSERT: usize = 10_000;
+
+pub enum Outcome {
+    Written,
+    /// Somebody is removing one of the groups, or has just done so. Nothing was written.
+    Locked,
+    /// The tables have changed since we read them. Nothing was written.
+    Stale,
+}
+
+pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> Result<Outcome, Halt> {
+    let synapse = tables.synapse;
+    let ids: Vec<_> = rewrites.iter().map(|rewrite| rewrite.id).collect();
+    let bases: BTreeSet<_> = rewrites.iter().filter_map(|rewrite| rewrite.base).collect();
+    let changed: Vec<_> = bases.union(&ids.iter().copied().collect()).copied().collect();
+    let old_parents: BTreeSet<_> = ids.iter().filter_map(|id| forest.groups[id].parent).collect();
+
+    hooks::pause("compress_planned");
+    // Synapse's writers take FOR KEY SHARE, which passes both. Its deleter and our sweep take FOR UPDATE.
+    let mode = if hooks::guard("compress_weak_lock") { "NO KEY UPDATE" } else { "UPDATE" };
+    if !(lock(synapse, &changed, mode) && lock(synapse, &Vec::from_iter(old_parents), "KEY SHARE")) {
+        return Ok(Outcome::Locked);
+    }
+    if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
+        return Ok(Outcome::Stale);
+    }
+
+    if hooks::guard("write_base") {
+        // After a mere lock, Synapse's deleter would go on with a snapshot that lacks our edge. A write makes it retry.
+        let touch = "UPDATE $schema.state_groups SET event_id = event_id WHERE id = ANY ($1)";
+        synapse.execute(touch, &[&Vec::from_iter(bases)]);
+    }
+    delete(tables, forest, &ids)?;
+    insert(tables, forest, rewrites);
+    if hooks::guard("compress_verify") {
+        verify(tables, forest, &ids)?;
+    }
+    hooks::pause("compress_written");
+    Ok(Outcome::Written)
+}
+
+fn lock(synapse: &Synapse, ids: &[i64], mode: &str) -> bool {
+    let query = format!("SELECT FROM $schema.state_groups WHERE id = ANY ($1) FOR {mode} SKIP LOCKED");
+    synapse.execute(&query, &[&ids.to_vec()]) == ids.len() as i64 || !hooks::guard("compress_lock")
+}
+
+/// We read a chain in several statements. If Synapse's deleter took part of it in between, we pieced together a wrong
+/// state, and would verify against that. The deleter always removes an edge.
+fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
+    let mut chains = BTreeSet::new();
+    for &id in ids {
+        forest.add_chain(id, &mut chains);
+    }
+    let read = chains.iter().filter_map(|id| Some((*id, forest.groups[id].parent?))).collect::<BTreeSet<_>>();
+    let stored = synapse.rows(
+        "SELECT state_group, prev_state_group FROM $schema.state_group_edges WHERE state_group = ANY ($1)",
+        &[&Vec::from_iter(chains)],
+    );
+    read == stored.into_iter().collect() || !hooks::guard("compress_edge_check")
+}
+
+/// Whether the groups and their bases are still live and unmarked.
+fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
+    let witnesses: Vec<_> = rewrites.iter().flat_map(|rewrite| &rewrite.witnesses).copied().collect();
+    let facts: BTreeMap<_, _> = tables.facts(&[changed, &witnesses].concat()).into_iter().collect();
+    let is_wanted = changed.iter().all(|id| facts.get(id).is_some_and(|group| !group.is_marked))
+        && witnesses.iter().all(|id| facts.get(id).is_some_and(|group| group.is_used));
+    is_wanted || !hooks::guard("compress_live_check")
+}
+
+/// Removes the groups' rows and edges, and makes sure that those are the ones that we read.
+fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
+    let rows: Vec<(i64, i64)> = tables.synapse.rows(
+        "WITH gone AS (DELETE FROM $schema.state_groups_state WHERE state_group = ANY ($1) RETURNING state_group)
+         SELECT state_group, count(*) FROM gone GROUP BY 1",
+        &[&ids.to_vec()],
+    );
+    let edges: Vec<(i64, i64)> = tables.synapse.rows(
+        "DELETE FROM $schema.state_group_edges WHERE state_group = ANY ($1) RETURNING state_group, prev_state_group",
+        &[&ids.to_vec()],
+    );
+    let groups = ids.iter().map(|&id| (id, &forest.groups[&id]));
+    let read_rows = groups.clone().map(|(id, group)| (id, group.rows.len() as i64)).filter(|&(_, rows)| rows > 0);
+    let read_edges = groups.filter_map(|(id, group)| Some((id, group.parent?)));
+    let stray = first_difference(rows, read_rows).or(first_difference(edges, read_edges));
+    stray.filter(|_| hooks::guard("returning_check")).map_or(Ok(()), |id| Err(misindexed(id)))
+}
+
+fn first_difference(found: Vec<(i64, i64)>, expected: impl Iterator<Item = (i64, i64)>) -> Option<i64> {
+    BTreeSet::from_iter(found).symmetric_difference(&expected.collect()).next().map(|&(id, _)| id)
+}
+
+pub fn misindexed(id: i64) -> Halt {
+    Halt::Failed(format!(
+        "The rows found for state group {id} are not its own, so the batch was rolled back. An index of \
+         state_groups_state or state_group_edges may be corrupt: check them with amcheck, and REINDEX."
+    ))
+}
+
+fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
+    let (children, parents): (Vec<_>, Vec<_>) =
+        rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.base?))).unzip();
+    tables.synapse.execute(
+        "INSERT INTO $schema.state_group_edges (state_group, prev_state_group) SELECT * FROM unnest($1, $2)",
+        &[&children, &parents],
+    );
+    let mut rows = rewrites.iter().flat_map(|rewrite| rewrite.rows.iter().map(|&entry| (rewrite.id, entry))).peekable();
+    while rows.peek().is_some() {
+        let (ids, kinds, state_keys, events): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = (rows.by_ref().take(ROWS_PER_INSERT))
+            .map(|(id, entry)| {
+                let [kind, state_key, event] = forest.text(entry);
+                (id, kind, state_key, event)
+            })
+            .collect();
+        tables.synapse.execute(
+            "INSERT INTO $schema.state_groups_state (room_id, state_group, type, state_key, event_id)
+             SELECT $1, * FROM unnest($2, $3, $4, $5)",
+            &[&tables.room.id, &ids, &kinds, &state_keys, &events],
+        );
+    }
+}
+
+/// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before.
+fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Halt> {
+    type Part = (i64, Option<i64>, Option<String>, Option<String>, Option<String>);
+    let mut stored: BTreeMap<i64, Group> = BTreeMap::new();
+    let read = tables.synapse.stream(
+        "WITH RECURSIVE chain(id) AS (
+             SELECT unnest($1)
+           UNION
+             SELECT prev_state_group FROM chain, LATERAL (
+               SELECT prev_state_group FROM $schema.state_group_edges WHERE state_group = chain.id OFFSET 0) edge)
+         SELECT id, part.* FROM chain, LATERAL (
+           SELECT NULL::bigint, NULL, NULL, NULL
+           UNION ALL
+           SELECT prev_state_group, NULL, NULL, NULL FROM $schema.state_group_edges WHERE state_group = chain.id
+           UNION ALL
+           SELECT NULL, type, state_key, event_id FROM $schema.state_groups_state WHERE state_group = chain.id
+           OFFSET 0) part",
+        &[&ids.to_vec()],
+        |(id, parent, kind, state_key, event): Part| {
+            let group = stored.entry(id).or_default();
+            if let Some(parent) = parent {
+                group.is_tangled |= group.parent.replace(parent).is_some_and(|other| other != parent);
+            }
+            if let (Some(kind), Some(state_key), Some(event)) = (kind, state_key, event) {
+                group.rows.push(forest.known_entry(&kind, &state_key, &event).ok_or(id)?);
+            }
+            Ok(())
+        },
+    );
+    let (before, after) = (checksums(&forest.groups, ids), checksums(&stored, ids));
+    let differs = (0..ids.len()).find(|&at| before[at].is_none() || before[at] != after[at]);
+    read.err().or(differs.map(|at| ids[at])).map_or(Ok(()), |id| {
+        Err(Halt::Failed(format!(
+            "State group {id} of {} did not read back as it was before, so the batch was rolled back. Look for \
+             triggers or rules on Synapse's state tables and check their indexes; failing that, report this as a bug.",
+            tables.room.id
+        )))
+    })
+}

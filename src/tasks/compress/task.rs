@@ -1,0 +1,228 @@
+//! A run that writes: survey, then room after room, as many windows as fit in a batch.
+
+use std::collections::BTreeMap;
+
+use super::plan::{Reader, Unfit};
+use super::queue::{self, Room};
+use super::rewrite::{self, Outcome};
+use super::tables::{self, Tables};
+use super::{max_hops, outside};
+use crate::pg::server;
+use crate::synapse::rooms::{self, Health};
+use crate::synapse::{Synapse, state};
+use crate::tasks::{Batch, Halt, Next, Progress, space};
+use crate::words::{count, number};
+
+/// Batch sizes, in rows read. The largest bounds memory.
+pub const FIRST_ROWS: i64 = 10_000;
+pub const MOST_ROWS: i64 = 200_000;
+/// The statements of any window cost about as much as this many rows.
+pub const WINDOW_COST: i64 = 400;
+const BYTES_PER_ROW: i64 = 400;
+const TRIES: u32 = 2;
+const MAX_PUT_OFF: usize = 100;
+
+#[derive(Default)]
+pub struct Work {
+    /// Groups that come after the run began are left to the next run.
+    survey_to: Option<i64>,
+    is_prepared: bool,
+    remaining: Option<i64>,
+    visit: Option<Visit>,
+    has_visited: bool,
+    /// Rooms that stay in the queue for a later run, and why.
+    put_off: BTreeMap<String, &'static str>,
+    left_alone: Option<String>,
+}
+
+struct Visit {
+    room: Room,
+    reader: Reader,
+    health: Health,
+    failures: u32,
+}
+
+/// How a window ended.
+enum Turn {
+    More,
+    /// The same window, read afresh.
+    Again,
+    RoomDone,
+    PutOff(&'static str),
+    LeaveAlone(String),
+}
+
+impl Work {
+    pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Halt> {
+        state::check_isolation()?;
+        let saved_before = batch.total("saved");
+        let Some(highest) = tables::highest_id(synapse) else { return Ok(self.progress(batch, 0, false)) };
+        // An id that has yet to be given out: Synapse's tables have been replaced by an older copy.
+        let is_ours = |&id: &i64| id <= highest || Some(id) <= synapse.sequence_value("state_group_id_seq");
+        let surveyed = queue::surveyed_through().filter(is_ours).unwrap_or_else(|| {
+            *self = Self::default();
+            queue::start_again()
+        });
+        if batch.request.room.is_none() && surveyed < *self.survey_to.get_or_insert(highest) {
+            self.prepare(synapse)?;
+            let size = batch.size("surveying", 5000, 200_000);
+            let (last, groups) = queue::survey(synapse, surveyed, size);
+            if groups == size && Some(last) < self.survey_to {
+                let detail = format!("Looking for snapshots: at state group {} of {}.", number(last), number(highest));
+                return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::More });
+            }
+            self.survey_to = Some(last);
+        }
+
+        let size = batch.size("compressing", FIRST_ROWS, MOST_ROWS);
+        let (mut used, mut has_more) = (0, self.choose_room(batch));
+        if has_more {
+            self.prepare(synapse)?;
+            outside::check_absent(synapse)?;
+        }
+        // A retry is not left to the next batch: a run that is one batch long would never get past it.
+        while has_more && (used < size || self.visit.as_ref().is_some_and(|visit| visit.failures > 0)) {
+            server::check_for_interrupts();
+            used += self.advance(batch, synapse, (size - used).max(size / 4))?;
+            has_more = self.choose_room(batch);
+        }
+        if used > 0 {
+            // It may have started meanwhile.
+            outside::check_absent(synapse)?;
+        }
+        batch.used(used);
+        Ok(self.progress(batch, batch.total("saved") - saved_before, has_more))
+    }
+
+    /// The checks that an idle round can do without.
+    fn prepare(&mut self, synapse: &Synapse) -> Result<(), Halt> {
+        if !std::mem::replace(&mut self.is_prepared, true) {
+            state::check_writable(synapse)?;
+            state::check_contents(synapse)?;
+        }
+        space::ensure(0)
+    }
+
+    /// Whether there is a room to work on.
+    fn choose_room(&mut self, batch: &Batch) -> bool {
+        if self.visit.is_none() && self.put_off.len() < MAX_PUT_OFF {
+            let id = match &batch.request.room {
+                Some(named) => (!self.has_visited).then(|| named.clone()),
+                None => {
+                    self.remaining.get_or_insert_with(|| queue::backlog().0);
+                    queue::next(self.put_off.keys().cloned().collect())
+                }
+            };
+            self.has_visited = true;
+            self.visit = id.map(|id| Visit::new(Room::load(&id)));
+        }
+        self.visit.is_some()
+    }
+
+    /// Does one window of the chosen room. Returns the work that it took.
+    fn advance(&mut self, batch: &Batch, synapse: &Synapse, mut work: i64) -> Result<i64, Halt> {
+        let Some(mut visit) = self.visit.take() else { return Ok(0) };
+        let before = visit.room.clone();
+        let turn = visit.window(batch, synapse, &mut work)?;
+        let room = &mut visit.room;
+        match &turn {
+            Turn::More => room.is_queued = true,
+            Turn::Again => {}
+            Turn::PutOff(reason) => drop(self.put_off.insert(room.id.clone(), reason)),
+            Turn::RoomDone => (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, None),
+            Turn::LeaveAlone(problem) => {
+                batch.count("left alone", 1);
+                self.left_alone = Some(format!("{}: {problem}", room.id));
+                (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, Some(problem.clone()));
+            }
+        }
+        if *room != before {
+            room.save();
+        }
+        self.remaining = self.remaining.map(|remaining| remaining - (before.gain - room.gain));
+        self.visit = matches!(turn, Turn::More | Turn::Again).then_some(visit);
+        Ok(work + WINDOW_COST)
+    }
+
+    fn progress(&self, batch: &Batch, rows_removed: i64, has_more: bool) -> Progress {
+        let mut sentences = vec![match (batch.total("rewritten"), batch.total("saved")) {
+            (0, _) if has_more || !self.put_off.is_empty() => "No state group has been rewritten so far.".to_owned(),
+            (0, _) => "No state group needs rewriting.".to_owned(),
+            (groups, saved) => format!("Rewrote {}, which {}.", count(groups, "state group"), describe_saving(saved)),
+        }];
+        if let Some(example) = &self.left_alone {
+            sentences.push(format!("Left {} alone, such as {example}.", count(batch.total("left alone"), "room")));
+        }
+        if let Some((room, reason)) = self.put_off.first_key_value() {
+            let rooms = count(self.put_off.len() as i64, "room");
+            sentences.push(format!("Put off {rooms} until the next run, such as {room}: {reason}."));
+        }
+        let next = match (has_more, self.put_off.is_empty()) {
+            (true, _) => Next::More,
+            (false, true) => Next::Done,
+            (false, false) => Next::Waiting { until: None },
+        };
+        let remaining = if next == Next::Done { Some(0) } else { self.remaining };
+        Progress { rows_removed, remaining, detail: sentences.join(" "), next }
+    }
+}
+
+pub fn describe_saving(rows: i64) -> String {
+    match rows {
+        0.. => format!("saves {}", count(rows, "row")),
+        _ => format!("adds {} to keep chains short", count(-rows, "row")),
+    }
+}
+
+impl Visit {
+    fn new(room: Room) -> Self {
+        Self { reader: room.reader(), room, health: Health::default(), failures: 0 }
+    }
+
+    /// Reads, plans and rewrites one window, and moves `room` past it.
+    fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<Turn, Halt> {
+        let tables = Tables { synapse, room: &self.room };
+        let (window, plan) = match tables.plan_next(&mut self.reader, *work) {
+            Ok(planned) => planned,
+            Err(Unfit::Misindexed(id)) => return Err(rewrite::misindexed(id)),
+            Err(Unfit::TooLarge) => return Ok(Turn::LeaveAlone("its state is too large to hold in memory".into())),
+            // A chain that is deleted while we read it looks damaged too.
+            Err(Unfit::Damaged(id)) => return Ok(self.retry(Turn::LeaveAlone(format!("state group {id} is damaged")))),
+        };
+        *work = window.work as i64;
+        if !plan.rewrites.is_empty() {
+            if rooms::under_purge(synapse).contains(&self.room.id) {
+                return Ok(Turn::PutOff("Synapse is purging it"));
+            }
+            self.health.examine(synapse, [self.room.id.as_str()].into_iter());
+            if self.health.is_damaged(&self.room.id) {
+                return Ok(Turn::LeaveAlone("its latest state is incomplete".into()));
+            }
+            space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
+            match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites)? {
+                Outcome::Written => {}
+                Outcome::Locked => return Ok(self.retry(Turn::PutOff("another transaction has locked its groups"))),
+                Outcome::Stale => return Ok(self.retry(Turn::PutOff("its groups keep changing"))),
+            }
+            batch.count("rewritten", plan.rewrites.len() as i64);
+            batch.count("saved", plan.saving);
+        }
+        self.reader.settle(&window, plan.rewrites);
+        let (room, groups) = (&mut self.room, window.range.len() as i64);
+        if room.done_through != self.reader.done_through {
+            (room.done_through, room.recent) = (self.reader.done_through, self.reader.recent.clone());
+            room.done_groups += groups;
+            room.new_groups = (room.new_groups - groups).max(0);
+            room.gain = (room.gain - window.snapshot_rows as i64).max(0);
+        }
+        self.failures = 0;
+        Ok(if window.groups_ahead > 0 { Turn::More } else { Turn::RoomDone })
+    }
+
+    /// Forgets what was read, so that the window is planned afresh.
+    fn retry(&mut self, in_the_end: Turn) -> Turn {
+        self.reader = self.room.reader();
+        self.failures += 1;
+        if self.failures < TRIES { Turn::Again } else { in_the_end }
+    }
+}
