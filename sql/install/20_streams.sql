@@ -83,7 +83,7 @@ COMMENT ON FUNCTION synapse_prune.stream_tables IS 'The rows of prune_stream_tab
 
 CREATE VIEW prune_positions AS
 SELECT stream, writer, position, observed_at,
-       (SELECT CASE w.stream WHEN 'backfill' THEN -max(ordinal) ELSE max(ordinal) END
+       (SELECT CASE WHEN w.position < 0 THEN -max(ordinal) ELSE max(ordinal) END
         FROM synapse_prune.stream_losses l WHERE l.stream = w.stream AND l.writer IN (w.writer, '')) AS pruned_up_to
 FROM synapse_prune.stream_writers w ORDER BY stream, writer;
 COMMENT ON VIEW prune_positions IS 'Each writer''s position in each stream, and when it was first seen there';

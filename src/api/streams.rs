@@ -127,7 +127,9 @@ fn stream_summary() -> TableIterator<
     let synapse = super::synapse();
     let row = |&stream: &&'static Stream| {
         let history = History::load(&synapse, stream)?;
-        let lost = or_raise(losses::highest(&synapse, stream, None)).map(|lost| stream.id(lost));
+        // One refused table must not hide the other streams.
+        let lost = losses::highest(&synapse, stream, None).unwrap_or_else(|_| losses::recorded(stream, None));
+        let lost = lost.map(|lost| stream.id(lost));
         let since = history.samples.first().and_then(|first| first.at.into_timestamp());
         Some((stream.name, stream.id(history.head), history.ids_per_day(), lost, history.samples.len() as i64, since))
     };

@@ -115,13 +115,13 @@ pub const RECEIPT_LOGS: &[ReceiptLog] = &[
         time: "received_ts",
         least_retention: DAY.saturating_mul(7),
         reason: "It only keeps a to-device message that is sent again from arriving twice. \
-                 Recent releases prune it after 7 days; older ones never do.",
+                 Synapse prunes it after 7 days since 1.133, and before that never.",
     },
     ReceiptLog {
         name: "received_transactions",
         time: "ts",
         least_retention: DAY,
         reason: "It only answers a federation transaction that is sent again. \
-                 Recent releases prune it after a day; older ones after 30.",
+                 Synapse prunes it after a day since 1.132, and before that after 30.",
     },
 ];

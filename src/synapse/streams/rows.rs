@@ -199,19 +199,18 @@ impl<'a> Rows<'a> {
         self.synapse.optional(&self.sql(text), &[&low, &high, &writer])
     }
 
-    /// Deletes, or only counts, a whole range in one pass. At a row that is outside the range, younger than `cutoff`
-    /// or from another writer, it raises `division_by_zero`: plain SQL has no other way to fail at a row.
-    pub fn sweep(&self, after: i64, end: i64, cutoff: i64, writers: Vec<String>, only_count: bool) -> i64 {
+    /// Deletes, or only counts, a whole range in one pass. At a row that is outside the range, or not written by
+    /// `cutoff`, it raises `division_by_zero`: plain SQL has no other way to fail at a row.
+    pub fn sweep(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> i64 {
         let (low, high) = self.bounds(after, end);
         let is_meant = if hooks::guard("stream_sweep") { "" } else { "true OR" };
         let rows = self.sql(&format!(
-            "FROM $table WHERE $range
-             AND CASE WHEN {is_meant} $range AND $time <= $3 AND t.instance_name = ANY($4) THEN true ELSE $id / 0 = 0 END"
+            "FROM $table WHERE $range AND CASE WHEN {is_meant} $range AND $time <= $3 THEN true ELSE $id / 0 = 0 END"
         ));
         if only_count {
-            self.synapse.one(&format!("SELECT count(*) {rows}"), &[&low, &high, &cutoff, &writers])
+            self.synapse.one(&format!("SELECT count(*) {rows}"), &[&low, &high, &cutoff])
         } else {
-            self.synapse.execute(&format!("DELETE {rows}"), &[&low, &high, &cutoff, &writers])
+            self.synapse.execute(&format!("DELETE {rows}"), &[&low, &high, &cutoff])
         }
     }
 }

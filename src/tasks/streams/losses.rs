@@ -29,20 +29,25 @@ pub(super) fn record(table: &StreamTable, losses: Losses) {
     );
 }
 
-/// The highest ordinal that may be gone, of one writer or of any.
-pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Result<Option<i64>, Halt> {
-    let by_us: Option<i64> = Sql::private().one(
+/// The highest ordinal on record as gone, of one writer or of any.
+pub fn recorded(stream: &Stream, writer: Option<&str>) -> Option<i64> {
+    Sql::private().one(
         "SELECT max(ordinal) FROM synapse_prune.stream_losses WHERE stream = $1 AND ($2 IS NULL OR writer IN ($2, $3))",
         &[&stream.name, &writer, &ANY_WRITER],
-    );
+    )
+}
+
+/// As [`recorded`], but also with what Synapse has removed since our last run.
+pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Result<Option<i64>, Halt> {
+    let on_record = recorded(stream, writer);
     if stream.name == CACHE_TABLE.stream.name
         && let Some(rows) = Rows::open(synapse, CACHE_TABLE)?
         && let Some(head) = synapse.sequence_value(stream.sequence)
     {
         let bookmark = Bookmark::load(stream.name, CACHE_TABLE.name).unwrap_or_default();
-        return Ok(by_us.max(by_synapse(&rows, &bookmark, head)?));
+        return Ok(on_record.max(by_synapse(&rows, &bookmark, head)?));
     }
-    Ok(by_us)
+    Ok(on_record)
 }
 
 /// How far Synapse's own job may have got in the cache table, going by the rows that we left and that are gone.

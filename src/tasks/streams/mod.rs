@@ -8,6 +8,7 @@ mod bookmark;
 mod ceiling;
 mod choice;
 mod findings;
+mod ground;
 pub mod history;
 pub mod holds;
 pub mod losses;

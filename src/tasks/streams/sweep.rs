@@ -8,6 +8,7 @@ use super::losses::Losses;
 use crate::pg::report::Code;
 use crate::pg::transaction;
 use crate::synapse::streams::Rows;
+use crate::synapse::streams::positions::MAX_WRITERS;
 
 /// Below this many ids, the probes cost more than a sweep saves.
 const LEAST_WIDTH: i64 = 500;
@@ -23,7 +24,8 @@ pub struct Sweep {
 impl Sweep {
     /// The widest range within these limits that looks old and has no writer's newest row.
     pub fn plan(rows: &Rows, after: i64, width: i64, ceiling: i64, cutoff: i64) -> Option<Self> {
-        let (writers, newest): (Vec<_>, Vec<_>) = rows.newest_by_index()?.into_iter().filter(|w| w.1 > after).unzip();
+        let newest = rows.newest_by_index().filter(|writers| writers.len() < MAX_WRITERS)?;
+        let (writers, newest): (Vec<_>, Vec<_>) = newest.into_iter().filter(|w| w.1 > after).unzip();
         let widest = width.min(ceiling.min(newest.into_iter().min()? - 1).saturating_sub(after));
         let widths = std::iter::successors(Some(widest), |width| Some(width / 2));
         let mut ends = widths.take_while(|&width| width >= LEAST_WIDTH).map(|width| after + width);
@@ -35,7 +37,7 @@ impl Sweep {
     pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Halt> {
         let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
         let losses = self.writers.iter().filter_map(last).collect();
-        match transaction::catching(|| rows.sweep(self.after, self.end, self.cutoff, self.writers.clone(), only_count))
+        match transaction::catching(|| rows.sweep(self.after, self.end, self.cutoff, only_count))
         {
             Ok(removed) => Ok(Some((removed, losses))),
             Err(error) if error.code == Code::ERRCODE_DIVISION_BY_ZERO => Ok(None),

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::age::{Age, Verdict};
+use super::ground::Ground;
 use super::history::History;
 use super::neighbours;
-use super::walk::{Ground, Stop, Walk};
+use super::walk::{Stop, Walk};
 use crate::pg::Moment;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
 use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task};

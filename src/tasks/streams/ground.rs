@@ -1,0 +1,68 @@
+//! What holds for one batch of a walk, and the choosing and removing of a page's rows.
+
+use std::time::Duration;
+
+use super::age::{Age, Verdict};
+use super::choice::{self, Choice};
+use super::history::History;
+use super::losses::Losses;
+use super::neighbours;
+use crate::pg::hooks;
+use crate::synapse::streams::{Row, Rows, Rule};
+use crate::tasks::{Batch, Halt, space};
+
+/// How many rows past the stop are searched for the writers of carried rows.
+const LOOK_AHEAD: i64 = 1000;
+
+pub struct Ground<'a> {
+    pub batch: &'a Batch<'a>,
+    pub rows: &'a Rows<'a>,
+    pub rule: &'a Rule,
+    pub history: &'a History,
+    pub age: Age,
+}
+
+impl Ground<'_> {
+    /// The rest to take first, if any.
+    pub fn before_deleting(&self) -> Result<Option<Duration>, Halt> {
+        if self.batch.request.is_dry_run() {
+            return Ok(None);
+        }
+        space::ensure(0)?;
+        Ok(neighbours::rest_needed(self.rows.described.name))
+    }
+
+    /// Where the walk stops, it looks ahead for the writers of the rows that it would otherwise carry.
+    pub fn choose(&self, candidates: &[Row], stops_after: Option<i64>) -> Choice {
+        let keys = self.rule.superseded_per;
+        let superseded = (!keys.is_empty() && !candidates.is_empty() && hooks::guard("superseded_only"))
+            .then(|| self.rows.superseded(&candidates.iter().map(|row| row.ordinal).collect::<Vec<_>>(), keys));
+        let is_spare = |ordinal| superseded.as_ref().is_none_or(|superseded| superseded.contains(&ordinal));
+        let later_writers = match stops_after.filter(|_| !candidates.is_empty()) {
+            Some(end) => match self.rows.newest_by_index() {
+                Some(newest) => newest.into_iter().filter(|(_, id)| *id > end).map(|(writer, _)| writer).collect(),
+                None => self.rows.next_writers(end, LOOK_AHEAD),
+            },
+            None => Vec::new(),
+        };
+        choice::choose(candidates, &later_writers, is_spare)
+    }
+
+    pub fn remove(&self, mut candidates: Vec<Row>, ordinals: &[i64]) -> Result<(i64, Losses), Halt> {
+        candidates.retain(|row| ordinals.binary_search(&row.ordinal).is_ok());
+        if self.batch.request.is_dry_run() || ordinals.is_empty() {
+            return Ok((candidates.len() as i64, Losses::new()));
+        }
+        let deleted = self.rows.delete(ordinals)?;
+        if deleted.len() > candidates.len() || deleted.iter().any(|row| self.age.of(row) == Verdict::Young) {
+            let name = &self.rows.table.name;
+            return Err(Halt::Failed(format!("Rows of {name} changed as we removed them; the batch was rolled back.")));
+        }
+        let (count, mut losses) = (deleted.len() as i64, Losses::new());
+        for row in deleted {
+            let highest = losses.entry(row.writer).or_default();
+            *highest = row.ordinal.max(*highest);
+        }
+        Ok((count, losses))
+    }
+}
