@@ -163,6 +163,8 @@ def test_a_long_hold_or_retention_on_the_caches_is_warned_of(db):
     assert "after 7 days" in db.notices[0].message
     db.set(stream_retention="8d")
     assert "Synapse itself removes" in db.prune(TASK).detail
+    warnings = db.column("SELECT name FROM prune_check() WHERE severity = 'warning'")
+    assert {"stream_retention", "stream_holds"} <= set(warnings)
 
 
 @pytest.mark.parametrize("user", ["postgres", OWNER])

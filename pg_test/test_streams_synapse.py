@@ -37,7 +37,7 @@ class CleanUpOnRequest:
 # On a large table each side's DELETE takes a while.
 SLOW_DELETES = f"""
 CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    PERFORM pg_sleep(CASE current_setting('application_name') WHEN 'synapse' THEN 0.3 ELSE 0.02 END);
+    PERFORM pg_sleep(CASE current_setting('application_name') WHEN 'synapse' THEN 0.3 ELSE 0.1 END);
     RETURN NULL;
 END $$;
 CREATE TRIGGER dawdle BEFORE DELETE ON {TABLE} EXECUTE FUNCTION dawdle()"""
@@ -49,7 +49,7 @@ def test_synapses_own_clean_up_survives_beside_ours(db, tmp_path, monkeypatch):
     (tmp_path / "clean_up.py").write_text(MODULE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     module = {"module": "clean_up.CleanUpOnRequest", "config": {"asked": str(asked), "answer": str(answer)}}
-    add(db, 2, 70_000, OLD)
+    add(db, 2, 150_000, OLD)
     db.execute(SLOW_DELETES)
     db.set(batch_time="10ms")
 
@@ -68,7 +68,7 @@ def test_synapses_own_clean_up_survives_beside_ours(db, tmp_path, monkeypatch):
         db.execute("DROP FUNCTION dawdle CASCADE")
         ours.result()
         db.prune_until_settled(TASK)  # the DROP may have made the call give way
-    assert lowest() >= 70_000
+    assert lowest() >= 150_000
 
 
 def test_workers_restart_sync_and_catch_up_after_a_prune(db):

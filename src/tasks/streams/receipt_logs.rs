@@ -51,7 +51,7 @@ impl Task for Pass {
             place.began_at = Moment::now();
         }
 
-        let (first, size) = (place.passed, batch.size("reading blocks", 200, 10_000));
+        let (first, size) = (place.passed, batch.size("reading blocks", 200, 10_000).max(10));
         let rows = format!("FROM $schema.{name} WHERE ctid >= $1::tid AND ctid < $2::tid AND {time} + 0 < $3");
         let (from, to) = (format!("({first},0)"), format!("({},0)", first + size));
         let next_block = if first + size < blocks { first + size } else { 0 };

@@ -37,8 +37,7 @@ impl Sweep {
     pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Halt> {
         let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
         let losses = self.writers.iter().filter_map(last).collect();
-        match transaction::catching(|| rows.sweep(self.after, self.end, self.cutoff, only_count))
-        {
+        match transaction::catching(|| rows.sweep(self.after, self.end, self.cutoff, only_count)) {
             Ok(removed) => Ok(Some((removed, losses))),
             Err(error) if error.code == Code::ERRCODE_DIVISION_BY_ZERO => Ok(None),
             Err(error) => Err(error.into()),

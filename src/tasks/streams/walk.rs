@@ -14,6 +14,9 @@ use crate::synapse::streams::positions::MAX_WRITERS;
 use crate::synapse::streams::{CACHE_TABLE, DAY, Damaged, Dating, Page, Row, Rows};
 use crate::tasks::Halt;
 
+/// When a batch's fixed cost alone exceeds `batch_time`, smaller batches than these would only crawl.
+const SMALLEST_PAGE: i64 = 200;
+const NARROWEST_SWEEP: i64 = 2000;
 const FIRST_PAGE: i64 = 2000;
 const LARGEST_PAGE: i64 = 50_000;
 const FIRST_SWEEP: i64 = 20_000;
@@ -99,7 +102,7 @@ impl Walk {
                 if let Some(stride) = self.sweep(ground, row.ordinal - 1, &ceiling)? {
                     return Ok(stride);
                 }
-                let size = ground.batch.size("reading rows", FIRST_PAGE, LARGEST_PAGE);
+                let size = ground.batch.size("reading rows", FIRST_PAGE, LARGEST_PAGE).max(SMALLEST_PAGE);
                 let page = ground.rows.page(self.place.passed, if self.is_small { LARGEST_PAGE } else { size })?;
                 ground.batch.used(page.rows.len() as i64);
                 page
@@ -114,7 +117,8 @@ impl Walk {
         let after = self.place.passed.max(self.place.undated_to);
         let mut page = Page { rows: Vec::from_iter(ground.rows.first_after(after)?), is_last: true };
         if page.rows.iter().any(|row| row.time.is_none()) {
-            page = ground.rows.page(after, ground.batch.size("looking for a date", 10 * FIRST_PAGE, LARGEST_PAGE))?;
+            let size = ground.batch.size("looking for a date", 10 * FIRST_PAGE, LARGEST_PAGE).max(SMALLEST_PAGE);
+            page = ground.rows.page(after, size)?;
         }
         let (undated, dated) = page.rows.split_at(page.rows.iter().take_while(|row| row.time.is_none()).count());
         self.place.undated_to = undated.last().map_or(after, |row| row.ordinal);
@@ -143,7 +147,7 @@ impl Walk {
         if self.sweep_after.is_none_or(|from| after < from) {
             return Ok(None);
         }
-        let width = ground.batch.size("removing a range", FIRST_SWEEP, WIDEST_SWEEP);
+        let width = ground.batch.size("removing a range", FIRST_SWEEP, WIDEST_SWEEP).max(NARROWEST_SWEEP);
         let Some(sweep) = Sweep::plan(ground.rows, after, width, ceiling.ordinal, ground.age.cutoff) else {
             return Ok(None);
         };
