@@ -1,12 +1,99 @@
-//! Free space on the server's file systems.
+//! Free space on the server's file systems, and the write-ahead log's share of it.
+//!
+//! Paths are relative to the data directory, which is every backend's working directory.
 
-use std::ffi::CStr;
+use std::ffi::{CString, c_int};
+use std::fs;
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-/// Bytes that the server can still write under `path`, which is relative to the data directory.
-pub fn free_bytes(path: &CStr) -> Option<i64> {
+use pgrx::pg_sys;
+
+use super::server;
+
+const WAL_DIRECTORY: &str = "pg_wal";
+
+/// Bytes that the server can still write on the fullest file system that has files of this database.
+pub fn free_for_data() -> Option<i64> {
+    let database = u32::from(server::database()).to_string();
+    let versions = entries(Path::new("pg_tblspc")).flat_map(|tablespace| entries(&tablespace));
+    let directories = versions.chain([PathBuf::from("base")]).map(|parent| parent.join(&database));
+    directories.filter(|directory| entries(directory).next().is_some()).filter_map(|path| free_bytes(&path)).min()
+}
+
+pub fn free_for_wal() -> Option<i64> {
+    free_bytes(Path::new(WAL_DIRECTORY))
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn free_bytes(path: &Path) -> Option<i64> {
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
     let mut stats = MaybeUninit::<libc::statvfs>::uninit();
     // SAFETY: `path` is NUL-terminated, and `stats` is read only after the call has filled it.
     let stats = unsafe { (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
     i64::try_from(u128::from(stats.f_bavail) * u128::from(stats.f_frsize)).ok()
+}
+
+/// The write-ahead log of a primary, in bytes.
+pub struct Wal {
+    pub segment: i64,
+    pub total: i64,
+    /// Recycled segments, which the server fills before it takes more of the disk.
+    pub spare: i64,
+    /// Full segments that only the lack of a checkpoint is sure to keep.
+    pub since_checkpoint: i64,
+}
+
+impl Wal {
+    pub fn measure() -> Self {
+        // SAFETY: a plain variable, and two reads of shared memory under their own locks.
+        let (segment, written, redo) =
+            unsafe { (i64::from(pg_sys::wal_segment_size), pg_sys::GetXLogInsertRecPtr(), pg_sys::GetRedoRecPtr()) };
+        let current = written.cast_signed() / segment;
+        let numbers: Vec<_> = entries(Path::new(WAL_DIRECTORY))
+            .filter_map(|path| segment_number(path.file_name()?.to_str()?, segment))
+            .collect();
+        Self {
+            segment,
+            total: numbers.len() as i64 * segment,
+            spare: numbers.iter().filter(|&&number| number > current).count() as i64 * segment,
+            since_checkpoint: (current - redo.cast_signed() / segment) * segment,
+        }
+    }
+
+    /// `max_wal_size`: how far the server lets it grow before it starts a checkpoint of its own accord.
+    pub fn limit() -> i64 {
+        // SAFETY: a plain variable.
+        i64::from(unsafe { pg_sys::max_wal_size_mb }) << 20
+    }
+}
+
+/// Bytes of WAL that this process has written.
+pub fn wal_written() -> i64 {
+    // SAFETY: a plain variable.
+    unsafe { pg_sys::pgWalUsage.wal_bytes }.cast_signed()
+}
+
+/// A segment's name is its timeline, then its number in two halves, each as eight hexadecimal digits.
+fn segment_number(name: &str, segment_bytes: i64) -> Option<i64> {
+    let half = |range| i64::from_str_radix(name.get(range)?, 16).ok();
+    (name.len() == 24).then(|| Some(half(8..16)? * ((1 << 32) / segment_bytes) + half(16..24)?))?
+}
+
+unsafe extern "C-unwind" {
+    fn RequestCheckpoint(flags: c_int);
+}
+
+/// Starts a checkpoint at full speed. Waits for it if `patient`, unless this transaction may hold row locks.
+pub fn checkpoint(patient: bool) {
+    // SAFETY: what the CHECKPOINT command does. The boundary turns the server's error into an unwind.
+    unsafe {
+        let wait = patient && pg_sys::GetTopTransactionIdIfAny() == pg_sys::InvalidTransactionId;
+        let flags = pg_sys::CHECKPOINT_IMMEDIATE | if wait { pg_sys::CHECKPOINT_WAIT } else { 0 };
+        pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int));
+    }
 }

@@ -1,17 +1,192 @@
 //! Never fill the disk that we came to empty.
+//!
+//! Even a DELETE takes room, for its WAL. Left alone, the server lets that grow to `max_wal_size`, so on a disk with
+//! less to spare we ask for checkpoints, after which the log reuses its files.
 
-use super::Halt;
-use crate::pg::disk;
+use super::{Finding, Halt};
+use crate::pg::disk::{self, Wal};
+use crate::pg::{Sql, hooks, server};
 use crate::{settings, words};
 
-/// Call before a batch deletes or writes. `bytes` is what it will add to the data files, beyond its WAL.
+/// The log may take this fraction of the headroom between two checkpoints.
+const WAL_SHARE: i64 = 4;
+/// And one batch this fraction of it.
+const BATCH_SHARE: i64 = 16;
+const LEAST_BATCH_WAL: i64 = 256 << 10;
+
+/// Call before a batch locks, deletes or writes. `bytes` is what it will add to the data files, beyond its WAL.
 pub fn ensure(bytes: i64) -> Result<(), Halt> {
-    let needed = settings::MIN_FREE_SPACE.get().saturating_add(bytes);
-    match [c"base", c"pg_wal"].into_iter().filter_map(disk::free_bytes).min() {
-        Some(free) if free < needed => Err(Halt::Waiting {
-            detail: format!("Only {} is free, less than synapse_prune.min_free_space.", words::bytes(free)),
-            until: None,
-        }),
-        _ => Ok(()),
+    require(bytes).map_err(|detail| Halt::Waiting { detail, until: None })
+}
+
+/// [`ensure`], with sentences on what is lacking, what holds the space and what to do.
+pub fn require(bytes: i64) -> Result<(), String> {
+    shortage(bytes, true).map_or(Ok(()), |shortage| {
+        let holders = wal_holders().into_iter().map(|(holder, remedy)| format!("{holder} {remedy}"));
+        let sentences: Vec<_> = [shortage.sentence()].into_iter().chain(holders).chain([REMEDY.into()]).collect();
+        Err(sentences.join(" "))
+    })
+}
+
+/// For the watcher of another process's work, who must not wait for a checkpoint.
+pub fn has_run_out() -> bool {
+    shortage(0, false).is_some()
+}
+
+/// Bytes that the data files may still grow by.
+pub fn headroom() -> i64 {
+    disk::free_for_data().unwrap_or(i64::MAX) - settings::MIN_FREE_SPACE.get()
+}
+
+/// Bytes that the log may still grow by.
+pub fn wal_headroom() -> i64 {
+    disk::free_for_wal().unwrap_or(i64::MAX) - settings::MIN_FREE_SPACE.get()
+}
+
+/// Whether the log could use up the headroom before the server starts a checkpoint of its own accord.
+pub fn is_tight() -> bool {
+    wal_headroom() < Wal::limit()
+}
+
+/// Measures the WAL of one batch. A batch that is sized by time alone can write more than a tight disk has left.
+pub struct Meter(i64);
+
+impl Meter {
+    pub fn start() -> Self {
+        Self(disk::wal_written())
+    }
+
+    /// The most units of work that a batch has room for, when this one has done `units`.
+    pub fn fitting(&self, units: i64) -> i64 {
+        let written = disk::wal_written() - self.0;
+        // A batch that found little to do says nothing about the next.
+        if written < LEAST_BATCH_WAL {
+            return i64::MAX;
+        }
+        ((units as f64 * batch_wal(wal_headroom()) as f64 / written as f64) as i64).max(1)
+    }
+
+    pub fn is_spent(&self) -> bool {
+        disk::wal_written() - self.0 > batch_wal(wal_headroom())
+    }
+}
+
+fn batch_wal(headroom: i64) -> i64 {
+    (headroom / BATCH_SHARE).max(LEAST_BATCH_WAL)
+}
+
+const REMEDY: &str = "Free some space, or lower synapse_prune.min_free_space.";
+
+struct Shortage {
+    place: &'static str,
+    free: i64,
+    needed: i64,
+}
+
+impl Shortage {
+    fn sentence(&self) -> String {
+        let (free, reserve) = (words::bytes(self.free), words::bytes(settings::MIN_FREE_SPACE.get()));
+        let work = match self.needed {
+            0 => String::new(),
+            needed => format!(" plus the {} that the next step needs", words::bytes(needed)),
+        };
+        format!(
+            "The {} file system has {free} free, less than synapse_prune.min_free_space ({reserve}){work}.",
+            self.place
+        )
+    }
+}
+
+fn shortage(bytes: i64, patient: bool) -> Option<Shortage> {
+    if !hooks::guard("free_space") {
+        return None;
+    }
+    let reserve = settings::MIN_FREE_SPACE.get();
+    let lacks = |place, free: Option<i64>, needed: i64| {
+        free.filter(|free| free - reserve < needed).map(|free| Shortage { place, free, needed })
+    };
+    let mut next_segment = 0;
+    if is_tight() && !server::is_standby() {
+        let mut wal = Wal::measure();
+        if checkpoint_helps(&wal, wal_headroom()) && hooks::guard("early_checkpoint") {
+            disk::checkpoint(patient);
+            wal = Wal::measure();
+        }
+        next_segment = if wal.spare == 0 { wal.segment } else { 0 };
+    }
+    lacks("data", disk::free_for_data(), bytes).or_else(|| lacks("WAL", disk::free_for_wal(), next_segment))
+}
+
+/// Whether the log is about to grow by more than its share, or could shrink by all that is lacking.
+fn checkpoint_helps(wal: &Wal, headroom: i64) -> bool {
+    let may_grow = wal.spare <= wal.segment + headroom / BATCH_SHARE && wal.since_checkpoint >= headroom / WAL_SHARE;
+    wal.since_checkpoint > 0 && headroom > -wal.total && (may_grow || headroom < 0)
+}
+
+/// Whatever keeps more than two segments of WAL that the server itself no longer needs, each with its remedy.
+fn wal_holders() -> Vec<(String, String)> {
+    let holders: Vec<(String, String, i64)> = Sql::private().planned_freely().rows(
+        "WITH segment(bytes) AS (SELECT pg_size_bytes(current_setting('wal_segment_size')))
+         SELECT kind, name, held::bigint FROM segment, LATERAL (
+             SELECT CASE WHEN active THEN 'slow slot' ELSE 'idle slot' END, quote_literal(slot_name),
+                    (pg_control_checkpoint()).redo_lsn - restart_lsn
+             FROM pg_replication_slots
+           UNION ALL
+             SELECT 'archiver', '', count(*) * bytes FROM pg_ls_archive_statusdir() WHERE name LIKE '%.ready'
+           UNION ALL
+             SELECT 'setting', '', least(pg_size_bytes(current_setting('wal_keep_size')), sum(size))
+             FROM pg_ls_waldir()) holder(kind, name, held)
+         WHERE held > 2 * bytes ORDER BY held DESC LIMIT 3",
+        &[],
+    );
+    let describe = |(kind, name, held): (String, String, i64)| {
+        let (who, remedy) = match kind.as_str() {
+            "idle slot" => (
+                format!("The idle replication slot {name}"),
+                format!("Start its consumer, or run SELECT pg_drop_replication_slot({name})."),
+            ),
+            "slow slot" => (format!("Replication slot {name}"), "Let its consumer catch up.".into()),
+            "archiver" => (
+                "The archiver, which fails or lags,".into(),
+                "See pg_stat_archiver and the server's log, and repair archive_command.".into(),
+            ),
+            _ => ("The setting wal_keep_size".into(), "Lower it, unless a standby relies on it.".into()),
+        };
+        (format!("{who} holds {} of WAL.", words::bytes(held)), remedy)
+    };
+    holders.into_iter().map(describe).collect()
+}
+
+/// The row `free_space` of `prune_check()`. Starts no checkpoint.
+pub fn finding() -> Finding {
+    const NAME: &str = "free_space";
+    let places = [("data", disk::free_for_data()), ("WAL", disk::free_for_wal())];
+    let Some((free, place)) = places.into_iter().filter_map(|(place, free)| Some((free?, place))).min() else {
+        return Finding::warning(NAME, "The file systems do not say how much is free.", "Watch the disk yourself.");
+    };
+    let (mut details, mut hints): (Vec<_>, Vec<_>) = wal_holders().into_iter().unzip();
+    if free < settings::MIN_FREE_SPACE.get() {
+        details.insert(0, Shortage { place, free, needed: 0 }.sentence() + " Pruning waits.");
+        hints.push(REMEDY.into());
+        return Finding::warning(NAME, details.join(" "), hints.join(" "));
+    }
+    details.insert(0, format!("The {place} file system has {} free.", words::bytes(free)));
+    Finding::ok(NAME, details.join(" "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checkpoints_are_asked_for_only_when_they_help() {
+        let helps = |spare, since_checkpoint, headroom| {
+            checkpoint_helps(&Wal { segment: 16, total: 320, spare, since_checkpoint }, headroom)
+        };
+        assert!(helps(0, 32, 100) && helps(160, 32, -100));
+        assert!(!helps(160, 32, 100), "recycled segments are left");
+        assert!(!helps(0, 32, 900), "the log is within its share");
+        assert!(!helps(0, 0, -100), "there has just been one");
+        assert!(!helps(0, 32, -1000), "the whole log is less than what is lacking");
     }
 }

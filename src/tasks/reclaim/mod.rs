@@ -1,8 +1,33 @@
-use super::{Finding, Spec};
+//! The task `reclaim`: gives the space of deleted rows back to the file system, with no second copy of a table.
+//!
+//! A run estimates by sampling what each table and index could lose ([`survey`]), then works through a list of jobs:
+//! [`shrink`] moves a table's last rows forward and has vacuum cut off the end; [`rebuild`] replaces an index.
+//! Vacuum and reindex cannot run in a transaction, so each is a [`chore`] for a second process. The files themselves
+//! are the record of progress: a run that is cut short is taken up by the next from a new survey.
 
-pub const TASKS: &[Spec] = &[];
+mod chore;
+mod horizon;
+mod job;
+mod memo;
+mod mover;
+pub mod parts;
+mod plan;
+mod rebuild;
+mod run;
+mod shrink;
+pub mod survey;
+
+use super::{Finding, Spec, space};
+use crate::synapse::Synapse;
+
+pub const TASKS: &[Spec] =
+    &[Spec { after_backlog: true, has_upkeep: true, ..Spec::new("reclaim", |_| Box::new(run::Reclaim::default())) }];
 
 /// This module's rows of `prune_check()`.
 pub fn findings() -> Vec<Finding> {
-    Vec::new()
+    let mut findings = vec![space::finding(), horizon::finding()];
+    if let Some(sentence) = Synapse::locate().ok().and_then(|synapse| parts::unknown_tables(&synapse)) {
+        findings.push(Finding::warning("reclaim_tables", sentence, "Give bare table names, with commas between."));
+    }
+    findings
 }

@@ -1,0 +1,240 @@
+"""The task reclaim beside other transactions, and cut short."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from pg_test import test_reclaim_support as bloat
+from pg_test.support import served_state, templates
+from pg_test.support.community import Community
+from pg_test.support.homeserver import Homeserver
+from pg_test.support.waiting import wait_until
+from pg_test.test_reclaim_support import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
+
+CALL = "CALL prune_all('{reclaim}')"
+LAST_GROUP = 6000
+PURGE = """INSERT INTO worker_read_write_locks (lock_name, lock_key, instance_name, write_lock, token, last_renewed_ts)
+           VALUES ('purge_pagination_lock', '!room', 'main', true, 't', date_part('epoch', now()) * 1e3)"""
+
+
+@pytest.fixture
+def db(cluster, new_db):
+    return new_db(bloat.bloated(cluster))
+
+
+def begin(db, first="SELECT 1", isolation="REPEATABLE READ"):
+    connection = db.connect()
+    connection.execute(f"BEGIN ISOLATION LEVEL {isolation}")
+    connection.execute(first)
+    return connection
+
+
+def last_page(db):
+    return db.value(f"SELECT (max(ctid)::text::point)[0] FROM {STATE}")
+
+
+def stuck_reindex(db):
+    """Starts a run whose reindex has made its copy of the index, and waits for the writer that is returned too."""
+    db.execute(f"VACUUM {STATE}")
+    db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")  # leaves only the index to do
+    writer = begin(db, f"LOCK {STATE} IN ROW EXCLUSIVE MODE", "READ COMMITTED")
+    job = db.background(CALL)
+    wait_until(lambda: f"{STATE_INDEX}_ccnew" in " ".join(invalid_indexes(db)) and chores(db))
+    return job, writer
+
+
+def test_an_old_snapshot_sees_the_same_rows_and_is_named(db):
+    rows, before = checksum(db), size(db)
+    db.execute(f"VACUUM {STATE}")
+    reader = begin(db)
+    status, detail = reclaim(db)
+    assert last_page(db) * 8192 < before / 2
+    assert tuple(reader.execute(bloat.checksum_query()).fetchone()) == rows
+    assert status == "waiting" and f"process {reader.info.backend_pid}" in detail
+    reader.close()
+    assert reclaim(db)[0] == "done"
+    assert size(db) < before / 2 and checksum(db) == rows
+
+
+def test_a_group_that_is_being_moved_can_be_locked_as_synapse_locks_it(db):
+    db.execute(f"TRUNCATE {STATE}")
+    db.execute("INSERT INTO state_groups SELECT n, '!room', md5(n::text) FROM generate_series(1, 30000) n")
+    db.execute("DELETE FROM state_groups WHERE id <= 25000")
+    lock, place = "SELECT id FROM state_groups WHERE id = 30000 FOR KEY SHARE", "SELECT max(ctid) FROM state_groups"
+    before = db.value(place)
+    with db.paused("rows_moved"):
+        job = db.background(CALL)
+        db.wait_until_paused()
+        during, after = begin(db, "SET lock_timeout = '1s'"), begin(db)
+        assert during.execute(lock).fetchall() == [(30000,)]
+        during.close()
+    wait_until(lambda: db.value(place) != before)
+    assert after.execute(lock).fetchall() == [(30000,)]
+    after.close()
+    job.result()
+    assert last_run(db)[0] == "done"
+
+
+@pytest.mark.guard("move_gives_way")
+def test_a_writer_that_waits_for_a_move_need_not_start_again(db):
+    with db.paused("rows_moved"):
+        job = db.background(CALL)
+        db.wait_until_paused()
+        writer = begin(db)
+        delete = db.background(f"DELETE FROM {STATE} WHERE state_group = {LAST_GROUP}", on=writer).wait_until_blocked()
+    try:
+        delete.result()
+    except psycopg.errors.SerializationFailure as error:
+        raise AssertionError("the writer must start again") from error
+    writer.execute("COMMIT")
+    job.result()
+    assert (last_run(db)[0], db.value(f"SELECT max(state_group) FROM {STATE}")) == ("done", LAST_GROUP - 3)
+
+
+@pytest.mark.guard("slow_writer")
+def test_no_row_moves_under_a_slow_writer(db):
+    db.execute(f"VACUUM {STATE}")
+    before = last_page(db)
+    writer = begin(db, f"DELETE FROM {STATE} WHERE state_group = 3; SELECT pg_sleep(0.1)")
+    job = db.background(CALL)
+    wait_until(lambda: job.done or last_page(db) != before)
+    assert last_page(db) == before
+    status, detail = last_run(db)
+    assert status == "waiting" and f"process {writer.info.backend_pid} is writing" in detail
+
+
+@pytest.mark.guard("purge_check")
+def test_it_stands_back_when_a_purge_begins_and_while_it_lasts(db):
+    before = last_page(db)
+    with db.paused("rows_moved"):
+        job = db.background(CALL)
+        db.wait_until_paused()
+        db.execute(PURGE)
+    job.result()
+    assert (last_run(db)[0], last_page(db)) == ("waiting", before)
+    status, detail = reclaim(db)
+    assert (status, last_page(db)) == ("waiting", before) and "purging" in detail
+    db.execute("DELETE FROM worker_read_write_locks")
+    assert reclaim(db)[0] == "done" and last_page(db) < before / 2
+
+
+@pytest.mark.guard("chore_gives_way")
+def test_a_reindex_stops_for_whoever_waits(db):
+    job, writer = stuck_reindex(db)
+    client = begin(db, "SET lock_timeout = '2s'", "READ COMMITTED")
+    try:
+        client.execute(f"LOCK {STATE} IN SHARE UPDATE EXCLUSIVE MODE")
+    except psycopg.errors.LockNotAvailable as error:
+        raise AssertionError("the reindex did not give way") from error
+    pid = client.info.backend_pid
+    client.close()
+    writer.close()
+    job.result()
+    status, detail = last_run(db)
+    assert status == "waiting" and f"Process {pid} was waiting for REINDEX" in detail
+    assert invalid_indexes(db) == []
+
+
+@pytest.mark.guard("own_leftovers")
+def test_a_cancelled_call_ends_its_reindex_and_the_next_drops_only_our_leftover(db):
+    foreign = f"{STATE_INDEX}_ccnew7"
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        db.execute(f"CREATE UNIQUE INDEX CONCURRENTLY {foreign} ON {STATE} (type)")
+    before = size(db, STATE_INDEX)
+    job, writer = stuck_reindex(db)
+    wait_until(lambda: len(invalid_indexes(db)) == 2)
+    db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
+    wait_until(lambda: not chores(db), "the reindex to end")
+    writer.close()
+    assert len(invalid_indexes(db)) == 2
+    assert reclaim(db)[0] == "done"
+    assert invalid_indexes(db) == [foreign]
+    assert size(db, STATE_INDEX) < before / 2
+
+
+def test_the_reindex_ends_with_a_parent_that_is_terminated(db):
+    job, _writer = stuck_reindex(db)
+    db.execute("SELECT pg_terminate_backend(%s)", [job.pid])
+    wait_until(lambda: not chores(db), "the reindex to end", timeout=3)
+    assert invalid_indexes(db) == [f"{STATE_INDEX}_ccnew"]
+
+
+def test_a_failed_reindex_is_reported_and_leaves_nothing(db):
+    db.execute(f"""UPDATE pg_index SET indisunique = true WHERE indexrelid = '{STATE_INDEX}'::regclass;
+                   UPDATE pg_index SET indisready = false, indisvalid = false WHERE indrelid = '{STATE}'::regclass""")
+    db.execute(f"INSERT INTO {STATE} SELECT * FROM {STATE} WHERE state_group = 3")
+    db.execute(f"UPDATE pg_index SET indisready = true, indisvalid = true WHERE indrelid = '{STATE}'::regclass")
+    db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")
+    status, detail = reclaim(db)
+    assert status == "failed" and "could not create unique index" in detail
+    assert invalid_indexes(db) == []
+
+
+def test_a_crash_loses_nothing_and_the_workers_chore_lets_the_database_be_dropped(new_cluster):
+    cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", prune_interval="1s")
+    db = cluster.create_database(bloat.bloated(cluster))
+    rows, before = checksum(db), size(db)
+    with db.paused("rows_moved"):
+        db.background(CALL)
+        db.wait_until_paused()
+        cluster.stop("immediate")
+        cluster.start()
+    assert checksum(db) == rows
+    assert reclaim(db)[0] == "done"
+    assert checksum(db) == rows and size(db) < before / 2
+
+    other = cluster.create_database(bloat.bloated(cluster))
+    other.execute(f"""CREATE FUNCTION slow(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN n; END';
+                      CREATE INDEX ON {STATE} (slow(state_group), event_id);
+                      DELETE FROM {STATE} WHERE state_group > 3000;
+                      ALTER TABLE {STATE} SET (vacuum_truncate = off);
+                      CREATE OR REPLACE FUNCTION slow(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql
+                        AS 'BEGIN PERFORM pg_sleep(60); RETURN n; END'""")
+    other.close()
+    cluster.reload(prune_enabled=True, prune_reclaim_min_size="100kB")
+    wait_until(lambda: "slow" in str(chores(other)))
+    cluster.admin.execute(f"DROP DATABASE {other.name}")
+
+
+def test_the_file_shrinks_under_a_client_that_keeps_adding_rows(db):
+    before, stop = size(db), threading.Event()
+
+    def insert():
+        connection, count = db.connect(), 0
+        while not stop.wait(0.002):
+            connection.execute(f"INSERT INTO {STATE} VALUES (7000, '!room', 'new', %s, '$event')", [count])
+            count += 1
+        return count
+
+    with ThreadPoolExecutor() as pool:
+        inserted = pool.submit(insert)
+        try:
+            assert reclaim(db)[0] == "done"
+        finally:
+            stop.set()
+    assert db.value(f"SELECT count(*) FROM {STATE} WHERE type = 'new'") == inserted.result()
+    assert size(db) < before / 2
+
+
+def test_a_running_synapse_does_not_notice(cluster, new_db):
+    db = new_db(templates.schema(cluster))
+    tables = [STATE, "event_json"]
+    for table in tables:
+        db.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = off)")
+    db.set(reclaim_tables="event_json, events", reclaim_min_size="64kB")
+    with Homeserver(db) as homeserver:
+        bloat.add_state(db, 30_000)
+        db.execute(f"UPDATE {STATE} SET state_group = -1 - state_group")
+        db.execute("INSERT INTO event_json SELECT n, '!gone', '{}', repeat('x', 900) FROM generate_series(1, 5000) n")
+        community = Community(homeserver.api, users=3)
+        community.run(steps=30)
+        db.execute(f"DELETE FROM {STATE} WHERE state_group < 0; DELETE FROM event_json WHERE room_id = '!gone'")
+        before = [size(db, table) for table in tables]
+        with community.chatting():
+            wait_until(lambda: reclaim(db)[0] == "done")
+        assert all(size(db, table) < was / 4 for table, was in zip(tables, before, strict=True))
+        assert served_state.digest(homeserver.api)
+        assert homeserver.api.errors == []
+    assert db.oracle().broken == 0

@@ -1,0 +1,143 @@
+"""Pruning on a disk that is nearly or quite full."""
+
+import os
+import shutil
+import subprocess
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from pg_test import test_reclaim_support as bloat
+from pg_test.support import templates
+from pg_test.support.installation import server_account, server_directory
+from pg_test.test_reclaim_support import STATE, STATE_INDEX, checksum, invalid_indexes, reclaim, size
+
+MB = 1 << 20
+MORE_THAN_ANY_DISK = "2000TB"
+
+
+@pytest.fixture
+def disk() -> Iterator[Path]:
+    """A tmpfs that belongs to the server's user.
+
+    It is mounted in a namespace of its own and reached through /proc, so it vanishes however the test ends.
+    """
+    directory, account = server_directory(), server_account()
+    owner = f",uid={account['user']},gid={account['group']}" if account else ""
+    # Root mounts it, then holds it as the server's user, who can reach only a process of its own through /proc.
+    hold = f"setpriv --reuid {account['user']} --regid {account['group']} --clear-groups cat" if account else "cat"
+    script = f'mount -t tmpfs -o size=400m,mode=700{owner} tmpfs "$0" && exec {hold}'
+    command = ["unshare", "--mount", *([] if account else ["--map-root-user"]), "sh", "-c", script, str(directory)]
+    pipe = subprocess.PIPE
+    try:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0) as holder:
+            assert holder.stdin and holder.stdout and holder.stderr
+            try:
+                holder.stdin.write(b"\n")
+                mounted = bool(holder.stdout.readline())
+            except BrokenPipeError:
+                mounted = False
+            if not mounted:
+                reason = f"NOT TESTED ON A FULL DISK: cannot mount a tmpfs: {holder.stderr.read().decode().strip()}"
+                warnings.warn(reason, stacklevel=1)
+                pytest.skip(reason)
+            yield Path(f"/proc/{holder.pid}/root{directory}")
+    finally:
+        directory.rmdir()
+
+
+def free(disk: Path) -> int:
+    return shutil.disk_usage(disk).free
+
+
+def fill(disk: Path, leave: int) -> Path:
+    """Take all but `leave` bytes with one file, and return it."""
+    ballast = disk / "ballast"
+    with ballast.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, free(disk) - leave)
+    return ballast
+
+
+def write_wal(cluster, segments):
+    for _ in range(segments):
+        cluster.admin.execute("SELECT pg_logical_emit_message(true, 'filler', ''), pg_switch_wal()")
+    cluster.admin.execute("CHECKPOINT")
+
+
+@pytest.mark.guard("free_space")
+def test_work_waits_at_min_free_space_and_names_what_holds_the_wal(new_cluster):
+    cluster = new_cluster(archive_mode=True, archive_command="false", wal_keep_size="64MB")
+    db = cluster.create_database(bloat.bloated(cluster))
+    db.execute("SELECT pg_create_physical_replication_slot('forgotten', true)")
+    write_wal(cluster, 4)
+    db.set(min_free_space=MORE_THAN_ANY_DISK)
+    before = size(db)
+    status, detail = reclaim(db)
+    assert (status, size(db)) == ("waiting", before)
+    for words in ["min_free_space", "pg_drop_replication_slot('forgotten')", "archive_command", "wal_keep_size"]:
+        assert words in detail
+    db.set(min_free_space="1MB")
+    assert reclaim(db)[0] == "done" and size(db) < before / 2
+
+
+def test_the_doctor_names_a_full_disk_and_what_holds_vacuum_back(new_cluster):
+    cluster = new_cluster(max_prepared_transactions=1)
+    db = cluster.create_database(templates.schema(cluster))
+
+    def check(name):
+        return db.row("SELECT severity, detail FROM prune_check() WHERE name = %s", [name])
+
+    db.set(min_free_space="1MB")
+    assert check("free_space").severity == check("vacuum_horizon").severity == "ok"
+    db.set(min_free_space=MORE_THAN_ANY_DISK)
+    db.execute("BEGIN; CREATE TABLE t (); PREPARE TRANSACTION 'forgotten'")
+    assert check("free_space").severity == check("vacuum_horizon").severity == "warning"
+    assert "Prepared transaction 'forgotten'" in check("vacuum_horizon").detail
+
+
+@pytest.mark.guard("early_checkpoint")
+def test_a_nearly_full_disk_ends_with_more_free_space(disk, new_cluster):
+    cluster = new_cluster(autovacuum=False, wal_log_hints=True, min_wal_size="32MB", prune_min_free_space="8MB")
+    db = cluster.create_database(templates.schema(cluster))
+    templates.load_workload(db, groups=2000, cache_rows=500_000)
+    db.set(state_grace=0)
+    digest = db.oracle().digest
+    cluster.stop()
+    cluster.run("pg_resetwal", "--wal-segsize=1", cluster.data)  # no recycled WAL to live on, and files to scale
+    subprocess.run(["cp", "-a", cluster.data, disk], check=True)
+    shutil.rmtree(cluster.data)
+    cluster.data.symlink_to(disk / "data")
+    fill(disk, leave=40 * MB)
+    cluster.start()
+
+    before, start = free(disk), db.value("SELECT pg_current_wal_lsn()::text")
+    try:
+        db.execute("CALL prune_all()")
+    except psycopg.OperationalError as error:
+        raise AssertionError("the server ran out of room for WAL") from error
+    assert free(disk) > before + 50 * MB
+    assert db.value("SELECT pg_current_wal_lsn() - %s::pg_lsn", [start]) > before, "more WAL than there was room for"
+    assert db.column("SELECT status FROM prune_status WHERE task IN ('cache_invalidation', 'reclaim')") == ["done"] * 2
+    assert db.oracle().digest == digest
+
+
+@pytest.mark.parametrize("estimates", [True, False], ids=["foreseen", "unforeseen"])
+def test_a_full_disk_ends_in_a_clear_status_and_the_next_run_goes_on(disk, new_cluster, estimates):
+    cluster = new_cluster(prune_min_free_space=0, prune_test_without="" if estimates else "free_space")
+    db = cluster.create_database(bloat.bloated(cluster))
+    cluster.admin.execute(f"CREATE TABLESPACE small LOCATION '{disk}'")
+    db.execute(f"GRANT CREATE ON TABLESPACE small TO PUBLIC; ALTER INDEX {STATE_INDEX} SET TABLESPACE small")
+    db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")
+    db.execute("CHECKPOINT")
+    rows, before, ballast = checksum(db), size(db, STATE_INDEX), fill(disk, leave=64 * 1024)
+
+    status, detail = reclaim(db)
+    assert status == "waiting"
+    assert ("no room to rebuild" if estimates else "ran out of disk space") in detail
+    assert invalid_indexes(db) == []
+    ballast.unlink()
+    assert reclaim(db)[0] == "done"
+    assert checksum(db) == rows and size(db, STATE_INDEX) < before / 2

@@ -1,1 +1,0 @@
-//! Runs VACUUM and REINDEX, which need a process of their own.

@@ -1,0 +1,193 @@
+//! Runs one statement that cannot run inside a transaction, such as VACUUM, in a background worker.
+//!
+//! Parent and worker share a segment of dynamic memory, which needs no preloading: the order goes one way and the
+//! result the other. The server detaches the segment however the parent ends, and that stops the worker.
+
+use std::ffi::{CStr, CString};
+use std::panic::AssertUnwindSafe;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::panic::CaughtError;
+use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard, pg_sys};
+
+use crate::pg::bgworker::{self, Child, ChildState};
+use crate::pg::{Oid, server};
+
+/// They override whatever the database's owner has set with ALTER DATABASE.
+const SETTINGS: [(&CStr, &CStr); 6] = [
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"default_transaction_isolation", c"read committed"),
+    (c"default_transaction_read_only", c"off"),
+    (c"lock_timeout", c"0"),
+    (c"max_parallel_maintenance_workers", c"0"),
+    if cfg!(any(feature = "pg17", feature = "pg18")) {
+        (c"transaction_timeout", c"0")
+    } else {
+        (c"statement_timeout", c"0")
+    },
+];
+
+/// Room for a statement with two quoted names, or for a message.
+type Text = [u8; 1024];
+
+#[derive(Clone, Copy)]
+struct Order {
+    database: Oid,
+    role: Oid,
+    gently: bool,
+    statement: Text,
+    /// Written by the worker, and read only once it has exited.
+    result: Option<Result<(), (PgSqlErrorCode, Text)>>,
+}
+
+pub struct Errand {
+    segment: *mut pg_sys::dsm_segment,
+    /// Owned by the segment's detach callback.
+    child: *const Child,
+}
+
+pub enum ErrandState {
+    Starting,
+    Running {
+        pid: i32,
+    },
+    Succeeded,
+    Failed(PgSqlErrorCode, String),
+    /// Somebody ended the worker, or it could not start.
+    Interrupted,
+}
+
+impl Errand {
+    /// `None` when `max_worker_processes` leaves no slot. `gently` paces a vacuum as autovacuum is paced by default.
+    pub fn start(statement: &str, role: Oid, gently: bool) -> Option<Self> {
+        assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
+        let order = Order { database: server::database(), role, gently, statement: pack(statement), result: None };
+        // SAFETY: the segment is large enough and suitably aligned. Until it is pinned, an error detaches it.
+        unsafe {
+            let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
+            pg_sys::dsm_segment_address(segment).cast::<Order>().write(order);
+            let handle = pg_sys::dsm_segment_handle(segment).into();
+            let Some(child) = Child::start(bgworker::describe("synapse_prune reclaim", "synapse_prune_errand", handle))
+            else {
+                pg_sys::dsm_detach(segment);
+                return None;
+            };
+            let child = Box::into_raw(Box::new(child));
+            pg_sys::on_dsm_detach(segment, Some(stop_child), child.into());
+            pg_sys::dsm_pin_mapping(segment);
+            Some(Self { segment, child })
+        }
+    }
+
+    pub fn state(&self) -> ErrandState {
+        // SAFETY: both live until we are dropped, and a worker that has stopped writes no more.
+        unsafe {
+            match (*self.child).state() {
+                ChildState::Starting => ErrandState::Starting,
+                ChildState::Running { pid } => ErrandState::Running { pid },
+                ChildState::Stopped => match pg_sys::dsm_segment_address(self.segment).cast::<Order>().read().result {
+                    Some(Ok(())) => ErrandState::Succeeded,
+                    Some(Err((code, message))) => ErrandState::Failed(code, unpack(&message).to_string_lossy().into()),
+                    None => ErrandState::Interrupted,
+                },
+            }
+        }
+    }
+}
+
+/// Stops the worker if it still runs.
+impl Drop for Errand {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is pinned, so nothing else has detached it.
+        unsafe { pg_sys::dsm_detach(self.segment) }
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn stop_child(_segment: *mut pg_sys::dsm_segment, child: pg_sys::Datum) {
+    // SAFETY: the box that `Errand::start` gave up. The server calls this once.
+    drop(unsafe { Box::from_raw(child.cast_mut_ptr::<Child>()) });
+}
+
+fn pack(text: &str) -> Text {
+    let mut packed = [0; size_of::<Text>()];
+    let length = text.floor_char_boundary(packed.len() - 1);
+    packed[..length].copy_from_slice(&text.as_bytes()[..length]);
+    packed
+}
+
+fn unpack(text: &Text) -> CString {
+    CStr::from_bytes_until_nul(text).unwrap_or_default().to_owned()
+}
+
+bgworker::entry_point!(synapse_prune_errand, main);
+
+fn main(handle: Oid) {
+    // SAFETY: the segment holds an `Order`, and with no resource owner it stays mapped until this process exits.
+    let shared = unsafe {
+        let segment = pg_sys::dsm_attach(handle.into());
+        if segment.is_null() {
+            return; // the parent has gone already
+        }
+        &mut *pg_sys::dsm_segment_address(segment).cast::<Order>()
+    };
+    let order = *shared;
+    bgworker::connect(order.database);
+    let result = PgTryBuilder::new(AssertUnwindSafe(|| {
+        execute(&order);
+        None
+    }))
+    .catch_others(Some)
+    .execute();
+    let Some(error) = result else {
+        shared.result = Some(Ok(()));
+        return;
+    };
+    let (CaughtError::PostgresError(report)
+    | CaughtError::ErrorReport(report)
+    | CaughtError::RustPanic { ereport: report, .. }) = &error;
+    shared.result = Some(Err((report.sql_error_code(), pack(report.message()))));
+    // SAFETY: rolls back whatever is open, as the server does after an error.
+    unsafe { pg_sys::AbortOutOfAnyTransaction() };
+}
+
+fn execute(order: &Order) {
+    let statement = unpack(&order.statement);
+    let pace = (c"vacuum_cost_delay", if order.gently { c"2ms" } else { c"0" });
+    bgworker::show_activity(&statement.to_string_lossy(), true);
+    // SAFETY: the steps of exec_simple_query for a utility statement. It commits as it goes, so its tree and the
+    // parent of its own memory contexts must outlive transactions; it may also pop our snapshot.
+    unsafe {
+        for (name, value) in SETTINGS.into_iter().chain([pace]) {
+            let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE);
+            pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), context, source);
+        }
+        pg_sys::SetCurrentRoleId(order.role, false);
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        pg_sys::PortalContext = pg_sys::TopMemoryContext;
+        pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
+        let parsed = (*(*pg_sys::pg_parse_query(statement.as_ptr())).elements).ptr_value.cast::<pg_sys::RawStmt>();
+        let mut planned = pg_sys::PlannedStmt {
+            type_: pg_sys::NodeTag::T_PlannedStmt,
+            commandType: pg_sys::CmdType::CMD_UTILITY,
+            utilityStmt: (*parsed).stmt,
+            ..Default::default()
+        };
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        pg_sys::ProcessUtility(
+            &mut planned,
+            statement.as_ptr(),
+            false,
+            pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL,
+            null_mut(),
+            null_mut(),
+            pg_sys::None_Receiver,
+            null_mut(),
+        );
+        if pg_sys::ActiveSnapshotSet() {
+            pg_sys::PopActiveSnapshot();
+        }
+        pg_sys::CommitTransactionCommand();
+    }
+}

@@ -1,0 +1,18 @@
+//! What giving space back needs from the server: a look into pages, a say in where rows go, and a second process.
+
+mod errand;
+pub mod pages;
+pub mod placement;
+
+pub use errand::{Errand, ErrandState};
+use pgrx::{PgRelation, pg_sys};
+
+use super::{Oid, Sql};
+
+pub const PAGE_BYTES: i64 = pg_sys::BLCKSZ as i64;
+
+/// Opens a relation, waiting only briefly. The lock keeps the file from shrinking until the relation is dropped.
+fn open(relation: Oid) -> PgRelation {
+    // SAFETY: takes the lock that reading needs; an unknown id raises an error.
+    Sql::private().in_frame(|| unsafe { PgRelation::with_lock(relation, pg_sys::AccessShareLock as i32) })
+}

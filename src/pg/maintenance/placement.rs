@@ -1,0 +1,64 @@
+//! Where rows are, and where new ones go. The free space map is only a hint, and each vacuum corrects it.
+
+use std::ops::Range;
+
+use pgrx::itemptr::{item_pointer_get_both, item_pointer_set_all};
+use pgrx::{IntoDatum, pg_sys};
+
+use super::open;
+use crate::pg::Oid;
+use crate::pg::values::{Cell, Column};
+
+/// A `tid`.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub page: u32,
+    slot: u16,
+}
+
+impl Place {
+    pub fn start_of(page: u32) -> Self {
+        Self { page, slot: 0 }
+    }
+}
+
+impl IntoDatum for Place {
+    fn into_datum(self) -> Option<pg_sys::Datum> {
+        let mut pointer = pg_sys::ItemPointerData::default();
+        item_pointer_set_all(&mut pointer, self.page, self.slot);
+        pointer.into_datum()
+    }
+
+    fn type_oid() -> Oid {
+        pg_sys::TIDOID
+    }
+}
+
+impl Column for Place {
+    fn read(cell: Cell) -> Self {
+        assert!(cell.oid == pg_sys::TIDOID && !cell.is_null, "a column of type {} is no tid", cell.oid);
+        // SAFETY: a tid is passed by reference, and its row is still in memory.
+        let (page, slot) =
+            item_pointer_get_both(unsafe { cell.datum.cast_mut_ptr::<pg_sys::ItemPointerData>().read() });
+        Self { page, slot }
+    }
+}
+
+/// From this transaction's commit, every backend forgets the page that it was filling, and takes the first with room.
+pub fn fill_from_the_front(table: Oid) {
+    let relation = open(table);
+    // SAFETY: the relation is open. Both calls are safe beside readers and writers.
+    unsafe {
+        pg_sys::FreeSpaceMapVacuum(relation.as_ptr());
+        pg_sys::CacheInvalidateRelcache(relation.as_ptr());
+    }
+}
+
+/// Keeps new rows out of these pages until the next vacuum.
+pub fn close_pages(table: Oid, pages: Range<u32>) {
+    let relation = open(table);
+    for page in pages {
+        // SAFETY: the relation is open, and the map takes any page number.
+        unsafe { pg_sys::RecordPageWithFreeSpace(relation.as_ptr(), page, 0) };
+    }
+}

@@ -1,0 +1,122 @@
+//! A vacuum, reindex or drop in a second process, watched so that it is in nobody's way and does not fill the disk.
+
+use std::time::{Duration, Instant};
+
+use super::job::{Context, POLL, Setback, Turn};
+use crate::pg::maintenance::{Errand, ErrandState};
+use crate::pg::report::Code;
+use crate::pg::{Oid, Sql, hooks, transaction};
+use crate::settings;
+use crate::tasks::space;
+
+/// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord.
+const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
+/// It may wait this long for others, or as long as it has worked: that much would be lost.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+/// The slot of the last chore, or of a parallel query, is soon free again.
+const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Keeps what it has done when it is stopped.
+    Vacuum,
+    Reindex,
+    /// Makes room, so it must go on when there is none.
+    Drop,
+}
+
+pub struct Chore {
+    statement: String,
+    role: Oid,
+    kind: Kind,
+    /// Half the room for WAL that there was at its start.
+    least_wal_headroom: i64,
+    began: Instant,
+    errand: Option<Errand>,
+}
+
+impl Chore {
+    pub fn new(kind: Kind, statement: String, role: Oid) -> Self {
+        Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), errand: None }
+    }
+
+    pub fn step(&mut self, context: &Context) -> Turn {
+        let statement = &self.statement;
+        let Some(errand) = &self.errand else { return self.start(context) };
+        match errand.state() {
+            ErrandState::Starting => Ok(Some(POLL)),
+            ErrandState::Running { .. } if self.kind != Kind::Drop && space::has_run_out() => {
+                self.errand = None;
+                let cause = space::require(0).err().unwrap_or_else(|| "Free some space, or lower it.".into());
+                Err(Setback::NoRoom(format!("{statement} was stopped at synapse_prune.min_free_space. {cause}")))
+            }
+            // It has outrun the checkpoint. WAL files are reused but seldom removed, so stop while room is left.
+            ErrandState::Running { .. }
+                if self.kind == Kind::Vacuum && space::wal_headroom() < self.least_wal_headroom =>
+            {
+                self.errand = None;
+                Ok(Some(POLL))
+            }
+            ErrandState::Running { pid } => self.watch(pid).map(|()| Some(POLL)),
+            ErrandState::Succeeded => Ok(None),
+            ErrandState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(Setback::NoRoom(format!(
+                "{statement} ran out of disk space: {message}. Free some; the next run goes on from here."
+            ))),
+            ErrandState::Failed(Code::ERRCODE_QUERY_CANCELED | Code::ERRCODE_T_R_DEADLOCK_DETECTED, _)
+            | ErrandState::Interrupted => {
+                Err(Setback::Waiting(format!("{statement} was interrupted. The next run goes on from here.")))
+            }
+            ErrandState::Failed(_, message) => Err(Setback::Failed(format!("{statement} failed: {message}."))),
+        }
+    }
+
+    fn start(&mut self, context: &Context) -> Turn {
+        if self.kind != Kind::Drop {
+            space::require(0).map_err(Setback::NoRoom)?;
+        }
+        self.least_wal_headroom = space::wal_headroom() / 2;
+        let gently = (context.by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight();
+        self.errand = Errand::start(&self.statement, self.role, gently);
+        if self.errand.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
+            return Err(Setback::Waiting(
+                "Vacuum and reindex need a background worker, and no slot is free. \
+                 Raise max_worker_processes and restart PostgreSQL."
+                    .into(),
+            ));
+        }
+        Ok(Some(POLL))
+    }
+
+    fn watch(&self, pid: i32) -> Result<(), Setback> {
+        let statement = &self.statement;
+        let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
+            Sql::private().one(
+                "WITH locks AS (SELECT *, date_part('epoch', clock_timestamp() - waitstart) AS waited FROM pg_locks),
+                      waiters AS (SELECT * FROM locks
+                                  WHERE CASE WHEN NOT granted THEN $1 = ANY (pg_blocking_pids(pid)) END)
+                 SELECT (SELECT min(relation) FROM locks WHERE pid = $1 AND granted AND mode = 'AccessExclusiveLock'),
+                        (SELECT min(pid) FROM waiters), (SELECT coalesce(max(waited), 0) FROM waiters),
+                        (pg_blocking_pids($1))[1], (SELECT coalesce(max(waited), 0) FROM locks WHERE pid = $1)",
+                &[&pid],
+            );
+        if let Some(waiter) = waiter.filter(|_| cutting.is_none() || waited > TIME_TO_MAKE_WAY.as_secs_f64())
+            && hooks::guard("chore_gives_way")
+        {
+            return Err(Setback::Waiting(format!(
+                "Process {waiter} was waiting for {statement}, so we stopped it. The next run goes on from here."
+            )));
+        }
+        let worked = self.began.elapsed().as_secs_f64() - blocked;
+        if let Some(blocker) = blocker.filter(|_| blocked > worked.max(LEAST_PATIENCE.as_secs_f64())) {
+            return Err(Setback::Waiting(format!(
+                "{statement} waited too long for the transaction of process {blocker}. The next run tries again."
+            )));
+        }
+        if let Some(table) = cutting {
+            // Vacuum cuts off what it has checked as soon as someone waits. Being that someone keeps each cut small:
+            // a client that came during one cut of many gigabytes would wait for all of it.
+            let _ = transaction::catching(|| Sql::private().execute("SELECT pg_relation_size($1)", &[&table]));
+        }
+        Ok(())
+    }
+}

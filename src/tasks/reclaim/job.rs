@@ -1,0 +1,34 @@
+//! What a run's jobs have in common.
+
+use std::time::Duration;
+
+use crate::synapse::Synapse;
+use crate::tasks::Next;
+
+/// Short enough to get out of a client's way within a quarter of a second.
+pub const POLL: Next = Next::Poll(Duration::from_millis(20));
+
+/// Work on one table or index, a transaction at a time.
+pub trait Job {
+    fn step(&mut self, context: &mut Context) -> Turn;
+    /// A sentence on what it is doing.
+    fn activity(&self) -> String;
+}
+
+/// What comes next; `None` when the work is finished.
+pub type Turn = Result<Option<Next>, Setback>;
+
+pub struct Context<'a> {
+    pub synapse: &'a Synapse,
+    pub by_worker: bool,
+    /// An old snapshot has already made this run wait in vain.
+    pub held_back: &'a mut bool,
+}
+
+/// Why a job ends early, in sentences. The run goes on with the other tables.
+pub enum Setback {
+    /// Another job may yet make room.
+    NoRoom(String),
+    Waiting(String),
+    Failed(String),
+}

@@ -1,0 +1,248 @@
+//! Moves the rows at the end of a table into free space nearer its start.
+//!
+//! A row is moved by an UPDATE that changes nothing. Unlike a DELETE and INSERT, that leaves a link from the old
+//! version to the new: a READ COMMITTED writer follows it, `FOR KEY SHARE` neither waits nor fails, no foreign key
+//! acts, and long values stay where they are. Rows are found by position, never through an index. The server keeps a
+//! new version in the old one's page while there is room, so the UPDATE is repeated until the page is full.
+//!
+//! What remains is that a REPEATABLE READ transaction which changes a row that we moved after its snapshot must start
+//! again, and Synapse tries only five times. So a batch is rolled back if anyone waits for it, none starts while a
+//! slow transaction writes to the table, and commits are spaced so that a quick one cannot meet five.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::job::{Context, Setback, Turn};
+use super::parts::Part;
+use super::survey::Survey;
+use crate::pg::lock::Until;
+use crate::pg::maintenance::PAGE_BYTES;
+use crate::pg::maintenance::placement::{self, Place};
+use crate::pg::transaction::{self, Caught};
+use crate::pg::{Sql, hooks, server};
+use crate::settings;
+use crate::synapse::{Synapse, rooms};
+use crate::tasks::{self, Next, compress, space, state_groups, streams};
+
+/// Pages emptied between two looks at the clock and at who waits.
+const STRIDE: u32 = 32;
+/// Each stride is a subtransaction, and beyond 64 of them every snapshot in the server gets slower.
+const MAX_STRIDES: u32 = 48;
+/// A transaction older than this is slow. Five quick ones fit between five commits that are `SPACING` apart.
+const SLOW: Duration = Duration::from_millis(100);
+const SPACING: Duration = Duration::from_millis(130);
+const STAND_BACK: Duration = Duration::from_millis(250);
+/// One clear look could fall between two tries of the same transaction.
+const CLEAR_LOOKS: u32 = 2;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Why a pass ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Packed,
+    /// The indexes have grown by half the room that there was: vacuum must give some back first.
+    RoomIsShort,
+    /// Moves that were rolled back may have used up the free space, until the next vacuum.
+    Disturbed,
+}
+
+pub struct Mover {
+    /// The pages from here on have been emptied.
+    pub frontier: u32,
+    pub end: End,
+    goal: u32,
+    least_headroom: i64,
+    clear_looks_owed: u32,
+    progressed_at: Instant,
+}
+
+/// Why moves were rolled back.
+enum Undo {
+    InTheWay(String),
+    /// A row found no room nearer the start.
+    Full,
+    Error(Caught),
+}
+
+impl From<Caught> for Undo {
+    fn from(error: Caught) -> Self {
+        if error.is_contention() {
+            Self::InTheWay("Another transaction holds a lock on it or on its last rows".into())
+        } else {
+            Self::Error(error)
+        }
+    }
+}
+
+impl Mover {
+    /// The first step must come in a later transaction.
+    pub fn begin(part: &Part, survey: &Survey) -> Self {
+        placement::fill_from_the_front(part.oid);
+        let packed = (survey.packed() / PAGE_BYTES) as u32;
+        Self {
+            frontier: survey.pages(),
+            end: End::Packed,
+            // Some room must stay for the rows that Synapse adds meanwhile.
+            goal: packed + packed / 50 + 2,
+            least_headroom: space::headroom() / 2,
+            clear_looks_owed: 0,
+            progressed_at: Instant::now(),
+        }
+    }
+
+    pub fn bytes_left(&self) -> i64 {
+        i64::from(self.frontier.saturating_sub(self.goal)) * PAGE_BYTES
+    }
+
+    pub fn step(&mut self, part: &Part, context: &Context) -> Turn {
+        if self.frontier <= self.goal {
+            return Ok(None);
+        }
+        space::require(0).map_err(Setback::NoRoom)?;
+        if space::headroom() < self.least_headroom {
+            self.end = End::RoomIsShort;
+            return Ok(None);
+        }
+        let began = Instant::now();
+        match transaction::attempt(|| self.batch(part, context.synapse)) {
+            Ok(None) => {
+                self.clear_looks_owed -= 1;
+                Ok(Some(Next::Rest(STAND_BACK)))
+            }
+            Ok(Some(frontier)) => {
+                (self.frontier, self.progressed_at) = (frontier, Instant::now());
+                let is_alone = !context.by_worker && server::other_clients() <= 0;
+                Ok(Some(if is_alone { Next::More } else { Next::Rest(SPACING.saturating_sub(began.elapsed())) }))
+            }
+            Err(Undo::InTheWay(_)) if self.progressed_at.elapsed() < PATIENCE => {
+                self.clear_looks_owed = CLEAR_LOOKS - 1;
+                Ok(Some(Next::Rest(STAND_BACK)))
+            }
+            Err(Undo::InTheWay(cause)) => Err(Setback::Waiting(format!(
+                "We stood back from moving rows of {}. {cause}. The next run goes on from here.",
+                part.table_name
+            ))),
+            Err(Undo::Full) => Ok(None),
+            Err(Undo::Error(error)) => error.raise(),
+        }
+    }
+
+    /// Returns the new frontier, or `None` if it has only looked.
+    fn batch(&mut self, part: &Part, synapse: &Synapse) -> Result<Option<u32>, Undo> {
+        let (began, meter) = (Instant::now(), space::Meter::start());
+        // From here on, nobody can add a trigger or a rule.
+        synapse.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", part.name), &[]);
+        if let Some(obstacle) = part.obstacle() {
+            return Err(Undo::InTheWay(format!("Now {obstacle}")));
+        }
+        check_no_purge(synapse)?;
+        keep_other_tasks_out()?;
+        check_no_slow_writer(part)?;
+        if self.clear_looks_owed > 0 {
+            return Ok(None);
+        }
+        // In case this batch is rolled back.
+        let end = std::mem::replace(&mut self.end, End::Disturbed);
+        let (update, mut frontier, mut strides) = (idle_update(part), self.frontier, 0);
+        while frontier > self.goal && strides < MAX_STRIDES {
+            // Ever shorter toward the goal, which is an estimate: the stride that finds no room is lost.
+            let pages = frontier - ((frontier - self.goal) / 4).clamp(1, STRIDE)..frontier;
+            placement::close_pages(part.oid, pages.clone());
+            match transaction::attempt(|| empty_pages(synapse, &update, &pages)) {
+                Ok(had_rows) => strides += u32::from(had_rows),
+                Err(Undo::Full) => {
+                    self.goal = frontier;
+                    break;
+                }
+                Err(undo) => return Err(undo),
+            }
+            frontier = pages.start;
+            if strides > 0 {
+                hooks::pause("rows_moved");
+                check_nobody_waits()?;
+            }
+            if began.elapsed() >= settings::BATCH_TIME.duration() || meter.is_spent() {
+                break;
+            }
+        }
+        check_no_purge(synapse)?;
+        self.end = end;
+        Ok(Some(frontier))
+    }
+}
+
+pub fn is_purging(synapse: &Synapse) -> bool {
+    synapse.require("worker_read_write_locks").is_ok() && !rooms::under_purge(synapse).is_empty()
+}
+
+fn check_no_purge(synapse: &Synapse) -> Result<(), Undo> {
+    if is_purging(synapse) { Err(Undo::InTheWay("Synapse is purging a room".into())) } else { Ok(()) }
+}
+
+/// An UPDATE of this table that changes nothing, up to its WHERE.
+fn idle_update(part: &Part) -> String {
+    let column: String = Sql::private().one(
+        "SELECT quote_ident(attname) FROM pg_attribute
+         WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attidentity = '' AND attgenerated = ''
+         ORDER BY attlen < 0, attnum LIMIT 1",
+        &[&part.oid],
+    );
+    format!("UPDATE ONLY {} SET {column} = {column}", part.name)
+}
+
+/// Returns whether there were rows in them.
+fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bool, Undo> {
+    let mut places: Vec<Place> = synapse.rows(
+        &format!("{update} WHERE ctid >= $1 AND ctid < $2 RETURNING ctid"),
+        &[&Place::start_of(pages.start), &Place::start_of(pages.end)],
+    );
+    let had_rows = !places.is_empty();
+    let again = format!("{update} WHERE ctid = ANY ($1) RETURNING ctid");
+    // Each round leaves a version behind that nothing can remove before we commit, so this ends.
+    loop {
+        if places.iter().any(|place| place.page >= pages.end) {
+            return Err(Undo::Full);
+        }
+        places.retain(|place| pages.contains(&place.page));
+        if places.is_empty() {
+            return Ok(had_rows);
+        }
+        let expected = places.len();
+        places = synapse.rows(&again, &[&places]);
+        assert_eq!(places.len(), expected, "rows that this transaction had just written could not be found again");
+    }
+}
+
+/// They may work through a table by position, and would miss a row that moves behind them.
+fn keep_other_tasks_out() -> Result<(), Undo> {
+    let mut others = [streams::TASKS, state_groups::TASKS, compress::TASKS].into_iter().flatten();
+    match others.find(|spec| spec.heavy && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)) {
+        Some(spec) => Err(Undo::InTheWay(format!("Another runner is working on the task {}", spec.name))),
+        None => Ok(()),
+    }
+}
+
+fn check_no_slow_writer(part: &Part) -> Result<(), Undo> {
+    let writer: Option<i32> = Sql::private().optional(
+        "SELECT pid FROM pg_locks l
+         WHERE database = $1 AND relation = $2 AND mode IN ('RowExclusiveLock', 'RowShareLock')
+           AND pid <> pg_backend_pid()
+           AND (SELECT xact_start FROM pg_stat_get_activity(l.pid)) < clock_timestamp() - make_interval(secs => $3)",
+        &[&server::database(), &part.oid, &SLOW.as_secs_f64()],
+    );
+    match writer.filter(|_| hooks::guard("slow_writer")) {
+        Some(pid) => Err(Undo::InTheWay(format!("A long transaction of process {pid} is writing to it"))),
+        None => Ok(()),
+    }
+}
+
+fn check_nobody_waits() -> Result<(), Undo> {
+    let waiter: Option<i32> = Sql::private().optional(
+        "SELECT pid FROM pg_locks WHERE CASE WHEN NOT granted THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END",
+        &[],
+    );
+    match waiter.filter(|_| hooks::guard("move_gives_way")) {
+        Some(pid) => Err(Undo::InTheWay(format!("Process {pid} needed the same rows"))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,162 @@
+//! Estimates from a sample of pages how much a file could shrink. The server's statistics would not do: they lag, and
+//! know nothing of space that vacuum has already freed.
+
+use super::parts::{Kind, Part};
+use crate::pg::Oid;
+use crate::pg::maintenance::PAGE_BYTES;
+use crate::pg::maintenance::pages::{self, HeapPage};
+use crate::settings;
+
+/// Pages to read before acting. The error is then within a few percent of the file's size.
+pub const THOROUGH: u32 = 500;
+/// Pages to read for a figure that is only shown.
+pub const QUICK: u32 = 100;
+
+const HEAP_PAGE_ROOM: f64 = (PAGE_BYTES - 24) as f64;
+const INDEX_PAGE_ROOM: f64 = (PAGE_BYTES - 40) as f64;
+/// A B-tree's inner pages, for each leaf.
+const INNER_PAGES: f64 = 0.01;
+
+/// Sizes in bytes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Survey {
+    pub size: i64,
+    /// What the file would lose if it were packed.
+    pub slack: i64,
+    /// What vacuum alone would cut off.
+    pub empty_end: i64,
+    /// The share of the file that dead rows take.
+    pub unvacuumed: i64,
+    /// The part of that which a snapshot may still need.
+    pub recent: i64,
+    pub live_rows: i64,
+}
+
+impl Survey {
+    pub fn pages(&self) -> u32 {
+        (self.size / PAGE_BYTES) as u32
+    }
+
+    pub fn packed(&self) -> i64 {
+        self.size - self.slack
+    }
+
+    /// Whether losing `bytes` meets the settings.
+    pub fn is_worth(&self, bytes: i64) -> bool {
+        bytes >= settings::RECLAIM_MIN_SIZE.get() && bytes * 100 >= self.size * settings::RECLAIM_MIN_PERCENT.get()
+    }
+
+    /// Vacuum does not trouble to cut off fewer pages than this.
+    pub fn least_cut(&self) -> u32 {
+        (self.pages() / 16).clamp(1, 1000)
+    }
+}
+
+/// Surveys parts, reading each table once for all its indexes.
+pub struct Surveyor {
+    pages: u32,
+    /// The last table read, and the share of its index entries that lead to live rows.
+    live_share: Option<(Oid, f64)>,
+}
+
+impl Surveyor {
+    pub fn new(pages: u32) -> Self {
+        Self { pages, live_share: None }
+    }
+
+    pub fn survey(&mut self, part: &Part) -> Survey {
+        if part.kind != Kind::Index {
+            return self.heap(part.oid, part.fill_factor);
+        }
+        if self.live_share.is_none_or(|(table, _)| table != part.table) {
+            self.heap(part.table, None);
+        }
+        let (length, used) = pages::of_btree(part.oid, |length| spread(length, self.pages));
+        let live_share = self.live_share.map_or(1.0, |(_, share)| share);
+        estimate_index(length, &used, live_share, part.fill_factor.unwrap_or(90))
+    }
+
+    fn heap(&mut self, heap: Oid, fill_factor: Option<i32>) -> Survey {
+        let (length, sample) = pages::of_heap(heap, |length| spread(length, self.pages));
+        let (live, dead) = (sum(&sample, |page| page.live_rows), sum(&sample, |page| page.dead_rows));
+        // With no row in the sample, all entries are taken for dead: the table is nearly empty.
+        self.live_share = Some((heap, live / (live + dead).max(1.0)));
+        estimate_heap(length, &sample, fill_factor.unwrap_or(100))
+    }
+}
+
+/// One page from each of `count` equal stretches, and from the last stretch the last. Always the same ones.
+fn spread(length: u32, count: u32) -> Vec<u32> {
+    let (length, count) = (u64::from(length), u64::from(count.min(length)));
+    let pick = |stretch: u64| {
+        let (start, end) = (stretch * length / count, (stretch + 1) * length / count);
+        // Scattered, so as not to fall in step with a pattern in the table.
+        let scatter = stretch.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+        (if end == length { end - 1 } else { start + scatter % (end - start) }) as u32
+    };
+    (0..count).map(pick).collect()
+}
+
+fn sum(sample: &[HeapPage], field: impl Fn(&HeapPage) -> i64) -> f64 {
+    sample.iter().map(field).sum::<i64>() as f64
+}
+
+fn estimate_heap(length: u32, sample: &[HeapPage], fill_factor: i32) -> Survey {
+    let size = i64::from(length) * PAGE_BYTES;
+    let scale = f64::from(length) / sample.len().max(1) as f64;
+    let (live, live_bytes) = (sum(sample, |page| page.live_rows), sum(sample, |page| page.live_bytes));
+    let (dead, recent) = (sum(sample, |page| page.dead_rows), sum(sample, |page| page.recent_rows));
+    let rows_per_page = HEAP_PAGE_ROOM * f64::from(fill_factor) / 100.0 / (live_bytes / live.max(1.0)).max(1.0);
+    // On average, half a row's room is left over in each page.
+    let packed = (live * scale / (rows_per_page - 0.5).max(1.0)).ceil() as i64;
+    let empty = sample.iter().rev().take_while(|page| page.live_rows == 0).count();
+    let share = |rows: f64| (size as f64 * rows / (live + dead).max(1.0)) as i64;
+    Survey {
+        size,
+        slack: (size - packed * PAGE_BYTES).max(0),
+        empty_end: (empty as f64 * scale) as i64 * PAGE_BYTES,
+        unvacuumed: share(dead),
+        recent: share(recent),
+        live_rows: (live * scale).round() as i64,
+    }
+}
+
+fn estimate_index(length: u32, used: &[i64], live_share: f64, fill_factor: i32) -> Survey {
+    let size = i64::from(length) * PAGE_BYTES;
+    let entries = used.iter().sum::<i64>() as f64 * f64::from(length) / used.len().max(1) as f64 * live_share;
+    let leaves = entries / (INDEX_PAGE_ROOM * f64::from(fill_factor) / 100.0);
+    let packed = 1 + (leaves * (1.0 + INNER_PAGES)).ceil() as i64;
+    Survey { size, slack: (size - packed * PAGE_BYTES).max(0), ..Survey::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_sample_rises_to_the_last_page(length in prop_oneof![0..2000u32, any::<u32>()], count in 1..600u32) {
+            let pages = spread(length, count);
+            prop_assert_eq!(pages.len() as u32, count.min(length));
+            prop_assert!(pages.is_sorted_by(|a, b| a < b));
+            prop_assert_eq!(pages.last().copied(), length.checked_sub(1));
+        }
+    }
+
+    #[test]
+    fn slack_is_told_from_an_empty_end() {
+        let full = HeapPage { live_rows: 81, live_bytes: 8100, ..HeapPage::default() };
+        let dead = HeapPage { dead_rows: 81, ..HeapPage::default() };
+        let percent = |sample: &[HeapPage]| {
+            let survey = estimate_heap(4000, sample, 100);
+            [survey.slack, survey.empty_end, survey.unvacuumed].map(|bytes| bytes * 100 / survey.size)
+        };
+        assert_eq!(percent(&[full; 4]), [0, 0, 0]);
+        assert_eq!(percent(&[dead, full, full, dead]), [50, 25, 50]);
+        assert_eq!(percent(&[dead; 4]), [100, 100, 100]);
+    }
+}
