@@ -1,1 +1,0 @@
-//! `prune_report()` and `prune_rooms()`.

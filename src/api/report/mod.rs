@@ -1,0 +1,134 @@
+//! `prune_report()` and `prune_rooms()`. Both sample, write nothing, and leave NULL what the budget does not reach.
+
+mod rooms;
+mod sizes;
+mod tables;
+
+use std::time::{Duration, Instant};
+
+use pgrx::prelude::*;
+
+use crate::engine::drivers::{self, Choice};
+use crate::engine::{Outcome, Status};
+use crate::pg::report::{bad_argument, required};
+use crate::pg::server;
+use crate::pg::transaction::Commits;
+use crate::synapse::Synapse;
+use crate::tasks::{self, Mode, Request};
+
+const MAX_ROOMS: i32 = 100_000;
+const MAX_BUDGET: Duration = Duration::from_secs(24 * 3600);
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn prune_report(
+    budget: Option<Interval>,
+) -> TableIterator<
+    'static,
+    (
+        name!(relation, String),
+        name!(total_bytes, i64),
+        name!(table_bytes, i64),
+        name!(index_bytes, i64),
+        name!(live_rows, i64),
+        name!(dead_bytes, i64),
+        name!(task, Option<&'static str>),
+        name!(prunable_rows, Option<i64>),
+        name!(prunable_bytes, Option<i64>),
+        name!(compressible_bytes, Option<i64>),
+        name!(detail, Option<String>),
+    ),
+> {
+    let budget = checked_budget(budget);
+    TableIterator::new(tables::report(&synapse_of_caller(), budget).into_iter().map(|line| {
+        (
+            line.size.relation,
+            line.size.total_bytes,
+            line.size.total_bytes - line.size.index_bytes,
+            line.size.index_bytes,
+            line.size.live_rows,
+            line.size.dead_bytes,
+            line.task,
+            line.prunable_rows,
+            line.prunable_bytes,
+            line.compressible_bytes,
+            (!line.sentences.is_empty()).then(|| line.sentences.join(" ")),
+        )
+    }))
+}
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn prune_rooms(
+    max_rooms: Option<i32>,
+    budget: Option<Interval>,
+) -> TableIterator<
+    'static,
+    (
+        name!(room_id, String),
+        name!(name, Option<String>),
+        name!(no_local_users, Option<bool>),
+        name!(total_bytes, i64),
+        name!(state_bytes, i64),
+        name!(state_rows, i64),
+        name!(events, i64),
+        name!(prunable_rows, Option<i64>),
+        name!(prunable_bytes, Option<i64>),
+        name!(compressible_bytes, Option<i64>),
+    ),
+> {
+    let hint = "Give the number of rooms to list, as 20.";
+    let max_rooms = required("max_rooms", max_rooms, hint);
+    if !(1..=MAX_ROOMS).contains(&max_rooms) {
+        bad_argument(format!("max_rooms must be from 1 to {MAX_ROOMS}"), hint);
+    }
+    let budget = checked_budget(budget);
+    TableIterator::new(rooms::report(&synapse_of_caller(), max_rooms as usize, budget).into_iter().map(|room| {
+        (
+            room.id,
+            room.name,
+            room.no_local_users,
+            room.total_bytes,
+            room.state_bytes,
+            room.state_rows,
+            room.events,
+            room.prunable_rows,
+            room.prunable_bytes,
+            room.compressible_bytes,
+        )
+    }))
+}
+
+fn checked_budget(budget: Option<Interval>) -> Duration {
+    let hint = "Give a length of time, as '10 seconds'.";
+    let budget = super::duration("budget", required("budget", budget, hint), "10 seconds");
+    if budget > MAX_BUDGET {
+        bad_argument("budget must be at most a day", hint);
+    }
+    budget
+}
+
+/// Rooms' names and sizes are for those who could read the tables anyway.
+fn synapse_of_caller() -> Synapse {
+    let synapse = super::synapse();
+    super::require_owner(&synapse);
+    synapse
+}
+
+/// Dry runs of these tasks, whether they are on or not.
+fn dry_run(names: &[&str], room: Option<&str>, deadline: Instant) -> Vec<Outcome> {
+    let specs = tasks::all().filter(|spec| names.contains(&spec.name));
+    let choices: Vec<_> = specs.map(|spec| Choice { spec, on: true }).collect();
+    let (room, caller) = (room.map(str::to_owned), server::current_role());
+    let request = Request { mode: Mode::DryRun, commits: Commits::Caller, offline: false, room, caller };
+    drivers::within_budget(&choices, &request, deadline.saturating_duration_since(Instant::now()))
+}
+
+/// The rows that a dry run would remove, if it could tell.
+fn counted(outcome: &Outcome) -> Option<i64> {
+    match outcome.status {
+        Status::Done | Status::Waiting => Some(outcome.rows_removed),
+        Status::More => outcome.remaining.map(|_| outcome.rows_removed),
+        Status::Off | Status::Refused | Status::Failed => None,
+    }
+}

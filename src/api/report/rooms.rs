@@ -1,0 +1,124 @@
+//! The rows of `prune_rooms()`: each table's live bytes, shared out by a sample of its column `room_id`.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::sizes::{self, STATE_TABLES, Size};
+use super::{counted, dry_run};
+use crate::pg::maintenance::PAGE_BYTES;
+use crate::pg::quote_identifier;
+use crate::synapse::{Synapse, Table};
+use crate::tasks::compress;
+
+/// Pages to read in all, shared among the tables by size. A smaller database is read whole.
+const SAMPLED_PAGES: f64 = 10_000.0;
+const LEAST_PAGES_OF_A_TABLE: f64 = 50.0;
+
+#[derive(Default)]
+pub struct Room {
+    pub id: String,
+    pub name: Option<String>,
+    pub no_local_users: Option<bool>,
+    pub total_bytes: i64,
+    pub state_bytes: i64,
+    pub state_rows: i64,
+    pub events: i64,
+    pub prunable_rows: Option<i64>,
+    pub prunable_bytes: Option<i64>,
+    pub compressible_bytes: Option<i64>,
+}
+
+pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room> {
+    let deadline = Instant::now() + budget;
+    let sizes = sizes::measure(synapse);
+    let mut rooms = share_out(synapse, &sizes);
+    rooms.sort_by(|a, b| b.total_bytes.cmp(&a.total_bytes).then_with(|| a.id.cmp(&b.id)));
+    rooms.truncate(max_rooms);
+    describe(synapse, &mut rooms);
+
+    // Largest first, and no room may take more than a quarter of the time that is left.
+    let turn = |until: Instant| until.checked_duration_since(Instant::now()).map(|left| Instant::now() + left / 4);
+    let halfway = deadline - deadline.saturating_duration_since(Instant::now()) / 2;
+    for room in &mut rooms {
+        let Some(until) = turn(halfway) else { break };
+        room.prunable_rows = dry_run(&["state_groups"], Some(&room.id), until).first().and_then(counted);
+        room.prunable_bytes = room.prunable_rows.map(|rows| sizes::bytes_of_rows(&sizes, &STATE_TABLES, rows));
+    }
+    for room in &mut rooms {
+        let Some(until) = turn(deadline) else { break };
+        let rows = compress::saving(synapse, &room.id, until);
+        room.compressible_bytes = rows.map(|rows| sizes::bytes_of_rows(&sizes, &STATE_TABLES[..1], rows));
+    }
+    rooms
+}
+
+fn share_out(synapse: &Synapse, sizes: &[Size]) -> Vec<Room> {
+    let with_rooms = |size: &Size| synapse.require(&size.relation).ok().filter(|table| table.has_column("room_id"));
+    let in_use = sizes.iter().filter(|size| size.heap.bytes > 0 && !size.heap.is_ours);
+    let tables: Vec<_> = in_use.filter_map(|size| Some((size, with_rooms(size)?))).collect();
+    let pages_of = |size: &Size| (size.heap.bytes / PAGE_BYTES) as f64;
+    let all_pages: f64 = tables.iter().map(|(size, _)| pages_of(size)).sum();
+    // These have no room_id, and go with the room's groups and events.
+    let companion = |name: &str| sizes.iter().find(|size| size.relation == name).map_or(0, Size::live_bytes);
+
+    let mut rooms: HashMap<String, Room> = HashMap::new();
+    for (size, table) in &tables {
+        let fraction = (SAMPLED_PAGES / all_pages).max(LEAST_PAGES_OF_A_TABLE / pages_of(size)).min(1.0);
+        let sample = sample(synapse, table, fraction);
+        let sampled_bytes = sample.iter().map(|&(.., bytes)| bytes).sum::<i64>().max(1);
+        let table_bytes = size.live_bytes()
+            + match size.relation.as_str() {
+                "state_groups" => companion("state_group_edges"),
+                "events" => companion("event_to_state_groups"),
+                _ => 0,
+            };
+        for (id, rows, bytes) in sample {
+            let Some(id) = id else { continue };
+            let room = rooms.entry(id).or_default();
+            let bytes = (table_bytes as f64 * bytes as f64 / sampled_bytes as f64) as i64;
+            let rows = (rows as f64 / fraction).round() as i64;
+            room.total_bytes += bytes;
+            room.state_bytes += if STATE_TABLES.contains(&size.relation.as_str()) { bytes } else { 0 };
+            match size.relation.as_str() {
+                "state_groups_state" => room.state_rows = rows,
+                "events" => room.events = rows,
+                _ => {}
+            }
+        }
+    }
+    rooms.into_iter().map(|(id, room)| Room { id, ..room }).collect()
+}
+
+/// Each room's rows in a fraction of the table's pages, and their stored size. Long values are not fetched.
+fn sample(synapse: &Synapse, table: &Table, fraction: f64) -> Vec<(Option<String>, i64, i64)> {
+    const ROW_OVERHEAD: i32 = 28;
+    let widths =
+        table.columns().iter().map(|name| format!(" + coalesce(pg_column_size({}), 0)", quote_identifier(name)));
+    let (name, widths) = (&table.name, widths.collect::<String>());
+    synapse.planned_freely().rows(
+        &format!(
+            "SELECT room_id::text, count(*), sum({ROW_OVERHEAD}{widths})::bigint
+             FROM {name} TABLESAMPLE SYSTEM ($1) REPEATABLE (0) GROUP BY 1"
+        ),
+        &[&(fraction * 100.0)],
+    )
+}
+
+fn describe(synapse: &Synapse, rooms: &mut [Room]) {
+    let can_search = |name| synapse.require(name).is_ok_and(|table| table.has_index(&["room_id"]));
+    let (has_names, has_members) = (can_search("room_stats_state"), can_search("local_current_membership"));
+    for room in rooms {
+        if has_names {
+            let query =
+                "SELECT coalesce(nullif(name, ''), canonical_alias) FROM $schema.room_stats_state WHERE room_id = $1";
+            room.name = synapse.optional(query, &[&room.id]).flatten();
+        }
+        if has_members {
+            room.no_local_users = synapse.one(
+                "SELECT NOT EXISTS (SELECT FROM $schema.local_current_membership
+                                    WHERE room_id = $1 AND membership = 'join')",
+                &[&room.id],
+            );
+        }
+    }
+}

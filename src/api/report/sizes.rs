@@ -1,0 +1,71 @@
+//! The size of each table, and how much of it is dead.
+
+use crate::pg::Sql;
+use crate::synapse::Synapse;
+use crate::tasks::reclaim::parts::{self, Kind, Part};
+use crate::tasks::reclaim::survey::{QUICK, Surveyor, THOROUGH};
+
+/// The tables in which `state_groups` removes rows. The first is the one that `compress` shrinks.
+pub const STATE_TABLES: [&str; 3] = ["state_groups_state", "state_groups", "state_group_edges"];
+/// The largest files get a larger sample, since their error is the error of the whole.
+const THOROUGH_TABLES: usize = 5;
+
+pub struct Size {
+    /// Bare for Synapse's tables, and with the schema for ours.
+    pub relation: String,
+    pub heap: Part,
+    pub total_bytes: i64,
+    pub index_bytes: i64,
+    pub live_rows: i64,
+    /// What rewriting the table and its indexes would give back.
+    pub dead_bytes: i64,
+    /// The part of that which is among the long values.
+    pub dead_toast_bytes: i64,
+}
+
+impl Size {
+    pub fn live_bytes(&self) -> i64 {
+        self.total_bytes - self.dead_bytes
+    }
+}
+
+/// Every table in Synapse's schema and our two large ones, largest first.
+pub fn measure(synapse: &Synapse) -> Vec<Size> {
+    let names: Vec<String> = Sql::private().planned_freely().rows(
+        "SELECT relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+         WHERE nspname = $1::name AND relkind = 'r' AND pg_has_role($2, relowner, 'USAGE')",
+        &[&synapse.schema, &synapse.owner],
+    );
+    let parts = [parts::of_tables(&synapse.schema, &names, 0), parts::of_own_tables(0)].concat();
+    let mut tables: Vec<_> =
+        parts.chunk_by(|a, b| a.table == b.table).map(|parts| (parts[0].table_bytes(), parts)).collect();
+    tables.sort_by_key(|&(bytes, _)| -bytes);
+    let sized = |(rank, (total_bytes, parts))| {
+        measure_table(parts, total_bytes, Surveyor::new(if rank < THOROUGH_TABLES { THOROUGH } else { QUICK }))
+    };
+    tables.into_iter().enumerate().map(sized).collect()
+}
+
+fn measure_table(parts: &[Part], total_bytes: i64, mut surveyor: Surveyor) -> Size {
+    let heap = parts[0].clone();
+    let index_bytes = Sql::private().one("SELECT coalesce(pg_indexes_size($1), 0)", &[&heap.table]);
+    let relation = if heap.is_ours { heap.name.clone() } else { heap.table_name.clone() };
+    let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0, dead_toast_bytes: 0 };
+    for part in parts {
+        let survey = surveyor.survey(part);
+        size.dead_bytes += survey.slack;
+        match part.kind {
+            Kind::Heap => size.live_rows = survey.live_rows,
+            Kind::Toast => size.dead_toast_bytes = survey.slack,
+            Kind::Index => {}
+        }
+    }
+    size
+}
+
+/// The bytes that `rows` take, with their index entries, if they are spread over these tables as all rows are.
+pub fn bytes_of_rows(sizes: &[Size], tables: &[&str], rows: i64) -> i64 {
+    let sizes = sizes.iter().filter(|size| tables.contains(&size.relation.as_str()));
+    let (all_bytes, all_rows) = sizes.fold((0, 0), |sum, size| (sum.0 + size.live_bytes(), sum.1 + size.live_rows));
+    (all_bytes as f64 * (rows as f64 / all_rows.max(1) as f64).min(1.0)) as i64
+}

@@ -1,0 +1,96 @@
+//! The rows of `prune_report()`.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::sizes::{self, STATE_TABLES, Size};
+use super::{counted, dry_run};
+use crate::engine::{Outcome, Status};
+use crate::synapse::Synapse;
+use crate::synapse::streams::{RECEIPT_LOGS, TABLES};
+use crate::tasks::reclaim::parts;
+use crate::{settings, words};
+
+pub struct Line {
+    pub size: Size,
+    pub task: Option<&'static str>,
+    pub prunable_rows: Option<i64>,
+    pub prunable_bytes: Option<i64>,
+    pub compressible_bytes: Option<i64>,
+    pub sentences: Vec<String>,
+}
+
+pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
+    let deadline = Instant::now() + budget;
+    let sizes = sizes::measure(synapse);
+    let mut rows_of_task: HashMap<&str, i64> = HashMap::new();
+    for size in &sizes {
+        if let Some(task) = task_of(&size.relation) {
+            *rows_of_task.entry(task).or_default() += size.live_rows;
+        }
+    }
+    let names: Vec<_> = rows_of_task.keys().copied().chain(["compress"]).collect();
+    let outcomes = dry_run(&names, None, deadline);
+    let outcome_of = |task: &str| outcomes.iter().find(|outcome| outcome.task == task);
+    let covered = parts::table_names();
+
+    let line = |size: Size| {
+        let task = task_of(&size.relation);
+        let pruning = task.and_then(outcome_of);
+        let compression = outcome_of("compress").filter(|_| size.relation == STATE_TABLES[0]);
+        // A task counts the rows of all its tables together.
+        let weight = task.map_or(0.0, |task| size.live_rows as f64 / rows_of_task[task].max(1) as f64);
+        let prunable_rows = pruning.and_then(counted).map(|rows| (rows as f64 * weight).round() as i64);
+        let bytes_of = |rows| sizes::bytes_of_rows(std::slice::from_ref(&size), &[&size.relation], rows);
+        let caveats = pruning.into_iter().chain(compression).filter_map(caveat);
+        Line {
+            task,
+            prunable_rows,
+            prunable_bytes: prunable_rows.map(bytes_of),
+            compressible_bytes: compression.and_then(counted).map(bytes_of),
+            sentences: caveats.chain(about_dead_space(&size, &covered)).collect(),
+            size,
+        }
+    };
+    sizes.into_iter().map(line).collect()
+}
+
+/// The task that removes rows of this table.
+fn task_of(table: &str) -> Option<&'static str> {
+    let stream = || TABLES.iter().filter(|stream| stream.name == table).find_map(|stream| Some(stream.rule()?.task));
+    let log = || RECEIPT_LOGS.iter().map(|log| log.name).find(|name| *name == table);
+    STATE_TABLES.contains(&table).then_some("state_groups").or_else(stream).or_else(log)
+}
+
+fn caveat(outcome: &Outcome) -> Option<String> {
+    let task = outcome.task;
+    match outcome.status {
+        Status::Refused | Status::Failed => Some(outcome.sentence()),
+        _ if outcome.rows_removed > 0 && !settings::task_is_on(task) => {
+            Some(format!("The task {task} is not in synapse_prune.tasks."))
+        }
+        Status::More => Some(format!("The budget cut the count of {task} short.")),
+        _ => None,
+    }
+}
+
+fn about_dead_space(size: &Size, covered: &[String]) -> Option<String> {
+    let matters = |bytes: i64| {
+        bytes >= settings::RECLAIM_MIN_SIZE.get()
+            && bytes * 100 >= size.total_bytes * settings::RECLAIM_MIN_PERCENT.get()
+    };
+    if size.heap.is_ours || !matters(size.dead_bytes) {
+        return None;
+    }
+    let advice = match size.heap.obstacle() {
+        Some(obstacle) => format!("The task reclaim can rebuild its indexes, but not move its rows: {obstacle}."),
+        None if covered.contains(&size.relation) => "CALL prune_all() gives dead space back.".into(),
+        None => "To have dead space given back, add the table to synapse_prune.reclaim_tables.".into(),
+    };
+    Some(match size.dead_toast_bytes {
+        bytes if matters(bytes) => {
+            format!("{advice} Only VACUUM FULL frees the {} among its long values (TOAST).", words::bytes(bytes))
+        }
+        _ => advice,
+    })
+}
