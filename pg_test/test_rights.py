@@ -1,6 +1,7 @@
 """Who may call what, whose code runs as whom, and arguments at their worst."""
 
 import itertools
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -17,7 +18,7 @@ RELATIONS = f"SELECT oid::regclass::text AS name, * FROM pg_class WHERE oid IN (
 
 # Whatever our statements might resolve through a search path, each of which betrays that it ran.
 TRAPS = """
-CREATE FUNCTION {0}.trap() RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE WARNING 'trap sprung'; RETURN true; END $$;
+CREATE FUNCTION {0}.trap() RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE WARNING 'trap sprung'; RAISE 'stop'; END $$;
 CREATE FUNCTION {0}.unnest(bigint[]) RETURNS SETOF bigint LANGUAGE sql AS 'SELECT 1::bigint WHERE {0}.trap()';
 CREATE FUNCTION {0}.same(bigint, bigint) RETURNS boolean LANGUAGE sql AS 'SELECT {0}.trap()';
 CREATE OPERATOR {0}.= (FUNCTION = {0}.same, LEFTARG = bigint, RIGHTARG = bigint);
@@ -78,7 +79,8 @@ def test_a_search_path_and_temporary_objects_are_ignored(fixture_db):
     with db.connect(OWNER) as owner:
         owner.execute("CREATE SCHEMA traps; SET search_path = traps, pg_catalog, public")
         owner.execute(TRAPS.format("traps") + "; DROP TABLE traps.applied_schema_deltas;" + TRAPS.format("pg_temp"))
-        owner.execute("SELECT public.prune_now(); SELECT public.prune_check()")
+        with suppress(psycopg.errors.RaiseException):
+            owner.execute("SELECT public.prune_now(); SELECT public.prune_check()")
     assert not any("trap sprung" in notice.message for notice in db.notices)
     assert "412 state groups" in db.value("SELECT detail FROM prune_status WHERE task = %s", [TASK])
 

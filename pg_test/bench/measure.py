@@ -28,6 +28,17 @@ class Measurement:
     longest_transaction: float = 0  # seconds; low by up to one sampling interval
     result: Any = None  # what the action returned
 
+    def __add__(self, later: "Measurement") -> "Measurement":
+        """The cost of two actions, one after the other."""
+        return Measurement(
+            self.seconds + later.seconds,
+            max(self.backend_bytes, later.backend_bytes),
+            max(self.child_bytes, later.child_bytes),
+            self.wal_bytes + later.wal_bytes,
+            max(self.longest_transaction, later.longest_transaction),
+            later.result,
+        )
+
 
 def median(runs: Sequence[Measurement]) -> Measurement:
     """Each figure's own median, with the last run's result."""

@@ -57,7 +57,7 @@ class Homeserver:
         self.directory = Path(tempfile.mkdtemp(prefix="synapse_prune-"))
         (self.directory / "signing.key").write_text(synapse_config.SIGNING_KEY)
 
-    def _write_config(self, name: str) -> Path:
+    def write_config(self, name: str) -> Path:
         settings = synapse_config.settings(self.db, self.directory, name, self.workers)
         if callable(self.config):
             self.config(name, settings)
@@ -85,7 +85,7 @@ class Homeserver:
     def migrate(self) -> None:
         """Create or upgrade the schema and finish the background updates, without serving."""
         program = virtualenv(self.version) / "bin/update_synapse_database"
-        if self._spawn(MAIN, program, "--database-config", self._write_config(MAIN), "--run-background-updates").wait():
+        if self._spawn(MAIN, program, "--database-config", self.write_config(MAIN), "--run-background-updates").wait():
             raise RuntimeError(f"the migration failed:\n{self.log()[-3000:]}")
         del self.processes[MAIN]
 
@@ -98,7 +98,7 @@ class Homeserver:
             for stale in ("client", "replication"):
                 (self.directory / f"{name}.{stale}").unlink(missing_ok=True)
             program = "synapse_homeserver" if name == MAIN else "synapse_worker"
-            self._spawn(name, virtualenv(self.version) / "bin" / program, "--config-path", self._write_config(name))
+            self._spawn(name, virtualenv(self.version) / "bin" / program, "--config-path", self.write_config(name))
         for name in names:
             self._wait_for_socket(name, client_socket(self.directory, name))
 

@@ -20,7 +20,7 @@ class Storage:
     def __init__(self, db: Database, version: str = NEWEST) -> None:
         self.db, self.files = db, Homeserver(db, version)
         script = Path(__file__).with_name("storage_server.py")
-        command = [virtualenv(version) / "bin/python", "-I", script, self.files._write_config(MAIN)]
+        command = [virtualenv(version) / "bin/python", "-I", script, self.files.write_config(MAIN)]
         with (self.files.directory / f"{MAIN}.log").open("w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         self.files.processes[MAIN] = self.process

@@ -1,0 +1,52 @@
+"""What the cases about state groups share."""
+
+from pg_test.bench import Bench
+from pg_test.bench.measure import Measurement, measure
+from pg_test.support.database import Database
+from pg_test.support.state import TASK, pass_grace
+from pg_test.support.waiting import wait_until
+
+GROUPS = 200_000
+MB = 2**20
+ANY_DEAD_LEAF = """
+    SELECT EXISTS (SELECT FROM state_groups g
+                   WHERE NOT EXISTS (SELECT FROM event_to_state_groups WHERE state_group = g.id)
+                     AND NOT EXISTS (SELECT FROM state_group_edges WHERE prev_state_group = g.id))"""
+BUFFERS = "SELECT blks_hit + blks_read FROM pg_stat_database WHERE datname = %s"
+
+
+def check_clean(db: Database, cost: Measurement) -> Measurement:
+    if db.value(ANY_DEAD_LEAF):
+        raise RuntimeError("garbage is left, so the time means nothing")
+    return cost
+
+
+def offline(db: Database) -> Measurement:
+    db.set(quarantine=0)
+    return check_clean(db, measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}', offline => true)")))
+
+
+def live(db: Database) -> Measurement:
+    """Default settings: one call that marks, and one after the grace period that removes."""
+    marking = measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}')"))
+    pass_grace(db)
+    return check_clean(db, marking + measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}')")))
+
+
+def report_costs(bench: Bench, name: str, ours: Measurement, peer: Measurement) -> None:
+    bench.report(f"{name}: private memory", ours.backend_bytes / MB, peer.backend_bytes / MB, unit="MB", limit=64)
+    bench.report(f"{name}: WAL", ours.wal_bytes / MB, peer.wal_bytes / MB, unit="MB")
+    bench.report(f"{name}: longest transaction", ours.longest_transaction, peer.longest_transaction, unit="s")
+
+
+def buffers_of_a_round(db: Database) -> int:
+    """Has the worker of a preloaded server do one round, and counts the buffers that it touched."""
+    admin, connected = db.cluster.admin, "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
+    sessions = "SELECT xact_commit FROM pg_stat_database WHERE datname = %s"
+    db.close()
+    wait_until(lambda: not admin.value(connected, [db.name]), "the database to be quiet", timeout=3600)
+    before, commits = admin.value(BUFFERS, [db.name]), admin.value(sessions, [db.name])
+    db.cluster.reload(prune_enabled=True)
+    wait_until(lambda: admin.value(sessions, [db.name]) > commits, "the round to begin", timeout=3600)
+    wait_until(lambda: not admin.value(connected, [db.name]), "the round to end", timeout=3600)
+    return int(admin.value(BUFFERS, [db.name]) - before)

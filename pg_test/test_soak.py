@@ -1,0 +1,14 @@
+"""Short versions of `make soak`."""
+
+import pytest
+
+from pg_test.soak import crashes, rounds
+
+
+@pytest.mark.timeout(600)
+def test_two_minutes_of_traffic_and_crashes(new_cluster):
+    assert "events kept their state" in crashes.run(new_cluster(preload=True), seconds=120, kills=4, seed=1)
+
+
+def test_the_launchers_memory_is_flat(new_cluster):
+    assert "200 rounds" in rounds.run(new_cluster(preload=True), 200)
