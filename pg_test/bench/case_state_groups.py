@@ -1,6 +1,5 @@
 """Removing unreferenced state groups, against the offline finder, plain SQL and Synapse's own clean-up."""
 
-
 from pg_test.bench import Bench
 from pg_test.bench.measure import Measurement, measure, measure_program
 from pg_test.bench.state_groups import GROUPS, check_clean, live, offline, report_costs
@@ -63,6 +62,8 @@ def run(bench: Bench) -> None:
     bench.report("offline, no quarantine, against the finder", ours_offline.seconds, seconds, unit="s", at_most=0.7)
     bench.report("offline, no quarantine, against plain SQL", ours_offline.seconds, sql.seconds, unit="s")
     bench.report("live, with quarantine, against the finder", ours_live.seconds, seconds, unit="s", at_most=1.5)
-    bench.report("live, against Synapse's clean-up (one run)", ours_live.seconds, synapse.seconds, unit="s", at_most=0.1)
+    bench.report(
+        "live, against Synapse's clean-up (one run)", ours_live.seconds, synapse.seconds, unit="s", at_most=0.1
+    )
     report_costs(bench, "offline", ours_offline, peer or sql)
     report_costs(bench, "live", ours_live, synapse)

@@ -64,10 +64,14 @@ def run(bench: Bench) -> None:
         with bench.fresh(template) as db:
             longest.append(measure(db, partial(work_off_backlog, db)).longest_transaction)
     bench.say(f"{len(times[True])} sends beside the worker, {len(times[False])} without")
-    bench.report("p99 of a send, with and without", 1000 * p99(times[True]), 1000 * p99(times[False]), unit="ms", at_most=1.1)
+    bench.report(
+        "p99 of a send, with and without", 1000 * p99(times[True]), 1000 * p99(times[False]), unit="ms", at_most=1.1
+    )
     medians = [1000 * statistics.median(times[pruning]) for pruning in (True, False)]
     bench.report("median of a send, with and without", *medians, unit="ms")
-    bench.report("longest transaction against batch_time", statistics.median(longest), BATCH_SECONDS, unit="s", at_most=3)
+    bench.report(
+        "longest transaction against batch_time", statistics.median(longest), BATCH_SECONDS, unit="s", at_most=3
+    )
 
 
 def work_off_backlog(db: Database) -> None:

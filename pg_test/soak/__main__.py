@@ -27,7 +27,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers stop
     if "simulation" in parts:
         env = os.environ | {"SIMULATION_CASES": str(args.schedules), "SIMULATION_SEED": str(args.seed)}
-        subprocess.run([ROOT / "scripts/cargo", "test", "--lib", "--features", "test_hooks", "simulation"], env=env, check=True)
+        subprocess.run(
+            [ROOT / "scripts/cargo", "test", "--lib", "--features", "test_hooks", "simulation"], env=env, check=True
+        )
     if "rounds" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
             print(rounds.run(cluster, args.rounds), flush=True)

@@ -101,7 +101,9 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
             job.result()
         homeserver.restart()
         asked = check_served_state(homeserver.api, traffic)
-        refusals = re.findall("state groups have been deleted|unpersisted prev_group", "".join(map(homeserver.log, homeserver.names)))
+        refusals = re.findall(
+            "state groups have been deleted|unpersisted prev_group", "".join(map(homeserver.log, homeserver.names))
+        )
 
     events = [event for room in traffic.rooms for event, _ in room.events]
     note_new_states(db, traffic, states)

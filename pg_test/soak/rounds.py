@@ -14,14 +14,18 @@ def run(cluster: Cluster, rounds: int) -> str:
     db = cluster.create_database(templates.schema(cluster))
     db.close()
     # The postmaster logs each worker's exit at this level.
-    cluster.reload(prune_tasks="state_groups", prune_databases=db.name, prune_test_without="interval", log_min_messages="debug1")
+    cluster.reload(
+        prune_tasks="state_groups", prune_databases=db.name, prune_test_without="interval", log_min_messages="debug1"
+    )
     launcher = cluster.admin.value(LAUNCHER)
 
     with cluster.log_path.open() as log:
 
         def memory_after(count: int) -> int:
             for _ in range(count):
-                wait_until(lambda: any('unregistering background worker "synapse_prune worker"' in line for line in log))
+                wait_until(
+                    lambda: any('unregistering background worker "synapse_prune worker"' in line for line in log)
+                )
             return memory(launcher, "RssAnon")
 
         before, after = memory_after(WARM_UP), memory_after(rounds)

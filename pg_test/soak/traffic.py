@@ -37,7 +37,12 @@ class Traffic:
             self.rooms.append(Room(created["room_id"], owner))
 
     def act(self, dice: random.Random) -> None:
-        room, user, word, roll = dice.choice(list(self.rooms)), dice.choice(self.users), secrets.token_hex(4), dice.random()
+        room, user, word, roll = (
+            dice.choice(list(self.rooms)),
+            dice.choice(self.users),
+            secrets.token_hex(4),
+            dice.random(),
+        )
         call, path, key = self.api.call, f"{CLIENT}/rooms/{room.id}", None
         if room.id not in user.joined:
             kind, answer = "joins", call(user, "POST", f"{path}/join")
@@ -54,7 +59,10 @@ class Traffic:
             key = str(dice.randrange(30))
             kind, answer = "state changes", call(room.owner, "PUT", f"{path}/state/{NOTE}/{key}", {"text": word})
         else:
-            kind, answer = "sends", call(user, "PUT", f"{path}/send/m.room.message/{word}", {"msgtype": "m.text", "body": word})
+            kind, answer = (
+                "sends",
+                call(user, "PUT", f"{path}/send/m.room.message/{word}", {"msgtype": "m.text", "body": word}),
+            )
         self.acknowledged[kind] += bool(answer)
         if "event_id" in answer:
             room.events.append((answer["event_id"], key))
@@ -63,11 +71,15 @@ class Traffic:
         """Purges part of a room's history, or deletes a room. The first room keeps all its events."""
         if turn % 3 == 2 and len(self.rooms) >= ROOMS:
             room = self.rooms.pop()
-            self.acknowledged["room deletions"] += bool(self.api.call(self.api.admin, "DELETE", f"/_synapse/admin/v2/rooms/{room.id}", {"purge": True}))
+            self.acknowledged["room deletions"] += bool(
+                self.api.call(self.api.admin, "DELETE", f"/_synapse/admin/v2/rooms/{room.id}", {"purge": True})
+            )
         elif len((room := self.rooms[1 + turn % (len(self.rooms) - 1)]).events) > 12:
             body = {"purge_up_to_event_id": room.events[len(room.events) // 3][0], "delete_local_events": True}
             del room.events[: len(room.events) // 3 + 5]  # forks make the order a little loose
-            self.acknowledged["history purges"] += bool(self.api.call(self.api.admin, "POST", f"{ADMIN}/purge_history/{room.id}", body))
+            self.acknowledged["history purges"] += bool(
+                self.api.call(self.api.admin, "POST", f"{ADMIN}/purge_history/{room.id}", body)
+            )
         if len(self.rooms) < ROOMS:
             self.create_room()
 
