@@ -9,7 +9,7 @@ use crate::pg::report::{self, Code};
 use crate::pg::transaction::{self, Caught, Commits};
 use crate::pg::{Sql, hooks, server};
 use crate::settings;
-use crate::tasks::{self, Batch, Halt, Mode, Next, Request, Spec, Tally, Task};
+use crate::tasks::{self, Batch, Halt, Mode, Next, Request, Spec, Tally, Task, space};
 
 /// Long enough for the worker to finish a batch and give the task up to a SQL call.
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
@@ -131,6 +131,7 @@ impl Run {
         let spec = self.spec;
         let batch = Batch::new(spec.name, &self.request, &self.sizes, self.counts.clone());
         let (mut outcome, mut record) = (self.outcome.clone(), None);
+        let meter = space::Meter::start();
         let (step, took) = transaction::attempt(|| {
             if self.request.is_dry_run() {
                 transaction::forbid_writes();
@@ -161,7 +162,8 @@ impl Run {
         })?;
         let (counts, work) = batch.finish();
         if let Some((kind, size, used)) = work {
-            self.sizes.insert(kind, pace::next_size(size, used, took, settings::BATCH_TIME.duration()));
+            let in_time = pace::next_size(size, used, took, settings::BATCH_TIME.duration());
+            self.sizes.insert(kind, in_time.min(meter.fitting(used)));
         }
         if let Some(record) = record {
             (self.record, self.recorded_at) = (record, Instant::now());
