@@ -215,6 +215,15 @@ def test_index_lies(db, room):
     assert db.value("SELECT count(*) FROM state_groups_state WHERE type = 'victim'") == 200
 
 
+@pytest.mark.guard("returning_check")
+def test_rows_change_after_planning(db, room):
+    snapshot = room.groups[100]
+    with stopped_at(db, "compress_planned") as job:
+        db.execute("INSERT INTO state_groups_state VALUES (%s, %s, 'late', '', '$late')", [snapshot, room.room])
+    assert job.result()[0].status == "waiting"
+    assert db.prune(TASK).status == "done" and state_of(db, snapshot)["late", ""] == "$late"
+
+
 @pytest.mark.guard("isolation_check")
 def test_old_snapshot_caller(db, room):
     with synapse_transaction(db) as caller:

@@ -89,21 +89,28 @@ fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
         "DELETE FROM $schema.state_group_edges WHERE state_group = ANY ($1) RETURNING state_group, prev_state_group",
         &[&ids.to_vec()],
     );
+    if !hooks::guard("returning_check") {
+        return Ok(());
+    }
+    if let Some(&(stray, _)) = rows.iter().chain(&edges).find(|(id, _)| ids.binary_search(id).is_err()) {
+        return Err(misindexed(stray));
+    }
     let groups = ids.iter().map(|&id| (id, &forest.groups[&id]));
     let read_rows = groups.clone().map(|(id, group)| (id, group.rows.len() as i64)).filter(|&(_, rows)| rows > 0);
     let read_edges = groups.filter_map(|(id, group)| Some((id, group.parent?)));
-    let stray = first_difference(rows, read_rows).or(first_difference(edges, read_edges));
-    stray.filter(|_| hooks::guard("returning_check")).map_or(Ok(()), |id| Err(misindexed(id)))
-}
-
-fn first_difference(found: Vec<(i64, i64)>, expected: impl Iterator<Item = (i64, i64)>) -> Option<i64> {
-    BTreeSet::from_iter(found).symmetric_difference(&expected.collect()).next().map(|&(id, _)| id)
+    if BTreeSet::from_iter(rows) == read_rows.collect() && BTreeSet::from_iter(edges) == read_edges.collect() {
+        return Ok(());
+    }
+    // A DELETE misses a row that the task reclaim moves at the same moment.
+    let detail =
+        "Another transaction changed rows that we were replacing. We gave way; the next run goes on from here.";
+    Err(Halt::Waiting { detail: detail.into(), until: None })
 }
 
 pub fn misindexed(id: i64) -> Halt {
     Halt::Failed(format!(
-        "The rows found for state group {id} are not its own, so the batch was rolled back. An index of \
-         state_groups_state or state_group_edges may be corrupt: check them with amcheck, and REINDEX."
+        "An index confused state group {id} with another, so the batch was rolled back. Check the indexes of \
+         state_groups_state and state_group_edges with amcheck, and REINDEX them."
     ))
 }
 

@@ -12,6 +12,8 @@ use super::{Entry, Rewrite, Window, head_depth};
 
 /// A larger delta ends a run of ordinary ones.
 const ORDINARY_ROWS: usize = 8;
+/// A checkpoint takes one more row if that takes this many out of its chain.
+const SPARED_PER_ROW: usize = 4;
 
 /// A node as it will be stored.
 struct Placed<'a> {
@@ -142,10 +144,17 @@ impl Layout<'_> {
             };
             chosen = (chosen..next).find(suffices).unwrap_or(next);
         }
-        // Where the same keys change again and again, a still shorter chain is almost free.
-        let from = rungs[chosen];
-        let is_cheap = |rung: &&Rung| rung.is_usable && rung.rows - from.rows <= (from.depth - rung.depth) / 2;
-        rungs[chosen..].iter().rfind(is_cheap).unwrap_or(&from).base
+        // Where the same keys change again and again, a few more rows here spare every reader many. This also keeps
+        // the rows of a chain within a few times those of its state.
+        let (from, mut spared) = (rungs[chosen], 0);
+        let mut base = from.base;
+        for rung in &rungs[chosen + 1..] {
+            spared += rung.step.max(1);
+            if rung.is_usable && (rung.rows - from.rows) * SPARED_PER_ROW <= spared {
+                base = rung.base;
+            }
+        }
+        base
     }
 
     /// The ancestors of a node, nearest first, until `is_last` says so of a rung and the size of its base's delta.
