@@ -161,6 +161,16 @@ def test_one_room_can_be_tried(db):
     assert db.prune(TASK).rows_removed == real.rows_removed
 
 
+def test_prune_rooms_shows_the_saving(db):
+    small, large = Room(db, 250, "!a:example.org"), Room(db, 650, "!b:example.org")
+    db.execute("ANALYZE")
+    query = "SELECT room_id, compressible_bytes FROM prune_rooms(budget => '1min')"
+    shown, rows = dict(db.rows(query)), db.prune(TASK, room=small.room, dry_run=True).rows_removed
+    saved = db.prune_until_settled(TASK, room=large.room).rows_removed
+    assert shown[large.room] / shown[small.room] == pytest.approx(saved / rows, rel=0.05)
+    assert dict(db.rows(query))[large.room] == 0
+
+
 def test_a_dry_run_that_is_cut_short_estimates(db):
     for n in range(6):
         Room(db, 900, f"!{n}:example.org")
