@@ -63,11 +63,19 @@ def beside_a_client(statement: str, results: list[tuple[int, float]]) -> Callabl
     return contender
 
 
+def time_reports(bench: Bench, template: str) -> None:
+    with bench.fresh(template) as db:
+        for call in ["prune_report()", "prune_rooms()"]:
+            bench.report(f"{call}: time", measure(db, partial(db.rows, f"SELECT * FROM {call}")).seconds, unit="s")
+
+
 def run(bench: Bench) -> None:
     add_cache_rows = partial(Database.execute, query=cache_rows_script(1_000_000, days=365))
     template = bench.cluster.template("cache rows", add_cache_rows, bench.workload(groups=200_000))
     for name, statement in [("garbage removed", REMOVE_GARBAGE), ("5 in 6 state rows removed", THIN_OUT)]:
         template = bench.cluster.template(name, partial(Database.execute, query=statement), template)
+        if statement == REMOVE_GARBAGE:
+            time_reports(bench, template)
         our_results: list[tuple[int, float]] = []
         peer_results: list[tuple[int, float]] = []
         ours, peer = bench.compare(

@@ -1,6 +1,6 @@
 //! The size of each table, and how much of it is dead.
 
-use crate::pg::Sql;
+use crate::pg::{Sql, report, transaction};
 use crate::synapse::Synapse;
 use crate::tasks::reclaim::parts::{self, Kind, Part};
 use crate::tasks::reclaim::survey::{QUICK, Surveyor, THOROUGH};
@@ -31,6 +31,16 @@ impl Size {
 
 /// Every table in Synapse's schema and our two large ones, largest first.
 pub fn measure(synapse: &Synapse) -> Vec<Size> {
+    transaction::catching(|| measure_all(synapse)).unwrap_or_else(|error| {
+        if !error.is_contention() {
+            error.raise()
+        }
+        let hint = "Try again when the VACUUM FULL, ALTER TABLE or the like has ended; pg_locks shows it.";
+        report::fail(error.code, "another transaction has locked one of Synapse's tables", hint)
+    })
+}
+
+fn measure_all(synapse: &Synapse) -> Vec<Size> {
     let names: Vec<String> = Sql::private().planned_freely().rows(
         "SELECT relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
          WHERE nspname = $1::name AND relkind = 'r' AND pg_has_role($2, relowner, 'USAGE')",

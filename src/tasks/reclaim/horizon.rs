@@ -8,7 +8,6 @@ use crate::pg::{Moment, Oid, Sql, server};
 use crate::tasks::Finding;
 use crate::words;
 
-const PATIENCE: Duration = Duration::from_secs(3);
 /// A standby reports its snapshots only every ten seconds.
 const PATIENCE_WITH_STANDBYS: Duration = Duration::from_secs(25);
 /// From these ages, `prune_check()` warns.
@@ -25,7 +24,7 @@ impl Settling {
         if mark.is_passed(table) {
             return Ok(None);
         }
-        if began.elapsed() < PATIENCE && !*context.held_back {
+        if began.elapsed() < context.patience() && !*context.held_back {
             return Ok(Some(POLL));
         }
         let holder = oldest_holder();

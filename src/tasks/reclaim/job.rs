@@ -25,6 +25,13 @@ pub struct Context<'a> {
     pub held_back: &'a mut bool,
 }
 
+impl Context<'_> {
+    /// How long to wait for others before giving up. Nobody waits for the worker, and giving up can cost a vacuum.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(if self.by_worker { 15 } else { 3 })
+    }
+}
+
 /// Why a job ends early, in sentences. The run goes on with the other tables.
 pub enum Setback {
     /// Another job may yet make room.

@@ -32,9 +32,6 @@ const MAX_STRIDES: u32 = 48;
 const SLOW: Duration = Duration::from_millis(100);
 const SPACING: Duration = Duration::from_millis(130);
 const STAND_BACK: Duration = Duration::from_millis(250);
-/// One clear look could fall between two tries of the same transaction.
-const CLEAR_LOOKS: u32 = 2;
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Why a pass ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,8 +49,9 @@ pub struct Mover {
     pub end: End,
     goal: u32,
     least_headroom: i64,
-    clear_looks_owed: u32,
-    progressed_at: Instant,
+    /// After standing back: one clear look could fall between two tries of the same transaction.
+    must_look_twice: bool,
+    held_up_since: Option<Instant>,
 }
 
 /// Why moves were rolled back.
@@ -85,8 +83,8 @@ impl Mover {
             // Some room must stay for the rows that Synapse adds meanwhile.
             goal: packed + packed / 50 + 2,
             least_headroom: space::headroom() / 2,
-            clear_looks_owed: 0,
-            progressed_at: Instant::now(),
+            must_look_twice: false,
+            held_up_since: None,
         }
     }
 
@@ -106,16 +104,16 @@ impl Mover {
         let began = Instant::now();
         match transaction::attempt(|| self.batch(part, context.synapse)) {
             Ok(None) => {
-                self.clear_looks_owed -= 1;
+                self.must_look_twice = false;
                 Ok(Some(Next::Rest(STAND_BACK)))
             }
             Ok(Some(frontier)) => {
-                (self.frontier, self.progressed_at) = (frontier, Instant::now());
+                (self.frontier, self.held_up_since) = (frontier, None);
                 let is_alone = !context.by_worker && server::other_clients() <= 0;
                 Ok(Some(if is_alone { Next::More } else { Next::Rest(SPACING.saturating_sub(began.elapsed())) }))
             }
-            Err(Undo::InTheWay(_)) if self.progressed_at.elapsed() < PATIENCE => {
-                self.clear_looks_owed = CLEAR_LOOKS - 1;
+            Err(Undo::InTheWay(_)) if self.held_up_since.get_or_insert(began).elapsed() < context.patience() => {
+                self.must_look_twice = true;
                 Ok(Some(Next::Rest(STAND_BACK)))
             }
             Err(Undo::InTheWay(cause)) => Err(Setback::Waiting(format!(
@@ -138,7 +136,7 @@ impl Mover {
         check_no_purge(synapse)?;
         keep_other_tasks_out()?;
         check_no_slow_writer(part)?;
-        if self.clear_looks_owed > 0 {
+        if self.must_look_twice {
             return Ok(None);
         }
         // In case this batch is rolled back.
