@@ -11,7 +11,7 @@ CACHE = "cache_invalidation_stream_by_instance"
 
 
 def report(db):
-    return {line.relation: line for line in db.rows("SELECT * FROM prune_report()")}
+    return {line.relation: line for line in db.rows("SELECT * FROM prune_report('1min')")}
 
 
 def test_dead_space_is_what_a_rewrite_gives_back(cluster, new_db):
@@ -54,6 +54,15 @@ def test_rooms_have_their_names_sizes_and_garbage(fixture_db):
     assert any(room.no_local_users is False for room in rooms)
     assert db.rows("SELECT room_id FROM prune_rooms(1)") == [(rooms[0].room_id,)]
     assert sum(room.prunable_rows for room in rooms) == db.prune("state_groups", dry_run=True).rows_removed > 0
+
+
+def test_what_compress_would_save(workload_db):
+    db = workload_db(groups=2000, rooms=3)
+    line = report(db)[STATE]
+    share = db.prune("compress", dry_run=True).rows_removed / line.live_rows
+    assert line.compressible_bytes == pytest.approx(share * (line.total_bytes - line.dead_bytes), rel=0.05)
+    by_room = db.value("SELECT sum(compressible_bytes)::bigint FROM prune_rooms(budget => '1min')")
+    assert by_room == pytest.approx(line.compressible_bytes, rel=0.05) and by_room > 0
 
 
 def test_a_large_table_is_sampled(db):

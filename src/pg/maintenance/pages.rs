@@ -89,13 +89,15 @@ unsafe fn count_rows(table: Oid, buffer: pg_sys::Buffer, block: u32, horizon: pg
     // SAFETY: a normal line pointer leads to a row within the page.
     unsafe {
         let page = pg_sys::BufferGetPage(buffer);
-        for offset in 1..=pg_sys::PageGetMaxOffsetNumber(page) {
-            let pointer = pg_sys::PageGetItemId(page, offset);
-            counts.dead_rows += i64::from((*pointer).lp_flags() == pg_sys::LP_DEAD);
-            if (*pointer).lp_flags() != pg_sys::LP_NORMAL {
+        let header = page.cast::<pg_sys::PageHeaderData>();
+        // A page that was never initialised is all zeros.
+        let end = usize::from((*header).pd_lower).saturating_sub(pg_sys::SizeOfPageHeaderData());
+        for (offset, pointer) in (1..).zip((*header).pd_linp.as_slice(end / LINE_POINTER_BYTES)) {
+            counts.dead_rows += i64::from(pointer.lp_flags() == pg_sys::LP_DEAD);
+            if pointer.lp_flags() != pg_sys::LP_NORMAL {
                 continue;
             }
-            let (t_len, t_data) = ((*pointer).lp_len(), pg_sys::PageGetItem(page, pointer).cast());
+            let (t_len, t_data) = (pointer.lp_len(), page.add(pointer.lp_off() as usize).cast());
             let mut row = pg_sys::HeapTupleData { t_len, t_data, t_tableOid: table, ..Default::default() };
             pgrx::itemptr::item_pointer_set_all(&mut row.t_self, block, offset);
             match pg_sys::HeapTupleSatisfiesVacuum(&mut row, horizon, buffer) {
