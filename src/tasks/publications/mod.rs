@@ -1,8 +1,38 @@
-use super::{Finding, Spec};
+//! Keeps the publications that were handed over down to what their shapes use.
+//!
+//! Callers widen, at once ([`widen`]); the task narrows, after a linger ([`task`]). Both go by the same rules of what
+//! is safe to publish ([`table`]), and alter a publication as its owner.
+//!
+//! There is a row per shape and no counter, so adds do not wait for one another. Locks, in the order of taking:
+//!
+//! | Lock | Add | Sync, manage | Task |
+//! |---|---|---|---|
+//! | the publication's registry | shared | exclusive | shared |
+//! | the table's membership | shared | | exclusive |
+//! | the publication's definition, then the table | to widen | to widen | to alter |
+//!
+//! An add that has not committed keeps the task away from its table, and a later add sees what the task did. Each
+//! decision is taken again under the locks, with a new snapshot: hence READ COMMITTED only.
 
-pub const TASKS: &[Spec] = &[];
+mod alter;
+mod cover;
+mod findings;
+mod notes;
+pub mod overview;
+mod plan;
+pub mod publication;
+pub mod shape;
+mod store;
+mod table;
+mod task;
+pub mod widen;
 
-/// This module's rows of `prune_check()`.
-pub fn findings() -> Vec<Finding> {
-    Vec::new()
-}
+pub use findings::findings;
+
+use super::Spec;
+
+pub const TASKS: &[Spec] = &[Spec {
+    heavy: false,
+    changes_synapse: false,
+    ..Spec::new("publications", |_| Box::<task::Reconcile>::default())
+}];

@@ -1,1 +1,0 @@
-//! Parses and inspects row filters.

@@ -1,0 +1,81 @@
+//! The locks around a publication. Each lasts to the end of the transaction, or until its subtransaction is rolled
+//! back. They are locks on objects, not advisory ones, so that no other role can take them and stall a service.
+
+use std::time::Duration;
+
+use pgrx::pg_sys::{self, LockAcquireResult, LockTagType};
+
+use crate::pg::{Oid, Sql, server};
+
+const PG_PUBLICATION_REL: Oid = Oid::from_u32(6106);
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    Shared,
+    Exclusive,
+}
+
+/// On all the shapes and the options of a publication.
+pub fn registry(publication: Oid, access: Access, patience: Duration) {
+    object(pg_sys::PublicationRelationId, publication, 1, access, patience);
+}
+
+/// On what a publication publishes of one table. Two publications rarely share this lock, and then only wait more.
+pub fn membership(publication: Oid, table: Oid, access: Access, patience: Duration) {
+    object(PG_PUBLICATION_REL, table, publication.to_u32() as u16, access, patience);
+}
+
+/// The lock that ALTER PUBLICATION takes from PostgreSQL 15 on.
+pub fn definition(publication: Oid, patience: Duration) {
+    object(pg_sys::PublicationRelationId, publication, 0, Access::Exclusive, patience);
+}
+
+/// Keeps out DDL and vacuum, but no writer.
+pub fn table_definition(table: Oid, patience: Duration) {
+    relation(table, pg_sys::ShareUpdateExclusiveLock, patience);
+}
+
+/// Waits for the table's writers to end, and keeps new ones out.
+pub fn table_writers(table: Oid, patience: Duration) {
+    relation(table, pg_sys::ShareRowExclusiveLock, patience);
+}
+
+/// The session's `lock_timeout`, if it has one.
+pub fn session_timeout() -> Option<Duration> {
+    // SAFETY: a plain variable.
+    let ms = unsafe { pg_sys::LockTimeout };
+    (ms > 0).then(|| Duration::from_millis(ms.unsigned_abs().into()))
+}
+
+fn relation(table: Oid, mode: u32, patience: Duration) {
+    // SAFETY: takes any id.
+    within(patience, || unsafe { pg_sys::LockRelationOid(table, mode as _) });
+}
+
+fn object(class: Oid, object: Oid, part: u16, access: Access, patience: Duration) {
+    let mode = match access {
+        Access::Shared => pg_sys::AccessShareLock,
+        Access::Exclusive => pg_sys::AccessExclusiveLock,
+    } as pg_sys::LOCKMODE;
+    let tag = pg_sys::LOCKTAG {
+        locktag_field1: server::database().into(),
+        locktag_field2: class.into(),
+        locktag_field3: object.into(),
+        locktag_field4: part,
+        locktag_type: LockTagType::LOCKTAG_OBJECT as u8,
+        locktag_lockmethodid: pg_sys::DEFAULT_LOCKMETHOD as u8,
+    };
+    // SAFETY: the tag is complete, and is copied. The last holder may have changed the catalogues.
+    unsafe {
+        if pg_sys::LockAcquire(&tag, mode, false, true) == LockAcquireResult::LOCKACQUIRE_NOT_AVAIL {
+            within(patience, || pg_sys::LockAcquire(&tag, mode, false, false));
+        }
+        pg_sys::AcceptInvalidationMessages();
+    }
+}
+
+fn within<T>(patience: Duration, wait: impl FnOnce() -> T) -> T {
+    // Zero would mean for ever.
+    let patience = patience.max(Duration::from_millis(1));
+    Sql::as_role(server::current_role()).with_lock_timeout(patience).in_frame(wait)
+}

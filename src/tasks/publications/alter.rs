@@ -1,0 +1,50 @@
+//! The DDL, and the locks on tables that go with it.
+
+use std::time::{Duration, Instant};
+
+use super::cover::Cover;
+use super::table::Table;
+use crate::pg::expression::{self, locks};
+use crate::pg::report::{Code, fail};
+use crate::pg::{hooks, quote_identifier};
+
+impl Table<'_> {
+    /// Keeps names, columns and replica identities as they are, and returns the table as it is then.
+    pub fn pin(&self, patience: Duration) -> Option<Self> {
+        self.tree().for_each(|relation| locks::table_definition(relation.oid, patience));
+        Self::load(self.publication, self.relation.oid)
+    }
+
+    /// A change is judged by the publication as it stood when the change was written. So before widening, wait for the
+    /// writers in progress, and keep new ones out until we commit.
+    pub fn raise_barrier(&self, deadline: Instant) {
+        for relation in self.tree().filter(|_| hooks::guard("barrier")) {
+            locks::table_writers(relation.oid, deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    /// `cover` must come from [`Table::fit`] of a pinned table; `None` takes the table out.
+    /// SET TABLE would lock every other table of the publication, whereas DROP and ADD touch one and leave no gap.
+    pub fn publish(&self, is_member: bool, cover: Option<&Cover>) {
+        let (sql, publication, table) = (self.publication.as_owner(), self.publication.quoted(), &self.relation.name);
+        if is_member {
+            sql.execute(&format!("ALTER PUBLICATION {publication} DROP TABLE ONLY {table}"), &[]);
+        }
+        if let Some(cover) = cover {
+            let mut statement = format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {table}");
+            if let Some(columns) = &cover.columns {
+                let names: Vec<_> = columns.iter().map(|name| quote_identifier(name)).collect();
+                statement += &format!(" ({})", names.join(", "));
+            }
+            if let Some(filter) = cover.filter() {
+                statement += &format!(" WHERE ({filter})");
+            }
+            expression::in_canonical_form(|| sql.execute(&statement, &[]));
+        }
+        // DDL goes by names, and no lock of ours keeps a schema from being renamed.
+        if self.published().is_some() != cover.is_some() {
+            let message = format!("{table} or publication {publication} was renamed meanwhile");
+            fail(Code::ERRCODE_T_R_SERIALIZATION_FAILURE, message, "Try again.");
+        }
+    }
+}

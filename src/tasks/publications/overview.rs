@@ -1,0 +1,122 @@
+//! The rows of `prune_publications`.
+
+use super::cover::Cover;
+use super::notes::Notes;
+use super::plan::{Plan, Verdict};
+use super::publication::Publication;
+use super::store;
+use super::table::Table;
+use crate::pg::{Moment, Oid, Sql, transaction};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum State {
+    Published,
+    Narrowing,
+    Dropping,
+    Widening,
+    Broken,
+    Blocked,
+    Lost,
+    Empty,
+    #[default]
+    Unknown,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Published => "published",
+            Self::Narrowing => "narrowing",
+            Self::Dropping => "dropping",
+            Self::Widening => "widening",
+            Self::Broken => "broken",
+            Self::Blocked => "blocked",
+            Self::Lost => "lost",
+            Self::Empty => "empty",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Row {
+    pub publication: String,
+    pub table: Option<Oid>,
+    pub table_name: Option<String>,
+    pub shapes: i64,
+    pub state: State,
+    pub columns: Option<Vec<String>>,
+    pub filter: Option<String>,
+    pub shrinks_at: Option<Moment>,
+    pub gap_closed_at: Option<Moment>,
+    pub detail: Option<String>,
+}
+
+pub fn rows() -> Vec<Row> {
+    Publication::all().iter().flat_map(rows_of).collect()
+}
+
+fn rows_of(publication: &Publication) -> Vec<Row> {
+    let blank = |state, detail| Row { publication: publication.name.clone(), state, detail, ..Row::default() };
+    if let Err(refusal) = publication.check_kind() {
+        return vec![blank(State::Blocked, Some(refusal.sentence()))];
+    }
+    let mut rows = Vec::new();
+    for oid in store::tables(publication) {
+        // One locked table must not hold up the others' rows.
+        let row = transaction::catching(|| publication.as_owner().in_frame(|| row_of(&Table::load(publication, oid)?)));
+        rows.extend(row.unwrap_or_else(|error| {
+            Some(Row {
+                table: Some(oid),
+                table_name: Sql::private().one("SELECT $1::regclass::text", &[&oid]),
+                shapes: store::count(publication.id, oid),
+                ..blank(State::Unknown, Some(format!("The table could not be examined: {}.", error.message)))
+            })
+        }));
+    }
+    for (name, shapes) in store::lost(publication.id) {
+        let detail = "The table was dropped. A new one of the same name is not published until its shapes are added.";
+        rows.push(Row { table_name: Some(name), shapes, ..blank(State::Lost, Some(detail.into())) });
+    }
+    if rows.is_empty() {
+        rows.push(blank(State::Empty, Some("The publication has no tables and no shapes.".into())));
+    }
+    rows
+}
+
+fn row_of(table: &Table) -> Option<Row> {
+    let (id, oid, plan) = (table.publication.id, table.relation.oid, Plan::make(table));
+    let (state, outlook) = match &plan.verdict {
+        Verdict::Settled if !plan.is_used => return None,
+        Verdict::Settled => (State::Published, None),
+        Verdict::Shrink { to: None } => (State::Dropping, Some("It has no shape, and goes after the linger.".into())),
+        Verdict::Shrink { to: Some(to) } => {
+            (State::Narrowing, Some(format!("After the linger it narrows to {}.", describe(to))))
+        }
+        Verdict::Widen { to, .. } => (State::Widening, Some(format!("The next run publishes {}.", describe(to)))),
+        Verdict::Withdraw => (State::Broken, Some("The next run takes it out of the publication.".into())),
+        Verdict::Blocked(refusal) if plan.published.is_some() => (State::Blocked, Some(refusal.sentence())),
+        Verdict::Blocked(refusal) => (State::Blocked, Some(format!("It is not published. {}", refusal.sentence()))),
+    };
+    let shrinks_at = plan.shrinks_at();
+    let sentences: Vec<String> = plan.reasons.into_iter().chain(outlook).collect();
+    let published = plan.published.unwrap_or_else(Cover::nothing);
+    Some(Row {
+        publication: table.publication.name.clone(),
+        table: Some(oid),
+        table_name: Some(table.relation.name.clone()),
+        shapes: store::count(id, oid),
+        state,
+        filter: published.filter(),
+        columns: published.columns.map(Vec::from_iter),
+        shrinks_at,
+        gap_closed_at: Notes { publication: id, table: oid }.gap_closed_at(),
+        detail: (!sentences.is_empty()).then(|| sentences.join(" ")),
+    })
+}
+
+fn describe(cover: &Cover) -> String {
+    let columns = cover.columns.clone().map(|columns| format!("the columns {}", Vec::from_iter(columns).join(", ")));
+    let rows = cover.filter().map(|filter| format!("rows where {filter}"));
+    format!("{} of {}", columns.as_deref().unwrap_or("all columns"), rows.as_deref().unwrap_or("all rows"))
+}

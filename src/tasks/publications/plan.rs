@@ -1,0 +1,107 @@
+//! Compares what is published of a table with what its shapes use. Reads only: the task, its dry run, the view and
+//! `prune_check()` all go by the same verdict.
+
+use super::cover::Cover;
+use super::notes::Notes;
+use super::publication::MOST_FILTERS;
+use super::store;
+use super::table::Table;
+use crate::pg::Moment;
+use crate::pg::expression::SERVER_MAJOR;
+use crate::settings;
+use crate::synapse::Refusal;
+
+pub enum Verdict {
+    /// What is published is what should be.
+    Settled,
+    /// Too little is published, or it no longer suits the table. `has_gap` if a shape may be missing changes.
+    Widen { to: Cover, has_gap: bool },
+    /// After the linger. `None` takes the table out.
+    Shrink { to: Option<Cover> },
+    /// Take it out now, because writes to it fail.
+    Withdraw,
+    /// It needs a change that only a person can make possible.
+    Blocked(Refusal),
+}
+
+pub struct Plan {
+    pub published: Option<Cover>,
+    pub is_used: bool,
+    pub verdict: Verdict,
+    /// Sentences on why more or less is published than the shapes ask for.
+    pub reasons: Vec<String>,
+    pub lingering: Option<(Moment, bool)>,
+}
+
+impl Plan {
+    pub fn make(table: &Table) -> Self {
+        let (id, oid) = (table.publication.id, table.relation.oid);
+        let (published, is_used, mut reasons) = (table.published(), store::has_shapes(id, oid), Vec::new());
+        let verdict = match &published {
+            None if !is_used => Verdict::Settled,
+            Some(published) if !is_used && table.breaks_writes(published) => {
+                reasons.push("What is published does not suit its replica identity, so writes to it fail.".into());
+                Verdict::Withdraw
+            }
+            Some(_) if !is_used => Verdict::Shrink { to: None },
+            Some(_) if let Err(refusal) = table.check_identity() => {
+                reasons.push(refusal.sentence());
+                Verdict::Withdraw
+            }
+            _ => serve_shapes(table, published.as_ref().map(|published| &published.cover), &mut reasons)
+                .unwrap_or_else(Verdict::Blocked),
+        };
+        let lingering = Notes { publication: id, table: oid }.lingering();
+        Self { published: published.map(|published| published.cover), is_used, verdict, reasons, lingering }
+    }
+
+    /// When the linger ends, if the task has seen it begin.
+    pub fn shrinks_at(&self) -> Option<Moment> {
+        let (since, was_unused) = self.lingering?;
+        let applies = matches!(self.verdict, Verdict::Shrink { .. }) && was_unused != self.is_used;
+        applies.then(|| since + settings::PUBLICATION_LINGER.duration())
+    }
+}
+
+fn serve_shapes(table: &Table, published: Option<&Cover>, reasons: &mut Vec<String>) -> Result<Verdict, Refusal> {
+    let (publication, whole) = (table.publication, Cover::default());
+    if !publication.narrows() && published == Some(&whole) {
+        reasons.extend(table.fit(&whole).1);
+        return Ok(Verdict::Settled);
+    }
+    // Before any of their text is parsed.
+    if let Some(role) = store::stranger(publication, table.relation.oid) {
+        return Err(Refusal::new(
+            format!(
+                "shapes of {} were written by {role}, who lacks the publication owner's rights",
+                table.relation.name
+            ),
+            "Replace them with prune_shapes_sync(), or remove them.",
+        ));
+    }
+    let demand_under = |columns, filters| store::demand(publication.id, table.relation.oid, columns, filters);
+    let (demand, hazard) = demand_under(publication.narrow_columns, publication.max_filters);
+    let (wanted, why_more) = table.fit(&demand);
+    reasons.extend(hazard.filter(|_| SERVER_MAJOR >= 15).map(|hazard| format!("All rows are published: {hazard}.")));
+    reasons.extend(why_more);
+    let Some(published) = published else {
+        table.check_kind()?;
+        table.check_identity()?;
+        table.check_owner()?;
+        return Ok(Verdict::Widen { to: wanted, has_gap: true });
+    };
+    if *published == wanted {
+        return Ok(Verdict::Settled);
+    }
+    table.check_owner()?;
+    // Keep what is published through the linger, if that is still safe.
+    let mut both = wanted.clone();
+    both.extend(published);
+    let both = table.fit(&both).0;
+    Ok(match both == *published {
+        true => Verdict::Shrink { to: Some(wanted) },
+        false => {
+            Verdict::Widen { to: both, has_gap: !published.includes(&demand_under(true, MOST_FILTERS as usize).0) }
+        }
+    })
+}

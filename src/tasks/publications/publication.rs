@@ -1,0 +1,240 @@
+//! Which publications are ours to alter, and handing them over and back.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use super::store;
+use crate::pg::expression::locks::{self, Access};
+use crate::pg::expression::{SERVER_MAJOR, input};
+use crate::pg::report::{Code, fail};
+use crate::pg::{Oid, Sql, hooks, quote_identifier, server, transaction};
+use crate::synapse::Refusal;
+
+/// Each filter is evaluated for each changed row.
+pub const MOST_FILTERS: i32 = 256;
+
+/// How long a call waits for a lock while no writer waits for the call. Longer than the default `deadlock_timeout`,
+/// after which an autovacuum gives way.
+pub fn patience() -> Duration {
+    locks::session_timeout().unwrap_or(Duration::from_secs(5))
+}
+
+#[derive(Clone)]
+pub struct Publication {
+    pub id: i64,
+    pub oid: Oid,
+    pub name: String,
+    pub owner: Oid,
+    pub narrow_columns: bool,
+    pub max_filters: usize,
+    /// It publishes UPDATE or DELETE, which then fail on a table without a fitting replica identity.
+    pub needs_identity: bool,
+    pub via_root: bool,
+    pub sends_stored_generated: bool,
+    /// We know its OID and its present name. Not so after a restore, `pg_upgrade` or a rename.
+    pub is_bound: bool,
+    takes_tables_wholesale: bool,
+}
+
+/// Whether `p` publishes tables without naming them.
+const WHOLESALE: &str = match SERVER_MAJOR {
+    14 => "p.puballtables",
+    _ => "(p.puballtables OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid))",
+};
+
+fn managed_query(condition: &str) -> String {
+    let stored_generated = if SERVER_MAJOR >= 18 { "p.pubgencols = 's'" } else { "false" };
+    format!(
+        "SELECT m.id, p.oid, p.pubname::text, p.pubowner, m.narrow_columns, m.max_filters, p.pubupdate OR p.pubdelete,
+                p.pubviaroot, {stored_generated}, o.oid IS NOT NULL AND m.name = p.pubname, {WHOLESALE}, m.restored_by
+         FROM synapse_prune.publications m
+         LEFT JOIN synapse_prune.publication_oids o ON o.publication = m.id AND o.cluster = $1
+         JOIN pg_publication p ON coalesce(p.oid = o.oid, p.pubname = m.name)
+         WHERE {condition}"
+    )
+}
+
+impl Publication {
+    pub fn all() -> Vec<Self> {
+        Self::load(&managed_query("true"), None)
+    }
+
+    pub fn find(oid: Oid) -> Option<Self> {
+        static QUERY: LazyLock<String> = LazyLock::new(|| managed_query("p.oid = $2"));
+        Self::load(&QUERY, Some(oid)).pop()
+    }
+
+    fn load(query: &str, oid: Option<Oid>) -> Vec<Self> {
+        type Row = (i64, Oid, String, Oid, bool, i32, bool, bool, bool, bool, bool, Option<String>);
+        let rows: Vec<Row> = Sql::private().rows(query, &[&server::system_identifier(), &oid]);
+        let read = |row: Row| {
+            let publication = Self {
+                id: row.0,
+                oid: row.1,
+                name: row.2,
+                owner: row.3,
+                narrow_columns: row.4,
+                max_filters: row.5.clamp(0, MOST_FILTERS) as usize,
+                needs_identity: row.6,
+                via_root: row.7,
+                sends_stored_generated: row.8,
+                is_bound: row.9,
+                takes_tables_wholesale: row.10,
+            };
+            row.11.is_none_or(|role| publication.trusts(&role)).then_some(publication)
+        };
+        let (mut found, mut seen): (Vec<_>, _) = (rows.into_iter().filter_map(read).collect(), HashSet::new());
+        found.sort_by_key(|publication| (publication.oid.to_u32(), !publication.is_bound, publication.id));
+        found.retain(|publication| seen.insert(publication.oid));
+        found
+    }
+
+    /// Whether rows that this role wrote straight into our tables count.
+    pub fn trusts(&self, role: &str) -> bool {
+        let role = Sql::private().optional("SELECT oid FROM pg_roles WHERE rolname = $1::name", &[&role]);
+        !hooks::guard("restored_rows") || role.is_some_and(|role| server::has_rights_of(role, self.owner))
+    }
+
+    pub fn quoted(&self) -> String {
+        quote_identifier(&self.name)
+    }
+
+    /// For whatever reads a filter or alters the publication.
+    pub fn as_owner(&self) -> Sql {
+        Sql::as_role(self.owner).planned_freely()
+    }
+
+    /// Whether anything less than whole tables can be published.
+    pub fn narrows(&self) -> bool {
+        SERVER_MAJOR >= 15 && (self.narrow_columns || self.max_filters > 0)
+    }
+
+    pub fn check_kind(&self) -> Result<(), Refusal> {
+        if self.takes_tables_wholesale { Err(wholesale(&self.name)) } else { Ok(()) }
+    }
+
+    /// For a SQL call: checks the caller's rights, and locks the registry.
+    pub fn open(name: &str, access: Access) -> Self {
+        Self::find(lock_as_owner(name, access)).unwrap_or_else(|| {
+            let call = format!("SELECT prune_publication_manage('{}')", name.replace('\'', "''"));
+            let cause = format!("publication {} is not managed", quote_identifier(name));
+            refuse(Refusal::new(cause, format!("Its owner can hand it over with {call}.")))
+        })
+    }
+
+    pub fn bind(&self) {
+        bind(self.id, self.oid, &self.name);
+    }
+}
+
+pub(super) fn refuse(refusal: Refusal) -> ! {
+    fail(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, refusal.cause, refusal.remedy)
+}
+
+pub(super) fn check_isolation() -> Result<(), Refusal> {
+    if transaction::is_read_committed() || !hooks::guard("fresh_snapshot") {
+        return Ok(());
+    }
+    let cause = "this transaction's snapshot could hide changes to shapes and publications";
+    Err(Refusal::new(cause, "Use a transaction at READ COMMITTED."))
+}
+
+fn wholesale(name: &str) -> Refusal {
+    Refusal::new(
+        format!("publication {} takes all tables, or all of a schema, so none can be left out", quote_identifier(name)),
+        "Use a publication that names its tables, or an empty one.",
+    )
+}
+
+fn lock_as_owner(name: &str, access: Access) -> Oid {
+    let Some((oid, owner)) = input::publication_named(name) else {
+        let message = format!("publication \"{}\" does not exist", &name[..name.floor_char_boundary(100)]);
+        fail(Code::ERRCODE_UNDEFINED_OBJECT, message, "Give its name as pg_publication has it, without double quotes.");
+    };
+    let caller = server::current_role();
+    if !server::has_rights_of(caller, owner) {
+        let (caller, owner) = (server::role_name(caller), server::role_name(owner));
+        fail(
+            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
+            format!("role {caller} lacks the rights of {owner}, who owns publication {}", quote_identifier(name)),
+            format!("Connect as {owner} or as a superuser, or run GRANT {owner} TO {caller}."),
+        );
+    }
+    locks::registry(oid, access, patience());
+    oid
+}
+
+fn bind(id: i64, oid: Oid, name: &str) {
+    Sql::private().execute(
+        "WITH named AS (UPDATE synapse_prune.publications SET name = $3 WHERE id = $1 AND name <> $3)
+         INSERT INTO synapse_prune.publication_oids VALUES ($1, $2, $4)
+         ON CONFLICT (publication) DO UPDATE SET oid = $2, cluster = $4",
+        &[&id, &oid, &name, &server::system_identifier()],
+    );
+}
+
+/// Returns how many of its tables have no shape.
+pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
+    check_isolation().unwrap_or_else(|refusal| refuse(refusal));
+    let (sql, oid) = (Sql::private(), lock_as_owner(name, Access::Exclusive));
+    if sql.optional(&format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1"), &[&oid]) == Some(true) {
+        refuse(wholesale(name));
+    }
+    let id = Publication::find(oid).map_or_else(|| start_afresh(name, oid), |publication| publication.id);
+    sql.execute(
+        "INSERT INTO synapse_prune.publications VALUES ($1, $2, $3, $4)
+         ON CONFLICT (id) DO UPDATE SET narrow_columns = $3, max_filters = $4, restored_by = NULL",
+        &[&id, &name, &narrow_columns, &max_filters],
+    );
+    bind(id, oid, name);
+    sql.one(
+        "SELECT count(*) FROM pg_publication_rel WHERE prpubid = $2
+         AND NOT EXISTS (SELECT FROM synapse_prune.shapes WHERE publication = $1 AND relation = prrelid)",
+        &[&id, &oid],
+    )
+}
+
+/// Forgets earlier publications of this name, and returns a free id. Counting up from the OID keeps two calls apart.
+fn start_afresh(name: &str, oid: Oid) -> i64 {
+    forget_orphans_named(name);
+    let is_free = |id: &i64| {
+        Sql::private().one("SELECT NOT EXISTS (SELECT FROM synapse_prune.publications WHERE id = $1)", &[id])
+    };
+    let id = (i64::from(oid.to_u32())..i64::MAX).find(is_free).expect("some id is free");
+    store::forget(id);
+    id
+}
+
+/// Leaves the publication as it stands. Returns how many shapes it had.
+pub fn unmanage(name: &str) -> i64 {
+    check_isolation().unwrap_or_else(|refusal| refuse(refusal));
+    let is_orphan = input::publication_named(name).is_none() && orphans().iter().any(|orphan| orphan.name == name);
+    let managed = if is_orphan { None } else { Publication::find(lock_as_owner(name, Access::Exclusive)) };
+    managed.map_or(0, |publication| store::forget(publication.id)) + forget_orphans_named(name)
+}
+
+/// A row of ours that stands for no publication that we may alter.
+pub struct Orphan {
+    pub id: i64,
+    pub name: String,
+    /// Otherwise the row came from a dump, and its publication may be yet to come.
+    pub was_dropped: bool,
+}
+
+pub fn orphans() -> Vec<Orphan> {
+    // Read first, so that a publication which is handed over meanwhile is not taken for one.
+    let rows: Vec<(i64, String, bool)> = Sql::private().rows(
+        "SELECT id, name, EXISTS (SELECT FROM synapse_prune.publication_oids o WHERE publication = id AND cluster = $1
+                                  AND NOT EXISTS (SELECT FROM pg_publication p WHERE p.oid = o.oid))
+         FROM synapse_prune.publications ORDER BY id",
+        &[&server::system_identifier()],
+    );
+    let managed: HashSet<_> = Publication::all().iter().map(|publication| publication.id).collect();
+    let orphans = rows.into_iter().filter(|row| !managed.contains(&row.0));
+    orphans.map(|(id, name, was_dropped)| Orphan { id, name, was_dropped }).collect()
+}
+
+fn forget_orphans_named(name: &str) -> i64 {
+    orphans().iter().filter(|orphan| orphan.name == name).map(|orphan| store::forget(orphan.id)).sum()
+}

@@ -1,0 +1,164 @@
+//! The calls that change shapes. They widen the publication in the caller's transaction, and never narrow it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+
+use super::cover::Cover;
+use super::notes::Notes;
+use super::publication::{Publication, check_isolation, patience, refuse};
+use super::shape::{self, Request};
+use super::store;
+use super::table::Table;
+use crate::pg::expression::locks::{self, Access};
+use crate::pg::report::{Code, bad_argument, fail};
+use crate::pg::transaction::{self, Caught};
+use crate::pg::{Oid, hooks};
+
+/// For all the tables of one call. Below the default `deadlock_timeout`, so that in a deadlock we give way.
+const BARRIER_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub struct Synced {
+    pub added: i64,
+    pub removed: i64,
+    pub tables_widened: i64,
+}
+
+/// A table of which too little is published.
+struct Shortfall<'a> {
+    table: &'a Table<'a>,
+    needed: Cover,
+    /// It had readers before this call, though it is not in the publication.
+    has_gap: bool,
+}
+
+/// Returns whether the publication was widened.
+pub fn add(publication: &str, request: &Request) -> bool {
+    request.check_sizes();
+    let publication = open(publication, Access::Shared);
+    let table = load(&publication, request.table);
+    let shape = shape::check(&table, &[request]).pop().expect("a shape for each request");
+    if hooks::guard("membership_lock") {
+        locks::membership(publication.oid, request.table, Access::Shared, patience());
+    }
+    let published = table.published();
+    let has_gap = published.is_none() && store::has_shapes(publication.id, request.table);
+    store::put(publication.id, &shape);
+    note_use(&table);
+    !published.is_some_and(|published| published.cover.includes(&shape.cover))
+        && widen(&publication, &[Shortfall { table: &table, needed: shape.cover, has_gap }]) > 0
+}
+
+pub fn remove(publication: &str, id: &str) -> bool {
+    shape::check_id(id);
+    store::remove(Publication::open(publication, Access::Shared).id, id)
+}
+
+pub fn sync(publication: &str, requests: &[Request]) -> Synced {
+    let (mut ids, mut by_table) = (FxHashSet::default(), BTreeMap::<u32, Vec<_>>::new());
+    for request in requests {
+        request.check_sizes();
+        if !ids.insert(request.id) {
+            bad_argument(format!("shape \"{}\" is given twice", request.id), "Give each shape an id of its own.");
+        }
+        by_table.entry(request.table.to_u32()).or_default().push(request);
+    }
+    let publication = open(publication, Access::Exclusive);
+    let tables: Vec<_> = by_table.keys().map(|oid| load(&publication, Oid::from(*oid))).collect();
+    let (mut shapes, mut needs) = (Vec::with_capacity(requests.len()), Vec::new());
+    for (table, requests) in tables.iter().zip(by_table.values()) {
+        let (checked, mut needed) = (shape::check(table, requests), Cover::nothing());
+        for shape in &checked {
+            needed.extend(&shape.cover);
+            needed.terms.take_if(|terms| terms.len() > super::publication::MOST_FILTERS as usize);
+        }
+        needs.push((table, needed));
+        shapes.extend(checked);
+    }
+    let replaced = store::replace_all(publication.id, &shapes);
+    let mut shortfalls = Vec::new();
+    for (table, needed) in needs {
+        note_use(table);
+        let published = table.published();
+        let has_gap = published.is_none() && replaced.still_read.contains(&table.relation.oid);
+        if !published.is_some_and(|published| published.cover.includes(&needed)) {
+            shortfalls.push(Shortfall { table, needed, has_gap });
+        }
+    }
+    // Last, so that writers do not wait for the rest.
+    let tables_widened = if shortfalls.is_empty() { 0 } else { widen(&publication, &shortfalls) };
+    Synced { added: replaced.added, removed: replaced.removed, tables_widened }
+}
+
+fn open(name: &str, access: Access) -> Publication {
+    check_isolation().unwrap_or_else(|refusal| refuse(refusal));
+    let publication = Publication::open(name, access);
+    publication.check_kind().unwrap_or_else(|refusal| refuse(refusal));
+    publication
+}
+
+fn load(publication: &Publication, oid: Oid) -> Table<'_> {
+    Table::load(publication, oid).unwrap_or_else(|| no_table(oid))
+}
+
+fn no_table(oid: Oid) -> ! {
+    fail(Code::ERRCODE_UNDEFINED_TABLE, format!("there is no table with OID {}", oid.to_u32()), "Give a table's name.")
+}
+
+/// A shape that comes and goes between two runs of the task still starts the linger anew.
+fn note_use(table: &Table) {
+    let notes = Notes { publication: table.publication.id, table: table.relation.oid };
+    if notes.lingering().is_some_and(|(_, is_unused)| is_unused) {
+        notes.end_linger();
+    }
+}
+
+/// Widens from what is published, not from the shapes, because others' uncommitted shapes rely on it too.
+fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
+    explaining_timeouts(&format!("publication {}", publication.quoted()), || {
+        locks::definition(publication.oid, patience());
+    });
+    let mut changes = Vec::new();
+    for Shortfall { table, needed, has_gap } in shortfalls {
+        // Before locking the table, which is not for everybody.
+        table.check_owner().unwrap_or_else(|refusal| {
+            fail(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, refusal.cause, refusal.remedy);
+        });
+        let pinned = explaining_timeouts(&table.relation.name, || table.pin(patience()));
+        let table = pinned.unwrap_or_else(|| no_table(table.relation.oid));
+        table.check_kind().and_then(|()| table.check_identity()).unwrap_or_else(|refusal| refuse(refusal));
+        let mut wanted = if *has_gap { Cover::default() } else { needed.clone() };
+        let published = table.published().map(|published| published.cover);
+        if published.as_ref().is_some_and(|published| published.includes(needed)) {
+            continue;
+        }
+        published.iter().for_each(|published| wanted.extend(published));
+        let cover = table.fit(&wanted).0;
+        changes.push((table, published.is_some(), cover, *has_gap));
+    }
+    let deadline = Instant::now() + locks::session_timeout().unwrap_or(BARRIER_TIMEOUT);
+    for (table, ..) in &changes {
+        explaining_timeouts(&table.relation.name, || table.raise_barrier(deadline));
+    }
+    for (table, is_member, cover, has_gap) in &changes {
+        table.publish(*is_member, Some(cover));
+        if *has_gap {
+            Notes { publication: publication.id, table: table.relation.oid }.close_gap();
+        }
+    }
+    changes.len() as i64
+}
+
+fn explaining_timeouts<T>(what: &str, lock: impl FnOnce() -> T) -> T {
+    transaction::catching(lock).unwrap_or_else(|error| match error.code {
+        Code::ERRCODE_LOCK_NOT_AVAILABLE => Caught {
+            message: format!("could not widen the publication: another transaction is using {what}"),
+            detail: Some("Changes that it has made so far would never be sent, so it has to end first.".into()),
+            hint: Some("Try again, or set lock_timeout to wait longer. Other writers may wait as long.".into()),
+            ..error
+        }
+        .raise(),
+        _ => error.raise(),
+    })
+}
