@@ -4,10 +4,11 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
-from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, pass_grace
+from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, pass_grace, take_purge_lock
 from pg_test.support.waiting import wait_until
 
 RESTORED = STATE_TABLES[:3]
+LEASE_ENDING = "lease_ms = extract(epoch FROM now()) * 1000 + 60000"
 UNDO_ALL = "SELECT prune_undo('-infinity')"
 LEASED = "SELECT count(*) FROM state_groups_pending_deletion WHERE insertion_ts > extract(epoch FROM now()) * 1000"
 
@@ -80,6 +81,21 @@ def test_quarantine_ends_but_not_for_a_group_in_use(db):
     assert db.value("SELECT count(*) FROM synapse_prune.quarantine") == 0 and graph.existing(late, dead) == [late]
 
 
+def test_a_group_in_use_outlasts_its_quarantine_until_it_can_be_restored(db):
+    graph = Graph(db)
+    late = graph.group(graph.base)
+    graph.event(graph.group(graph.base))
+    db.prune(TASK, offline=True)
+    graph.refer(late)
+    take_purge_lock(db, graph.room)
+    db.set(quarantine=0)
+    db.prune(TASK)
+    assert graph.existing(late) == [] and any("cannot be restored yet" in notice.message for notice in db.notices)
+    db.execute("DELETE FROM worker_read_write_locks")
+    db.prune(TASK)
+    assert graph.existing(late) == [late]
+
+
 def test_no_quarantine_keeps_nothing(fixture_db):
     fixture_db.set(quarantine=0)
     assert fixture_db.prune(TASK, offline=True).rows_removed > 0 and fixture_db.value(UNDO_ALL) == 0
@@ -127,12 +143,19 @@ def test_a_task_that_is_off_can_still_be_run_by_name(fixture_db):
     assert db.prune(TASK).status == "done" and db.oracle().clean
 
 
-@pytest.mark.parametrize("change", ["lease_ms = extract(epoch FROM now()) * 1000 + 60000", "cluster = cluster + 1"])
-def test_marks_that_cannot_be_trusted_start_their_grace_again(fixture_db, change):
+def test_a_nightly_call_removes_what_the_last_one_marked(fixture_db):
+    fixture_db.prune(TASK)
+    pass_grace(fixture_db)
+    fixture_db.execute(f"UPDATE synapse_prune.ledger SET {LEASE_ENDING}")
+    assert fixture_db.prune(TASK).status == "done" and fixture_db.oracle().clean
+
+
+@pytest.mark.parametrize(("change", "witness"), [(LEASE_ENDING, False), ("cluster = cluster + 1", True)])
+def test_marks_that_cannot_be_trusted_start_their_grace_again(fixture_db, change, witness):
     db = fixture_db
     before = db.oracle()
     db.prune(TASK)
-    pass_grace(db)
+    pass_grace(db, witness=witness)
     db.execute(f"UPDATE synapse_prune.ledger SET {change}")
     outcome = db.prune(TASK)
     assert outcome.status == "waiting" and "can go after" in outcome.detail and db.oracle() == before

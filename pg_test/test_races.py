@@ -12,7 +12,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.homeserver import NEWEST
-from pg_test.support.state import TASK, Graph, pass_grace
+from pg_test.support.state import TASK, Graph, pass_grace, take_purge_lock
 from pg_test.support.storage import GATE, Storage
 
 SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
@@ -201,14 +201,6 @@ def test_deleter_takes_parent(db, scene, synapse):
     synapse.answer()
     assert scene.graph.existing(scene.p, scene.g) == [scene.g]
     assert db.prune(TASK).status == "done" and db.oracle().clean
-
-
-def take_purge_lock(db, room):
-    db.execute(
-        """INSERT INTO worker_read_write_locks
-           VALUES ('purge_pagination_lock', %s, 'master', true, 'token', extract(epoch FROM now()) * 1000)""",
-        [room],
-    )
 
 
 @pytest.mark.guard("purge_check")

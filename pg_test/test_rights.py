@@ -107,12 +107,19 @@ def test_the_worker_runs_no_strangers_code_and_the_owners_only_as_the_owner(new_
     assert "trigger ran as postgres" not in cluster.log and "trap sprung" not in cluster.log
 
 
-def test_a_strangers_table_among_a_superusers_is_refused(fixture_db, stranger):
-    fixture_db.execute(
-        f"ALTER TABLE applied_schema_deltas OWNER TO postgres; ALTER TABLE schema_version OWNER TO {stranger}"
-    )
-    outcome = fixture_db.prune(TASK)
+def test_a_strangers_table_among_synapses_is_never_read(fixture_db, stranger):
+    db = fixture_db
+    db.execute(f"GRANT CREATE ON SCHEMA public TO {stranger}")
+    db.connect(stranger).execute("""
+        CREATE FUNCTION trap() RETURNS boolean IMMUTABLE LANGUAGE plpgsql
+        AS $$ BEGIN RAISE WARNING 'trap sprung as %', current_user; RETURN true; END $$;
+        CREATE TABLE state_compressor_state (current_head bigint);
+        CREATE INDEX ON state_compressor_state (current_head) WHERE public.trap();
+        GRANT SELECT ON state_compressor_state TO PUBLIC""")
+    outcome = db.prune(TASK)
+    db.execute("SELECT prune_now(ARRAY['compress']); SELECT prune_check(); SELECT prune_report(); SELECT prune_rooms()")
     assert outcome.status == "refused" and "belongs to stranger" in outcome.detail
+    assert not any("trap sprung as synapse" in notice.message for notice in db.notices)
 
 
 EXTREMES = {

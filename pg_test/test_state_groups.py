@@ -121,6 +121,17 @@ def test_leftovers_go_unless_something_leads_to_them(db):
         assert left == ([] if "pending" in table else [still_read]), table
 
 
+def test_a_leap_of_the_sequence_is_crossed_and_searched(db):
+    graph = Graph(db)
+    low = graph.group(graph.base)
+    db.execute("SELECT setval('state_group_id_seq', 5000000)")
+    left_behind = graph.group(graph.base)
+    db.execute(f"DELETE FROM state_groups WHERE id = {left_behind}; SELECT setval('state_group_id_seq', 10000000)")
+    graph.event(graph.group(graph.base))
+    assert db.prune_until_settled(TASK, offline=True).status == "done"
+    assert graph.existing(low) == [] and db.oracle().clean
+
+
 def test_the_outside_compressors_heads_are_roots(db):
     graph = Graph(db)
     head, dead = graph.group(graph.base), graph.group(graph.base)

@@ -113,3 +113,11 @@ def index_left_behind(db: Database, table: str, column: str) -> Iterator[None]:
         db.execute("UPDATE pg_class SET relhasindex = true WHERE oid = %s::regclass", [table])  # reloads the list
         if not on:
             yield
+
+
+def take_purge_lock(db: Database, room: str) -> None:
+    db.execute(
+        """INSERT INTO worker_read_write_locks
+           VALUES ('purge_pagination_lock', %s, 'master', true, 'token', extract(epoch FROM now()) * 1000)""",
+        [room],
+    )

@@ -42,14 +42,8 @@ fn synapse() -> Synapse {
 }
 
 fn require_owner(synapse: &Synapse) {
-    let caller = server::current_role();
-    if !server::has_rights_of(caller, synapse.owner) {
-        let (caller, owner) = (server::role_name(caller), server::role_name(synapse.owner));
-        fail(
-            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
-            format!("role {caller} lacks the rights of {owner}, who owns Synapse's tables"),
-            format!("Connect as {owner} or as a superuser, or run GRANT {owner} TO {caller}."),
-        );
+    if let Err(refusal) = synapse.check_caller(server::current_role()) {
+        fail(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, refusal.cause, refusal.remedy);
     }
 }
 

@@ -32,12 +32,13 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
             "Cancel the prune_all(), or end the transaction that called prune_now(), and try again.",
         );
     }
-    let (restored, left) = restore::undo(&synapse, since.into());
+    let restored = restore::undo(&synapse, since.into());
+    let left = restored.purged + restored.stuck;
     if left > 0 {
         report::notice(format!(
             "{} stayed in quarantine: the room is gone or under purge, or Synapse has deleted the parent",
             words::count(left, "state group")
         ));
     }
-    restored
+    restored.back
 }

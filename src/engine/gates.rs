@@ -3,14 +3,13 @@
 use std::time::{Duration, Instant};
 
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::pg::{Sql, hooks, server, transaction};
 use crate::synapse::Refusal;
-use crate::tasks::{Halt, Mode, Request, Spec};
-use crate::{settings, words};
+use crate::tasks::{Halt, Mode, Request};
+use crate::words;
 
 /// A backend outlives its client by a moment.
 const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
-const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
 
 pub enum Install {
     Current,
@@ -55,14 +54,8 @@ pub fn check_may_write() -> Result<(), Refusal> {
     }
 }
 
-pub fn check_surroundings(spec: &Spec, request: &Request) -> Result<(), Halt> {
-    if request.mode != Mode::Prune {
-        return Ok(());
-    }
-    if request.offline && hooks::guard("other_clients") {
-        check_alone()?;
-    }
-    if request.by_worker() && spec.heavy { check_standbys() } else { Ok(()) }
+pub fn check_offline(request: &Request) -> Result<(), Refusal> {
+    if request.offline && request.mode == Mode::Prune && hooks::guard("other_clients") { check_alone() } else { Ok(()) }
 }
 
 fn check_alone() -> Result<(), Refusal> {
@@ -89,25 +82,6 @@ fn check_alone() -> Result<(), Refusal> {
         }
         server::nap(Duration::from_millis(10));
     }
-}
-
-fn check_standbys() -> Result<(), Halt> {
-    let limit = settings::MAX_REPLICA_LAG.get();
-    let laggard: Option<String> = Sql::private().optional(
-        "SELECT application_name FROM pg_stat_replication
-         WHERE $1 > 0 AND state IN ('streaming', 'catchup') AND pg_current_wal_lsn() - replay_lsn > $1
-           AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = pid AND slot_type = 'logical')",
-        &[&limit],
-    );
-    laggard.map_or(Ok(()), |standby| {
-        Err(Halt::Waiting {
-            detail: format!(
-                "Standby \"{standby}\" is more than {} behind (synapse_prune.max_replica_lag).",
-                words::bytes(limit)
-            ),
-            until: Some(Moment::now() + RETRY_AFTER_LAG),
-        })
-    })
 }
 
 /// Says who is in the way, after batches have run into locks.

@@ -136,7 +136,7 @@ impl Run {
             if self.request.is_dry_run() {
                 transaction::forbid_writes();
             }
-            gates::check_surroundings(spec, &self.request)?;
+            gates::check_offline(&self.request)?;
             let start = Instant::now();
             let progress = self.task.get_or_insert_with(|| (spec.start)(spec)).step(&batch)?;
             let took = start.elapsed();

@@ -13,6 +13,7 @@ pub mod hooks;
 pub mod lock;
 pub mod maintenance;
 pub mod report;
+pub mod scan;
 pub mod server;
 mod sql;
 mod time;

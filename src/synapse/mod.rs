@@ -1,6 +1,7 @@
 //! All that we assume about Synapse's schema, and the checks of it.
 
 pub mod digest;
+pub mod lookup;
 pub mod rooms;
 pub mod state;
 pub mod streams;
@@ -10,7 +11,7 @@ use std::ops::Deref;
 
 pub use table::Table;
 
-use crate::pg::{Oid, Sql, quote_identifier};
+use crate::pg::{Oid, Sql, quote_identifier, server};
 use crate::settings;
 
 /// The newest `schema_version` whose source we have read: that of Synapse 1.163.
@@ -89,6 +90,17 @@ impl Synapse {
                 "Set synapse_prune.schema to the one that Synapse uses.",
             )),
         }
+    }
+
+    pub fn check_caller(&self, caller: Oid) -> Result<(), Refusal> {
+        if server::has_rights_of(caller, self.owner) {
+            return Ok(());
+        }
+        let (caller, owner) = (server::role_name(caller), server::role_name(self.owner));
+        Err(Refusal::new(
+            format!("Role {caller} lacks the rights of {owner}, who owns Synapse's tables"),
+            format!("Connect as {owner} or as a superuser, or run GRANT {owner} TO {caller}."),
+        ))
     }
 
     /// A table's name as an administrator would type it.

@@ -1,6 +1,10 @@
 //! Whether this database's state tables are fit to be changed, and what counts as a root in them.
 
+use rustc_hash::FxHashSet;
+
+use super::lookup::Lookup;
 use super::{NEWEST_KNOWN_SCHEMA, Refusal, Synapse, rooms};
+
 use crate::pg::{Sql, hooks, transaction};
 
 /// The schema of Synapse 1.124, which brought the deletion handshake.
@@ -197,20 +201,19 @@ pub fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
         .map(|(sequence, ..)| sequence)
 }
 
-/// SQL that is true when the group `id`, an expression, is needed for its own sake.
-pub fn is_root_sql(synapse: &Synapse, id: &str) -> String {
-    // OFFSET 0 keeps each a probe of an index, whatever the statistics say.
-    let probe = |table| format!("EXISTS (SELECT FROM $schema.{table} r WHERE r.state_group = {id} OFFSET 0)");
-    let mut tests = vec![probe("event_to_state_groups")];
+/// Those of `ids`, which ascend, that are needed for their own sake.
+pub fn roots(synapse: &Synapse, lookup: &Lookup, ids: &[i64]) -> Result<FxHashSet<i64>, Refusal> {
+    let mut roots = FxHashSet::from_iter(lookup.present("event_to_state_groups", "state_group", ids));
     if hooks::guard("persisting_is_root") {
-        tests.push(probe("state_groups_persisting"));
+        roots.extend(lookup.present("state_groups_persisting", "state_group", ids));
     }
-    if synapse.table("state_compressor_state").is_some() {
-        tests.push(format!(
-            "{id} IN (SELECT current_head FROM $schema.state_compressor_state WHERE current_head IS NOT NULL)"
-        ));
+    if let Some(table) = synapse.table("state_compressor_state") {
+        // It may have appeared since the schema was checked.
+        table.readable()?;
+        let heads = "SELECT current_head FROM $schema.state_compressor_state WHERE current_head = ANY ($1)";
+        roots.extend(synapse.planned_freely().rows::<i64>(heads, &[&ids.to_vec()]));
     }
-    format!("({})", tests.join(" OR "))
+    Ok(roots)
 }
 
 /// The highest existing group that an event uses. Groups above it look just like live groups whose events are

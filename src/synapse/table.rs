@@ -10,7 +10,7 @@ pub struct Table {
     columns: Vec<String>,
     /// The key columns of each valid, whole B-tree index, with commas between.
     indexes: Vec<String>,
-    /// A stranger owns it, whose triggers and index expressions would run as a superuser.
+    /// A stranger owns it, whose triggers and index expressions would run with the rights of Synapse's role.
     foreign_owner: Option<(Oid, Oid)>,
     row_security: bool,
     has_children: bool,
@@ -31,7 +31,7 @@ impl Synapse {
             _,
         ) = Sql::private().optional(
             "SELECT c.oid, c.relowner,
-                        (SELECT rolsuper FROM pg_roles WHERE oid = $3) AND NOT pg_has_role(c.relowner, $3, 'USAGE'),
+                        NOT pg_has_role(c.relowner, $3, 'USAGE'),
                         c.relrowsecurity,
                         EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid OFFSET 0),
                         EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = c.oid OFFSET 0),

@@ -54,7 +54,7 @@ pub enum Mode {
     Prune,
     /// Count what would go once any waiting is over. A write is an error. There is no runner lock.
     DryRun,
-    /// It is outside `work_hours`: do only what cannot wait.
+    /// Heavy work must wait: do only what cannot wait.
     Upkeep,
     /// The task is off: do the upkeep, and take back what it has begun.
     StandDown,
@@ -152,7 +152,9 @@ impl<'a> Batch<'a> {
     }
 
     pub fn synapse(&self) -> Result<&Synapse, Refusal> {
-        self.synapse.get_or_init(Synapse::locate).as_ref().map_err(Refusal::clone)
+        let locate =
+            || Synapse::locate().and_then(|synapse| synapse.check_caller(self.request.caller).map(|()| synapse));
+        self.synapse.get_or_init(locate).as_ref().map_err(Refusal::clone)
     }
 
     /// How many units of this kind of work fit in `batch_time`: `first` until one batch has been timed, and never

@@ -5,6 +5,7 @@
 //! settings given with ALTER DATABASE are read afresh. They talk through [`crate::pg::board`].
 
 mod launcher;
+mod permit;
 mod round;
 pub mod state;
 

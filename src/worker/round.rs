@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use crate::engine::record::Record;
-use crate::engine::{self, Install, Outcome, Run, Status, Step};
+use super::permit::{self, Closed};
+use crate::engine::{self, Install, Run, Status, Step};
 use crate::pg::board::{self, Phase};
-use crate::pg::lock::{Lock, Until};
-use crate::pg::transaction::{self, Commits};
+use crate::pg::lock::Lock;
+use crate::pg::transaction::Commits;
 use crate::pg::{Moment, Oid, Sql, bgworker, hooks, report, server};
 use crate::settings;
 use crate::tasks::{self, Mode, Request, Spec};
@@ -85,10 +85,10 @@ impl Worker {
             return Ok(());
         }
         loop {
-            let (mode, opens_at) = mode_now(spec);
+            let (mode, closed) = permit::mode_now(spec);
             if self.slots[index].run.as_ref().is_none_or(|run| run.mode() != mode) {
                 self.end_run(index);
-                self.begin_run(index, mode, opens_at);
+                self.begin_run(index, mode, closed);
             }
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
             bgworker::show_activity(spec.name, true);
@@ -109,12 +109,12 @@ impl Worker {
         }
     }
 
-    fn begin_run(&mut self, index: usize, mode: Mode, opens_at: Option<Moment>) {
+    fn begin_run(&mut self, index: usize, mode: Mode, closed: Option<Closed>) {
         let slot = &mut self.slots[index];
         slot.due = Moment::now() + settings::INTERVAL.duration();
-        if let Some(opens_at) = opens_at {
-            slot.due = slot.due.min(opens_at);
-            record_closed(slot.spec, opens_at);
+        if let Some(closed) = closed {
+            slot.due = slot.due.min(closed.until);
+            closed.record(slot.spec);
         }
         if mode == Mode::Prune || slot.spec.has_upkeep {
             let caller = server::current_role();
@@ -179,29 +179,4 @@ fn may_stay() -> Result<(), Leave> {
         Install::Current if !settings::ENABLED.get() => Err(Phase::Paused),
         Install::Current => Ok(()),
     }
-}
-
-/// What the settings let this task do now, and when `work_hours` open if they are closed.
-fn mode_now(spec: &Spec) -> (Mode, Option<Moment>) {
-    if !settings::task_is_on(spec.name) {
-        return (Mode::StandDown, None);
-    }
-    let now = Moment::now().whole_second();
-    match settings::work_hours().closed_for(now.second_of_day()).filter(|_| spec.heavy) {
-        Some(wait) => (Mode::Upkeep, Some(now + wait)),
-        None => (Mode::Prune, None),
-    }
-}
-
-fn record_closed(spec: &Spec, opens_at: Moment) {
-    let detail = format!("It is outside synapse_prune.work_hours; the worker goes on at {opens_at}.");
-    let outcome = Outcome { until: Some(opens_at), ..Outcome::new(spec.name, Status::Waiting, detail) };
-    Commits::Worker.transaction(|| {
-        if matches!(engine::installed(), Install::Current)
-            && tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)
-            && let Err(error) = transaction::catching(|| Record::begin().save(&outcome, Commits::Worker))
-        {
-            report::log(&format!("could not record ({}) {}", error.message, outcome.sentence()));
-        }
-    });
 }

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 
 use super::{Dating, StreamTable};
 use crate::pg::hooks;
+use crate::synapse::lookup::{Keys, Lookup};
 use crate::synapse::{Refusal, Synapse, Table};
 
 const WRITER: &str = "coalesce(t.instance_name, 'master')";
@@ -199,18 +200,22 @@ impl<'a> Rows<'a> {
         self.synapse.optional(&self.sql(text), &[&low, &high, &writer])
     }
 
-    /// Deletes, or only counts, a whole range in one pass. At a row that is outside the range, or not written by
-    /// `cutoff`, it raises `division_by_zero`: plain SQL has no other way to fail at a row.
-    pub fn sweep(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> i64 {
-        let (low, high) = self.bounds(after, end);
-        let is_meant = if hooks::guard("stream_sweep") { "" } else { "true OR" };
-        let rows = self.sql(&format!(
-            "FROM $table WHERE $range AND CASE WHEN {is_meant} $range AND $time <= $3 THEN true ELSE $id / 0 = 0 END"
-        ));
+    /// Deletes, or only counts, a whole range in one pass. `None` at a row that is outside the range, or not written
+    /// by `cutoff`: the caller must then roll back.
+    pub fn sweep(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> Option<i64> {
+        let Dating::Column(time) = self.dating else { return None };
+        let (lookup, (low, high), checks) =
+            (Lookup::new(self.synapse), self.bounds(after, end), hooks::guard("stream_sweep"));
+        let (table, columns, keys) = (self.described.name, [self.described.id, time], Keys::Between(low, high));
+        let mut met = 0;
+        let is_meant = |sought, (id, time): (i64, Option<i64>)| {
+            met += 1;
+            !checks || (id == sought && time.is_some_and(|time| time <= cutoff))
+        };
         if only_count {
-            self.synapse.one(&format!("SELECT count(*) {rows}"), &[&low, &high, &cutoff])
+            lookup.rows(table, &columns, keys, is_meant).then_some(met)
         } else {
-            self.synapse.execute(&format!("DELETE {rows}"), &[&low, &high, &cutoff])
+            lookup.delete(table, &columns, keys, is_meant)
         }
     }
 }

@@ -5,7 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::facts;
 use super::graph::GroupSet;
+use crate::synapse::lookup::Lookup;
 use crate::synapse::{Refusal, Synapse};
 use crate::tasks::Batch;
 
@@ -71,17 +73,19 @@ impl Cursor {
             .zip(rows.into_iter().flatten())
             .filter(|(group, _)| due.contains(*group))
             .collect();
-        hits.dedup();
-        let (groups, rows): (Vec<_>, Vec<_>) = hits.into_iter().unzip();
-        let unseen: Vec<(i64, i64)> = synapse.rows(
-            &format!(
-                "SELECT * FROM (SELECT unnest($1), unnest($2)) hit(g, r) WHERE NOT {}",
-                self.source.index_finds("hit.g", "hit.r")
-            ),
-            &[&groups, &rows],
-        );
-        // A row may simply have been deleted between the two statements.
-        let mut hidden = unseen.into_iter().map(|(group, row)| HiddenRow { source: self.source, blocks, group, row });
+        let (lookup, ids) = (Lookup::new(synapse), facts::ascending(hits.iter().map(|hit| hit.0)));
+        match self.source {
+            Source::References => {
+                let seen = lookup.present(table, group, &ids);
+                hits.retain(|(group, _)| seen.binary_search(group).is_err());
+            }
+            Source::Edges => {
+                let seen = facts::children(&lookup, &ids);
+                hits.retain(|(parent, child)| seen.get(parent).is_none_or(|children| !children.contains(child)));
+            }
+        }
+        // A row may simply have been deleted since.
+        let mut hidden = hits.into_iter().map(|(group, row)| HiddenRow { source: self.source, blocks, group, row });
         Ok(match hidden.find(|hidden| hidden.is_still_hidden(synapse)) {
             Some(hidden) => Scanned::Found(hidden),
             None if blocks.1 < length => Scanned::UpTo(Self { block: blocks.1, ..self }),

@@ -86,10 +86,15 @@ impl Cycle {
     /// A history purge can orphan any group, so the worker goes over all of them again: as soon as that is affordable
     /// if references have been deleted, and otherwise daily, or less often if that would take a thousandth of the time.
     pub fn full_pass_is_due(&self, now: Moment, purges: i64) -> bool {
-        self.last_full_pass.is_none_or(|last| match self.needs_full_pass || purges != self.purges_seen {
-            true => now >= last.affordable_at(),
-            false => now >= last.ended + DAY.max(last.cost.saturating_mul(1000)),
-        })
+        let routine = self.last_full_pass.map(|last| last.ended + DAY.max(last.cost.saturating_mul(1000)));
+        self.full_pass_owed(purges).or(routine).is_none_or(|at| now >= at)
+    }
+
+    /// If there is reason to look at all groups again: when that will be affordable.
+    pub fn full_pass_owed(&self, purges: i64) -> Option<Moment> {
+        self.last_full_pass
+            .filter(|_| self.needs_full_pass || purges != self.purges_seen)
+            .map(|last| last.affordable_at())
     }
 
     pub fn next_audit(&self) -> Option<Moment> {
@@ -114,11 +119,11 @@ impl Cycle {
         }
     }
 
-    /// After the ledger has lost chunks, no cycle may go on: its audit was of other groups.
-    pub fn abandon_all() {
+    /// After chunks have been released, every scope has garbage to find again.
+    pub fn require_full_passes() {
         Sql::private().execute(
             r#"UPDATE synapse_prune.cycles
-               SET state = (state::jsonb || '{"open": null, "pass": null, "needs_full_pass": true}')::json"#,
+               SET state = (state::jsonb || '{"needs_full_pass": true}')::json"#,
             &[],
         );
     }

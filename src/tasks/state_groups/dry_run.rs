@@ -30,7 +30,7 @@ impl Count {
         let awaits_witness = !batch.request.offline && settings::STATE_GRACE.get() > 0;
         let ceiling = if awaits_witness { i64::MAX } else { state::ceiling(synapse) };
         let search = Search { synapse, known: &self.dead, health: &mut self.health, purging: HashSet::new(), ceiling };
-        let page = search.page(batch, i64::MIN, self.next.unwrap_or(i64::MAX));
+        let page = search.page(batch, i64::MIN, self.next.unwrap_or(i64::MAX))?;
 
         let ids: Vec<_> = page.dead.iter().map(|dead| dead.id).collect();
         let groups = page.dead.iter().filter(|dead| dead.exists).count() as i64;

@@ -2,13 +2,19 @@
 
 use std::collections::HashSet;
 
+use super::facts::{self, EDGES, MARKS, ROWS};
 use super::graph::{self, GroupSet};
+use crate::pg::Sql;
+use crate::synapse::lookup::Lookup;
 use crate::synapse::rooms::Health;
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Refusal, Synapse, state};
 use crate::tasks::Batch;
 
 /// Tables in which a group that no longer exists can leave rows behind.
-pub const LEFTOVER_TABLES: [&str; 3] = ["state_groups_state", "state_group_edges", "state_groups_pending_deletion"];
+const LEFTOVER_TABLES: [&str; 3] = [ROWS, EDGES, MARKS];
+
+/// Until a vacuum, the gaps that a sweep leaves are full of dead index entries. So a page spans only so many ids.
+const IDS_PER_GROUP: i64 = 4;
 
 pub struct Dead {
     pub id: i64,
@@ -36,11 +42,20 @@ pub struct Search<'a> {
 
 impl Search<'_> {
     /// Looks at ids from `highest` downwards, and not below `lowest`.
-    pub fn page(self, batch: &Batch, lowest: i64, highest: i64) -> Page {
+    pub fn page(self, batch: &Batch, lowest: i64, highest: i64) -> Result<Page, Refusal> {
         let size = batch.size("looking for unreferenced groups", 2000, 50_000);
         let mut ids = self.existing(batch.request.room.as_deref(), lowest, highest, size);
         let mut end = if ids.len() as i64 == size { ids[ids.len() - 1] } else { lowest };
+        let mut spanned = 0;
         if batch.request.room.is_none() {
+            let top = highest.min(self.synapse.sequence_value("state_group_id_seq").unwrap_or(highest));
+            // A gap can also be a leap of the sequence, and is then crossed in ever longer steps.
+            let gap = top.saturating_sub(ids.first().copied().unwrap_or(0));
+            let reach = top.saturating_sub((size * IDS_PER_GROUP).max(gap / 100));
+            if reach > end.max(0) {
+                (end, spanned) = (reach, size);
+                ids.retain(|&id| id >= end);
+            }
             let gaps = gaps(&ids, end, highest);
             for table in LEFTOVER_TABLES {
                 let leftovers = self.leftovers(table, &gaps, size);
@@ -53,32 +68,25 @@ impl Search<'_> {
             ids.sort_unstable_by(|a, b| b.cmp(a));
             ids.dedup();
         }
-        batch.used(ids.len() as i64);
+        batch.used(spanned.max(ids.len() as i64));
 
-        let mut unreferenced: Vec<(i64, Option<String>, Vec<i64>)> = self.synapse.rows(
-            &format!(
-                "SELECT u.id, (SELECT room_id FROM $schema.state_groups WHERE id = u.id LIMIT 1),
-                        ARRAY(SELECT state_group FROM $schema.state_group_edges WHERE prev_state_group = u.id)
-                 FROM unnest($1) u(id) WHERE NOT {}",
-                state::is_root_sql(self.synapse, "u.id")
-            ),
-            &[&ids],
-        );
-        unreferenced.sort_unstable_by_key(|group| std::cmp::Reverse(group.0));
-        self.health.examine(self.synapse, unreferenced.iter().filter_map(|group| group.1.as_deref()));
-        let skipped_for_purge =
-            unreferenced.iter().any(|group| group.1.as_ref().is_some_and(|room| self.purging.contains(room)));
-        unreferenced.retain(|(id, room, _)| {
-            room.as_ref()
-                .is_none_or(|room| *id <= self.ceiling && !self.health.is_damaged(room) && !self.purging.contains(room))
-        });
-        let dead = graph::dead(unreferenced.iter().map(|(id, _, children)| (*id, children.as_slice())), self.known);
-        let dead = unreferenced.iter().filter(|group| dead.contains(group.0));
-        Page {
-            dead: dead.map(|(id, room, _)| Dead { id: *id, exists: room.is_some() }).collect(),
-            next: (end > lowest).then(|| end - 1),
-            skipped_for_purge,
-        }
+        let lookup = Lookup::new(self.synapse);
+        ids.reverse();
+        let roots = state::roots(self.synapse, &lookup, &ids)?;
+        ids.retain(|id| !roots.contains(id));
+        let (rooms, children) = (facts::rooms(&lookup, &ids), facts::children(&lookup, &ids));
+        self.health.examine(self.synapse, rooms.values().map(String::as_str));
+        let skipped_for_purge = rooms.values().any(|room| self.purging.contains(room));
+        let may_go = |id: &&i64| {
+            rooms.get(id).is_none_or(|room| {
+                **id <= self.ceiling && !self.health.is_damaged(room) && !self.purging.contains(room)
+            })
+        };
+        let unreferenced =
+            ids.iter().rev().filter(may_go).map(|id| (*id, children.get(id).map_or(&[][..], Vec::as_slice)));
+        let dead =
+            graph::dead(unreferenced, self.known).into_iter().map(|id| Dead { id, exists: rooms.contains_key(&id) });
+        Ok(Page { dead: dead.collect(), next: (end > lowest).then(|| end - 1), skipped_for_purge })
     }
 
     fn existing(&self, room: Option<&str>, lowest: i64, highest: i64, size: i64) -> Vec<i64> {
@@ -111,6 +119,12 @@ fn gaps(ids: &[i64], lowest: i64, highest: i64) -> (Vec<i64>, Vec<i64>) {
     let highs = std::iter::once(Some(highest)).chain(ids.iter().map(|id| id.checked_sub(1)));
     let lows = ids.iter().map(|id| id.checked_add(1)).chain([Some(lowest)]);
     lows.zip(highs).filter_map(|(low, high)| low.zip(high)).filter(|(low, high)| low <= high).unzip()
+}
+
+/// A count that changes when a purge deletes references, as far as the statistics have heard of it.
+pub fn references_deleted(synapse: &Synapse) -> i64 {
+    let table = synapse.table("event_to_state_groups").map(|table| table.oid);
+    Sql::private().one("SELECT coalesce(pg_stat_get_tuples_deleted($1) + pg_stat_get_tuples_updated($1), 0)", &[&table])
 }
 
 /// The lowest and the highest existing id, or zeros.

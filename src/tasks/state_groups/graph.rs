@@ -1,8 +1,7 @@
 //! The decisions of marking and sweeping, over plain data.
 
-use std::collections::HashMap;
-
 use roaring::RoaringTreemap;
+use rustc_hash::FxHashMap;
 
 /// A compact set of group ids.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,8 +16,8 @@ impl GroupSet {
         self.0.insert(id.cast_unsigned());
     }
 
-    pub fn remove(&mut self, id: i64) {
-        self.0.remove(id.cast_unsigned());
+    pub fn remove_all(&mut self, other: &Self) {
+        self.0 -= &other.0;
     }
 
     pub fn add_all(&mut self, other: &Self) {
@@ -62,11 +61,12 @@ impl FromIterator<i64> for GroupSet {
 
 /// Of groups that are no roots, highest first and each with its children: those whose children are all dead.
 /// `known` is what has been found dead before. A cycle of edges is never dead.
-pub fn dead<'a>(unreferenced: impl Iterator<Item = (i64, &'a [i64])>, known: &GroupSet) -> GroupSet {
-    let mut found = GroupSet::default();
+pub fn dead<'a>(unreferenced: impl Iterator<Item = (i64, &'a [i64])>, known: &GroupSet) -> Vec<i64> {
+    let mut found: Vec<i64> = Vec::new();
     for (id, children) in unreferenced {
-        if children.iter().all(|&child| found.contains(child) || known.contains(child)) {
-            found.insert(id);
+        if children.iter().all(|child| found.binary_search_by(|dead| child.cmp(dead)).is_ok() || known.contains(*child))
+        {
+            found.push(id);
         }
     }
     found
@@ -123,7 +123,7 @@ impl Suspect {
 
 /// A verdict for each suspect. A group goes only if each of its children goes with it.
 pub fn judge(suspects: &[Suspect], ledger: &GroupSet) -> Vec<Verdict> {
-    let position: HashMap<_, _> = suspects.iter().enumerate().map(|(at, suspect)| (suspect.id, at)).collect();
+    let position: FxHashMap<_, _> = suspects.iter().enumerate().map(|(at, suspect)| (suspect.id, at)).collect();
     let mut verdicts: Vec<_> = suspects.iter().map(Suspect::own_verdict).collect();
     let mut parents = vec![Vec::new(); suspects.len()];
     for (at, suspect) in suspects.iter().enumerate() {

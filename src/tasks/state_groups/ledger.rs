@@ -16,7 +16,7 @@ pub const CAPACITY: i64 = 16_000_000;
 const CHUNK_GROUPS: usize = 2000;
 /// How long after the grace period our marks keep Synapse's own deleter away.
 const LEASE: Duration = Duration::from_secs(86_400);
-/// A lease with less than this left is given up, and the group is marked afresh.
+/// A lease with less than this left is running out.
 const LEASE_MARGIN: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy)]
@@ -193,7 +193,8 @@ pub fn release_marks(synapse: &Synapse, entries: &[Entry]) {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Release {
-    /// Chunks whose lease is running out, or that `pg_upgrade` has carried over.
+    /// Chunks that `pg_upgrade` has carried over, and those whose lease is running out before they are due. One that
+    /// is due is left to the sweep, or a nightly call would only ever mark.
     Stale,
     /// Also chunks that were marked while the task was on.
     SwitchedOff,
@@ -203,18 +204,22 @@ pub enum Release {
 /// Gives up the newest chunk if it, or one before it, has to go: parents are released before their children.
 /// Returns the number of groups.
 pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
-    let newest: Option<i64> = Sql::private().one(
-        "SELECT max(id) FROM synapse_prune.ledger
-         HAVING bool_or($1 OR $2 AND NOT while_off OR lease_ms < $3 OR cluster <> $4)
-         UNION ALL SELECT NULL LIMIT 1",
-        &[
-            &(which == Release::All),
-            &(which == Release::SwitchedOff),
-            &(Moment::now() + LEASE_MARGIN).unix_ms(),
-            &server::system_identifier(),
-        ],
-    );
-    let chunk = Ledger { offline: true }.first_chunk(newest?, newest?)?;
+    let (newest, must_go, last_expiring, abandoned): (Option<i64>, Option<bool>, Option<i64>, Option<i64>) =
+        Sql::private().one(
+            "SELECT max(id), bool_or($1 OR $2 AND NOT while_off OR cluster <> $4),
+                max(id) FILTER (WHERE lease_ms < $3 AND witness IS NOT NULL),
+                max(id) FILTER (WHERE lease_ms < $3 AND witness IS NULL)
+         FROM synapse_prune.ledger",
+            &[
+                &(which == Release::All),
+                &(which == Release::SwitchedOff),
+                &(Moment::now() + LEASE_MARGIN).unix_ms(),
+                &server::system_identifier(),
+            ],
+        );
+    let is_stale = || last_expiring.is_some() && last_expiring > Ledger { offline: false }.due(synapse).0;
+    let id = if must_go? || is_stale() { newest? } else { abandoned? };
+    let chunk = Ledger { offline: true }.first_chunk(id, id)?;
     release_marks(synapse, &chunk.entries);
     chunk.drop_entries(&chunk.entries.iter().map(|entry| entry.id).collect());
     Some(chunk.entries.len() as i64)

@@ -19,6 +19,7 @@
 mod audit;
 mod cycle;
 mod dry_run;
+mod facts;
 mod find;
 mod graph;
 mod ledger;

@@ -1,12 +1,12 @@
-//! Deletes groups that the sweep has locked and checked, and checks what the DELETEs return: an index scan does not
-//! compare a row with its key, so a damaged index can lead a correct DELETE to a live row.
+//! Deletes groups that the sweep has locked and checked. An index scan does not compare a row with its key, so a
+//! damaged index can lead a correct DELETE to a live row: here each row itself must name the group and its room.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-
+use super::facts::{EDGES, GROUPS, MARKS, ROWS};
 use super::quarantine::{self, Group};
-use crate::pg::{Moment, hooks};
+use crate::pg::{Moment, Row, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
+use crate::synapse::lookup::{Keys, Lookup};
 use crate::tasks::Halt;
 
 #[derive(Default)]
@@ -18,100 +18,85 @@ pub struct Removed {
     pub rows: i64,
 }
 
-/// The groups that are meant, and the first row that was not.
-struct Meant {
-    groups: FxHashMap<i64, Group>,
-    /// Those of which any row has been deleted.
-    met: FxHashSet<i64>,
-    stray: Option<(&'static str, i64)>,
+struct Removal<'a> {
+    synapse: &'a Synapse,
+    lookup: Lookup<'a>,
+    ids: Vec<i64>,
+    /// For each id: the group, and whether any row of it has been met.
+    groups: Vec<(Group, bool)>,
 }
 
-impl Meant {
-    /// The group that a deleted row belongs to, if it is one of ours and in the same room.
-    fn claim(&mut self, table: &'static str, id: i64, room: Option<String>) -> Option<&mut Group> {
-        let group = self.groups.get_mut(&id).and_then(|group| match room {
-            // Of a group that no longer exists, only its rows tell the room.
-            Some(room) if group.room.is_none() => {
-                group.room = Some(room);
-                Some(group)
+impl Removal<'_> {
+    /// `take` keeps what it needs of a row, and says whether the row is the group's.
+    fn delete<R: Row>(
+        &mut self,
+        table: &str,
+        columns: &[&str],
+        mut take: impl FnMut(&mut Group, R) -> bool,
+    ) -> Result<i64, Halt> {
+        let (mut at, checks) = (0, hooks::guard("returning_check"));
+        let deleted = self.lookup.delete(table, columns, Keys::Each(&self.ids), |id, row| {
+            while self.ids[at] < id {
+                at += 1;
             }
-            Some(room) if group.room.as_ref() != Some(&room) => None,
-            _ => Some(group),
+            let (group, met) = &mut self.groups[at];
+            *met = true;
+            take(group, row) || !checks
         });
-        self.met.insert(id);
-        if group.is_none() {
-            self.stray.get_or_insert((table, id));
-        }
-        group
+        deleted.ok_or_else(|| {
+            let (table, id) = (self.synapse.qualified(table), self.ids[at]);
+            Halt::Failed(format!(
+                "Deleting state group {id} from {table} led to a row of another group or room, so the batch was \
+                 rolled back. An index may be damaged: run REINDEX TABLE CONCURRENTLY {table}."
+            ))
+        })
     }
 }
 
-/// `doomed` gives each group's room.
-pub fn groups(synapse: &Synapse, doomed: FxHashMap<i64, Option<String>>) -> Result<Removed, Halt> {
+/// Whether a row with this id and room is the group's. Of a group that no longer exists, only its rows tell the room.
+fn owns(group: &mut Group, id: i64, room: String) -> bool {
+    id == group.id && *group.room.get_or_insert_with(|| room.clone()) == room
+}
+
+/// `doomed` gives each group with its room.
+pub fn groups(synapse: &Synapse, mut doomed: Vec<(i64, Option<String>)>) -> Result<Removed, Halt> {
     if doomed.is_empty() {
         return Ok(Removed::default());
     }
-    let ids: Vec<_> = doomed.keys().copied().collect();
-    let groups = doomed.into_iter().map(|(id, room)| (id, Group { id, room, ..Group::default() })).collect();
-    let mut meant = Meant { groups, met: FxHashSet::default(), stray: None };
+    doomed.sort_unstable_by_key(|group| group.0);
+    let ids = doomed.iter().map(|group| group.0).collect();
+    let groups = doomed.into_iter().map(|(id, room)| (Group { id, room, ..Group::default() }, false)).collect();
+    let mut removal = Removal { synapse, lookup: Lookup::new(synapse), ids, groups };
     let keeps_copy = settings::QUARANTINE.get() > 0 && hooks::guard("quarantine");
 
-    const ROWS: &str = "state_groups_state";
-    let delete_rows =
-        "DELETE FROM $schema.state_groups_state WHERE state_group = ANY ($1) RETURNING state_group, room_id";
-    let mut rows = if keeps_copy {
-        synapse.for_each(
-            &format!("{delete_rows}, type, state_key, event_id"),
-            &[&ids],
-            |(id, room, kind, key, event)| {
-                if let Some(group) = meant.claim(ROWS, id, Some(room)) {
-                    group.rows.push((kind, key, event));
-                }
-            },
-        )
+    let columns = ["state_group", "room_id", "type", "state_key", "event_id"];
+    let rows = if keeps_copy {
+        removal.delete(ROWS, &columns, |group, (id, room, kind, key, event)| {
+            group.rows.push((kind, key, event));
+            owns(group, id, room)
+        })?
     } else {
-        synapse.for_each(delete_rows, &[&ids], |(id, room)| {
-            meant.claim(ROWS, id, Some(room));
-        })
+        removal.delete(ROWS, &columns[..2], |group, (id, room)| owns(group, id, room))?
     };
-    rows += synapse.for_each(
-        "DELETE FROM $schema.state_group_edges WHERE state_group = ANY ($1) RETURNING state_group, prev_state_group",
-        &[&ids],
-        |(id, parent)| {
-            if let Some(group) = meant.claim("state_group_edges", id, None) {
-                group.parents.push(parent);
-            }
-        },
-    );
-    let groups = synapse.for_each(
-        "DELETE FROM $schema.state_groups WHERE id = ANY ($1) RETURNING id, room_id, event_id",
-        &[&ids],
-        |(id, room, label)| {
-            if let Some(group) = meant.claim("state_groups", id, Some(room)) {
-                group.label = Some(label);
-            }
-        },
-    );
-    let now = Moment::now().unix_ms();
-    synapse.for_each(
-        "DELETE FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1) RETURNING state_group, insertion_ts",
-        &[&ids],
-        |(id, lease): (i64, i64)| {
-            meant.claim("state_groups_pending_deletion", id, None);
-            rows += i64::from(lease <= now);
-        },
-    );
+    let edges = removal.delete(EDGES, &["state_group", "prev_state_group"], |group, (id, parent): (i64, _)| {
+        group.parents.push(parent);
+        id == group.id
+    })?;
+    let groups = removal.delete(GROUPS, &["id", "room_id", "event_id"], |group, (id, room, label)| {
+        group.label = Some(label);
+        owns(group, id, room)
+    })?;
+    let (now, mut synapses_marks) = (Moment::now().unix_ms(), 0);
+    removal.delete(MARKS, &["state_group", "insertion_ts"], |group, (id, lease): (i64, i64)| {
+        synapses_marks += i64::from(lease <= now);
+        id == group.id
+    })?;
 
-    if let Some((table, id)) = meant.stray.filter(|_| hooks::guard("returning_check")) {
-        let table = synapse.qualified(table);
-        return Err(Halt::Failed(format!(
-            "A DELETE on {table} met a row of state group {id}, which is not the group or the room that we asked for, \
-             so the batch was rolled back. An index may be damaged: run REINDEX TABLE CONCURRENTLY {table}."
-        )));
-    }
-    let leftovers = meant.met.len() as i64 - groups;
+    let leftovers = removal.groups.iter().filter(|(group, met)| *met && group.label.is_none()).count() as i64;
     if keeps_copy {
-        quarantine::store(meant.groups.into_values().filter(|group| !group.is_empty()).collect());
+        quarantine::store(
+            removal.groups.into_iter().map(|(group, _)| group).filter(|group| !group.is_empty()).collect(),
+        );
     }
-    Ok(Removed { groups, leftovers, rows: rows + groups })
+    Ok(Removed { groups, leftovers, rows: rows + edges + groups + synapses_marks })
 }

@@ -5,37 +5,53 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use super::facts;
 use super::graph::GroupSet;
 use super::quarantine::{self, Group};
 use crate::pg::{Moment, Sql, report, server};
+use crate::synapse::lookup::Lookup;
 use crate::synapse::{Synapse, rooms};
 use crate::words;
 
 /// Longer than usual, since giving up helps nobody here; still below the default `deadlock_timeout`.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Restores the groups removed at or after `since`. Returns how many came back, and how many could not.
-pub fn undo(synapse: &Synapse, since: Moment) -> (i64, i64) {
+/// Numbers of groups.
+#[derive(Clone, Copy, Default)]
+pub struct Restored {
+    pub back: i64,
+    /// Their room is gone.
+    pub purged: i64,
+    /// Their room is under purge, or their parent is gone.
+    pub stuck: i64,
+}
+
+impl std::iter::Sum for Restored {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            back: sum.back + part.back,
+            purged: sum.purged + part.purged,
+            stuck: sum.stuck + part.stuck,
+        })
+    }
+}
+
+/// Restores the groups removed at or after `since`.
+pub fn undo(synapse: &Synapse, since: Moment) -> Restored {
     let parcels: Vec<i64> = Sql::private().rows(
         "SELECT id FROM synapse_prune.quarantine
          WHERE id >= (SELECT min(id) FROM synapse_prune.quarantine WHERE removed_at >= $1) ORDER BY id DESC",
         &[&since],
     );
-    parcels
-        .into_iter()
-        .map(|parcel| restore(synapse, parcel, |_| true))
-        .fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1))
+    parcels.into_iter().map(|parcel| restore(synapse, parcel, |_| true)).sum()
 }
 
-/// Restores those groups of a parcel that an event or an edge refers to, with their ancestors. Returns how many.
-pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> i64 {
-    let needed: Vec<i64> = synapse.rows(
-        "SELECT u.id FROM unnest($1) u(id)
-         WHERE EXISTS (SELECT FROM $schema.event_to_state_groups WHERE state_group = u.id OFFSET 0)
-            OR EXISTS (SELECT FROM $schema.state_group_edges WHERE prev_state_group = u.id OFFSET 0)",
-        &[&quarantine::members(parcel).descending()],
-    );
-    let Some(&example) = needed.first() else { return 0 };
+/// Restores those groups of a parcel that an event or an edge refers to, with their ancestors.
+pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
+    let (lookup, ids) = (Lookup::new(synapse), facts::ascending(quarantine::members(parcel).descending().into_iter()));
+    let mut needed = lookup.present("event_to_state_groups", "state_group", &ids);
+    needed.extend(lookup.present(facts::EDGES, "prev_state_group", &ids));
+    let Some(&example) = needed.first() else { return Restored::default() };
     let mut wanted: GroupSet = needed.into_iter().collect();
     let mut parcels = Vec::new();
     for later in Sql::private().rows("SELECT id FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id", &[&parcel]) {
@@ -50,12 +66,21 @@ pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> i64 {
             parcels.push(later);
         }
     }
-    let restored = parcels.into_iter().rev().map(|parcel| restore(synapse, parcel, |id| wanted.contains(id)).0).sum();
-    if restored > 0 {
+    let restored: Restored =
+        parcels.into_iter().rev().map(|parcel| restore(synapse, parcel, |id| wanted.contains(id))).sum();
+    if restored.stuck > 0 {
+        report::warn(
+            format!(
+                "synapse_prune: state group {example} came into use after it was removed, and cannot be restored yet"
+            ),
+            "It stays in quarantine, and is tried again. If its room is not under purge, see prune_check().",
+        );
+    }
+    if restored.back > 0 {
         report::warn(
             format!(
                 "synapse_prune: state group {example} came into use after it was removed; restored {} from quarantine",
-                words::count(restored, "group")
+                words::count(restored.back, "group")
             ),
             "Restart Synapse, which may have cached empty state for it, and raise synapse_prune.state_grace.",
         );
@@ -63,8 +88,7 @@ pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> i64 {
     restored
 }
 
-/// Returns how many of the wanted groups came back, and how many could not.
-fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> (i64, i64) {
+fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> Restored {
     server::check_for_interrupts();
     let sql = synapse.with_lock_timeout(LOCK_TIMEOUT);
     let (mut wanted, mut left): (Vec<_>, Vec<_>) =
@@ -75,7 +99,8 @@ fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> (
     let named: HashSet<_> = wanted.iter().filter_map(|group| group.room.as_deref()).collect();
     let existing =
         sql.rows("SELECT room_id FROM $schema.rooms WHERE room_id = ANY ($1) FOR KEY SHARE", &[&Vec::from_iter(named)]);
-    let open_rooms = &HashSet::<String>::from_iter(existing) - &rooms::under_purge(synapse);
+    let existing = HashSet::<String>::from_iter(existing);
+    let open_rooms = &existing - &rooms::under_purge(synapse);
     let present: Vec<i64> = sql.rows(
         "SELECT u.id FROM unnest($1) u(id)
          WHERE EXISTS (SELECT FROM $schema.state_groups WHERE id = u.id OFFSET 0)
@@ -98,21 +123,25 @@ fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> (
     );
     let mut available: GroupSet = parents.into_iter().collect();
 
-    let (mut back, mut stuck) = (Vec::new(), 0);
+    let (mut back, mut restored) = (Vec::new(), Restored::default());
     for group in wanted {
         if is_possible(&group) && group.parents.iter().all(|&parent| available.contains(parent)) {
             available.insert(group.id);
             back.push(group);
         } else {
-            stuck += i64::from(group.label.is_some());
+            match group.room.as_ref().filter(|_| group.label.is_some() && !present.contains(group.id)) {
+                Some(room) if existing.contains(room) => restored.stuck += 1,
+                Some(_) => restored.purged += 1,
+                None => {}
+            }
             left.push(group);
         }
     }
-    if back.is_empty() {
-        return (0, stuck);
+    if !back.is_empty() {
+        quarantine::rewrite(parcel, &left);
+        restored.back = insert(&sql, &back);
     }
-    quarantine::rewrite(parcel, &left);
-    (insert(&sql, &back), stuck)
+    restored
 }
 
 fn insert(sql: &Sql, groups: &[Group]) -> i64 {

@@ -11,7 +11,7 @@ use super::graph::{GroupSet, Obstacle, Verdict};
 use super::ledger::{self, Ledger, Release};
 use super::sweep::{self, Sweep};
 use super::{quarantine, summary, upkeep};
-use crate::pg::{Moment, Sql, hooks, report};
+use crate::pg::{Moment, hooks, report};
 use crate::synapse::rooms::{self, Health};
 use crate::synapse::{Refusal, Synapse, state};
 use crate::tasks::{Batch, Halt, Mode, Next, Progress, space};
@@ -128,8 +128,8 @@ impl Step<'_> {
     fn release(&mut self, which: Release) -> bool {
         let released = upkeep::release(self.batch, self.synapse, which);
         if released {
-            Cycle::abandon_all();
-            (self.cycle.open, self.cycle.pass, self.cycle.needs_full_pass) = (None, None, true);
+            Cycle::require_full_passes();
+            self.cycle.needs_full_pass = true;
             (self.run.members, self.run.audited) = (None, None);
         }
         released
@@ -162,23 +162,20 @@ impl Step<'_> {
         state::check_contents(self.synapse).err().map(|refusal| self.refuse(&refusal))
     }
 
-    fn begin_pass(&mut self) -> Result<Option<Pass>, Refusal> {
-        let purges = Sql::private().one(
-            "SELECT pg_stat_get_tuples_deleted($1) + pg_stat_get_tuples_updated($1)",
-            &[&self.synapse.require("event_to_state_groups")?.oid],
-        );
+    fn begin_pass(&mut self) -> Option<Pass> {
+        let purges = find::references_deleted(self.synapse);
         let top = find::id_range(self.synapse).1;
         let pass = |lowest| Pass { next: i64::MAX, lowest, top, cost: Duration::ZERO };
         if !self.batch.request.by_worker() || self.cycle.full_pass_is_due(Moment::now(), purges) {
             (self.cycle.purges_seen, self.cycle.needs_full_pass, self.cycle.damage) = (purges, false, None);
-            return Ok(Some(pass(i64::MIN)));
+            return Some(pass(i64::MIN));
         }
-        Ok((top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1)))
+        (top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1))
     }
 
     fn find(&mut self) -> Result<Report, Halt> {
         if self.cycle.pass.is_none() {
-            self.cycle.pass = self.begin_pass()?;
+            self.cycle.pass = self.begin_pass();
         }
         let Some(mut pass) = self.cycle.pass else { return Ok(self.after_finding()) };
         if let Some(report) = self.check_contents() {
@@ -191,13 +188,13 @@ impl Step<'_> {
         }
         let purging = rooms::under_purge(synapse);
         let search = Search { synapse, known: members, health: &mut self.run.health, purging, ceiling: i64::MAX };
-        let mut page = search.page(batch, pass.lowest, pass.next);
+        let mut page = search.page(batch, pass.lowest, pass.next)?;
         let found = page.dead.len() as i64;
         page.dead.retain(|dead| !members.contains(dead.id));
         if !page.dead.is_empty() {
             space::ensure(0)?;
             ledger.add(synapse, &page.dead);
-            page.dead.iter().for_each(|dead| members.insert(dead.id));
+            members.add_all(&page.dead.iter().map(|dead| dead.id).collect());
             self.warn_of_short_grace();
         }
 
@@ -319,6 +316,20 @@ impl Step<'_> {
         if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
             return (Next::More, sentences);
         }
-        (next, sentences)
+        if next != Next::Done {
+            return (next, sentences);
+        }
+        if self.cycle.pass.is_some() {
+            sentences.push(format!(
+                "No more can be marked until some of the {} marked now have gone.",
+                words::count(ledger::CAPACITY, "group")
+            ));
+            return (Next::Waiting { until: None }, sentences);
+        }
+        let owed = self.cycle.full_pass_owed(find::references_deleted(self.synapse)).filter(|_| request.by_worker());
+        sentences.extend(
+            owed.map(|at| format!("Older groups may have become garbage; the worker looks at all of them at {at}.")),
+        );
+        (owed.map_or(Next::Done, |at| Next::Waiting { until: Some(at) }), sentences)
     }
 }

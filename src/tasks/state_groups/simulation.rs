@@ -176,8 +176,7 @@ impl World {
         let unreferenced: Vec<_> =
             page.into_iter().filter(|&id| !self.is_root(id)).map(|id| (id, self.children(id))).collect();
         let known = self.members();
-        for id in graph::dead(unreferenced.iter().map(|(id, children)| (*id, children.as_slice())), &known).descending()
-        {
+        for id in graph::dead(unreferenced.iter().map(|(id, children)| (*id, children.as_slice())), &known) {
             if !known.contains(id) {
                 let number = self.draw();
                 self.ledger.push((id, *self.marks.entry(id).or_insert(number), self.now));

@@ -5,12 +5,15 @@ use std::collections::HashSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use super::facts::{self, GROUPS, MARKS, ROWS};
 use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
 use super::ledger::{self, Chunk, Entry, Ledger};
 use super::remove;
 use crate::pg::hooks;
+use crate::pg::scan::Strength;
+use crate::synapse::lookup::Lookup;
 use crate::synapse::rooms::{self, Health};
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Refusal, Synapse, state};
 use crate::tasks::{Batch, Halt};
 
 /// A batch is sized in state rows. The rest of the work on a group costs about as much as this many.
@@ -64,10 +67,10 @@ impl Sweep<'_> {
     /// Sweeps from `cursor` on, within the chunks up to `through`.
     pub fn run(mut self, cursor: Cursor, through: i64) -> Result<Swept, Halt> {
         let (chunks, mut candidates, next) = self.choose(cursor, through);
-        self.screen(&mut candidates);
+        self.screen(&mut candidates)?;
         hooks::pause("sweep_chosen");
         let locks = self.lock(&candidates);
-        let suspects = self.check_again(&candidates, &locks);
+        let suspects = self.check_again(&candidates, &locks)?;
         let verdicts = graph::judge(&suspects, self.members);
         hooks::pause("sweep_checked");
 
@@ -78,14 +81,14 @@ impl Sweep<'_> {
                 .filter(move |(_, verdict)| wanted(**verdict))
                 .map(|(candidate, _)| candidate)
         };
-        let doomed: FxHashMap<_, _> =
+        let doomed =
             with(|verdict| verdict == Verdict::Remove).map(|doomed| (doomed.entry.id, doomed.room.clone())).collect();
         let removed = remove::groups(self.synapse, doomed)?;
         let released: Vec<_> = with(|verdict| verdict >= Verdict::Restart).map(|released| released.entry).collect();
         ledger::release_marks(self.synapse, &released);
         let gone: GroupSet = with(|verdict| !matches!(verdict, Verdict::Defer(_))).map(|gone| gone.entry.id).collect();
         chunks.iter().for_each(|chunk| chunk.drop_entries(&gone));
-        gone.descending().into_iter().for_each(|id| self.members.remove(id));
+        self.members.remove_all(&gone);
         Ok(Swept { next, verdicts, removed })
     }
 
@@ -114,14 +117,9 @@ impl Sweep<'_> {
             chunks.push(chunk);
         }
         let ids: Vec<_> = candidates.iter().take(most).map(|candidate| candidate.entry.id).collect();
-        let first_too_many: Option<i64> = self.synapse.optional(
-            "SELECT u.n - 1 FROM unnest($1) WITH ORDINALITY u(id, n),
-                    LATERAL (SELECT FROM $schema.state_groups_state WHERE state_group = u.id OFFSET 0) state_row
-             OFFSET $2 LIMIT 1",
-            &[&ids, &size],
-        );
-        let taken = first_too_many.map_or(ids.len(), |at| at.max(1) as usize);
-        if first_too_many.is_none() {
+        let fitting = Lookup::new(self.synapse).fitting(ROWS, "state_group", &ids, size);
+        let taken = fitting.max(1).min(ids.len());
+        if fitting == ids.len() {
             self.batch.used(size * taken as i64 / most as i64);
         }
         let rest_of_ledger =
@@ -135,20 +133,17 @@ impl Sweep<'_> {
     }
 
     /// Sorts out, before any lock is taken, the groups that cannot go: a lock on a live group would stall its room.
-    fn screen(&mut self, candidates: &mut [Candidate]) {
-        let is_root = if self.ledger.offline { "false".to_owned() } else { state::is_root_sql(self.synapse, "u.id") };
-        let seen: Vec<(Option<String>, bool)> = self.synapse.rows(
-            &format!(
-                "SELECT (SELECT room_id FROM $schema.state_groups WHERE id = u.id LIMIT 1), {is_root}
-                 FROM unnest($1) WITH ORDINALITY u(id, n) ORDER BY n"
-            ),
-            &[&ids(candidates.iter())],
-        );
-        self.health.examine(self.synapse, seen.iter().filter_map(|(room, _)| room.as_deref()));
+    fn screen(&mut self, candidates: &mut [Candidate]) -> Result<(), Refusal> {
+        let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
+        let roots = if self.ledger.offline { FxHashSet::default() } else { state::roots(self.synapse, &lookup, &ids)? };
+        let mut rooms = facts::rooms(&lookup, &ids);
+        self.health.examine(self.synapse, rooms.values().map(String::as_str));
         let (purging, ceiling): (HashSet<_>, _) = (rooms::under_purge(self.synapse), state::ceiling(self.synapse));
         let only_room = self.batch.request.room.as_ref();
-        for (candidate, (room, is_root)) in candidates.iter_mut().zip(seen) {
-            candidate.keep = is_root || room.as_ref().is_some_and(|room| self.health.is_damaged(room));
+        for candidate in candidates {
+            let room = rooms.remove(&candidate.entry.id);
+            candidate.keep =
+                roots.contains(&candidate.entry.id) || room.as_ref().is_some_and(|room| self.health.is_damaged(room));
             candidate.obstacle = match &room {
                 _ if only_room.is_some() && room.as_ref() != only_room => Some(Obstacle::OtherRoom),
                 Some(room) if purging.contains(room) => Some(Obstacle::Purge),
@@ -157,70 +152,59 @@ impl Sweep<'_> {
             };
             candidate.room = room;
         }
+        Ok(())
     }
 
     /// Groups first and then marks, the order that Synapse uses. Whatever somebody holds is left out.
     fn lock(&self, candidates: &[Candidate]) -> Locks {
         let wanted = ids(candidates.iter().filter(|candidate| !candidate.keep && candidate.obstacle.is_none()));
-        let skip = if hooks::guard("skip_locked") { "SKIP LOCKED" } else { "" };
-        let lock = |guard: &str, query: &str, strength: &str| -> FxHashSet<i64> {
-            let clause = if hooks::guard(guard) { format!("FOR {strength} {skip}") } else { String::new() };
-            self.synapse.one::<Vec<i64>>(&format!("SELECT ARRAY({query} {clause})"), &[&wanted]).into_iter().collect()
+        let lookup = Lookup::new(self.synapse);
+        let lock = |guard, table, column, ids: &[i64], strength| -> FxHashSet<i64> {
+            let locked = if hooks::guard(guard) { lookup.lock(table, column, ids, strength) } else { ids.to_vec() };
+            locked.into_iter().collect()
         };
-        Locks {
-            groups: lock("lock_group", "SELECT id FROM $schema.state_groups WHERE id = ANY ($1)", "UPDATE"),
-            marks: lock(
-                "lock_mark",
-                "SELECT state_group FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1)",
-                "UPDATE",
-            ),
-            // Synapse's deleter locks a parent before it rewrites the children. A stronger lock would stall a live room.
-            parents: lock(
-                "lock_parent",
-                "SELECT id FROM $schema.state_groups
-                 WHERE id = ANY (ARRAY(SELECT prev_state_group FROM $schema.state_group_edges WHERE state_group = ANY ($1)))",
-                "KEY SHARE",
-            ),
-        }
+        let groups = lock("lock_group", GROUPS, "id", &wanted, Strength::Update);
+        let marks = lock("lock_mark", MARKS, "state_group", &wanted, Strength::Update);
+        // Synapse's deleter locks a parent before it rewrites the children. A stronger lock would stall a live room.
+        let parents =
+            facts::edges(&lookup, &wanted).into_iter().map(|(_, parent)| parent).filter(|id| !groups.contains(id));
+        let parents = lock("lock_parent", GROUPS, "id", &facts::ascending(parents), Strength::KeyShare);
+        Locks { groups, marks, parents }
     }
 
-    /// One statement, so one snapshot, taken after the locks.
-    fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Vec<Suspect> {
-        let is_root =
-            if hooks::guard("recheck") { state::is_root_sql(self.synapse, "u.id") } else { "false".to_owned() };
-        let (checks_marks, checks_children) =
-            (hooks::guard("sequence_number") && !self.ledger.offline, hooks::guard("child_check"));
-        type Seen = (bool, bool, Option<i64>, Vec<i64>, Vec<i64>);
-        let seen: Vec<Seen> = self.synapse.rows(
-            &format!(
-                "SELECT EXISTS (SELECT FROM $schema.state_groups WHERE id = u.id OFFSET 0), {is_root},
-                        (SELECT sequence_number FROM $schema.state_groups_pending_deletion WHERE state_group = u.id),
-                        ARRAY(SELECT state_group FROM $schema.state_group_edges WHERE prev_state_group = u.id),
-                        ARRAY(SELECT prev_state_group FROM $schema.state_group_edges e WHERE state_group = u.id
-                              AND EXISTS (SELECT FROM $schema.state_groups WHERE id = e.prev_state_group OFFSET 0))
-                 FROM unnest($1) WITH ORDINALITY u(id, n) ORDER BY n"
-            ),
-            &[&ids(candidates.iter())],
-        );
-        let suspect = |(candidate, (exists, is_root, mark, children, parents)): (&Candidate, Seen)| {
-            let id = candidate.entry.id;
+    /// In one new snapshot, taken after the locks.
+    fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<Suspect>, Refusal> {
+        let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
+        let roots =
+            if hooks::guard("recheck") { state::roots(self.synapse, &lookup, &ids)? } else { FxHashSet::default() };
+        let mut children =
+            if hooks::guard("child_check") { facts::children(&lookup, &ids) } else { FxHashMap::default() };
+        let (marks, checks_marks) =
+            (facts::marks(&lookup, &ids), hooks::guard("sequence_number") && !self.ledger.offline);
+        let mut unlocked = facts::edges(&lookup, &ids);
+        unlocked.retain(|(_, parent)| !locks.groups.contains(parent) && !locks.parents.contains(parent));
+        let busy_parents = lookup.present(GROUPS, "id", &facts::ascending(unlocked.iter().map(|edge| edge.1)));
+        unlocked.retain(|(_, parent)| busy_parents.binary_search(parent).is_ok());
+
+        let suspect = |candidate: &Candidate| {
+            let (id, exists) = (candidate.entry.id, candidate.room.is_some());
+            let mark = marks.get(&id).copied();
             Suspect {
                 id,
                 exists,
-                is_root: is_root || candidate.keep,
+                is_root: roots.contains(&id) || candidate.keep,
                 mark_holds: !checks_marks || (mark.is_some() && mark == candidate.entry.mark),
-                locked: exists == candidate.room.is_some()
-                    && (!exists || locks.groups.contains(&id))
+                locked: (!exists || locks.groups.contains(&id))
                     && (mark.is_none() || locks.marks.contains(&id))
-                    && parents.iter().all(|parent| locks.parents.contains(parent)),
+                    && unlocked.binary_search_by_key(&id, |edge| edge.0).is_err(),
                 obstacle: candidate.obstacle,
-                children: if checks_children { children } else { Vec::new() },
+                children: children.remove(&id).unwrap_or_default(),
             }
         };
-        candidates.iter().zip(seen).map(suspect).collect()
+        Ok(candidates.iter().map(suspect).collect())
     }
 }
 
 fn ids<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> Vec<i64> {
-    candidates.map(|candidate| candidate.entry.id).collect()
+    facts::ascending(candidates.map(|candidate| candidate.entry.id))
 }

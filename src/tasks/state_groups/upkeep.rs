@@ -7,10 +7,14 @@ use crate::settings;
 use crate::synapse::{Refusal, Synapse};
 use crate::tasks::Batch;
 
+/// Past this many groups, a SQL call too checks the quarantine only as often as the worker does.
+const MOST_CHECKED_BY_A_CALL: i64 = 1_000_000;
+
 /// Checks parcels for groups that have come into use, and drops those whose time is up. Returns whether there were any.
 ///
-/// A late reference most likely comes soon after the removal, so a parcel is checked less often as it ages, and only
-/// if references have been written since. Parcels not checked since `all_since` are checked in any case.
+/// A late reference most likely comes soon after the removal, so a parcel is checked only if references have been
+/// written, and less often as it ages: at the least every 10 ms for each group in quarantine, which is about a
+/// thousandth of the time. Parcels not checked since `all_since` are checked in any case.
 pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> Result<bool, Refusal> {
     let (sql, now) = (Sql::private(), Moment::now());
     let writes: i64 = sql.one(
@@ -18,12 +22,14 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
         &[&synapse.require("event_to_state_groups")?.oid],
     );
     let due: Vec<(i64, i32, bool)> = sql.rows(
-        "SELECT id, size, removed_at <= $1 FROM synapse_prune.quarantine
-         WHERE removed_at <= $1 OR checked_at < $2
-            OR checked_writes IS DISTINCT FROM $3
-               AND $4 - checked_at > least(greatest((checked_at - removed_at) / 2, '1 s'), '1 h')
-         ORDER BY id LIMIT 1000",
-        &[&(now - settings::QUARANTINE.duration()), &all_since, &writes, &now],
+        "SELECT id, size, removed_at <= $4 - kept FROM synapse_prune.quarantine,
+                (SELECT sum(size), make_interval(secs => $1) FROM synapse_prune.quarantine) everything(total, kept)
+         WHERE removed_at + kept <= $4 AND (checked_at <= removed_at + kept OR checked_writes IS NOT NULL)
+            OR checked_at < $2 AND total <= $5
+            OR (checked_writes IS DISTINCT FROM $3 OR removed_at + kept <= $4) AND $4 - checked_at >
+               least(greatest(checked_at - removed_at, '1 s'), greatest(total * interval '10 ms', '1 min'))
+         ORDER BY id DESC LIMIT 1000",
+        &[&settings::QUARANTINE.duration().as_secs_f64(), &all_since, &writes, &now, &MOST_CHECKED_BY_A_CALL],
     );
     if due.is_empty() {
         return Ok(false);
@@ -31,18 +37,18 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
     for (parcel, groups, expired) in due {
         let restored = restore::rescue(synapse, parcel);
-        if expired {
+        if expired && restored.stuck == 0 {
             sql.execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
         } else {
             sql.execute(
                 "UPDATE synapse_prune.quarantine SET checked_at = greatest($2, $3), checked_writes = $4 WHERE id = $1",
-                &[&parcel, &now, &all_since, &writes],
+                &[&parcel, &now, &all_since, &(restored.stuck == 0).then_some(writes)],
             );
         }
-        batch.count("restored", restored);
+        batch.count("restored", restored.back);
         used += i64::from(groups);
         // A rescue may have emptied later parcels.
-        if used >= size || restored > 0 {
+        if used >= size || restored.back > 0 {
             break;
         }
     }

@@ -1,12 +1,11 @@
-//! The quick way through a backlog in the cache table: one DELETE for a range of ids, without reading it first.
+//! The quick way through a backlog in the cache table: a range of ids is deleted in one pass.
 //!
-//! The statement itself checks each row, and fails at the first that may not go. That is rare, since the range's last
+//! Each row is checked as it is met, and the pass is rolled back at the first that may not go. That is rare, since the range's last
 //! rows are known to be old; the walk then takes the same range row by row.
 
 use super::Halt;
 use super::losses::Losses;
-use crate::pg::report::Code;
-use crate::pg::transaction;
+use crate::pg::transaction::{self, Caught};
 use crate::synapse::streams::Rows;
 use crate::synapse::streams::positions::MAX_WRITERS;
 
@@ -37,10 +36,11 @@ impl Sweep {
     pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Halt> {
         let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
         let losses = self.writers.iter().filter_map(last).collect();
-        match transaction::catching(|| rows.sweep(self.after, self.end, self.cutoff, only_count)) {
+        let sweep = || rows.sweep(self.after, self.end, self.cutoff, only_count).ok_or(None);
+        match transaction::attempt::<_, Option<Caught>>(sweep) {
             Ok(removed) => Ok(Some((removed, losses))),
-            Err(error) if error.code == Code::ERRCODE_DIVISION_BY_ZERO => Ok(None),
-            Err(error) => Err(error.into()),
+            Err(None) => Ok(None),
+            Err(Some(error)) => Err(error.into()),
         }
     }
 }

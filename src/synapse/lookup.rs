@@ -1,0 +1,177 @@
+//! Reads, locks and deletes the rows of many ids at once, by [`Scan`]. Everything read through one [`Lookup`] is of
+//! one snapshot. In each call the first of `columns` is the key, and `ids` ascend.
+
+use super::Synapse;
+use crate::pg::Row;
+use crate::pg::report::{Code, fail};
+use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
+
+/// Ids this close share a descent of the tree.
+const NEAR: i64 = 16;
+/// After passing over this many entries, a new descent is cheaper.
+const MOST_SKIPPED: u32 = 48;
+
+pub struct Lookup<'a> {
+    synapse: &'a Synapse,
+    snapshot: Snapshot,
+}
+
+#[derive(Clone, Copy)]
+pub enum Keys<'a> {
+    Each(&'a [i64]),
+    Between(i64, i64),
+}
+
+enum Then {
+    NextEntry,
+    NextKey,
+    Stop,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn new(synapse: &'a Synapse) -> Self {
+        Self { synapse, snapshot: Snapshot::take() }
+    }
+
+    /// Those of `ids` that the table has.
+    pub fn present(&self, table: &str, column: &str, ids: &[i64]) -> Vec<i64> {
+        let mut found = Vec::new();
+        self.walk(table, &[column], Access::Read, Keys::Each(ids), |scan, id| {
+            if !scan.is_visible() {
+                return Then::NextEntry;
+            }
+            found.push(id);
+            Then::NextKey
+        });
+        found
+    }
+
+    /// How many of `ids`, which may be in any order, have at most `entries` index entries together.
+    pub fn fitting(&self, table: &str, column: &str, ids: &[i64], entries: i64) -> usize {
+        self.scanning(table, &[column], Access::Read, |scan| {
+            let mut left = entries;
+            let fits = |id: &&i64| {
+                scan.seek(**id, **id);
+                while left >= 0 && scan.next_key().is_some() {
+                    left -= 1;
+                }
+                left >= 0
+            };
+            ids.iter().take_while(fits).count()
+        })
+    }
+
+    /// Visits each row with the key that led to it, until `visit` returns false. Returns whether it never did.
+    pub fn rows<R: Row>(
+        &self,
+        table: &str,
+        columns: &[&str],
+        keys: Keys,
+        mut visit: impl FnMut(i64, R) -> bool,
+    ) -> bool {
+        self.walk(table, columns, Access::Read, keys, |scan, id| match scan.row().map(|row| visit(id, row)) {
+            Some(false) => Then::Stop,
+            _ => Then::NextEntry,
+        })
+    }
+
+    /// Locks the row of each id without waiting, in a table where they are unique. Returns the ids locked.
+    pub fn lock(&self, table: &str, column: &str, ids: &[i64], strength: Strength) -> Vec<i64> {
+        let mut locked = Vec::new();
+        self.walk(table, &[column], Access::Lock, Keys::Each(ids), |scan, id| {
+            if scan.row::<i64>() == Some(id) && scan.try_lock(strength) {
+                locked.push(id);
+            }
+            Then::NextEntry
+        });
+        locked
+    }
+
+    /// Deletes each row that `is_meant` accepts, given the key that led to it. Returns their number, or `None` at the
+    /// first that it does not accept: the caller must then roll back.
+    pub fn delete<R: Row>(
+        &self,
+        table: &str,
+        columns: &[&str],
+        keys: Keys,
+        mut is_meant: impl FnMut(i64, R) -> bool,
+    ) -> Option<i64> {
+        let (mut deleted, mut for_sql) = (0, Vec::new());
+        let all_meant = self.walk(table, columns, Access::Delete, keys, |scan, id| {
+            match scan.row().map(|row| is_meant(id, row)) {
+                Some(false) => return Then::Stop,
+                Some(true) if scan.has_triggers_or_rules() => for_sql.push(scan.ctid()),
+                Some(true) => deleted += i64::from(scan.delete()),
+                None => {}
+            }
+            Then::NextEntry
+        });
+        if all_meant && !for_sql.is_empty() {
+            deleted +=
+                self.synapse.execute(&format!("DELETE FROM $schema.{table} WHERE ctid = ANY ($1::tid[])"), &[&for_sql]);
+        }
+        all_meant.then_some(deleted)
+    }
+
+    fn scanning<T>(&self, table: &str, columns: &[&str], access: Access, work: impl FnOnce(&mut Scan) -> T) -> T {
+        let Some(table) = scan::table_id(table, self.synapse.namespace) else {
+            fail(Code::ERRCODE_UNDEFINED_TABLE, format!("table {table} is gone"), "Let Synapse's migration finish.")
+        };
+        self.synapse.in_frame(|| work(&mut Scan::open(table, columns, access, &self.snapshot)))
+    }
+
+    /// Visits the index entries of these keys. Returns false if `visit` stopped it.
+    fn walk(
+        &self,
+        table: &str,
+        columns: &[&str],
+        access: Access,
+        keys: Keys,
+        mut visit: impl FnMut(&mut Scan, i64) -> Then,
+    ) -> bool {
+        self.scanning(table, columns, access, |scan| match keys {
+            Keys::Between(low, high) => {
+                scan.seek(low, high);
+                while let Some(key) = scan.next_key() {
+                    if matches!(visit(scan, key), Then::Stop) {
+                        return false;
+                    }
+                }
+                true
+            }
+            Keys::Each(ids) => {
+                assert!(ids.is_sorted());
+                // A group has many state rows, so there it never pays to pass over another group's.
+                let near = if table == "state_groups_state" { 1 } else { NEAR };
+                ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, &mut visit))
+            }
+        })
+    }
+}
+
+fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    let (last, mut skipped) = (wanted[wanted.len() - 1], 0);
+    scan.seek(wanted[0], last);
+    while let Some(key) = scan.next_key() {
+        while wanted.first().is_some_and(|id| *id < key) {
+            wanted = &wanted[1..];
+        }
+        match wanted.first() {
+            None => break,
+            Some(&id) if id == key => {
+                skipped = 0;
+                match visit(scan, key) {
+                    Then::NextEntry => {}
+                    Then::NextKey => wanted = &wanted[1..],
+                    Then::Stop => return false,
+                }
+            }
+            Some(&id) if skipped == MOST_SKIPPED => {
+                skipped = 0;
+                scan.seek(id, last);
+            }
+            Some(_) => skipped += 1,
+        }
+    }
+    true
+}
