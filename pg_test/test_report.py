@@ -5,7 +5,7 @@ import pytest
 
 from pg_test import test_reclaim_support as bloat
 from pg_test.support.database import OWNER
-from pg_test.test_reclaim_support import STATE
+from pg_test.support.bloat import STATE
 
 CACHE = "cache_invalidation_stream_by_instance"
 

@@ -9,7 +9,6 @@
 //! - [`synapse`]: what we assume about Synapse's schema, and the checks of it.
 //! - [`settings`], [`words`]: the `synapse_prune.*` settings; numbers in sentences.
 //! - [`pg`]: safe wrappers around the server. The only place for `unsafe`.
-#![allow(dead_code, unused_imports)]
 
 mod api;
 mod doctor;

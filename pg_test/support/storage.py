@@ -22,7 +22,7 @@ class Storage:
         script = Path(__file__).with_name("storage_server.py")
         command = [virtualenv(version) / "bin/python", "-I", script, self.files.write_config(MAIN)]
         with (self.files.directory / f"{MAIN}.log").open("w") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+            self.process = subprocess.Popen([*map(str, command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         self.files.processes[MAIN] = self.process
 
     def start(self, step: str, *args: object) -> None:
@@ -31,6 +31,7 @@ class Storage:
         self.process.stdin.flush()
 
     def has_answered(self, timeout: float = 0) -> bool:
+        assert self.process.stdout
         return bool(select.select([self.process.stdout], [], [], timeout)[0])
 
     def answer(self, timeout: float = 120) -> dict[str, Any]:

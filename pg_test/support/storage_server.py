@@ -65,9 +65,13 @@ def main(config_path: str) -> None:
             reply = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(reply), flush=True)
 
+    # Older releases have only the function.
+    function = load("synapse.metrics.background_process_metrics", "run_as_background_process")
+    in_background = getattr(homeserver, "run_as_background_process", function)
+
     def listen() -> None:
         for line in sys.stdin:
-            reactor.callFromThread(homeserver.run_as_background_process, "step", answer, *json.loads(line))
+            reactor.callFromThread(in_background, "step", answer, *json.loads(line))
         reactor.callFromThread(reactor.stop)
 
     threading.Thread(target=listen, daemon=True).start()
