@@ -82,7 +82,8 @@ def test_the_digest_ignores_layout_and_can_leave_out_new_events(db):
 
     db.execute(f"DELETE FROM state_group_edges WHERE state_group = {head}")
     db.execute(
-        f"INSERT INTO state_groups_state SELECT {head}, room_id, type, state_key, event_id FROM state_groups_state WHERE state_group < {head}"
+        f"""INSERT INTO state_groups_state SELECT {head}, room_id, type, state_key, event_id
+            FROM state_groups_state WHERE state_group < {head}"""
     )
     graph.event(graph.group(head))
     assert db.value("SELECT prune_state_digest(%s)", [graph.room]) != before

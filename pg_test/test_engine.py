@@ -24,7 +24,8 @@ def backlog(workload_db):
 
 def slow_deletes(db, seconds):
     db.execute(f"""
-        CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_sleep({seconds}); RETURN NULL; END $$;
+        CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM pg_sleep({seconds}); RETURN NULL; END $$;
         CREATE TRIGGER slow BEFORE DELETE ON state_groups EXECUTE FUNCTION slow()""")
 
 
@@ -70,7 +71,7 @@ def test_an_interrupted_call_keeps_its_commits_and_the_next_goes_on(new_cluster,
     cluster = new_cluster(prune_state_grace=0, prune_batch_time="5ms")
     db = cluster.create_database(templates.workload(cluster, groups=5000, cache_rows=1000))
     before, rows = db.oracle(), row_count(db)
-    slow_deletes(db, "CASE WHEN (SELECT count(*) FROM public.state_groups) < %d THEN 600 END" % (before.groups - 100))
+    slow_deletes(db, f"CASE WHEN (SELECT count(*) FROM public.state_groups) < {before.groups - 100} THEN 600 END")
     caller = db.connect()
     caller.execute(f"SET statement_timeout = {8000 * (how == 'statement_timeout')}")
     job = db.background(CALL, on=caller)

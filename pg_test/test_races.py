@@ -219,9 +219,7 @@ def test_room_deleted_while_we_sweep_batch_after_batch(db, scene, synapse):
             gate.execute(f"SELECT pg_advisory_unlock({GATE}); SELECT pg_advisory_lock({GATE})")
     assert synapse.answer() == {"result": None}
 
-    db.execute(
-        "DELETE FROM event_to_state_groups r USING events e WHERE e.event_id = r.event_id AND room_id = '!room:example.org'"
-    )
+    db.execute("DELETE FROM event_to_state_groups WHERE state_group NOT IN (SELECT id FROM state_groups)")
     db.execute("DELETE FROM event_forward_extremities WHERE room_id = '!room:example.org'")
     db.execute("DELETE FROM worker_read_write_locks")
     assert scene.graph.marked() != []

@@ -8,10 +8,10 @@ import pytest
 
 from pg_test import test_reclaim_support as bloat
 from pg_test.support import served_state, templates
+from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
 from pg_test.support.community import Community
 from pg_test.support.homeserver import Homeserver
 from pg_test.support.waiting import wait_until
-from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
 
 CALL = "CALL prune_all('{reclaim}')"
 LAST_GROUP = 6000

@@ -15,7 +15,8 @@ SCHEMAS = {
     "no handshake": ("DELETE FROM applied_schema_deltas WHERE file LIKE '89/01_state%'", "Upgrade Synapse to 1.126"),
     "missing index": ("DROP INDEX state_group_edges_prev_idx", "ON public.state_group_edges (prev_state_group)"),
     "partial index": (
-        "DROP INDEX state_group_edges_prev_idx; CREATE INDEX ON state_group_edges (prev_state_group) WHERE state_group > 9",
+        "DROP INDEX state_group_edges_prev_idx;"
+        "CREATE INDEX ON state_group_edges (prev_state_group) WHERE state_group > 9",
         "no valid index on (prev_state_group)",
     ),
     "invalid index": (

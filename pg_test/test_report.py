@@ -4,8 +4,8 @@ import psycopg
 import pytest
 
 from pg_test import test_reclaim_support as bloat
-from pg_test.support.database import OWNER
 from pg_test.support.bloat import STATE
+from pg_test.support.database import OWNER
 
 CACHE = "cache_invalidation_stream_by_instance"
 

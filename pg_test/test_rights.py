@@ -18,7 +18,8 @@ RELATIONS = f"SELECT oid::regclass::text AS name, * FROM pg_class WHERE oid IN (
 
 # Whatever our statements might resolve through a search path, each of which betrays that it ran.
 TRAPS = """
-CREATE FUNCTION {0}.trap() RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN RAISE WARNING 'trap sprung'; RAISE 'stop'; END $$;
+CREATE FUNCTION {0}.trap() RETURNS boolean LANGUAGE plpgsql
+AS $$ BEGIN RAISE WARNING 'trap sprung'; RAISE 'stop'; END $$;
 CREATE FUNCTION {0}.unnest(bigint[]) RETURNS SETOF bigint LANGUAGE sql AS 'SELECT 1::bigint WHERE {0}.trap()';
 CREATE FUNCTION {0}.same(bigint, bigint) RETURNS boolean LANGUAGE sql AS 'SELECT {0}.trap()';
 CREATE OPERATOR {0}.= (FUNCTION = {0}.same, LEFTARG = bigint, RIGHTARG = bigint);

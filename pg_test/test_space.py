@@ -12,8 +12,8 @@ import pytest
 
 from pg_test import test_reclaim_support as bloat
 from pg_test.support import templates
-from pg_test.support.installation import server_account, server_directory
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, invalid_indexes, reclaim, size
+from pg_test.support.installation import server_account, server_directory
 
 MB = 1 << 20
 MORE_THAN_ANY_DISK = "2000TB"

@@ -29,7 +29,8 @@ SETTINGS = {
     "prune_batch_time": "10ms",
     "prune_reclaim_min_size": "64kB",
     "prune_max_hops": 20,  # so that small rooms too are rewritten
-    "prune_tasks": "positions, cache_invalidation, ex_outlier, deleted_pushers, push_rules, state_groups, compress, reclaim",
+    "prune_tasks": "positions, cache_invalidation, ex_outlier, deleted_pushers, push_rules, "
+    "state_groups, compress, reclaim",
 }
 WORKER = """SELECT min(pid) FROM pg_stat_activity
             WHERE backend_type = 'synapse_prune worker' AND datname = %s AND query ~ %s"""

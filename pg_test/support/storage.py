@@ -22,7 +22,9 @@ class Storage:
         script = Path(__file__).with_name("storage_server.py")
         command = [virtualenv(version) / "bin/python", "-I", script, self.files.write_config(MAIN)]
         with (self.files.directory / f"{MAIN}.log").open("w") as log:
-            self.process = subprocess.Popen([*map(str, command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+            self.process = subprocess.Popen(
+                [*map(str, command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            )
         self.files.processes[MAIN] = self.process
 
     def start(self, step: str, *args: object) -> None:
