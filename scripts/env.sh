@@ -36,12 +36,14 @@ find_pg_config() {
 
 major_of() { "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'; }
 
+extension_version() { sed -nE "s/^default_version *= *'(.*)'/\1/p" "$root/synapse_prune.control"; }
+
 # Sets PG_CONFIG, PG, and a target directory for each major version, so that switching rebuilds nothing.
 choose_server() {
     local found
     found=$(find_pg_config) || die "found no PostgreSQL ${PG_CONFIG:-${PG:-}} with its headers: run make setup"
     PG=$(major_of "$found")
-    export PG PG_CONFIG=$found PGRX_PG_CONFIG_PATH=$found CARGO_TARGET_DIR=$root/target
+    export PG PG_CONFIG=$found PGRX_PG_CONFIG_PATH=$found CARGO_TARGET_DIR=${SYNAPSE_PRUNE_BUILD_DIR:-$root/target}
     [[ $PG == 15 ]] || CARGO_TARGET_DIR+=/pg$PG
 }
 
@@ -55,6 +57,12 @@ new_virtualenv() {
         python3 -m venv --clear --without-pip "$1"
         "$1/bin/python" "$wheel/pip" install --quiet --no-index "$wheel"
     fi
+}
+
+conda_create() { # DIRECTORY PACKAGE
+    say "installing $2 from conda-forge in $1"
+    micromamba create --yes --quiet --root-prefix "${MAMBA_ROOT_PREFIX:-$cache/conda}" --prefix "$1" \
+        --override-channels --channel conda-forge "$2"
 }
 
 prepend() { # VARIABLE DIRECTORY

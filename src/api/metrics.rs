@@ -1,1 +1,158 @@
-//! `prune_metrics()`.
+//! `prune_metrics()`: Prometheus's text format.
+//!
+//! A monitor is needed most when something is wrong, so a part that cannot be read is left out and said to be so.
+
+use pgrx::prelude::*;
+
+use crate::engine::Status;
+use crate::pg::{Moment, Sql, board, server, transaction};
+use crate::settings;
+use crate::synapse::Synapse;
+use crate::worker::state;
+
+/// A metric's name without the prefix, and its help. A name that ends in `_total` is a counter's.
+type Metric = (&'static str, &'static str);
+
+/// Metrics that one statement reads. Each row has an array of the labels' values, and one of the metrics' values.
+/// `$1` is the schema of Synapse's tables, and `$2` lists the statuses.
+struct Part {
+    name: &'static str,
+    labels: &'static [&'static str],
+    metrics: &'static [Metric],
+    query: &'static str,
+}
+
+const PARTS: &[Part] = &[
+    Part {
+        name: "statuses",
+        labels: &["task", "status"],
+        metrics: &[("task_status", "1 for the status that the task is in, 0 for the others.")],
+        query: "SELECT ARRAY[task, possible], ARRAY[(status = possible)::int::bigint]
+                FROM synapse_prune.task_status(), unnest($2) possible ORDER BY 1",
+    },
+    Part {
+        name: "tasks",
+        labels: &["task"],
+        metrics: &[
+            ("task_rows_removed_total", "Rows that the task has removed."),
+            ("task_rows_remaining", "An estimate of the rows that the task has yet to remove."),
+            ("task_last_run_timestamp_seconds", "When the task last ran."),
+            ("task_last_progress_timestamp_seconds", "When it last removed a row or had nothing to do; 0 if never."),
+            ("task_waits_until_timestamp_seconds", "When the task's waiting ends, if that is known."),
+        ],
+        query: "SELECT ARRAY[task],
+                       ARRAY[total_rows_removed, remaining, extract(epoch FROM last_run),
+                             coalesce(extract(epoch FROM last_progress), 0),
+                             CASE status WHEN 'waiting' THEN extract(epoch FROM waits_until) END]::bigint[]
+                FROM synapse_prune.task_status()",
+    },
+    Part {
+        name: "state_groups",
+        labels: &[],
+        metrics: &[
+            ("state_groups_marked", "State groups that are marked for removal."),
+            ("state_groups_quarantined", "Removed state groups that prune_undo() can bring back."),
+            ("quarantine_bytes", "The size of the quarantine on disk."),
+        ],
+        query: "SELECT '{}'::text[], ARRAY[(SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger),
+                                           (SELECT coalesce(sum(size), 0) FROM synapse_prune.quarantine),
+                                           pg_total_relation_size('synapse_prune.quarantine')]",
+    },
+    Part {
+        name: "positions",
+        labels: &["stream", "writer"],
+        metrics: &[("stream_position", "The writer's position, as the task positions last saw it.")],
+        query: "SELECT ARRAY[stream, writer], ARRAY[position] FROM synapse_prune.stream_writers ORDER BY 1",
+    },
+    Part {
+        name: "holds",
+        labels: &["stream"],
+        metrics: &[("stream_holds", "Holds on the stream that have not expired.")],
+        query: "SELECT ARRAY[stream], ARRAY[count(*)] FROM synapse_prune.stream_holds
+                WHERE expires_at > clock_timestamp() GROUP BY stream ORDER BY 1",
+    },
+    Part {
+        name: "consumers",
+        labels: &["consumer", "stream"],
+        metrics: &[("consumer_behind_ids", "How many of the stream's ids one of Synapse's readers is behind.")],
+        query: "SELECT ARRAY[consumer, stream], ARRAY[max(behind)] FROM synapse_prune.stream_consumers()
+                GROUP BY consumer, stream ORDER BY 1",
+    },
+    Part {
+        name: "tables",
+        labels: &["table"],
+        metrics: &[("table_bytes", "The size of a state or stream table on disk, with its indexes.")],
+        query: "SELECT ARRAY[table_name], ARRAY[bytes] FROM synapse_prune.stream_tables()
+                UNION ALL
+                SELECT ARRAY[relname::text COLLATE \"default\"], ARRAY[pg_total_relation_size(oid)] FROM pg_class
+                WHERE relnamespace = $1 AND relname IN ('state_groups', 'state_groups_state', 'state_group_edges')
+                ORDER BY 1",
+    },
+];
+
+#[pg_extern(sql = false)]
+fn prune_metrics() -> String {
+    let sql = Sql::private();
+    let mut page = Page { database: sql.one("SELECT current_database()::text", &[]), text: String::new() };
+    page.add(("info", "The library's version."), &["version"], [([env!("CARGO_PKG_VERSION")], 1)]);
+    page.add_time(("collected_timestamp_seconds", "When these metrics were read."), Some(Moment::now()));
+    add_worker(&mut page);
+
+    let schema = Synapse::locate().ok().map(|synapse| synapse.namespace);
+    let statuses: Vec<_> = Status::ALL.iter().map(|status| status.name().to_owned()).collect();
+    let mut parts_read = Vec::new();
+    for part in PARTS {
+        let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&schema, &statuses]));
+        parts_read.push(([part.name], i64::from(rows.is_ok())));
+        let rows: Vec<(Vec<String>, Vec<Option<i64>>)> = rows.unwrap_or_default();
+        for (column, &metric) in part.metrics.iter().enumerate() {
+            page.add(metric, part.labels, rows.iter().filter_map(|(labels, values)| Some((labels, values[column]?))));
+        }
+    }
+    page.add(("part_up", "0 if this part of the metrics could not be read."), &["part"], parts_read);
+    page.text
+}
+
+fn add_worker(page: &mut Page) {
+    let worker = state::current();
+    let current = match worker.problem {
+        None => "running",
+        Some(_) if server::is_standby() => "standby",
+        Some(_) if !board::is_preloaded() || !settings::ENABLED.get() => "off",
+        Some(_) => "stuck",
+    };
+    let states = ["running", "standby", "off", "stuck"].map(|state| ([state], i64::from(state == current)));
+    page.add(("worker_state", "1 for the state that the background worker is in."), &["state"], states);
+    page.add_time(("worker_last_round_timestamp_seconds", "When the worker last ended a round."), worker.last_round);
+}
+
+struct Page {
+    database: String,
+    text: String,
+}
+
+impl Page {
+    fn add<V: IntoIterator<Item: AsRef<str>>>(
+        &mut self,
+        (name, help): Metric,
+        labels: &[&str],
+        samples: impl IntoIterator<Item = (V, i64)>,
+    ) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let name = format!("synapse_prune_{name}");
+        self.text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+        for (values, number) in samples {
+            let mut pairs = vec![label("database", &self.database)];
+            pairs.extend(labels.iter().zip(values).map(|(name, value)| label(name, value.as_ref())));
+            self.text += &format!("{name}{{{}}} {number}\n", pairs.join(","));
+        }
+    }
+
+    fn add_time(&mut self, metric: Metric, moment: Option<Moment>) {
+        self.add(metric, &[], moment.map(|moment| (None::<&str>, moment.unix_ms() / 1000)));
+    }
+}
+
+fn label(name: &str, value: &str) -> String {
+    format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
