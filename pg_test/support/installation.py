@@ -41,6 +41,18 @@ def find_pg_config(major: int | None = None) -> str:
     return subprocess.check_output([ROOT / "scripts/run", "printenv", "PG_CONFIG"], env=env, text=True).strip()
 
 
+def target_directory(source: Path, env: dict[str, str]) -> Path:
+    command = [str(source / "scripts/run"), "printenv", "CARGO_TARGET_DIR"]
+    return Path(subprocess.check_output(command, env=env, text=True).strip())
+
+
+def borrow_dependencies(profile: Path, pg_config: str) -> None:
+    """Start a new directory of cargo's, such as `target/debug`, with the crates that this checkout has compiled."""
+    built = target_directory(ROOT, os.environ | {"PG_CONFIG": pg_config}) / profile.name
+    if built.exists() and not profile.exists():
+        shutil.copytree(built, profile, ignore=shutil.ignore_patterns("*synapse_prune*"), dirs_exist_ok=True)
+
+
 class Installation:
     """With `build=None` the extension is left out, for the caller to unpack below `root`."""
 
@@ -55,13 +67,23 @@ class Installation:
             if Path(self._ask("--bindir"), "../conda-meta").exists():
                 self._repoint_conda_programs()
             if build:
-                env = os.environ | {"PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}
-                subprocess.run([ROOT / "scripts/install-extension", f"--{build}"], env=env, check=True)
+                self.install(build)
         except BaseException:
             self.close()
             raise
         finally:
             os.umask(umask)
+
+    def install(self, build: Build, source: Path = ROOT) -> None:
+        """Build the extension, from this checkout or from a tree of another version, and put it in the copy."""
+        env = os.environ | {"PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}
+        if source != ROOT:
+            # Cargo gives every version's library the same file name, and would then take it for the one it built last.
+            (source / "src/lib.rs").touch()
+            ours = Path(env.get("SYNAPSE_PRUNE_BUILD_DIR") or ROOT / "target")
+            env["SYNAPSE_PRUNE_BUILD_DIR"] = str(ours / "other-versions")
+            borrow_dependencies(target_directory(source, env) / "debug", self.pg_config)
+        subprocess.run([source / "scripts/install-extension", f"--{build}"], env=env, check=True, umask=0o022)
 
     def _ask(self, option: str) -> str:
         return subprocess.check_output([self.pg_config, option], text=True).strip()
