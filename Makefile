@@ -3,16 +3,17 @@
 #   PG=18                     use that major version of PostgreSQL
 #   PG_CONFIG=/path/pg_config use that server
 #   ARGS='-k worker'          pass arguments on to pytest, the benchmarks or the soak test
-export PG PG_CONFIG DESTDIR
+#   UPGRADE_FROM=14           test pg_upgrade from that major version, not from the same one
+export PG PG_CONFIG DESTDIR UPGRADE_FROM
 
 MAJORS := 14 15 16 17 18
 RUN := scripts/run
 
-.PHONY: help demo install test test-all lint bench soak package setup
+.PHONY: help demo install test test-all test-package smoke lint bench soak package setup
 .NOTPARALLEL:
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 demo: setup ## prune a real Synapse's database while it runs, on a private server
 	@$(RUN) python -u -m pg_test.demo
@@ -21,12 +22,18 @@ install: ## build a release and install it into the server of PG_CONFIG
 	@scripts/setup --for-install
 	@scripts/install-extension --release
 
-test: lint ## lint, then run every test
+test: lint ## lint, then run every test but those of test-package
 	scripts/cargo test --lib --features test_hooks
-	$(RUN) pytest --numprocesses 2 $(ARGS)
+	$(RUN) pytest --numprocesses 2 --ignore pg_test/test_package.py $(ARGS)
 
 test-all: ## the same on every supported PostgreSQL
 	set -e; for major in $(MAJORS); do $(MAKE) test PG=$$major PG_CONFIG=; done
+
+test-package: setup ## install from the packages and from a clone, and prune with each
+	$(RUN) pytest pg_test/test_package.py $(ARGS)
+
+smoke: setup ## build, and try each task and call once
+	$(RUN) pytest pg_test/test_smoke.py $(ARGS)
 
 lint: setup ## check formatting, lints and types
 	$(RUN) cargo fmt --check
@@ -35,7 +42,8 @@ lint: setup ## check formatting, lints and types
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
-	$(RUN) shellcheck --external-sources $$(grep -rlE '^#(!.*sh$$| shellcheck shell)' .ci scripts)
+	$(RUN) shellcheck --external-sources $$(grep -rlE '^#(!.*sh$$| shellcheck shell)' .ci monitoring packaging scripts)
+	$(RUN) "$$(scripts/install-tool cargo-deny)" --locked check --hide-inclusion-graph licenses bans sources
 
 bench: setup ## measure against the peers in FINDER and COMPRESSOR
 	@$(RUN) python -m pg_test.bench $(ARGS)

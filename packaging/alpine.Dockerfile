@@ -1,0 +1,26 @@
+# docker build -f packaging/alpine.Dockerfile --build-arg PG=17 -t postgres-synapse-prune:17-alpine .
+ARG PG=18
+
+FROM rust:1.95-alpine AS rust
+
+FROM postgres:${PG}-alpine AS build
+ENV RUSTUP_HOME=/usr/local/rustup CARGO_HOME=/usr/local/cargo PATH=/usr/local/cargo/bin:$PATH
+COPY --from=rust /usr/local/rustup /usr/local/rustup
+COPY --from=rust /usr/local/cargo /usr/local/cargo
+# The server's headers include those of ICU, Kerberos and OpenSSL.
+RUN apk add --no-cache bash build-base clang clang-dev coreutils findutils flock icu-dev krb5-dev openssl-dev tar
+WORKDIR /source
+COPY . .
+RUN scripts/package /dist && mkdir /files && tar --extract --file /dist/*.tar.gz --strip-components 1 --directory /files
+
+# --target packages --output dist: the tarball.
+FROM scratch AS packages
+COPY --from=build /dist/ /
+
+# The default: the official image, with the extension installed.
+FROM postgres:${PG}-alpine AS server
+RUN apk add --no-cache libgcc
+COPY --from=build /files/lib/ /usr/local/lib/postgresql/
+COPY --from=build /files/share/extension/ /usr/local/share/postgresql/extension/
+COPY --from=build /files/doc/ /usr/local/share/doc/synapse_prune/
+CMD ["postgres", "-c", "shared_preload_libraries=synapse_prune"]
