@@ -116,7 +116,7 @@ impl Layout<'_> {
             let rungs = self.rungs(at, |rung, _| rung.fits(max_depth));
             rungs[rungs.len() - 1].base
         } else {
-            self.checkpoint(at, max_depth.min(self.max_hops * 3 / 5).min(head_depth(self.max_hops)), future)
+            self.checkpoint(at, future)
         }
     }
 
@@ -130,8 +130,11 @@ impl Layout<'_> {
         (start.depth <= allowed.min(self.nodes[at].standing.max_depth)).then_some(start.base)
     }
 
-    /// Folds one level of deltas after another, until the node lies at `max_depth` or above.
-    fn checkpoint(&mut self, at: usize, max_depth: usize, future: usize) -> usize {
+    /// Folds one level of deltas after another, until the node leaves room for a run. The last level is folded only in
+    /// part if that lasts to the room's end, or if it is only this node's own limit that asks for it.
+    fn checkpoint(&mut self, at: usize, future: usize) -> usize {
+        let ceiling = head_depth(self.max_hops).min(self.max_hops * 3 / 5);
+        let max_depth = self.nodes[at].standing.max_depth.min(ceiling);
         // Looking past a delta that dwarfs all below it would cost a whole state for each checkpoint.
         let rungs = self.rungs(at, |rung, above| rung.fits(max_depth) && above > 8 * (rung.rows + ORDINARY_ROWS));
         // The groups that fit below a rung with one checkpoint for each run.
@@ -140,7 +143,9 @@ impl Layout<'_> {
         while !rungs[chosen].fits(max_depth) {
             let next = end_of_level(&rungs, chosen);
             let suffices = |&at: &usize| {
-                self.is_backlog && chosen > 0 && rungs[at].fits(max_depth) && capacity(&rungs[at]) >= future
+                chosen > 0
+                    && rungs[at].fits(max_depth)
+                    && (max_depth < ceiling || (self.is_backlog && capacity(&rungs[at]) >= future))
             };
             chosen = (chosen..next).find(suffices).unwrap_or(next);
         }
