@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::outside;
 use super::plan::{Reader, Unfit};
 use super::queue::{self, Room};
 use super::rewrite::{self, Outcome};
 use super::tables::{self, Tables};
-use super::{max_hops, outside};
 use crate::pg::server;
 use crate::synapse::rooms::{self, Health};
 use crate::synapse::{Synapse, state};
