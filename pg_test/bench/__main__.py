@@ -12,12 +12,11 @@ import signal
 from pathlib import Path
 
 from pg_test.bench import SETTINGS, Bench, Row
+from pg_test.bench.publish import RESULTS, cells, publish
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
-from pg_test.support.paths import ROOT
 from pg_test.support.table import print_table
 
-RESULTS = ROOT / "docs/benchmarks.json"
 
 
 def hardware() -> dict[str, object]:
@@ -45,14 +44,7 @@ def save(bench: Bench) -> None:
     }
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(dict(sorted(results.items())), indent=2) + "\n")
-
-
-def cells(row: Row) -> list[str]:
-    def figure(value: float | None, unit: str = "") -> str:
-        return "-" if value is None else f"{value:{',.0f' if abs(value) >= 100 else '.3g'}} {unit}".rstrip()
-
-    figures = [figure(row.ours, row.unit), figure(row.peer, row.unit), figure(row.ratio)]
-    return [f"{row.case}: {row.measure}", *figures, row.target or "-", {True: "yes", False: "NO", None: "-"}[row.met]]
+    publish()
 
 
 def main() -> None:
@@ -60,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pg_test.bench", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="case", help=f"any of: {', '.join(known)} (default: all)")
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
-    parser.add_argument("--save", action="store_true", help="merge the results into docs/benchmarks.json")
+    parser.add_argument("--save", action="store_true", help="write the results into docs/")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(known):
         parser.error(f"no case named {', '.join(sorted(unknown))}; choose from: {', '.join(known)}")
@@ -79,7 +71,7 @@ def main() -> None:
                     if args.save:
                         save(bench)
         finally:
-            print_table(["case", "ours", "peer", "ratio", "target", "met"], map(cells, rows), "<>>><<")
+            print_table(["case", "measure", "ours", "peer", "ratio", "target", "met"], ([row.case, *cells(row)] for row in rows), "<<>>><<")
 
 
 if __name__ == "__main__":
