@@ -7,11 +7,11 @@
 pub mod bgworker;
 pub mod board;
 pub mod disk;
-pub mod expression;
 pub mod guc;
 pub mod hooks;
 pub mod lock;
 pub mod maintenance;
+pub mod publishing;
 pub mod report;
 pub mod scan;
 pub mod server;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 
-use crate::pg::expression::input;
+use crate::pg::publishing::input;
 use crate::pg::report::{Code, bad_argument, fail, required};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, server};

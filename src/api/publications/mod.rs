@@ -4,7 +4,7 @@ mod json;
 
 use pgrx::prelude::*;
 
-use crate::pg::expression::SERVER_MAJOR;
+use crate::pg::publishing::SERVER_MAJOR;
 use crate::pg::report::{bad_argument, notice, required};
 use crate::pg::{Moment, Oid, quote_identifier};
 use crate::tasks::publications::publication::{self, MOST_FILTERS};

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::cover::Cover;
 use super::table::Table;
-use crate::pg::expression::{self, locks};
+use crate::pg::publishing::{self, locks};
 use crate::pg::report::{Code, fail};
 use crate::pg::{hooks, quote_identifier};
 
@@ -39,7 +39,7 @@ impl Table<'_> {
             if let Some(filter) = cover.filter() {
                 statement += &format!(" WHERE ({filter})");
             }
-            expression::in_canonical_form(|| sql.execute(&statement, &[]));
+            publishing::in_canonical_form(|| sql.execute(&statement, &[]));
         }
         // DDL goes by names, and no lock of ours keeps a schema from being renamed.
         if self.published().is_some() != cover.is_some() {

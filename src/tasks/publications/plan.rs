@@ -7,7 +7,7 @@ use super::publication::MOST_FILTERS;
 use super::store;
 use super::table::Table;
 use crate::pg::Moment;
-use crate::pg::expression::SERVER_MAJOR;
+use crate::pg::publishing::SERVER_MAJOR;
 use crate::settings;
 use crate::synapse::Refusal;
 

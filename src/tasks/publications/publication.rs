@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::store;
-use crate::pg::expression::locks::{self, Access};
-use crate::pg::expression::{SERVER_MAJOR, input};
+use crate::pg::publishing::locks::{self, Access};
+use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server, transaction};
 use crate::synapse::Refusal;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::cover::{Cover, Selection};
 use super::publication::refuse;
 use super::table::Table;
-use crate::pg::expression::{self, Filter};
+use crate::pg::publishing::{self, Filter};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::Caught;
 use crate::pg::{Moment, Oid, quote_identifier, server};
@@ -74,7 +74,7 @@ pub(super) fn check<'a>(table: &'a Table, requests: &[&'a Request<'a>]) -> Vec<S
             texts.len() - 1
         });
     }
-    let filters = expression::inspect_filters(table.relation.oid, &texts).unwrap_or_else(|(place, error)| {
+    let filters = publishing::inspect_filters(table.relation.oid, &texts).unwrap_or_else(|(place, error)| {
         let message = format!("the filter of shape \"{}\" cannot be used: {}", ids[place], error.message);
         let hint = format!("Give one condition on the columns of {}, without the word WHERE.", table.relation.name);
         Caught { message, hint: error.hint.or(Some(hint)), ..error }.raise()

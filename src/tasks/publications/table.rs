@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::cover::Cover;
 use super::publication::Publication;
-use crate::pg::expression::{self, Column, Generated, Identity, Relation, SERVER_MAJOR};
+use crate::pg::publishing::{self, Column, Generated, Identity, Relation, SERVER_MAJOR};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server};
 use crate::synapse::Refusal;
 
@@ -58,7 +58,7 @@ impl<'a> Table<'a> {
         let names = |numbers| self.relation.numbered(&numbers).map(|column| column.name.clone()).collect();
         let columns = numbers.map(BTreeSet::from_iter).map(names);
         let inspect = |tree: String| {
-            self.publication.as_owner().in_frame(|| expression::inspect_published_filter(self.relation.oid, &tree))
+            self.publication.as_owner().in_frame(|| publishing::inspect_published_filter(self.relation.oid, &tree))
         };
         let (terms, filter_columns) =
             tree.map(inspect).map(|filter| (filter.terms, filter.columns)).unwrap_or_default();
@@ -209,8 +209,8 @@ impl<'a> Table<'a> {
             return Ok(Some(wanted.clone()));
         }
         let texts: Vec<_> = wanted.iter().map(String::as_str).collect();
-        let inspect = || expression::inspect_filters(self.relation.oid, &texts);
-        let filters = match expression::in_canonical_form(|| self.publication.as_owner().in_frame(inspect)) {
+        let inspect = || publishing::inspect_filters(self.relation.oid, &texts);
+        let filters = match publishing::in_canonical_form(|| self.publication.as_owner().in_frame(inspect)) {
             Ok(filters) => filters,
             Err((_, error)) if error.is_contention() => error.raise(),
             Err((_, error)) => return Err(format!("a filter is no longer valid ({})", error.message)),

@@ -9,7 +9,7 @@ use super::plan::{Plan, Verdict};
 use super::publication::{self, Publication};
 use super::store;
 use super::table::Table;
-use crate::pg::expression::locks::{self, Access};
+use crate::pg::publishing::locks::{self, Access};
 use crate::pg::{Moment, Oid, Sql, hooks, server, transaction};
 use crate::synapse::Refusal;
 use crate::tasks::{Batch, Halt, Next, Progress, Task, space};

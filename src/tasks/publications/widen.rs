@@ -11,7 +11,7 @@ use super::publication::{Publication, check_isolation, patience, refuse};
 use super::shape::{self, Request};
 use super::store;
 use super::table::Table;
-use crate::pg::expression::locks::{self, Access};
+use crate::pg::publishing::locks::{self, Access};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, hooks};
