@@ -2,8 +2,7 @@
 
 import pytest
 
-from pg_test import test_reclaim_support as bloat
-from pg_test.support import templates
+from pg_test.support import bloat, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, last_run, reclaim, size
 from pg_test.support.database import OWNER
 from pg_test.support.waiting import wait_until

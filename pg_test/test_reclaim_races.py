@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from pg_test import test_reclaim_support as bloat
-from pg_test.support import served_state, templates
+from pg_test.support import bloat, served_state, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
 from pg_test.support.community import Community
 from pg_test.support.homeserver import Homeserver

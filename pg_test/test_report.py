@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from pg_test import test_reclaim_support as bloat
+from pg_test.support import bloat
 from pg_test.support.bloat import STATE
 from pg_test.support.database import OWNER
 

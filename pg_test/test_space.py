@@ -10,8 +10,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from pg_test import test_reclaim_support as bloat
-from pg_test.support import templates
+from pg_test.support import bloat, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, invalid_indexes, reclaim, size
 from pg_test.support.installation import server_account, server_directory
 

@@ -18,7 +18,6 @@ from pg_test.support.installation import Installation
 from pg_test.support.table import print_table
 
 
-
 def hardware() -> dict[str, object]:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
