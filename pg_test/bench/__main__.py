@@ -70,7 +70,11 @@ def main() -> None:
                     if args.save:
                         save(bench)
         finally:
-            print_table(["case", "measure", "ours", "peer", "ratio", "target", "met"], ([row.case, *cells(row)] for row in rows), "<<>>><<")
+            print_table(
+                ["case", "measure", "ours", "peer", "ratio", "target", "met"],
+                ([row.case, *cells(row)] for row in rows),
+                "<<>>><<",
+            )
 
 
 if __name__ == "__main__":

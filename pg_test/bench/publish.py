@@ -42,7 +42,9 @@ def chart(rows: list[dict[str, Any]]) -> str:
         shapes.append(f'<rect x="{x}" y="146" width="12" height="12" fill="{colour}"/>')
         shapes.append(f'<text x="{x + 18}" y="157">{part}</text>')
     style = 'font-family="sans-serif" font-size="14" fill="#1a202c"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="176" {style}>', *shapes, "</svg>\n"])
+    return "\n".join(
+        [f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="176" {style}>', *shapes, "</svg>\n"]
+    )
 
 
 def publish() -> None:
