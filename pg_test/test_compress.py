@@ -251,6 +251,16 @@ def test_a_damaged_room_is_left_alone_and_reported(db, damage):
     assert_writes_nothing(db)
 
 
+@pytest.mark.guard("compress_order")
+def test_a_child_older_than_its_parent_stops_it(db):
+    room = Room(db, 250)
+    snapshot = db.value("SELECT max(id) FROM state_groups WHERE id NOT IN (SELECT state_group FROM state_group_edges)")
+    db.execute("INSERT INTO state_groups VALUES (0, '!elsewhere:example.org', '$odd')")
+    db.execute("INSERT INTO state_group_edges VALUES (0, %s)", [snapshot])
+    outcome = db.prune(TASK)
+    assert outcome.status == "failed" and "State group 0" in outcome.detail and not room.is_compressed()
+
+
 def test_odd_text_and_repeated_rows_survive(db):
     room = Room(db, 250)
     odd = "'\"\\{,}\t\n NULL $schema \N{SNOWMAN}" + "x" * 200

@@ -112,6 +112,15 @@ def test_prune_all_tells_how_it_is_going(backlog):
     assert re.match(r"state_groups: done, [\d,]+ rows removed", said[-1])
 
 
+@pytest.mark.guard("all_deleted")
+def test_a_trigger_that_keeps_a_group_keeps_its_state_too(fixture_db):
+    db = fixture_db
+    db.execute("""CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+                  CREATE TRIGGER keep BEFORE DELETE ON state_groups FOR EACH ROW EXECUTE FUNCTION keep()""")
+    before, outcome = db.oracle(), db.prune(TASK, offline=True)
+    assert db.oracle() == before and outcome.status == "failed" and "a trigger or a rule" in outcome.detail
+
+
 def test_history_is_bounded(db):
     for _ in range(205):
         db.prune("positions")

@@ -99,6 +99,18 @@ def test_a_sequence_that_goes_backward_voids_its_samples(db, sampled_between):
     db.execute("SELECT prune_hold('reader', 'pushers', 20)")
 
 
+def test_a_newest_row_that_is_superseded_stays_if_the_retention_has_grown_since(db):
+    add_deleted_pushers(db, 2, 20_000)  # too large to be walked from the bottom each time
+    db.prune("positions")
+    age_samples(db)
+    db.prune_until_settled("deleted_pushers")
+    assert deleted_pushers(db) == [20_000]
+    db.set(stream_retention="30d")
+    add_deleted_pushers(db, 20_001, 20_001)
+    db.prune_until_settled("deleted_pushers")
+    assert deleted_pushers(db) == [20_000, 20_001]
+
+
 def test_ex_outlier_walks_both_of_its_streams_outward(db):
     add_events(db, [10, -10], days=9)
     add_events(db, [20, -20], days=1)

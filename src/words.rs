@@ -1,4 +1,4 @@
-//! Numbers as they appear in sentences for people.
+//! Numbers and quotations as they appear in sentences for people.
 
 use std::time::Duration;
 
@@ -40,6 +40,11 @@ pub fn duration(value: Duration) -> String {
         seconds @ ..172_800 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
     }
+}
+
+/// The start of what somebody typed, to quote in a message.
+pub fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(200)]
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use pgrx::prelude::*;
 
 use crate::doctor;
 use crate::pg::report::required;
-use crate::synapse::{Synapse, digest, state};
+use crate::synapse::{Synapse, digest};
 use crate::tasks::Finding;
 use crate::worker;
 
@@ -34,9 +34,5 @@ fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZon
     let synapse = super::synapse();
     super::require_owner(&synapse);
     super::require_room(&synapse, room);
-    ["state_groups_state", "state_group_edges", "event_to_state_groups", "events"]
-        .into_iter()
-        .try_fold((), |(), table| state::check_one_database(&synapse).and(synapse.require(table).map(drop)))
-        .and_then(|()| digest::of_room(&synapse, room, before.map(Into::into)))
-        .unwrap_or_else(|refusal| super::refuse(refusal))
+    digest::of_room(&synapse, room, before.map(Into::into)).unwrap_or_else(|refusal| super::refuse(refusal))
 }

@@ -9,6 +9,7 @@ mod prune;
 mod publications;
 mod report;
 mod status;
+mod stream_views;
 mod streams;
 mod undo;
 

@@ -8,16 +8,15 @@ use crate::engine::drivers::{self, Choice};
 use crate::pg::report::{Code, bad_argument, fail, required};
 use crate::pg::server;
 use crate::pg::transaction::{self, Commits};
-use crate::settings;
 use crate::synapse::Synapse;
 use crate::tasks::{self, Mode, Request};
+use crate::{settings, words};
 
 /// Short, because the locks of `prune_now()` last until the caller commits.
 const DEFAULT_BUDGET: Duration = Duration::from_secs(3);
 /// A dry run locks no rows.
 const DEFAULT_DRY_RUN_BUDGET: Duration = Duration::from_secs(15);
 const MAX_TASK_NAMES: usize = 100;
-const MAX_TASK_NAME_BYTES: usize = 100;
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -106,7 +105,7 @@ fn task_names(names: &Array<'_, &str>) -> Vec<&'static str> {
     }
     let resolve = |name| {
         let typed: &str = required("a task's name", name, &hint);
-        let typed = &typed[..typed.floor_char_boundary(MAX_TASK_NAME_BYTES)];
+        let typed = words::shortened(typed);
         let spec = tasks::all().find(|spec| spec.name == settings::task_name(typed));
         spec.unwrap_or_else(|| bad_argument(format!("there is no task \"{typed}\""), &hint)).name
     };

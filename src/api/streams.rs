@@ -1,20 +1,17 @@
-//! Positions, holds and gaps, and the views of the streams.
-#![allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+//! Positions, holds and gaps: the calls of an outside reader.
 
 use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
 
 use crate::pg::report::{self, Code, bad_argument, fail, required};
-use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::pg::{Moment, hooks, server, transaction};
 use crate::synapse::Synapse;
-use crate::synapse::streams::consumers::CONSUMERS;
-use crate::synapse::streams::{CACHE_TABLE, DAY, RECEIPT_LOGS, STREAMS, SYNAPSE_CACHE_RETENTION, Stream, TABLES};
+use crate::synapse::streams::{CACHE_TABLE, DAY, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
 use crate::tasks::Halt;
-use crate::tasks::streams::history::History;
 use crate::tasks::streams::holds::{self, Hold};
 use crate::tasks::streams::{losses, positions};
-use crate::{settings, words};
+use crate::words;
 
 const MAX_NAME_BYTES: usize = 200;
 const MAX_HOLDS: i64 = 1000;
@@ -112,84 +109,6 @@ fn prune_release(name: Option<&str>) -> bool {
     }
 }
 
-#[pg_extern(sql = false)]
-fn stream_summary() -> TableIterator<
-    'static,
-    (
-        name!(stream, &'static str),
-        name!(last_id, i64),
-        name!(ids_per_day, Option<i64>),
-        name!(pruned_up_to, Option<i64>),
-        name!(samples, i64),
-        name!(sampled_since, Option<TimestampWithTimeZone>),
-    ),
-> {
-    let synapse = super::synapse();
-    let row = |&stream: &&'static Stream| {
-        let history = History::load(&synapse, stream)?;
-        // One refused table must not hide the other streams.
-        let lost = losses::highest(&synapse, stream, None).unwrap_or_else(|_| losses::recorded(stream, None));
-        let lost = lost.map(|lost| stream.id(lost));
-        let since = history.samples.first().and_then(|first| first.at.into_timestamp());
-        Some((stream.name, stream.id(history.head), history.ids_per_day(), lost, history.samples.len() as i64, since))
-    };
-    TableIterator::new(STREAMS.iter().filter_map(row).collect::<Vec<_>>())
-}
-
-#[pg_extern(sql = false)]
-fn stream_consumers() -> TableIterator<
-    'static,
-    (
-        name!(consumer, String),
-        name!(stream, &'static str),
-        name!(position, Option<i64>),
-        name!(behind, Option<i64>),
-        name!(reads, &'static str),
-        name!(limits_task, Option<&'static str>),
-    ),
-> {
-    let (synapse, mut rows) = (super::synapse(), Vec::new());
-    for consumer in CONSUMERS {
-        let head = Stream::named(consumer.stream).and_then(|stream| synapse.sequence_value(stream.sequence));
-        let task = TABLES.iter().find(|table| table.name == consumer.reads).and_then(|table| Some(table.rule()?.task));
-        for reader in consumer.readers(&synapse).unwrap_or_else(|refusal| super::refuse(refusal)) {
-            let behind = head.zip(reader.position).map(|(head, position)| head.saturating_sub(position).max(0));
-            rows.push((reader.name, consumer.stream, reader.position, behind, consumer.reads, task));
-        }
-    }
-    TableIterator::new(rows)
-}
-
-#[pg_extern(sql = false)]
-fn stream_tables() -> TableIterator<
-    'static,
-    (
-        name!(table_name, &'static str),
-        name!(stream, Option<String>),
-        name!(bytes, Option<i64>),
-        name!(estimated_rows, Option<i64>),
-        name!(policy, &'static str),
-        name!(task, Option<&'static str>),
-        name!(task_is_on, Option<bool>),
-        name!(reason, &'static str),
-    ),
-> {
-    let synapse = super::synapse();
-    let streams = TABLES.chunk_by(|a, b| a.name == b.name).map(|parts| {
-        let (table, streams) = (&parts[0], parts.iter().map(|part| part.stream.name).collect::<Vec<_>>().join(", "));
-        (table.name, Some(streams), table.policy.name(), table.rule().map(|rule| rule.task), table.reason)
-    });
-    let logs = RECEIPT_LOGS.iter().map(|log| (log.name, None, "by age", Some(log.name), log.reason));
-    let rows = streams.chain(logs).map(|(name, stream, policy, task, reason)| {
-        let text = "SELECT pg_total_relation_size(oid), nullif(reltuples, -1)::bigint FROM pg_class WHERE oid = $1";
-        match synapse.table(name).and_then(|table| Sql::private().optional(text, &[&table.oid])) {
-            Some((bytes, rows)) => (name, stream, bytes, rows, policy, task, task.map(settings::task_is_on), reason),
-            None => (name, stream, None, None, "absent", None, None, "This release of Synapse has no such table."),
-        }
-    });
-    TableIterator::new(rows.collect::<Vec<_>>())
-}
-
 fn or_raise<T>(result: Result<T, Halt>) -> T {
     result.unwrap_or_else(|halt| match halt {
         Halt::Refused(refusal) => super::refuse(refusal),
@@ -200,16 +119,12 @@ fn or_raise<T>(result: Result<T, Halt>) -> T {
     })
 }
 
-fn shortened(typed: &str) -> &str {
-    &typed[..typed.floor_char_boundary(MAX_NAME_BYTES)]
-}
-
 fn known_stream(synapse: &Synapse, name: Option<&str>) -> &'static Stream {
     let exists = |stream: &&Stream| holding_no_locks(|| synapse.sequence_value(stream.sequence)) != Some(None);
     name.and_then(Stream::named).filter(exists).unwrap_or_else(|| {
         let names: Vec<_> = STREAMS.iter().copied().filter(exists).map(|stream| stream.name).collect();
         let hint = format!("The streams are: {}.", names.join(", "));
-        bad_argument(format!("there is no stream \"{}\"", shortened(required("stream", name, &hint))), hint)
+        bad_argument(format!("there is no stream \"{}\"", words::shortened(required("stream", name, &hint))), hint)
     })
 }
 
@@ -221,7 +136,7 @@ fn known_writer(synapse: &Synapse, stream: &Stream, name: Option<&str>) -> (Stri
             [] => "Nobody has written to this stream yet.".to_owned(),
             names => format!("Its writers are: {}.", names.join(", ")),
         };
-        let name = shortened(required("writer", name, &hint));
+        let name = words::shortened(required("writer", name, &hint));
         bad_argument(format!("stream {} has no writer \"{name}\"", stream.name), hint)
     })
 }

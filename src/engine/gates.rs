@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, hooks, server, transaction};
+use crate::pg::{Moment, Sql, hooks, server, transaction};
 use crate::synapse::Refusal;
 use crate::tasks::{Halt, Mode, Request};
 use crate::words;
@@ -61,17 +61,17 @@ pub fn check_offline(request: &Request) -> Result<(), Refusal> {
 fn check_alone() -> Result<(), Refusal> {
     thread_local! {
         /// So that a call waits once, not once for each task.
-        static GAVE_UP: std::cell::Cell<Option<Instant>> = const { std::cell::Cell::new(None) };
+        static GAVE_UP: std::cell::Cell<Option<Moment>> = const { std::cell::Cell::new(None) };
     }
     let start = Instant::now();
-    let just_waited = GAVE_UP.get().is_some_and(|at| at.elapsed() < Duration::from_millis(20));
+    let just_waited = GAVE_UP.get() == Some(Moment::statement_began());
     loop {
         let others = server::other_clients();
         if others <= 0 {
             return Ok(());
         }
         if just_waited || start.elapsed() > TIME_TO_DISCONNECT {
-            GAVE_UP.set(Some(Instant::now()));
+            GAVE_UP.set(Some(Moment::statement_began()));
             return Err(Refusal::new(
                 format!(
                     "offline => true needs this database to itself, but it has {}",

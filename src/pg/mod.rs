@@ -22,5 +22,5 @@ mod values;
 
 pub use pgrx::pg_sys::Oid;
 pub use sql::{Sql, quote_identifier};
-pub use time::Moment;
+pub use time::{DAY, Moment};
 pub use values::{Arg, Row};

@@ -84,7 +84,8 @@ impl<'a> Scan<'a> {
         unsafe {
             let relation = pg_sys::table_open(table, lock as i32);
             let (class, name) = (&*(*relation).rd_rel, pg_sys::get_rel_name(table));
-            assert!(class.relam == pg_sys::HEAP_TABLE_AM_OID, "only PostgreSQL's own table storage is supported");
+            let is_plain = class.relkind as u8 == pg_sys::RELKIND_RELATION && class.relam == pg_sys::HEAP_TABLE_AM_OID;
+            assert!(is_plain, "only plain tables in PostgreSQL's own storage are supported");
             let allowed = pg_sys::pg_class_aclcheck(table, server::current_role(), right as _);
             pg_sys::aclcheck_error(allowed, pg_sys::ObjectType::OBJECT_TABLE, name);
             if access != Access::Read {
@@ -239,6 +240,10 @@ impl<'a> Scan<'a> {
             let command = pg_sys::GetCurrentCommandId(true);
             pg_sys::heap_delete(self.table, &mut place, command, null_mut(), true, &mut failure, false)
         };
+        if result == TM_Result::TM_SelfModified {
+            let hint = "An index is damaged. Find it with pg_amcheck, and REINDEX it.";
+            fail(Code::ERRCODE_INDEX_CORRUPTED, "an index led to one row twice", hint);
+        }
         if result != TM_Result::TM_Ok && result != TM_Result::TM_Deleted {
             fail(Code::ERRCODE_T_R_SERIALIZATION_FAILURE, "a row was changed while we deleted it", "Try again.");
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use pgrx::{FromDatum, IntoDatum, pg_sys};
 use serde::{Deserialize, Serialize};
 
+pub const DAY: Duration = Duration::from_secs(86_400);
 const UNIX_MS_AT_2000: i64 = 946_684_800_000;
 
 /// A `timestamptz`: microseconds since 2000. Arithmetic saturates.
@@ -18,6 +19,12 @@ impl Moment {
     pub fn now() -> Self {
         // SAFETY: reads the clock.
         Self(unsafe { pg_sys::GetCurrentTimestamp() })
+    }
+
+    /// When the client sent the statement that we are part of.
+    pub fn statement_began() -> Self {
+        // SAFETY: reads a variable.
+        Self(unsafe { pg_sys::GetCurrentStatementStartTimestamp() })
     }
 
     /// From Synapse's unit of time.

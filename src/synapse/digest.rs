@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Refusal, Synapse};
+use super::{Refusal, Synapse, state};
 use crate::pg::{Moment, server};
 use crate::words;
 
@@ -20,6 +20,10 @@ enum Visit {
 
 /// Covers each group of the room that an event uses; with `before`, an event received before then.
 pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<String, Refusal> {
+    state::check_one_database(synapse)?;
+    for table in ["state_groups", "state_groups_state", "state_group_edges", "event_to_state_groups", "events"] {
+        synapse.require(table)?;
+    }
     let sql = synapse.in_one_snapshot();
     let size: i64 = sql.one(
         "SELECT count(*) FROM (SELECT FROM $schema.state_groups WHERE room_id = $1 LIMIT $2 + 1) g",

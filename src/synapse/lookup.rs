@@ -2,9 +2,9 @@
 //! one snapshot. In each call the first of `columns` is the key, and `ids` ascend.
 
 use super::Synapse;
-use crate::pg::Row;
 use crate::pg::report::{Code, fail};
 use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
+use crate::pg::{Row, hooks};
 
 /// Ids this close share a descent of the tree.
 const NEAR: i64 = 16;
@@ -19,6 +19,8 @@ pub struct Lookup<'a> {
 #[derive(Clone, Copy)]
 pub enum Keys<'a> {
     Each(&'a [i64]),
+    /// Where each id has many rows, so that it never pays to pass over another's.
+    Apart(&'a [i64]),
     Between(i64, i64),
 }
 
@@ -107,8 +109,17 @@ impl<'a> Lookup<'a> {
             Then::NextEntry
         });
         if all_meant && !for_sql.is_empty() {
-            deleted +=
-                self.synapse.execute(&format!("DELETE FROM $schema.{table} WHERE ctid = ANY ($1::tid[])"), &[&for_sql]);
+            deleted = self
+                .synapse
+                .execute(&format!("DELETE FROM ONLY $schema.{table} WHERE ctid = ANY ($1::tid[])"), &[&for_sql]);
+            if deleted != for_sql.len() as i64 && hooks::guard("all_deleted") {
+                let hint = "If this happens again, look for a trigger or a rule on the table.";
+                fail(
+                    Code::ERRCODE_TRIGGERED_DATA_CHANGE_VIOLATION,
+                    format!("not all rows of {table} were deleted"),
+                    hint,
+                );
+            }
         }
         all_meant.then_some(deleted)
     }
@@ -139,10 +150,9 @@ impl<'a> Lookup<'a> {
                 }
                 true
             }
-            Keys::Each(ids) => {
+            Keys::Each(ids) | Keys::Apart(ids) => {
                 assert!(ids.is_sorted());
-                // A group has many state rows, so there it never pays to pass over another group's.
-                let near = if table == "state_groups_state" { 1 } else { NEAR };
+                let near = if matches!(keys, Keys::Each(_)) { NEAR } else { 1 };
                 ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, &mut visit))
             }
         })

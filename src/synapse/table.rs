@@ -8,7 +8,7 @@ pub struct Table {
     /// With its schema, and quoted: for messages.
     pub name: String,
     columns: Vec<String>,
-    /// The key columns of each valid, whole B-tree index, with commas between.
+    /// The key columns of each valid, whole, ascending B-tree index, with commas between.
     indexes: Vec<String>,
     /// A stranger owns it, whose triggers and index expressions would run with the rights of Synapse's role.
     foreign_owner: Option<(Oid, Oid)>,
@@ -41,7 +41,7 @@ impl Synapse {
                                       FROM generate_series(0, i.indnkeyatts - 1) n
                                       LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = i.indkey[n])
                               FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid
-                              WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL
+                              WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL AND i.indoption[0] & 1 = 0
                                 AND x.relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
                  FROM pg_class c WHERE c.relname = $1::name AND c.relnamespace = $2 AND c.relkind = 'r'",
             &[&name, &self.namespace, &self.owner],

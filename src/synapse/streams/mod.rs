@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use catalogue::{CACHE_TABLE, RECEIPT_LOGS, STREAMS, TABLES};
 pub use rows::{Damaged, Page, Row, Rows};
 
-pub const DAY: Duration = Duration::from_secs(86_400);
+pub use crate::pg::DAY;
 /// Synapse's own job removes cache invalidations of this age, whatever we hold.
 pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
 

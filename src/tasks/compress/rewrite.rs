@@ -6,6 +6,7 @@ use super::plan::{Forest, Group, Rewrite, Source, checksums};
 use super::tables::Tables;
 use crate::pg::hooks;
 use crate::synapse::Synapse;
+use crate::synapse::lookup::{Keys, Lookup};
 use crate::tasks::Halt;
 
 const ROWS_PER_INSERT: usize = 10_000;
@@ -34,6 +35,8 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
     if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
         return Ok(Outcome::Stale);
     }
+
+    check_order(synapse, forest)?;
 
     if hooks::guard("write_base") {
         // After a mere lock, Synapse's deleter would go on with a snapshot that lacks our edge. A write makes it retry.
@@ -67,6 +70,24 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
         &[&Vec::from_iter(chains)],
     );
     read == stored.into_iter().collect() || !hooks::guard("compress_edge_check")
+}
+
+/// The row of the highest group wins, so a descendant with a lower id would see our rewrite. We read by rising ids, and
+/// so have not met it.
+fn check_order(synapse: &Synapse, forest: &Forest) -> Result<(), Halt> {
+    let (mut ids, mut inverted) = (Vec::from_iter(forest.groups.keys().copied()), None);
+    ids.sort_unstable();
+    let columns = ["prev_state_group", "state_group"];
+    Lookup::new(synapse).rows("state_group_edges", &columns, Keys::Each(&ids), |_, (parent, child): (i64, i64)| {
+        inverted = (child <= parent).then_some(child);
+        inverted.is_none()
+    });
+    inverted.filter(|_| hooks::guard("compress_order")).map_or(Ok(()), |child| {
+        Err(Halt::Failed(format!(
+            "State group {child} has a parent with a higher id, which Synapse never writes, so its room cannot be \
+             compressed safely. Compress the other rooms one by one, with the argument room."
+        )))
+    })
 }
 
 /// Whether the groups and their bases are still live and unmarked.

@@ -10,6 +10,7 @@ use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server, transaction};
 use crate::synapse::Refusal;
+use crate::words;
 
 /// Each filter is evaluated for each changed row.
 pub const MOST_FILTERS: i32 = 256;
@@ -149,7 +150,7 @@ fn wholesale(name: &str) -> Refusal {
 
 fn lock_as_owner(name: &str, access: Access) -> Oid {
     let Some((oid, owner)) = input::publication_named(name) else {
-        let message = format!("publication \"{}\" does not exist", &name[..name.floor_char_boundary(100)]);
+        let message = format!("publication \"{}\" does not exist", words::shortened(name));
         fail(Code::ERRCODE_UNDEFINED_OBJECT, message, "Give its name as pg_publication has it, without double quotes.");
     };
     let caller = server::current_role();

@@ -95,7 +95,7 @@ fn columns(table: &Table, request: &Request, filter: Option<&Filter>) -> Selecti
     for &name in request.columns.as_ref()? {
         let (id, relation) = (request.id, &table.relation);
         let Some(column) = relation.column(name) else {
-            let name = &name[..name.floor_char_boundary(100)];
+            let name = crate::words::shortened(name);
             fail(
                 Code::ERRCODE_UNDEFINED_COLUMN,
                 format!("column \"{name}\" of shape \"{id}\" does not exist in {}", relation.name),

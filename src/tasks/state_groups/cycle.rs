@@ -5,10 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{audit, sweep};
-use crate::pg::{Moment, Sql};
+use crate::pg::{DAY, Moment, Sql};
 use crate::tasks::Request;
 
-const DAY: Duration = Duration::from_secs(86_400);
 /// Well within a lease: the longest that marked groups wait for a pass to end, or for the next audit.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(6 * 3600);
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::find::Dead;
 use super::graph::GroupSet;
-use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::pg::{DAY, Moment, Sql, hooks, server, transaction};
 use crate::settings;
 use crate::synapse::{Synapse, state};
 
@@ -15,7 +15,7 @@ use crate::synapse::{Synapse, state};
 pub const CAPACITY: i64 = 16_000_000;
 const CHUNK_GROUPS: usize = 2000;
 /// How long after the grace period our marks keep Synapse's own deleter away.
-const LEASE: Duration = Duration::from_secs(86_400);
+const LEASE: Duration = DAY;
 /// A lease with less than this left is running out.
 const LEASE_MARGIN: Duration = Duration::from_secs(3600);
 

@@ -186,6 +186,9 @@ impl Sweep<'_> {
         let busy_parents = lookup.present(GROUPS, "id", &facts::ascending(unlocked.iter().map(|edge| edge.1)));
         unlocked.retain(|(_, parent)| busy_parents.binary_search(parent).is_ok());
 
+        let reappeared =
+            lookup.present(GROUPS, "id", &self::ids(candidates.iter().filter(|candidate| candidate.room.is_none())));
+
         let suspect = |candidate: &Candidate| {
             let (id, exists) = (candidate.entry.id, candidate.room.is_some());
             let mark = marks.get(&id).copied();
@@ -194,7 +197,7 @@ impl Sweep<'_> {
                 exists,
                 is_root: roots.contains(&id) || candidate.keep,
                 mark_holds: !checks_marks || (mark.is_some() && mark == candidate.entry.mark),
-                locked: (!exists || locks.groups.contains(&id))
+                locked: if exists { locks.groups.contains(&id) } else { reappeared.binary_search(&id).is_err() }
                     && (mark.is_none() || locks.marks.contains(&id))
                     && unlocked.binary_search_by_key(&id, |edge| edge.0).is_err(),
                 obstacle: candidate.obstacle,

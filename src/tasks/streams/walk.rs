@@ -189,8 +189,13 @@ impl Walk {
             && passed.iter().all(|row| row.time.is_some());
 
         // A hold or a longer retention may have come since a row was first carried.
-        let (mut candidates, kept): (Vec<_>, Vec<_>) = (rows.at(&self.place.carried)?.into_iter())
-            .partition(|row| row.ordinal <= top && matches!(age.of(row), Verdict::Old | Verdict::Undated));
+        let is_still_old = |row: &Row| match age.of(row) {
+            // Where rows have no time of their own, that is how a young one looks.
+            Verdict::Undated => matches!(age.dating, Dating::Column(_)),
+            verdict => verdict == Verdict::Old,
+        };
+        let (mut candidates, kept): (Vec<_>, Vec<_>) =
+            rows.at(&self.place.carried)?.into_iter().partition(|row| row.ordinal <= top && is_still_old(row));
         candidates.append(&mut passed);
         let mut choice = ground.choose(&candidates, stop.is_some().then_some(end));
         if !choice.remove.is_empty()
