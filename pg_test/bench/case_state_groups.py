@@ -2,7 +2,7 @@
 
 from pg_test.bench import Bench
 from pg_test.bench.measure import Measurement, measure, measure_program
-from pg_test.bench.state_groups import GROUPS, check_clean, live, offline, report_costs
+from pg_test.bench.state_groups import GROUPS, check_clean, date_events, live, offline, report_costs
 from pg_test.support.database import Database
 from pg_test.support.storage import Storage
 
@@ -30,6 +30,7 @@ def plain_sql(db: Database) -> Measurement:
 
 def synapse_cleanup(db: Database) -> Measurement:
     """Its background update and its deleter, without their rests and without its ten minutes of grace."""
+    date_events(db)
     with Storage(db) as synapse:
         marking = measure(db, lambda: synapse.do("mark_unreferenced", 10_000, timeout=3600))
         db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 3600000")

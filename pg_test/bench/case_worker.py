@@ -7,7 +7,7 @@ from functools import partial
 
 from pg_test.bench import Bench
 from pg_test.bench.measure import measure
-from pg_test.bench.state_groups import GROUPS
+from pg_test.bench.state_groups import GROUPS, date_events
 from pg_test.support.database import Database
 from pg_test.support.homeserver import Homeserver
 from pg_test.support.waiting import wait_until
@@ -49,7 +49,7 @@ def spell(db: Database, send: Callable[[], object], pruning: bool) -> list[float
 def run(bench: Bench) -> None:
     bench.cluster.restart(shared_preload_libraries="synapse_prune", prune_enabled=False, prune_tasks=TASKS)
     bench.cluster.reload(prune_state_grace=0)  # no waiting, so that the worker is busy throughout
-    template = bench.workload(groups=GROUPS, cache_rows=4_000_000)
+    template = bench.cluster.template("dated", date_events, bench.workload(groups=GROUPS, cache_rows=4_000_000))
     times: dict[bool, list[float]] = {True: [], False: []}
     longest = []
     for _ in range(bench.runs):

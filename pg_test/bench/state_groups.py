@@ -15,6 +15,11 @@ ANY_DEAD_LEAF = """
 BUFFERS = "SELECT blks_hit + blks_read FROM pg_stat_database WHERE datname = %s"
 
 
+def date_events(db: Database) -> None:
+    """Synapse does not start on the workload's events, which have no time."""
+    db.execute("UPDATE events SET received_ts = 0, origin_server_ts = 0")
+
+
 def check_clean(db: Database, cost: Measurement) -> Measurement:
     if db.value(ANY_DEAD_LEAF):
         raise RuntimeError("garbage is left, so the time means nothing")

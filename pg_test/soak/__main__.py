@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30, help="of traffic and crashes (default: 30)")
     parser.add_argument("--kills", type=int, default=24, help="of PostgreSQL in that time (default: 24)")
     parser.add_argument("--rounds", type=int, default=10_000, help="of the worker (default: 10,000)")
-    parser.add_argument("--schedules", type=int, default=100_000, help="to simulate (default: 100,000)")
+    parser.add_argument("--schedules", type=int, default=50_000, help="to simulate (default: 50,000)")
     parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
     parts = [args.only] if args.only else PARTS

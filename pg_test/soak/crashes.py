@@ -115,8 +115,9 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
     deadlocks = re.findall(r"synapse/client backend: ERROR:  deadlock detected\n(?:.*\n){1,6}", cluster.log)
     assert not deadlocks, f"Synapse lost a deadlock:\n{deadlocks[0]}"
     assert not db.rows("SELECT * FROM prune_history WHERE status = 'failed'")
-    removed = dict(db.rows("SELECT task, total_rows_removed FROM prune_status WHERE total_rows_removed > 0"))
+    removed = dict(db.rows("SELECT task, total_rows_removed FROM prune_status WHERE total_rows_removed <> 0"))
     assert removed.get("state_groups"), "nothing was pruned, so nothing was shown"
+    assert re.search("compress: .*?Rewrote [1-9]", cluster.log), "nothing was compressed, so nothing was shown"
     assert all(traffic.acknowledged[kind] for kind in ("sends", "joins", "history purges", "room deletions"))
     wait_until(lambda: cluster.log.count("automatic recovery in progress") >= kills, "every kill to have been a crash")
     return (

@@ -63,7 +63,7 @@ class Traffic:
                 "sends",
                 call(user, "PUT", f"{path}/send/m.room.message/{word}", {"msgtype": "m.text", "body": word}),
             )
-        self.acknowledged[kind] += bool(answer)
+        self.acknowledged.update([kind] if answer else [])
         if "event_id" in answer:
             room.events.append((answer["event_id"], key))
 

@@ -76,6 +76,9 @@ fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Outcome, Step
 }
 
 fn progress_sentence(outcome: &Outcome, elapsed: Duration) -> String {
+    if outcome.rows_removed == 0 {
+        return format!("{}: {}", outcome.task, outcome.detail);
+    }
     let rate = outcome.rows_removed as f64 / elapsed.as_secs_f64();
     let time_left = outcome
         .remaining

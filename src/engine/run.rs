@@ -86,6 +86,10 @@ impl Run {
                 }
                 step
             });
+            // The run's last commit flushes this one too. Meanwhile Synapse need not wait on our locks for the disk.
+            if step != Step::Finished && self.request.commits != Commits::Caller {
+                transaction::commit_without_flush();
+            }
             hooks::pause("before_commit");
             step
         });

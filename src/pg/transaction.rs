@@ -141,6 +141,17 @@ pub fn catching<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
     attempt(|| Ok(work()))
 }
 
+/// Lets this transaction commit without waiting for its WAL to reach the disk. A crash may then undo it, but only
+/// whole, and only together with everything that committed after it.
+pub fn commit_without_flush() {
+    // SAFETY: what SET LOCAL does. Both strings are copied.
+    unsafe {
+        let (name, value) = (c"synchronous_commit".as_ptr(), c"off".as_ptr());
+        let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+        pg_sys::set_config_option(name, value, context, source, pg_sys::GucAction::GUC_ACTION_LOCAL, true, 0, false);
+    }
+}
+
 /// Makes any write an error until the current subtransaction ends.
 pub fn forbid_writes() {
     // SAFETY: a plain flag, which the end of a subtransaction restores.
