@@ -2,7 +2,7 @@
 
 from pg_test.bench import Bench
 from pg_test.bench.measure import Measurement
-from pg_test.bench.state_groups import GROUPS, MB, buffers_of_a_round, live
+from pg_test.bench.state_groups import GROUPS, MB, buffers_of_a_round, buffers_so_far, check_clean, live
 from pg_test.support.database import Database
 
 LARGEST_REPORTED = 130_000_000
@@ -41,7 +41,10 @@ def run(bench: Bench) -> None:
     large = bench.cluster.template("ten times", multiply, small)
 
     def prune_then_idle(db: Database) -> Measurement:
-        cost = live(db)
+        start = buffers_so_far(db)
+        cost = live(db, check=False)
+        first = buffers_so_far(db) - start
+        check_clean(db, cost)
         db.execute("VACUUM ANALYZE")
         db.execute("TRUNCATE synapse_prune.cycles")  # so that the first round is a full pass
         db.set(tasks="positions, cache_invalidation, state_groups")
@@ -49,7 +52,7 @@ def run(bench: Bench) -> None:
         db.set(tasks=None)
         db.set(reclaim_min_percent=100)  # the space just freed is no idle round's business
         buffers_of_a_round(db)
-        cost.result = (buffers_of_a_round(db), full)
+        cost.result = (buffers_of_a_round(db), first, full)
         bench.cluster.reload(prune_enabled=False)
         return cost
 
@@ -57,6 +60,8 @@ def run(bench: Bench) -> None:
     bench.report("time for ten times the groups, live", ten.seconds, one.seconds, unit="s", at_most=12)
     for groups, cost in ((GROUPS, one), (10 * GROUPS, ten)):
         bench.report(f"private memory, {groups:,} groups", cost.backend_bytes / MB, unit="MB", limit=64)
-        bench.report(f"idle round against a full pass, {groups:,} groups", *cost.result, unit="buffers", at_most=0.01)
+        idle, *passes = cost.result
+        for name, buffers in zip(("the first pass", "a pass without garbage"), passes, strict=True):
+            bench.report(f"idle round against {name}, {groups:,} groups", idle, buffers, unit="buffers", at_most=0.01)
     busy_hours = ten.seconds * LARGEST_REPORTED / (10 * GROUPS) / 3600
     bench.report(f"projection: busy time for {LARGEST_REPORTED:,} groups", busy_hours, unit="h")

@@ -1,5 +1,7 @@
 """Removing unreferenced state groups, against the offline finder, plain SQL and Synapse's own clean-up."""
 
+import dataclasses
+
 from pg_test.bench import Bench
 from pg_test.bench.measure import Measurement, measure, measure_program
 from pg_test.bench.state_groups import GROUPS, check_clean, date_events, live, offline, report_costs
@@ -29,14 +31,17 @@ def plain_sql(db: Database) -> Measurement:
 
 
 def synapse_cleanup(db: Database) -> Measurement:
-    """Its background update and its deleter, without their rests and without its ten minutes of grace."""
+    """Its background update and its deleter, without their rests and without its ten minutes of grace.
+
+    The result is the number of dead groups that it leaves.
+    """
     date_events(db)
     with Storage(db) as synapse:
         marking = measure(db, lambda: synapse.do("mark_unreferenced", 10_000, timeout=3600))
         db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 3600000")
         db.execute("ANALYZE state_groups_pending_deletion")
         deleting = measure(db, lambda: synapse.do("run_deleter", timeout=3600))
-    return check_clean(db, marking + deleting)
+    return dataclasses.replace(marking + deleting, result=db.oracle().garbage)
 
 
 def run(bench: Bench) -> None:
@@ -66,5 +71,6 @@ def run(bench: Bench) -> None:
     bench.report(
         "live, against Synapse's clean-up (one run)", ours_live.seconds, synapse.seconds, unit="s", at_most=0.1
     )
+    bench.report("dead groups that Synapse's clean-up leaves", synapse.result)
     report_costs(bench, "offline", ours_offline, peer or sql)
     report_costs(bench, "live", ours_live, synapse)

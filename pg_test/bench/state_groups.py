@@ -31,11 +31,12 @@ def offline(db: Database) -> Measurement:
     return check_clean(db, measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}', offline => true)")))
 
 
-def live(db: Database) -> Measurement:
+def live(db: Database, check: bool = True) -> Measurement:
     """Default settings: one call that marks, and one after the grace period that removes."""
     marking = measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}')"))
     pass_grace(db)
-    return check_clean(db, marking + measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}')")))
+    cost = marking + measure(db, lambda: db.execute(f"CALL prune_all('{{{TASK}}}')"))
+    return check_clean(db, cost) if check else cost
 
 
 def report_costs(bench: Bench, name: str, ours: Measurement, peer: Measurement) -> None:
@@ -44,14 +45,17 @@ def report_costs(bench: Bench, name: str, ours: Measurement, peer: Measurement) 
     bench.report(f"{name}: longest transaction", ours.longest_transaction, peer.longest_transaction, unit="s")
 
 
-def buffers_of_a_round(db: Database) -> int:
-    """Has the worker of a preloaded server do one round, and counts the buffers that it touched."""
+def buffers_so_far(db: Database) -> int:
+    """Waits until nobody is connected, by when every backend has reported its count."""
     admin, connected = db.cluster.admin, "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
-    sessions = "SELECT xact_commit FROM pg_stat_database WHERE datname = %s"
     db.close()
     wait_until(lambda: not admin.value(connected, [db.name]), "the database to be quiet", timeout=3600)
-    before, commits = admin.value(BUFFERS, [db.name]), admin.value(sessions, [db.name])
+    return int(admin.value(BUFFERS, [db.name]))
+
+
+def buffers_of_a_round(db: Database) -> int:
+    """Has the worker of a preloaded server do one round, and counts the buffers that it touched."""
+    before = buffers_so_far(db)
     db.cluster.reload(prune_enabled=True)
-    wait_until(lambda: admin.value(sessions, [db.name]) > commits, "the round to begin", timeout=3600)
-    wait_until(lambda: not admin.value(connected, [db.name]), "the round to end", timeout=3600)
-    return int(admin.value(BUFFERS, [db.name]) - before)
+    wait_until(lambda: db.cluster.admin.value(BUFFERS, [db.name]) > before, "the round to begin", timeout=3600)
+    return buffers_so_far(db) - before
