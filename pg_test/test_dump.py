@@ -42,7 +42,7 @@ def test_the_manuals_uninstall_leaves_synapses_tables_without_our_marks(fixture_
     db.prune(TASK)
     assert checksums(db, *STATE_TABLES) != before
     steps = re.search(r"## Uninstall.*?```sql(.*?)```", (ROOT / "docs/install.md").read_text(), re.S)[1]
-    db.run_script(steps.encode(), SUPERUSER)
+    db.run_script(steps.replace("DATABASE synapse", f"DATABASE {db.name}").encode(), SUPERUSER)
     assert checksums(db, *STATE_TABLES) == before and db.value("SELECT to_regnamespace('synapse_prune')") is None
 
 

@@ -1,5 +1,6 @@
 """Giving space back, beside VACUUM FULL, while a client reads and writes the same tables."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -56,6 +57,8 @@ def beside_a_client(statement: str, results: list[tuple[int, float]]) -> Callabl
                 cost = measure(db, lambda: db.execute(statement))
             finally:
                 finished.set()
+        for notice in db.notices[-1:]:
+            print(notice.message, file=sys.stderr)
         size = db.value("SELECT sum(pg_total_relation_size(t))::bigint FROM unnest(%s::regclass[]) t", [TABLES])
         results.append((size, slowest.result()))
         return cost

@@ -80,8 +80,9 @@ impl Mover {
         Self {
             frontier: survey.pages(),
             end: End::Packed,
-            // Some room must stay for the rows that Synapse adds meanwhile.
-            goal: packed + packed / 50 + 2,
+            // Some room must stay for the rows that Synapse adds meanwhile, or they go to a new page and pin the end.
+            // The larger the file, the longer that is.
+            goal: packed + (packed / 50 + 2).max((survey.pages() / 100).min(256)),
             least_headroom: space::headroom() / 2,
             must_look_twice: false,
             held_up_since: None,
