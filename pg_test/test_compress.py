@@ -265,6 +265,11 @@ def test_odd_text_and_repeated_rows_survive(db):
     room = Room(db, 250)
     odd = "'\"\\{,}\t\n NULL $schema \N{SNOWMAN}" + "x" * 200
     db.execute("UPDATE state_groups_state SET state_key = %s WHERE state_key = '@100'", [odd])
+    db.execute("UPDATE state_groups_state SET state_key = repeat('compressed', 5000) WHERE state_key = '@101'")
+    toasted = "SELECT string_agg(md5(n::text), '') FROM generate_series(1, 500) n"
+    db.execute(f"UPDATE state_groups_state SET event_id = ({toasted}) WHERE state_key = '@102'")
+    db.execute("DROP INDEX state_group_edges_unique_idx; CREATE INDEX ON state_group_edges (state_group)")
+    db.execute("INSERT INTO state_group_edges SELECT * FROM state_group_edges")
     db.execute("UPDATE state_groups_state SET type = '', state_key = '' WHERE state_key = '@99'")
     db.execute("INSERT INTO state_groups_state SELECT * FROM state_groups_state WHERE state_key = '@7'")
     before = db.oracle()

@@ -23,4 +23,4 @@ mod values;
 pub use pgrx::pg_sys::Oid;
 pub use sql::{Sql, quote_identifier};
 pub use time::{DAY, Moment};
-pub use values::{Arg, Row};
+pub use values::{Arg, Fields, Row};

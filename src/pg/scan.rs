@@ -12,7 +12,7 @@ use pgrx::pg_sys::{self, TM_Result};
 
 use super::report::{Code, fail};
 use super::values::Cell;
-use super::{Oid, Row, hooks, server};
+use super::{Fields, Oid, hooks, server};
 
 /// What a statement that began now would see.
 pub struct Snapshot(pg_sys::Snapshot);
@@ -46,6 +46,7 @@ pub enum Access {
 #[derive(Clone, Copy)]
 pub enum Strength {
     KeyShare,
+    NoKeyUpdate,
     Update,
 }
 
@@ -181,18 +182,19 @@ impl<'a> Scan<'a> {
     }
 
     /// The entry's row as the table has it, if it is visible.
-    pub fn row<R: Row>(&mut self) -> Option<R> {
-        assert_eq!(self.cells.len(), R::WIDTH);
-        self.fetch().then(|| {
-            // SAFETY: the slot holds a row, and pins its page. It is deformed as far as the last wanted column.
-            unsafe {
-                pg_sys::slot_getsomeattrs_int(self.slot, self.columns.iter().max().map_or(1, |last| *last as i32 + 1));
-                for (cell, &at) in self.cells.iter_mut().zip(&self.columns) {
-                    (cell.datum, cell.is_null) = (*(*self.slot).tts_values.add(at), *(*self.slot).tts_isnull.add(at));
-                }
+    pub fn row(&mut self) -> Option<Fields<'_>> {
+        if !self.fetch() {
+            return None;
+        }
+        // SAFETY: the slot holds a row, and pins its page until the scan moves, which the borrow prevents. The row is
+        // deformed as far as the last wanted column.
+        unsafe {
+            pg_sys::slot_getsomeattrs_int(self.slot, self.columns.iter().max().map_or(1, |last| *last as i32 + 1));
+            for (cell, &at) in self.cells.iter_mut().zip(&self.columns) {
+                (cell.datum, cell.is_null) = (*(*self.slot).tts_values.add(at), *(*self.slot).tts_isnull.add(at));
             }
-            R::from_cells(&self.cells)
-        })
+        }
+        Some(Fields(&self.cells))
     }
 
     fn place(&self) -> pg_sys::ItemPointerData {
@@ -212,6 +214,7 @@ impl<'a> Scan<'a> {
         assert!(self.access == Access::Lock);
         let mode = match strength {
             Strength::KeyShare => pg_sys::LockTupleMode::LockTupleKeyShare,
+            Strength::NoKeyUpdate => pg_sys::LockTupleMode::LockTupleNoKeyExclusive,
             Strength::Update => pg_sys::LockTupleMode::LockTupleExclusive,
         };
         let wait = if self.skips_locked {

@@ -17,7 +17,6 @@ use super::{Arg, Oid, Row, hooks};
 /// Far below any `deadlock_timeout`, so that in a deadlock we are the one to give way.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 const MAX_CACHED_PLANS: usize = 512;
-const ROWS_PER_FETCH: u64 = 1000;
 
 const ALWAYS: [(&CStr, &CStr); 3] =
     [(c"row_security", c"off"), (c"jit", c"off"), (c"max_parallel_workers_per_gather", c"0")];
@@ -111,37 +110,6 @@ impl Sql {
         self.run(text, args, |cells| {
             assert_eq!(cells.len(), R::WIDTH, "number of columns from: {text}");
             visit(R::from_cells(cells));
-        })
-    }
-
-    /// For a SELECT with a large result: the server holds only a few rows at a time. Stops at the first `Err`.
-    pub fn stream<R: Row, E>(
-        &self,
-        text: &str,
-        args: &[&dyn Arg],
-        mut visit: impl FnMut(R) -> Result<(), E>,
-    ) -> Result<(), E> {
-        self.connected(text, args, |plan, datums, nulls| {
-            let mut result = Ok(());
-            // SAFETY: SPI is connected, and each fetch is freed only after its rows have been visited.
-            unsafe {
-                let cursor = pg_sys::SPI_cursor_open(std::ptr::null(), plan, datums, nulls, self.one_snapshot);
-                let mut fetched = ROWS_PER_FETCH;
-                while result.is_ok() && fetched == ROWS_PER_FETCH {
-                    pg_sys::SPI_cursor_fetch(cursor, true, ROWS_PER_FETCH as _);
-                    let table = pg_sys::SPI_tuptable;
-                    fetched = pg_sys::SPI_processed;
-                    visit_rows(&*table, |cells| {
-                        assert_eq!(cells.len(), R::WIDTH, "number of columns from: {text}");
-                        if result.is_ok() {
-                            result = visit(R::from_cells(cells));
-                        }
-                    });
-                    pg_sys::SPI_freetuptable(table);
-                }
-                pg_sys::SPI_cursor_close(cursor);
-            }
-            result
         })
     }
 

@@ -1,6 +1,8 @@
 //! Rust values as the parameters and result rows of a statement.
 
-use pgrx::{FromDatum, IntoDatum, pg_sys};
+use std::borrow::Cow;
+
+use pgrx::{FromDatum, IntoDatum, pg_sys, varlena};
 
 use super::{Moment, Oid};
 
@@ -20,12 +22,38 @@ impl<T: IntoDatum + Clone> Arg for T {
     }
 }
 
-/// One value of a result. Only [`super::Sql`] makes these, from a row that is still in memory.
+/// One value of a row that is still in memory. Only this directory makes these.
 #[derive(Clone, Copy)]
 pub struct Cell {
     pub(super) datum: pg_sys::Datum,
     pub(super) is_null: bool,
     pub(super) oid: Oid,
+}
+
+/// The wanted columns of a row, read where it lies.
+#[derive(Clone, Copy)]
+pub struct Fields<'a>(pub(super) &'a [Cell]);
+
+impl<'a> Fields<'a> {
+    pub fn get<T: Column>(self, at: usize) -> T {
+        T::read(self.0[at])
+    }
+
+    /// Copies the text only if it is compressed or stored out of line.
+    pub fn text(self, at: usize) -> Cow<'a, str> {
+        let cell = self.0[at];
+        let value = cell.datum.cast_mut_ptr::<pg_sys::varlena>();
+        // SAFETY: a text datum points to a varlena, which stays where it is while the cells are borrowed.
+        let bytes = (cell.oid == pg_sys::TEXTOID && !cell.is_null).then(|| unsafe {
+            let is_plain =
+                varlena::varatt_is_4b_u(value) || (varlena::varatt_is_1b(value) && !varlena::varatt_is_1b_e(value));
+            is_plain.then(|| varlena::varlena_to_byte_slice(value))
+        });
+        bytes
+            .flatten()
+            .and_then(|bytes| str::from_utf8(bytes).ok())
+            .map_or_else(|| String::read(cell).into(), Cow::from)
+    }
 }
 
 /// A type that a result column can be read as. The SQL type must match exactly: cast in the query.

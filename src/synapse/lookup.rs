@@ -1,10 +1,12 @@
 //! Reads, locks and deletes the rows of many ids at once, by [`Scan`]. Everything read through one [`Lookup`] is of
 //! one snapshot. In each call the first of `columns` is the key, and `ids` ascend.
 
+use rustc_hash::FxHashSet;
+
 use super::Synapse;
 use crate::pg::report::{Code, fail};
 use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
-use crate::pg::{Row, hooks};
+use crate::pg::{Fields, hooks};
 
 /// Ids this close share a descent of the tree.
 const NEAR: i64 = 16;
@@ -64,24 +66,48 @@ impl<'a> Lookup<'a> {
     }
 
     /// Visits each row with the key that led to it, until `visit` returns false. Returns whether it never did.
-    pub fn rows<R: Row>(
-        &self,
-        table: &str,
-        columns: &[&str],
-        keys: Keys,
-        mut visit: impl FnMut(i64, R) -> bool,
-    ) -> bool {
+    pub fn rows(&self, table: &str, columns: &[&str], keys: Keys, mut visit: impl FnMut(i64, Fields) -> bool) -> bool {
         self.walk(table, columns, Access::Read, keys, |scan, id| match scan.row().map(|row| visit(id, row)) {
             Some(false) => Then::Stop,
             _ => Then::NextEntry,
         })
     }
 
+    /// Starts at `ids`, in any order, and follows each row from its first column to its second. Returns the ids reached,
+    /// those at the start included, in order. It gives up once there are `limit` of them.
+    pub fn follow(
+        &self,
+        table: &str,
+        columns: [&str; 2],
+        ids: &[i64],
+        limit: usize,
+        mut visit: impl FnMut(i64, i64),
+    ) -> Vec<i64> {
+        let mut seen = FxHashSet::default();
+        let mut reached: Vec<_> = ids.iter().copied().filter(|id| seen.insert(*id)).collect();
+        self.scanning(table, &columns, Access::Read, |scan| {
+            let mut done = 0;
+            while done < reached.len() && reached.len() < limit {
+                let from = reached[done];
+                scan.seek(from, from);
+                while reached.len() < limit && scan.next_key().is_some() {
+                    if let Some(to) = scan.row().map(|row| row.get(1)) {
+                        visit(from, to);
+                        reached.extend(seen.insert(to).then_some(to));
+                    }
+                }
+                done += 1;
+            }
+        });
+        reached.sort_unstable();
+        reached
+    }
+
     /// Locks the row of each id without waiting, in a table where they are unique. Returns the ids locked.
     pub fn lock(&self, table: &str, column: &str, ids: &[i64], strength: Strength) -> Vec<i64> {
         let mut locked = Vec::new();
         self.walk(table, &[column], Access::Lock, Keys::Each(ids), |scan, id| {
-            if scan.row::<i64>() == Some(id) && scan.try_lock(strength) {
+            if scan.row().is_some_and(|row| row.get::<i64>(0) == id) && scan.try_lock(strength) {
                 locked.push(id);
             }
             Then::NextEntry
@@ -91,12 +117,12 @@ impl<'a> Lookup<'a> {
 
     /// Deletes each row that `is_meant` accepts, given the key that led to it. Returns their number, or `None` at the
     /// first that it does not accept: the caller must then roll back.
-    pub fn delete<R: Row>(
+    pub fn delete(
         &self,
         table: &str,
         columns: &[&str],
         keys: Keys,
-        mut is_meant: impl FnMut(i64, R) -> bool,
+        mut is_meant: impl FnMut(i64, Fields) -> bool,
     ) -> Option<i64> {
         let (mut deleted, mut for_sql) = (0, Vec::new());
         let all_meant = self.walk(table, columns, Access::Delete, keys, |scan, id| {

@@ -1,6 +1,7 @@
 //! All that we assume about Synapse's schema, and the checks of it.
 
 pub mod digest;
+pub mod groups;
 pub mod lookup;
 pub mod rooms;
 pub mod state;

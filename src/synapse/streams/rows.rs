@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use super::{Dating, StreamTable};
-use crate::pg::hooks;
+use crate::pg::{Fields, hooks};
 use crate::synapse::lookup::{Keys, Lookup};
 use crate::synapse::{Refusal, Synapse, Table};
 
@@ -208,9 +208,9 @@ impl<'a> Rows<'a> {
             (Lookup::new(self.synapse), self.bounds(after, end), hooks::guard("stream_sweep"));
         let (table, columns, keys) = (self.described.name, [self.described.id, time], Keys::Between(low, high));
         let mut met = 0;
-        let is_meant = |sought, (id, time): (i64, Option<i64>)| {
+        let is_meant = |sought, row: Fields| {
             met += 1;
-            !checks || (id == sought && time.is_some_and(|time| time <= cutoff))
+            !checks || (row.get::<i64>(0) == sought && row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff))
         };
         if only_count {
             lookup.rows(table, &columns, keys, is_meant).then_some(met)

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::plan::{Forest, Group, Rewrite, Source, checksums};
 use super::tables::Tables;
 use crate::pg::hooks;
+use crate::pg::scan::Strength;
 use crate::synapse::Synapse;
+use crate::synapse::groups::{self, DOWNWARDS, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
 use crate::tasks::Halt;
 
@@ -28,8 +30,8 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
 
     hooks::pause("compress_planned");
     // Synapse's writers take FOR KEY SHARE, which passes both. Its deleter and our sweep take FOR UPDATE.
-    let mode = if hooks::guard("compress_weak_lock") { "NO KEY UPDATE" } else { "UPDATE" };
-    if !(lock(synapse, &changed, mode) && lock(synapse, &Vec::from_iter(old_parents), "KEY SHARE")) {
+    let mode = if hooks::guard("compress_weak_lock") { Strength::NoKeyUpdate } else { Strength::Update };
+    if !(lock(synapse, &changed, mode) && lock(synapse, &Vec::from_iter(old_parents), Strength::KeyShare)) {
         return Ok(Outcome::Locked);
     }
     if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
@@ -52,9 +54,8 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
     Ok(Outcome::Written)
 }
 
-fn lock(synapse: &Synapse, ids: &[i64], mode: &str) -> bool {
-    let query = format!("SELECT FROM $schema.state_groups WHERE id = ANY ($1) FOR {mode} SKIP LOCKED");
-    synapse.execute(&query, &[&ids.to_vec()]) == ids.len() as i64 || !hooks::guard("compress_lock")
+fn lock(synapse: &Synapse, ids: &[i64], strength: Strength) -> bool {
+    Lookup::new(synapse).lock(GROUPS, "id", ids, strength) == ids || !hooks::guard("compress_lock")
 }
 
 /// We read a chain in several statements. If Synapse's deleter took part of it in between, we pieced together a wrong
@@ -64,22 +65,19 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
     for &id in ids {
         forest.add_chain(id, &mut chains);
     }
-    let read = chains.iter().filter_map(|id| Some((*id, forest.groups[id].parent?))).collect::<BTreeSet<_>>();
-    let stored = synapse.rows(
-        "SELECT state_group, prev_state_group FROM $schema.state_group_edges WHERE state_group = ANY ($1)",
-        &[&Vec::from_iter(chains)],
-    );
-    read == stored.into_iter().collect() || !hooks::guard("compress_edge_check")
+    let read: Vec<_> = chains.iter().filter_map(|id| Some((*id, forest.groups[id].parent?))).collect();
+    let mut stored = groups::edges(&Lookup::new(synapse), &Vec::from_iter(chains));
+    // Until one of its background updates has run, Synapse can have an edge twice.
+    stored.dedup();
+    read == stored || !hooks::guard("compress_edge_check")
 }
 
 /// The row of the highest group wins, so a descendant with a lower id would see our rewrite. We read by rising ids, and
 /// so have not met it.
 fn check_order(synapse: &Synapse, forest: &Forest) -> Result<(), Halt> {
-    let (mut ids, mut inverted) = (Vec::from_iter(forest.groups.keys().copied()), None);
-    ids.sort_unstable();
-    let columns = ["prev_state_group", "state_group"];
-    Lookup::new(synapse).rows("state_group_edges", &columns, Keys::Each(&ids), |_, (parent, child): (i64, i64)| {
-        inverted = (child <= parent).then_some(child);
+    let (ids, mut inverted) = (Vec::from_iter(forest.groups.keys().copied()), None);
+    Lookup::new(synapse).rows(EDGES, &DOWNWARDS, Keys::Each(&ids), |parent, row| {
+        inverted = Some(row.get::<i64>(1)).filter(|&child| child <= parent);
         inverted.is_none()
     });
     inverted.filter(|_| hooks::guard("compress_order")).map_or(Ok(()), |child| {
@@ -101,28 +99,32 @@ fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
 
 /// Removes the groups' rows and edges, and makes sure that those are the ones that we read.
 fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
-    let rows: Vec<(i64, i64)> = tables.synapse.rows(
-        "WITH gone AS (DELETE FROM $schema.state_groups_state WHERE state_group = ANY ($1) RETURNING state_group)
-         SELECT state_group, count(*) FROM gone GROUP BY 1",
-        &[&ids.to_vec()],
-    );
-    let edges: Vec<(i64, i64)> = tables.synapse.rows(
-        "DELETE FROM $schema.state_group_edges WHERE state_group = ANY ($1) RETURNING state_group, prev_state_group",
-        &[&ids.to_vec()],
-    );
-    if !hooks::guard("returning_check") {
-        return Ok(());
-    }
-    if let Some(&(stray, _)) = rows.iter().chain(&edges).find(|(id, _)| ids.binary_search(id).is_err()) {
-        return Err(misindexed(stray));
-    }
+    let (lookup, checks) = (Lookup::new(tables.synapse), hooks::guard("returning_check"));
+    let (mut rows, mut edges, mut last) = (Vec::<(i64, usize)>::new(), Vec::new(), 0);
+    let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Apart(ids), |id, row| {
+        match rows.last_mut() {
+            Some((group, count)) if *group == id => *count += 1,
+            _ => rows.push((id, 1)),
+        }
+        last = id;
+        row.get::<i64>(0) == id || !checks
+    });
+    let deleted_rows = deleted_rows.ok_or_else(|| misindexed(last))?;
+    let deleted_edges = lookup.delete(EDGES, &UPWARDS, Keys::Each(ids), |id, row| {
+        edges.push((id, row.get::<i64>(1)));
+        last = id;
+        row.get::<i64>(0) == id || !checks
+    });
+    let deleted = (deleted_rows + deleted_edges.ok_or_else(|| misindexed(last))?) as usize;
+
     let groups = ids.iter().map(|&id| (id, &forest.groups[&id]));
-    let read_rows = groups.clone().map(|(id, group)| (id, group.rows.len() as i64)).filter(|&(_, rows)| rows > 0);
+    let read_rows = groups.clone().map(|(id, group)| (id, group.rows.len())).filter(|&(_, rows)| rows > 0);
     let read_edges = groups.filter_map(|(id, group)| Some((id, group.parent?)));
-    if BTreeSet::from_iter(rows) == read_rows.collect() && BTreeSet::from_iter(edges) == read_edges.collect() {
+    let met = rows.iter().map(|(_, count)| count).sum::<usize>() + edges.len();
+    edges.dedup();
+    if !checks || (deleted == met && read_rows.eq(rows) && read_edges.eq(edges)) {
         return Ok(());
     }
-    // A DELETE misses a row that the task reclaim moves at the same moment.
     let detail =
         "Another transaction changed rows that we were replacing. We gave way; the next run goes on from here.";
     Err(Halt::Waiting { detail: detail.into(), until: None })
@@ -160,36 +162,22 @@ fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
 
 /// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before.
 fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Halt> {
-    type Part = (i64, Option<i64>, Option<String>, Option<String>, Option<String>);
-    let mut stored: BTreeMap<i64, Group> = BTreeMap::new();
-    let read = tables.synapse.stream(
-        "WITH RECURSIVE chain(id) AS (
-             SELECT unnest($1)
-           UNION
-             SELECT prev_state_group FROM chain, LATERAL (
-               SELECT prev_state_group FROM $schema.state_group_edges WHERE state_group = chain.id OFFSET 0) edge)
-         SELECT id, part.* FROM chain, LATERAL (
-           SELECT NULL::bigint, NULL, NULL, NULL
-           UNION ALL
-           SELECT prev_state_group, NULL, NULL, NULL FROM $schema.state_group_edges WHERE state_group = chain.id
-           UNION ALL
-           SELECT NULL, type, state_key, event_id FROM $schema.state_groups_state WHERE state_group = chain.id
-           OFFSET 0) part",
-        &[&ids.to_vec()],
-        |(id, parent, kind, state_key, event): Part| {
-            let group = stored.entry(id).or_default();
-            if let Some(parent) = parent {
-                group.is_tangled |= group.parent.replace(parent).is_some_and(|other| other != parent);
-            }
-            if let (Some(kind), Some(state_key), Some(event)) = (kind, state_key, event) {
-                group.rows.push(forest.known_entry(&kind, &state_key, &event).ok_or(id)?);
-            }
-            Ok(())
-        },
-    );
+    let (lookup, mut stored, mut unknown) = (Lookup::new(tables.synapse), BTreeMap::<i64, Group>::new(), None);
+    let chains = lookup
+        .follow(EDGES, UPWARDS, ids, usize::MAX, |id, parent| stored.entry(id).or_default().add_parent(id, parent));
+    for &id in &chains {
+        stored.entry(id).or_default();
+    }
+    lookup.rows(ROWS, &ROW_COLUMNS, Keys::Apart(&chains), |id, row| {
+        match forest.known_entry(&row.text(2), &row.text(3), &row.text(4)) {
+            Some(entry) => stored.entry(id).or_default().rows.push(entry),
+            None => unknown = Some(id),
+        }
+        unknown.is_none()
+    });
     let (before, after) = (checksums(&forest.groups, ids), checksums(&stored, ids));
     let differs = (0..ids.len()).find(|&at| before[at].is_none() || before[at] != after[at]);
-    read.err().or(differs.map(|at| ids[at])).map_or(Ok(()), |id| {
+    unknown.or(differs.map(|at| ids[at])).map_or(Ok(()), |id| {
         Err(Halt::Failed(format!(
             "State group {id} of {} did not read back as it was before, so the batch was rolled back. Look for \
              triggers or rules on Synapse's state tables and check their indexes; failing that, report this as a bug.",

@@ -5,6 +5,8 @@ use super::plan::{self, Facts, Forest, Group, Plan, Reader, Source, Unfit, Windo
 use super::queue::Room;
 use crate::pg::hooks;
 use crate::synapse::Synapse;
+use crate::synapse::groups::{self, DOWNWARDS, EDGES, GROUPS, MARKS, REFERENCES, ROW_COLUMNS, ROWS, UPWARDS};
+use crate::synapse::lookup::{Keys, Lookup};
 
 pub struct Tables<'a> {
     pub synapse: &'a Synapse,
@@ -27,18 +29,6 @@ impl Tables<'_> {
              WHERE room_id = $1",
             &[&self.room.id],
         )
-    }
-
-    fn follow_edges(&self, ids: &[i64], from: &str, to: &str, limit: usize) -> Vec<i64> {
-        let query = format!(
-            "WITH RECURSIVE found(id) AS (
-                 SELECT unnest($1)
-               UNION
-                 SELECT {to} FROM found, LATERAL (
-                   SELECT {to} FROM $schema.state_group_edges WHERE {from} = found.id OFFSET 0) edge)
-             SELECT id FROM found LIMIT $2"
-        );
-        self.synapse.rows(&query, &[&ids.to_vec(), &(limit as i64)])
     }
 }
 
@@ -63,56 +53,57 @@ impl Source for Tables<'_> {
     }
 
     fn facts(&self, ids: &[i64]) -> Vec<Facts> {
-        let rows: Vec<(i64, Option<i64>, bool, bool, bool)> = self.synapse.rows(
-            "SELECT g.id, edge.lowest, coalesce(edge.lowest <> edge.highest OR edge.highest >= g.id, false),
-                    EXISTS (SELECT FROM $schema.event_to_state_groups WHERE state_group = g.id OFFSET 0),
-                    EXISTS (SELECT FROM $schema.state_groups_pending_deletion WHERE state_group = g.id OFFSET 0)
-             FROM (SELECT id, room_id FROM $schema.state_groups WHERE id = ANY ($1) OFFSET 0) g, LATERAL (
-               SELECT min(prev_state_group), max(prev_state_group)
-               FROM (SELECT prev_state_group FROM $schema.state_group_edges WHERE state_group = g.id OFFSET 0) e
-             ) edge(lowest, highest)
-             WHERE g.room_id = $2 ORDER BY g.id",
-            &[&ids.to_vec(), &self.room.id],
-        );
-        let facts = |(id, parent, is_tangled, is_used, is_marked)| {
-            (id, Group { parent, rows: Vec::new(), is_used, is_marked, is_tangled })
+        let (lookup, wanted, mut ids) = (Lookup::new(self.synapse), groups::ascending(ids.iter().copied()), Vec::new());
+        lookup.rows(GROUPS, &["id", "room_id"], Keys::Each(&wanted), |id, row| {
+            ids.extend((row.get::<i64>(0) == id && row.text(1) == self.room.id).then_some(id));
+            true
+        });
+        ids.dedup();
+        let [used, marked] = [REFERENCES, MARKS].map(|table| lookup.present(table, "state_group", &ids));
+        let mut edges = groups::edges(&lookup, &ids).into_iter().peekable();
+        let facts = |id| {
+            let (is_used, is_marked) = (used.binary_search(&id).is_ok(), marked.binary_search(&id).is_ok());
+            let mut group = Group { is_used, is_marked, ..Group::default() };
+            while let Some((_, parent)) = edges.next_if(|edge| edge.0 == id) {
+                group.add_parent(id, parent);
+            }
+            (id, group)
         };
-        rows.into_iter().map(facts).collect()
+        ids.into_iter().map(facts).collect()
     }
 
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {
-        self.synapse.rows(
-            "SELECT * FROM (SELECT state_group, prev_state_group FROM $schema.state_group_edges
-                            WHERE prev_state_group = ANY ($1) OFFSET 0) edge
-             WHERE state_group > $2 LIMIT $3",
-            &[&parents.to_vec(), &above, &(limit as i64)],
-        )
+        let mut edges = Vec::new();
+        Lookup::new(self.synapse).rows(EDGES, &DOWNWARDS, Keys::Each(parents), |parent, row| {
+            edges.extend(Some((row.get(1), parent)).filter(|&(child, _)| child > above));
+            edges.len() < limit
+        });
+        edges
     }
 
     fn descendants(&self, ids: &[i64], limit: usize) -> Vec<i64> {
-        self.follow_edges(ids, "prev_state_group", "state_group", limit)
+        Lookup::new(self.synapse).follow(EDGES, DOWNWARDS, ids, limit, |_, _| {})
     }
 
     fn ancestors(&self, ids: &[i64], limit: usize) -> Vec<i64> {
-        self.follow_edges(ids, "state_group", "prev_state_group", limit)
+        Lookup::new(self.synapse).follow(EDGES, UPWARDS, ids, limit, |_, _| {})
     }
 
     fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit> {
         hooks::pause("compress_reading");
-        self.synapse.stream(
-            "SELECT wanted, s.state_group, s.room_id = $2, s.type, s.state_key, s.event_id
-             FROM unnest($1) wanted, LATERAL (
-               SELECT * FROM $schema.state_groups_state WHERE state_group = wanted OFFSET 0) s",
-            &[&ids.to_vec(), &self.room.id],
-            |(id, found, is_in_room, kind, state_key, event): (i64, i64, bool, String, String, String)| {
-                // An index scan does not recheck its key.
-                if (found != id || !is_in_room) && hooks::guard("returning_check") {
-                    return Err(if found == id { Unfit::Damaged(id) } else { Unfit::Misindexed(id) });
-                }
-                let entry = forest.entry(&kind, &state_key, &event)?;
-                forest.groups.entry(id).or_default().rows.push(entry);
-                Ok(())
-            },
-        )
+        let (checks, mut result) = (hooks::guard("returning_check"), Ok(()));
+        Lookup::new(self.synapse).rows(ROWS, &ROW_COLUMNS, Keys::Apart(ids), |id, row| {
+            // An index scan does not recheck its key.
+            result = if checks && row.get::<i64>(0) != id {
+                Err(Unfit::Misindexed(id))
+            } else if checks && row.text(1) != self.room.id {
+                Err(Unfit::Damaged(id))
+            } else {
+                let entry = forest.entry(&row.text(2), &row.text(3), &row.text(4));
+                entry.map(|entry| forest.groups.entry(id).or_default().rows.push(entry))
+            };
+            result.is_ok()
+        });
+        result
     }
 }

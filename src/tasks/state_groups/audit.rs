@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::facts;
 use super::graph::GroupSet;
+use crate::synapse::groups;
 use crate::synapse::lookup::Lookup;
 use crate::synapse::{Refusal, Synapse};
 use crate::tasks::Batch;
@@ -73,14 +73,14 @@ impl Cursor {
             .zip(rows.into_iter().flatten())
             .filter(|(group, _)| due.contains(*group))
             .collect();
-        let (lookup, ids) = (Lookup::new(synapse), facts::ascending(hits.iter().map(|hit| hit.0)));
+        let (lookup, ids) = (Lookup::new(synapse), groups::ascending(hits.iter().map(|hit| hit.0)));
         match self.source {
             Source::References => {
                 let seen = lookup.present(table, group, &ids);
                 hits.retain(|(group, _)| seen.binary_search(group).is_err());
             }
             Source::Edges => {
-                let seen = facts::children(&lookup, &ids);
+                let seen = groups::children(&lookup, &ids);
                 hits.retain(|(parent, child)| seen.get(parent).is_none_or(|children| !children.contains(child)));
             }
         }

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::facts::{self, EDGES, MARKS, ROWS};
 use super::graph::{self, GroupSet};
 use crate::pg::Sql;
+use crate::synapse::groups::{self, EDGES, MARKS, ROWS};
 use crate::synapse::lookup::Lookup;
 use crate::synapse::rooms::Health;
 use crate::synapse::{Refusal, Synapse, state};
@@ -74,7 +74,7 @@ impl Search<'_> {
         ids.reverse();
         let roots = state::roots(self.synapse, &lookup, &ids)?;
         ids.retain(|id| !roots.contains(id));
-        let (rooms, children) = (facts::rooms(&lookup, &ids), facts::children(&lookup, &ids));
+        let (rooms, children) = (groups::rooms(&lookup, &ids), groups::children(&lookup, &ids));
         self.health.examine(self.synapse, rooms.values().map(String::as_str));
         let skipped_for_purge = rooms.values().any(|room| self.purging.contains(room));
         let may_go = |id: &&i64| {

@@ -19,7 +19,6 @@
 mod audit;
 mod cycle;
 mod dry_run;
-mod facts;
 mod find;
 mod graph;
 mod ledger;

@@ -1,11 +1,11 @@
 //! Deletes groups that the sweep has locked and checked. An index scan does not compare a row with its key, so a
 //! damaged index can lead a correct DELETE to a live row: here each row itself must name the group and its room.
 
-use super::facts::{EDGES, GROUPS, MARKS, ROWS};
 use super::quarantine::{self, Group};
-use crate::pg::{Moment, Row, hooks};
+use crate::pg::{Fields, Moment, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
+use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
 use crate::tasks::Halt;
 
@@ -27,12 +27,12 @@ struct Removal<'a> {
 }
 
 impl Removal<'_> {
-    /// `take` keeps what it needs of a row, and says whether the row is the group's.
-    fn delete<R: Row>(
+    /// `take` keeps what it needs of a row, and says whether the row is of the group's room.
+    fn delete(
         &mut self,
         table: &str,
         columns: &[&str],
-        mut take: impl FnMut(&mut Group, R) -> bool,
+        mut take: impl FnMut(&mut Group, Fields) -> bool,
     ) -> Result<i64, Halt> {
         let (mut at, checks) = (0, hooks::guard("returning_check"));
         let keys = if table == ROWS { Keys::Apart(&self.ids) } else { Keys::Each(&self.ids) };
@@ -42,7 +42,7 @@ impl Removal<'_> {
             }
             let (group, met) = &mut self.groups[at];
             *met = true;
-            take(group, row) || !checks
+            (take(group, row) && row.get::<i64>(0) == id) || !checks
         });
         deleted.ok_or_else(|| {
             let (table, id) = (self.synapse.qualified(table), self.ids[at]);
@@ -54,9 +54,10 @@ impl Removal<'_> {
     }
 }
 
-/// Whether a row with this id and room is the group's. Of a group that no longer exists, only its rows tell the room.
-fn owns(group: &mut Group, id: i64, room: String) -> bool {
-    id == group.id && *group.room.get_or_insert_with(|| room.clone()) == room
+/// Whether a row is of the group's room. Of a group that no longer exists, only its rows tell the room.
+fn is_in_room(group: &mut Group, row: Fields) -> bool {
+    let room = row.text(1);
+    *group.room.get_or_insert_with(|| room.to_string()) == room
 }
 
 /// `doomed` gives each group with its room.
@@ -70,27 +71,24 @@ pub fn groups(synapse: &Synapse, mut doomed: Vec<(i64, Option<String>)>) -> Resu
     let mut removal = Removal { synapse, lookup: Lookup::new(synapse), ids, groups };
     let keeps_copy = settings::QUARANTINE.get() > 0 && hooks::guard("quarantine");
 
-    let columns = ["state_group", "room_id", "type", "state_key", "event_id"];
-    let rows = if keeps_copy {
-        removal.delete(ROWS, &columns, |group, (id, room, kind, key, event)| {
-            group.rows.push((kind, key, event));
-            owns(group, id, room)
-        })?
-    } else {
-        removal.delete(ROWS, &columns[..2], |group, (id, room)| owns(group, id, room))?
-    };
-    let edges = removal.delete(EDGES, &["state_group", "prev_state_group"], |group, (id, parent): (i64, _)| {
-        group.parents.push(parent);
-        id == group.id
+    let rows = removal.delete(ROWS, &ROW_COLUMNS[..if keeps_copy { 5 } else { 2 }], |group, row| {
+        if keeps_copy {
+            group.rows.push((row.text(2).into(), row.text(3).into(), row.text(4).into()));
+        }
+        is_in_room(group, row)
     })?;
-    let groups = removal.delete(GROUPS, &["id", "room_id", "event_id"], |group, (id, room, label)| {
-        group.label = Some(label);
-        owns(group, id, room)
+    let edges = removal.delete(EDGES, &UPWARDS, |group, row| {
+        group.parents.push(row.get(1));
+        true
+    })?;
+    let groups = removal.delete(GROUPS, &["id", "room_id", "event_id"], |group, row| {
+        group.label = Some(row.text(2).into());
+        is_in_room(group, row)
     })?;
     let (now, mut synapses_marks) = (Moment::now().unix_ms(), 0);
-    removal.delete(MARKS, &["state_group", "insertion_ts"], |group, (id, lease): (i64, i64)| {
-        synapses_marks += i64::from(lease <= now);
-        id == group.id
+    removal.delete(MARKS, &["state_group", "insertion_ts"], |_, row| {
+        synapses_marks += i64::from(row.get::<i64>(1) <= now);
+        true
     })?;
 
     let leftovers = removal.groups.iter().filter(|(group, met)| *met && group.label.is_none()).count() as i64;

@@ -5,10 +5,10 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::facts;
 use super::graph::GroupSet;
 use super::quarantine::{self, Group};
 use crate::pg::{Moment, Sql, report, server};
+use crate::synapse::groups;
 use crate::synapse::lookup::Lookup;
 use crate::synapse::{Synapse, rooms};
 use crate::words;
@@ -48,9 +48,9 @@ pub fn undo(synapse: &Synapse, since: Moment) -> Restored {
 
 /// Restores those groups of a parcel that an event or an edge refers to, with their ancestors.
 pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
-    let (lookup, ids) = (Lookup::new(synapse), facts::ascending(quarantine::members(parcel).descending().into_iter()));
+    let (lookup, ids) = (Lookup::new(synapse), groups::ascending(quarantine::members(parcel).descending().into_iter()));
     let mut needed = lookup.present("event_to_state_groups", "state_group", &ids);
-    needed.extend(lookup.present(facts::EDGES, "prev_state_group", &ids));
+    needed.extend(lookup.present(groups::EDGES, "prev_state_group", &ids));
     let Some(&example) = needed.first() else { return Restored::default() };
     let mut wanted: GroupSet = needed.into_iter().collect();
     let mut parcels = Vec::new();

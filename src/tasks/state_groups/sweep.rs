@@ -5,12 +5,12 @@ use std::collections::HashSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::facts::{self, GROUPS, MARKS, ROWS};
 use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
 use super::ledger::{self, Chunk, Entry, Ledger};
 use super::remove;
 use crate::pg::hooks;
 use crate::pg::scan::Strength;
+use crate::synapse::groups::{self, GROUPS, MARKS, ROWS};
 use crate::synapse::lookup::Lookup;
 use crate::synapse::rooms::{self, Health};
 use crate::synapse::{Refusal, Synapse, state};
@@ -136,7 +136,7 @@ impl Sweep<'_> {
     fn screen(&mut self, candidates: &mut [Candidate]) -> Result<(), Refusal> {
         let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
         let roots = if self.ledger.offline { FxHashSet::default() } else { state::roots(self.synapse, &lookup, &ids)? };
-        let mut rooms = facts::rooms(&lookup, &ids);
+        let mut rooms = groups::rooms(&lookup, &ids);
         self.health.examine(self.synapse, rooms.values().map(String::as_str));
         let (purging, ceiling): (HashSet<_>, _) = (rooms::under_purge(self.synapse), state::ceiling(self.synapse));
         let only_room = self.batch.request.room.as_ref();
@@ -167,8 +167,8 @@ impl Sweep<'_> {
         let marks = lock("lock_mark", MARKS, "state_group", &wanted, Strength::Update);
         // Synapse's deleter locks a parent before it rewrites the children. A stronger lock would stall a live room.
         let parents =
-            facts::edges(&lookup, &wanted).into_iter().map(|(_, parent)| parent).filter(|id| !groups.contains(id));
-        let parents = lock("lock_parent", GROUPS, "id", &facts::ascending(parents), Strength::KeyShare);
+            groups::edges(&lookup, &wanted).into_iter().map(|(_, parent)| parent).filter(|id| !groups.contains(id));
+        let parents = lock("lock_parent", GROUPS, "id", &groups::ascending(parents), Strength::KeyShare);
         Locks { groups, marks, parents }
     }
 
@@ -178,12 +178,12 @@ impl Sweep<'_> {
         let roots =
             if hooks::guard("recheck") { state::roots(self.synapse, &lookup, &ids)? } else { FxHashSet::default() };
         let mut children =
-            if hooks::guard("child_check") { facts::children(&lookup, &ids) } else { FxHashMap::default() };
+            if hooks::guard("child_check") { groups::children(&lookup, &ids) } else { FxHashMap::default() };
         let (marks, checks_marks) =
-            (facts::marks(&lookup, &ids), hooks::guard("sequence_number") && !self.ledger.offline);
-        let mut unlocked = facts::edges(&lookup, &ids);
+            (groups::marks(&lookup, &ids), hooks::guard("sequence_number") && !self.ledger.offline);
+        let mut unlocked = groups::edges(&lookup, &ids);
         unlocked.retain(|(_, parent)| !locks.groups.contains(parent) && !locks.parents.contains(parent));
-        let busy_parents = lookup.present(GROUPS, "id", &facts::ascending(unlocked.iter().map(|edge| edge.1)));
+        let busy_parents = lookup.present(GROUPS, "id", &groups::ascending(unlocked.iter().map(|edge| edge.1)));
         unlocked.retain(|(_, parent)| busy_parents.binary_search(parent).is_ok());
 
         let reappeared =
@@ -209,5 +209,5 @@ impl Sweep<'_> {
 }
 
 fn ids<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> Vec<i64> {
-    facts::ascending(candidates.map(|candidate| candidate.entry.id))
+    groups::ascending(candidates.map(|candidate| candidate.entry.id))
 }

@@ -31,6 +31,13 @@ pub struct Group {
     pub is_tangled: bool,
 }
 
+impl Group {
+    /// Takes note of an edge from this group, whose id is `id`.
+    pub fn add_parent(&mut self, id: i64, parent: i64) {
+        self.is_tangled |= *self.parent.get_or_insert(parent) != parent || parent >= id;
+    }
+}
+
 /// Why a room cannot be compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unfit {

@@ -27,13 +27,13 @@ pub trait Source {
     fn ids_after(&self, id: i64, limit: usize) -> Vec<i64>;
     /// In order of ids, leaving out what is not a group of this room.
     fn facts(&self, ids: &[i64]) -> Vec<Facts>;
-    /// Each edge from a group above `above` to one of `parents`, as child and parent.
+    /// Each edge from a group above `above` to one of `parents`, which ascend, as child and parent.
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)>;
     /// These groups and their descendants.
     fn descendants(&self, ids: &[i64], limit: usize) -> Vec<i64>;
     /// These groups and their ancestors.
     fn ancestors(&self, ids: &[i64], limit: usize) -> Vec<i64>;
-    /// Adds the rows of these groups, which are in `forest`.
+    /// Adds the rows of these groups, which ascend and are in `forest`.
     fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit>;
 }
 
