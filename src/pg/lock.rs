@@ -18,7 +18,7 @@ pub enum Until {
 }
 
 impl Lock {
-    fn object(database: Oid, class: Oid, object: Oid, part: u16, mode: u32) -> Self {
+    pub(super) fn object(database: Oid, class: Oid, object: Oid, part: u16, mode: u32) -> Self {
         let tag = pg_sys::LOCKTAG {
             locktag_field1: database.into(),
             locktag_field2: class.into(),

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use pgrx::pg_sys::{self, LockAcquireResult, LockTagType};
+use pgrx::pg_sys;
 
+use crate::pg::lock::{Lock, Until};
 use crate::pg::{Oid, Sql, server};
 
 const PG_PUBLICATION_REL: Oid = Oid::from_u32(6106);
@@ -56,22 +57,13 @@ fn object(class: Oid, object: Oid, part: u16, access: Access, patience: Duration
     let mode = match access {
         Access::Shared => pg_sys::AccessShareLock,
         Access::Exclusive => pg_sys::AccessExclusiveLock,
-    } as pg_sys::LOCKMODE;
-    let tag = pg_sys::LOCKTAG {
-        locktag_field1: server::database().into(),
-        locktag_field2: class.into(),
-        locktag_field3: object.into(),
-        locktag_field4: part,
-        locktag_type: LockTagType::LOCKTAG_OBJECT as u8,
-        locktag_lockmethodid: pg_sys::DEFAULT_LOCKMETHOD as u8,
     };
-    // SAFETY: the tag is complete, and is copied. The last holder may have changed the catalogues.
-    unsafe {
-        if pg_sys::LockAcquire(&tag, mode, false, true) == LockAcquireResult::LOCKACQUIRE_NOT_AVAIL {
-            within(patience, || pg_sys::LockAcquire(&tag, mode, false, false));
-        }
-        pg_sys::AcceptInvalidationMessages();
+    let lock = Lock::object(server::database(), class, object, part, mode);
+    if !lock.try_acquire(Until::TransactionEnds) {
+        within(patience, || lock.acquire(Until::TransactionEnds));
     }
+    // SAFETY: in a transaction. Also when we held the lock already, since not all DDL on a publication takes it.
+    unsafe { pg_sys::AcceptInvalidationMessages() };
 }
 
 fn within<T>(patience: Duration, wait: impl FnOnce() -> T) -> T {
