@@ -1,4 +1,6 @@
-//! The kinds of setting. A superuser can SET each, or give it with ALTER DATABASE, unless it is cluster-wide.
+//! The kinds of setting that we define, and brief changes to the server's own.
+//!
+//! A superuser can SET each of ours, or give it with ALTER DATABASE, unless it is cluster-wide.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::time::Duration;
@@ -154,4 +156,31 @@ pub fn reserve_prefix() {
         #[cfg(not(feature = "pg14"))]
         pg_sys::MarkGUCPrefixReserved(c"synapse_prune".as_ptr());
     }
+}
+
+/// Runs `work` with these values. Afterwards, all that it has SET itself is undone too.
+pub(super) fn with_settings<'a, T>(
+    settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>,
+    work: impl FnOnce() -> T,
+) -> T {
+    // SAFETY: the level is closed below or, if `work` raises an error, by the abort of the (sub)transaction.
+    let level = unsafe { pg_sys::NewGUCNestLevel() };
+    for (name, value) in settings {
+        set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
+    }
+    let result = work();
+    // SAFETY: the level that was opened above.
+    unsafe { pg_sys::AtEOXact_GUC(false, level) };
+    result
+}
+
+/// As SET LOCAL.
+pub(super) fn set_local(name: &CStr, value: &CStr) {
+    set(name, value, pg_sys::GucAction::GUC_ACTION_LOCAL);
+}
+
+fn set(name: &CStr, value: &CStr, action: pg_sys::GucAction::Type) {
+    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+    // SAFETY: both strings are copied.
+    unsafe { pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false) };
 }

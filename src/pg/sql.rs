@@ -12,7 +12,7 @@ use std::time::Duration;
 use pgrx::pg_sys;
 
 use super::values::Cell;
-use super::{Arg, Oid, Row, hooks};
+use super::{Arg, Oid, Row, guc, hooks};
 
 /// Far below any `deadlock_timeout`, so that in a deadlock we are the one to give way.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
@@ -149,24 +149,21 @@ impl Sql {
     pub fn in_frame<T>(&self, work: impl FnOnce() -> T) -> T {
         let timeout = if hooks::guard("lock_timeout") { self.lock_timeout.as_millis() } else { 0 };
         let timeout = CString::new(timeout.min(i32::MAX as u128).to_string()).expect("digits hold no NUL");
+        let planning = if self.free_planning { &[][..] } else { &INDEXES_ONLY };
+        let path = hooks::guard("search_path").then_some((c"search_path", c"pg_catalog, pg_temp"));
+        let settings =
+            ALWAYS.iter().chain(planning).copied().chain([(c"lock_timeout", timeout.as_c_str())]).chain(path);
         let (mut user, mut context) = (Oid::INVALID, 0);
         // SAFETY: the pattern of amcheck and VACUUM. If `work` raises an error, the abort of the
-        // (sub)transaction restores the user and the settings.
+        // (sub)transaction restores the user.
         unsafe {
             pg_sys::GetUserIdAndSecContext(&mut user, &mut context);
-            let level = pg_sys::NewGUCNestLevel();
-            let planning = if self.free_planning { &[][..] } else { &INDEXES_ONLY };
-            for (name, value) in ALWAYS.iter().chain(planning).chain([&(c"lock_timeout", timeout.as_c_str())]) {
-                set_until_frame_ends(name, value);
-            }
-            if hooks::guard("search_path") {
-                set_until_frame_ends(c"search_path", c"pg_catalog, pg_temp");
-            }
             let restricted = pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION;
             let role = if hooks::guard("switch_role") { self.role } else { user };
-            pg_sys::SetUserIdAndSecContext(role, context | restricted as i32);
-            let result = work();
-            pg_sys::AtEOXact_GUC(false, level);
+            let result = guc::with_settings(settings, || {
+                pg_sys::SetUserIdAndSecContext(role, context | restricted as i32);
+                work()
+            });
             pg_sys::SetUserIdAndSecContext(user, context);
             result
         }
@@ -248,22 +245,6 @@ unsafe fn visit_rows(table: &pg_sys::SPITupleTable, mut visit: impl FnMut(&[Cell
             cells.extend((0..types.len()).map(|at| Cell { datum: datums[at], is_null: nulls[at], oid: types[at] }));
             visit(&cells);
         }
-    }
-}
-
-fn set_until_frame_ends(name: &CStr, value: &CStr) {
-    // SAFETY: both strings are copied.
-    unsafe {
-        pg_sys::set_config_option(
-            name.as_ptr(),
-            value.as_ptr(),
-            pg_sys::GucContext::PGC_USERSET,
-            pg_sys::GucSource::PGC_S_SESSION,
-            pg_sys::GucAction::GUC_ACTION_SAVE,
-            true,
-            0,
-            false,
-        );
     }
 }
 

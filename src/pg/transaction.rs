@@ -5,6 +5,8 @@ use std::panic::AssertUnwindSafe;
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, PgXactCallbackEvent, pg_sys};
 
+use super::guc;
+
 /// Who commits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Commits {
@@ -144,12 +146,7 @@ pub fn catching<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
 /// Lets this transaction commit without waiting for its WAL to reach the disk. A crash may then undo it, but only
 /// whole, and only together with everything that committed after it.
 pub fn commit_without_flush() {
-    // SAFETY: what SET LOCAL does. Both strings are copied.
-    unsafe {
-        let (name, value) = (c"synchronous_commit".as_ptr(), c"off".as_ptr());
-        let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
-        pg_sys::set_config_option(name, value, context, source, pg_sys::GucAction::GUC_ACTION_LOCAL, true, 0, false);
-    }
+    guc::set_local(c"synchronous_commit", c"off");
 }
 
 /// Makes any write an error until the current subtransaction ends.

@@ -11,7 +11,7 @@ use super::owned;
 use super::safety::{self, items};
 use crate::pg::report::{Code, fail};
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Oid, hooks, server};
+use crate::pg::{Oid, guc, hooks, server};
 
 /// Parse trees are freed after this many filters.
 const FILTERS_AT_ONCE: usize = 256;
@@ -44,18 +44,7 @@ pub struct Filter {
 
 /// Runs `work` with the settings under which the terms of a [`Filter`] are written and read.
 pub fn in_canonical_form<T>(work: impl FnOnce() -> T) -> T {
-    use pg_sys::{GucAction::GUC_ACTION_SAVE, GucContext::PGC_USERSET, GucSource::PGC_S_SESSION};
-    // SAFETY: the strings are copied. If `work` raises an error, the abort restores the settings.
-    unsafe {
-        let level = pg_sys::NewGUCNestLevel();
-        for (name, value) in CANONICAL {
-            let (name, value) = (name.as_ptr(), value.as_ptr());
-            pg_sys::set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
-        }
-        let result = work();
-        pg_sys::AtEOXact_GUC(false, level);
-        result
-    }
+    guc::with_settings(CANONICAL, work)
 }
 
 /// Reads the texts as the current role, with the current settings. Reading a constant can run a domain's checks, so
