@@ -1,7 +1,7 @@
 //! Safe wrappers around the server: the only place for `unsafe`.
 //!
 //! Everything here runs on the backend's one thread, which pgrx checks on each call. A PostgreSQL
-//! error unwinds through Rust like a panic; [`transaction::attempt`] is the one place that stops it.
+//! error unwinds through Rust like a panic; outside this module, only [`transaction::attempt`] stops it.
 #![allow(unsafe_code)]
 
 pub mod bgworker;

@@ -7,10 +7,10 @@ use std::ffi::{CStr, CString};
 use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::panic::CaughtError;
 use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard, pg_sys};
 
 use crate::pg::bgworker::{self, Child, ChildState};
+use crate::pg::transaction::Caught;
 use crate::pg::{Oid, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
@@ -137,16 +137,13 @@ fn main(handle: Oid) {
         execute(&order);
         None
     }))
-    .catch_others(Some)
+    .catch_others(|error| Some(Caught::from(error)))
     .execute();
     let Some(error) = result else {
         shared.result = Some(Ok(()));
         return;
     };
-    let (CaughtError::PostgresError(report)
-    | CaughtError::ErrorReport(report)
-    | CaughtError::RustPanic { ereport: report, .. }) = &error;
-    shared.result = Some(Err((report.sql_error_code(), pack(report.message()))));
+    shared.result = Some(Err((error.code, pack(&error.message))));
     // SAFETY: rolls back whatever is open, as the server does after an error.
     unsafe { pg_sys::AbortOutOfAnyTransaction() };
 }
