@@ -5,7 +5,7 @@ use pgrx::prelude::*;
 use crate::doctor;
 use crate::pg::report::required;
 use crate::synapse::{Synapse, digest};
-use crate::tasks::Finding;
+use crate::tasks::{Finding, OrRefuse};
 use crate::worker;
 
 #[pg_extern(sql = false)]
@@ -34,5 +34,5 @@ fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZon
     let synapse = super::synapse();
     super::require_owner(&synapse);
     super::require_room(&synapse, room);
-    digest::of_room(&synapse, room, before.map(Into::into)).unwrap_or_else(|refusal| super::refuse(refusal))
+    digest::of_room(&synapse, room, before.map(Into::into)).or_refuse()
 }

@@ -20,14 +20,11 @@ use pgrx::datum::Interval;
 use crate::engine::{self, Install};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::server;
-use crate::synapse::{Refusal, Synapse};
+use crate::synapse::Synapse;
+use crate::tasks::{OrRefuse, refuse};
 
 /// Matrix's own limit on a room id.
 const MAX_ROOM_ID_BYTES: usize = 255;
-
-fn refuse(refusal: Refusal) -> ! {
-    fail(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, refusal.cause, refusal.remedy)
-}
 
 /// Our tables must be the ones that this library knows.
 fn require_current_install() {
@@ -39,7 +36,7 @@ fn require_current_install() {
 /// Synapse's tables, for a call that only reads.
 fn synapse() -> Synapse {
     require_current_install();
-    Synapse::locate().unwrap_or_else(|refusal| refuse(refusal))
+    Synapse::locate().or_refuse()
 }
 
 fn require_owner(synapse: &Synapse) {
@@ -68,7 +65,7 @@ fn require_room(synapse: &Synapse, room: &str) {
         bad_argument(format!("a room id has at most {MAX_ROOM_ID_BYTES} bytes"), hint);
     }
     let has_room = |table: &&str| {
-        synapse.require(table).unwrap_or_else(|refusal| refuse(refusal));
+        synapse.require(table).or_refuse();
         synapse.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room])
     };
     if !["rooms", "state_groups"].iter().any(has_room) {

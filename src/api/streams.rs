@@ -8,9 +8,9 @@ use crate::pg::report::{self, Code, bad_argument, fail, required};
 use crate::pg::{Moment, hooks, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, DAY, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
-use crate::tasks::Halt;
 use crate::tasks::streams::holds::{self, Hold};
 use crate::tasks::streams::{losses, positions};
+use crate::tasks::{Halt, OrRefuse, refuse};
 use crate::words;
 
 const MAX_NAME_BYTES: usize = 200;
@@ -27,7 +27,7 @@ fn prune_wait_for(stream: Option<&str>, writer: Option<&str>, id: Option<i64>, t
     let stream = known_stream(&synapse, stream);
     let target = ordinal(stream, id);
     let timeout = limited("timeout", timeout, "10 seconds", LONGEST_WAIT);
-    holds::require_fresh_snapshots().unwrap_or_else(|refusal| super::refuse(refusal));
+    holds::require_fresh_snapshots().or_refuse();
     let (start, mut pause) = (Instant::now(), FIRST_POLL);
     loop {
         let position = holding_no_locks(|| known_writer(&synapse, stream, writer).1);
@@ -77,7 +77,7 @@ fn prune_hold(
     if lasts.is_zero() {
         bad_argument("expires_in must be more than zero", "To end a hold, call prune_release().");
     }
-    holds::require_fresh_snapshots().unwrap_or_else(|refusal| super::refuse(refusal));
+    holds::require_fresh_snapshots().or_refuse();
     let hold = Hold { name: name.into(), stream_id: stream.id(position), expires_at: Moment::now() + lasts };
     if holds::take(stream, &hold) > MAX_HOLDS {
         let message = format!("there can be at most {MAX_HOLDS} holds");
@@ -111,7 +111,7 @@ fn prune_release(name: Option<&str>) -> bool {
 
 fn or_raise<T>(result: Result<T, Halt>) -> T {
     result.unwrap_or_else(|halt| match halt {
-        Halt::Refused(refusal) => super::refuse(refusal),
+        Halt::Refused(refusal) => refuse(refusal),
         Halt::Error(error) => error.raise(),
         Halt::Failed(detail) | Halt::Waiting { detail, .. } => {
             fail(Code::ERRCODE_INDEX_CORRUPTED, "the stream's table cannot be read", detail)

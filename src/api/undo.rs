@@ -8,6 +8,7 @@ use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
 use crate::pg::{Sql, transaction};
 use crate::synapse::state;
+use crate::tasks::OrRefuse;
 use crate::tasks::state_groups::{self, restore};
 use crate::{engine, tasks, words};
 
@@ -22,7 +23,7 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
         .and_then(|()| state::check_isolation())
         .and_then(|()| state::check_schema(&synapse))
         .and_then(|()| state::check_writable(&synapse))
-        .unwrap_or_else(|refusal| super::refuse(refusal));
+        .or_refuse();
     let lock = tasks::runner_lock(state_groups::NAME);
     let wait = || Sql::private().with_lock_timeout(WAIT_FOR_RUNNER).in_frame(|| lock.acquire(Until::TransactionEnds));
     if transaction::catching(wait).is_err() {

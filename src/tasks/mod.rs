@@ -4,12 +4,14 @@ pub mod compress;
 mod finding;
 pub mod publications;
 pub mod reclaim;
+mod refusal;
 pub mod space;
 pub mod state_groups;
 pub mod streams;
 mod task;
 
 pub use finding::{Finding, Severity};
+pub use refusal::{OrRefuse, refuse};
 pub use task::{Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task};
 
 use crate::pg::lock::Lock;

@@ -10,6 +10,7 @@ use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server, transaction};
 use crate::synapse::Refusal;
+use crate::tasks::{OrRefuse, refuse};
 use crate::words;
 
 /// Each filter is evaluated for each changed row.
@@ -129,10 +130,6 @@ impl Publication {
     }
 }
 
-pub(super) fn refuse(refusal: Refusal) -> ! {
-    fail(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, refusal.cause, refusal.remedy)
-}
-
 pub(super) fn check_isolation() -> Result<(), Refusal> {
     if transaction::is_read_committed() || !hooks::guard("fresh_snapshot") {
         return Ok(());
@@ -177,7 +174,7 @@ fn bind(id: i64, oid: Oid, name: &str) {
 
 /// Returns how many of its tables have no shape.
 pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
-    check_isolation().unwrap_or_else(|refusal| refuse(refusal));
+    check_isolation().or_refuse();
     let (sql, oid) = (Sql::private(), lock_as_owner(name, Access::Exclusive));
     if sql.optional(&format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1"), &[&oid]) == Some(true) {
         refuse(wholesale(name));
@@ -209,7 +206,7 @@ fn start_afresh(name: &str, oid: Oid) -> i64 {
 
 /// Leaves the publication as it stands. Returns how many shapes it had.
 pub fn unmanage(name: &str) -> i64 {
-    check_isolation().unwrap_or_else(|refusal| refuse(refusal));
+    check_isolation().or_refuse();
     let is_orphan = input::publication_named(name).is_none() && orphans().iter().any(|orphan| orphan.name == name);
     let managed = if is_orphan { None } else { Publication::find(lock_as_owner(name, Access::Exclusive)) };
     managed.map_or(0, |publication| store::forget(publication.id)) + forget_orphans_named(name)

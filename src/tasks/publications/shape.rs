@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use super::cover::{Cover, Selection};
-use super::publication::refuse;
 use super::table::Table;
 use crate::pg::publishing::{self, Filter};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::Caught;
 use crate::pg::{Moment, Oid, quote_identifier, server};
 use crate::synapse::Refusal;
+use crate::tasks::{OrRefuse, refuse};
+use crate::words;
 
 const MAX_ID_BYTES: usize = 255;
 const MAX_FILTER_BYTES: usize = 8192;
@@ -59,7 +60,7 @@ impl Request<'_> {
 
 /// Raises an error for the first request that cannot be served. All must be for this table.
 pub(super) fn check<'a>(table: &'a Table, requests: &[&'a Request<'a>]) -> Vec<Shape<'a>> {
-    table.check_kind().and_then(|()| table.check_identity()).unwrap_or_else(|refusal| refuse(refusal));
+    table.check_kind().and_then(|()| table.check_identity()).or_refuse();
     if table.relation.is_partition && table.publication.via_root {
         refuse(Refusal::new(
             format!("{} is a partition, and this publication has publish_via_partition_root", table.relation.name),
@@ -95,7 +96,7 @@ fn columns(table: &Table, request: &Request, filter: Option<&Filter>) -> Selecti
     for &name in request.columns.as_ref()? {
         let (id, relation) = (request.id, &table.relation);
         let Some(column) = relation.column(name) else {
-            let name = crate::words::shortened(name);
+            let name = words::shortened(name);
             fail(
                 Code::ERRCODE_UNDEFINED_COLUMN,
                 format!("column \"{name}\" of shape \"{id}\" does not exist in {}", relation.name),

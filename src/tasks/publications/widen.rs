@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::cover::Cover;
 use super::notes::Notes;
-use super::publication::{Publication, check_isolation, patience, refuse};
+use super::publication::{MOST_FILTERS, Publication, check_isolation, patience};
 use super::shape::{self, Request};
 use super::store;
 use super::table::Table;
@@ -15,6 +15,7 @@ use crate::pg::publishing::locks::{self, Access};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, hooks};
+use crate::tasks::OrRefuse;
 
 /// For all the tables of one call. Below the default `deadlock_timeout`, so that in a deadlock we give way.
 const BARRIER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -71,7 +72,7 @@ pub fn sync(publication: &str, requests: &[Request]) -> Synced {
         let (checked, mut needed) = (shape::check(table, requests), Cover::nothing());
         for shape in &checked {
             needed.extend(&shape.cover);
-            needed.terms.take_if(|terms| terms.len() > super::publication::MOST_FILTERS as usize);
+            needed.terms.take_if(|terms| terms.len() > MOST_FILTERS as usize);
         }
         needs.push((table, needed));
         shapes.extend(checked);
@@ -92,9 +93,9 @@ pub fn sync(publication: &str, requests: &[Request]) -> Synced {
 }
 
 fn open(name: &str, access: Access) -> Publication {
-    check_isolation().unwrap_or_else(|refusal| refuse(refusal));
+    check_isolation().or_refuse();
     let publication = Publication::open(name, access);
-    publication.check_kind().unwrap_or_else(|refusal| refuse(refusal));
+    publication.check_kind().or_refuse();
     publication
 }
 
@@ -127,7 +128,7 @@ fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
         });
         let pinned = explaining_timeouts(&table.relation.name, || table.pin(patience()));
         let table = pinned.unwrap_or_else(|| no_table(table.relation.oid));
-        table.check_kind().and_then(|()| table.check_identity()).unwrap_or_else(|refusal| refuse(refusal));
+        table.check_kind().and_then(|()| table.check_identity()).or_refuse();
         let mut wanted = if *has_gap { Cover::default() } else { needed.clone() };
         let published = table.published().map(|published| published.cover);
         if published.as_ref().is_some_and(|published| published.includes(needed)) {
