@@ -31,8 +31,7 @@ fn prune_check(
 #[pg_extern(sql = false)]
 fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZone>) -> String {
     let room = required("room_id", room_id, "Give a room's id, as '!abc:example.org'.");
-    let synapse = super::synapse();
-    super::require_owner(&synapse);
+    let synapse = super::synapse_of_caller();
     super::require_room(&synapse, room);
     digest::of_room(&synapse, room, before.map(Into::into)).or_refuse()
 }

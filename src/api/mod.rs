@@ -33,10 +33,17 @@ fn require_current_install() {
     }
 }
 
-/// Synapse's tables, for a call that only reads.
+/// Synapse's tables, for a call that needs no rights on them.
 fn synapse() -> Synapse {
     require_current_install();
     Synapse::locate().or_refuse()
+}
+
+/// Synapse's tables, for a call that is only for those who could read and change them anyway.
+fn synapse_of_caller() -> Synapse {
+    let synapse = synapse();
+    require_owner(&synapse);
+    synapse
 }
 
 fn require_owner(synapse: &Synapse) {

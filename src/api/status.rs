@@ -2,7 +2,7 @@
 
 use pgrx::prelude::*;
 
-use crate::engine::{Outcome, Status, record};
+use crate::engine::{self, Install, Outcome, Status, record};
 use crate::pg::{Moment, transaction};
 use crate::worker::state;
 use crate::{settings, tasks};
@@ -26,8 +26,8 @@ fn task_status() -> TableIterator<
 > {
     let worker = state::current();
     let timestamp = |moment: Option<Moment>| moment.and_then(Moment::into_timestamp);
-    let outdated = match crate::engine::installed() {
-        crate::engine::Install::Outdated(refusal) => Some(refusal),
+    let outdated = match engine::installed() {
+        Install::Outdated(refusal) => Some(refusal),
         _ => None,
     };
     let rows: Vec<_> = tasks::all()

@@ -17,8 +17,7 @@ const WAIT_FOR_RUNNER: Duration = Duration::from_secs(5);
 #[pg_extern(sql = false)]
 fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
     let since = required("since", since, "Give a time, as now() - interval '1 day', or '-infinity' for everything.");
-    let synapse = super::synapse();
-    super::require_owner(&synapse);
+    let synapse = super::synapse_of_caller();
     engine::check_may_write()
         .and_then(|()| state::check_isolation())
         .and_then(|()| state::check_schema(&synapse))

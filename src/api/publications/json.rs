@@ -81,7 +81,7 @@ pub fn parse(text: &str) -> Vec<Entry> {
         // The position is one in the server's rendering of the value, which the caller has never seen.
         let error = error.to_string();
         let cause = error.rsplit_once(" at line ").map_or(error.as_str(), |parts| parts.0);
-        let cause = crate::words::shortened(cause);
+        let cause = words::shortened(cause);
         bad_argument(format!("shape number {} in the array is malformed: {cause}", entries.len() + 1), FORMAT);
     }
     entries

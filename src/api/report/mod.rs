@@ -13,7 +13,6 @@ use crate::engine::{Outcome, Status};
 use crate::pg::report::{bad_argument, required};
 use crate::pg::server;
 use crate::pg::transaction::Commits;
-use crate::synapse::Synapse;
 use crate::tasks::{self, Mode, Request};
 
 const MAX_ROOMS: i32 = 100_000;
@@ -40,7 +39,7 @@ fn prune_report(
     ),
 > {
     let budget = checked_budget(budget);
-    TableIterator::new(tables::report(&synapse_of_caller(), budget).into_iter().map(|line| {
+    TableIterator::new(tables::report(&super::synapse_of_caller(), budget).into_iter().map(|line| {
         (
             line.size.relation,
             line.size.total_bytes,
@@ -83,7 +82,7 @@ fn prune_rooms(
         bad_argument(format!("max_rooms must be from 1 to {MAX_ROOMS}"), hint);
     }
     let budget = checked_budget(budget);
-    TableIterator::new(rooms::report(&synapse_of_caller(), max_rooms as usize, budget).into_iter().map(|room| {
+    TableIterator::new(rooms::report(&super::synapse_of_caller(), max_rooms as usize, budget).into_iter().map(|room| {
         (
             room.id,
             room.name,
@@ -106,13 +105,6 @@ fn checked_budget(budget: Option<Interval>) -> Duration {
         bad_argument("budget must be at most a day", hint);
     }
     budget
-}
-
-/// Rooms' names and sizes are for those who could read the tables anyway.
-fn synapse_of_caller() -> Synapse {
-    let synapse = super::synapse();
-    super::require_owner(&synapse);
-    synapse
 }
 
 /// Dry runs of these tasks, whether they are on or not.
