@@ -8,13 +8,14 @@ use crate::engine::Status;
 use crate::pg::{Moment, Sql, board, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
+use crate::synapse::state::STATE_TABLES;
 use crate::worker::state;
 
 /// A metric's name without the prefix, and its help. A name that ends in `_total` is a counter's.
 type Metric = (&'static str, &'static str);
 
 /// Metrics that one statement reads. Each row has an array of the labels' values, and one of the metrics' values.
-/// `$1` is the schema of Synapse's tables, and `$2` lists the statuses.
+/// `$1` is the schema of Synapse's tables, `$2` lists the statuses, and `$3` the state tables.
 struct Part {
     name: &'static str,
     labels: &'static [&'static str],
@@ -85,7 +86,7 @@ const PARTS: &[Part] = &[
         query: "SELECT ARRAY[table_name], ARRAY[bytes] FROM synapse_prune.stream_tables()
                 UNION ALL
                 SELECT ARRAY[relname::text COLLATE \"default\"], ARRAY[pg_total_relation_size(oid)] FROM pg_class
-                WHERE relnamespace = $1 AND relname IN ('state_groups', 'state_groups_state', 'state_group_edges')
+                WHERE relnamespace = $1 AND relname = ANY ($3::name[])
                 ORDER BY 1",
     },
 ];
@@ -100,9 +101,10 @@ fn prune_metrics() -> String {
 
     let schema = Synapse::locate().ok().map(|synapse| synapse.namespace);
     let statuses: Vec<_> = Status::ALL.iter().map(|status| status.name().to_owned()).collect();
+    let tables = STATE_TABLES.to_vec();
     let mut parts_read = Vec::new();
     for part in PARTS {
-        let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&schema, &statuses]));
+        let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&schema, &statuses, &tables]));
         parts_read.push(([part.name], i64::from(rows.is_ok())));
         let rows: Vec<(Vec<String>, Vec<Option<i64>>)> = rows.unwrap_or_default();
         for (column, &metric) in part.metrics.iter().enumerate() {

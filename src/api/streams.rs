@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use pgrx::prelude::*;
 
 use crate::pg::report::{self, Code, bad_argument, fail, required};
-use crate::pg::{Moment, hooks, server, transaction};
+use crate::pg::{DAY, Moment, hooks, server, transaction};
 use crate::synapse::Synapse;
-use crate::synapse::streams::{CACHE_TABLE, DAY, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
+use crate::synapse::streams::{CACHE_TABLE, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
 use crate::tasks::streams::holds::{self, Hold};
 use crate::tasks::streams::{losses, positions};
 use crate::tasks::{Halt, OrRefuse, refuse};

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::sizes::{self, STATE_TABLES, Size};
+use super::sizes::{self, Size};
 use super::{counted, dry_run};
 use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::quote_identifier;
+use crate::synapse::state::STATE_TABLES;
 use crate::synapse::{Synapse, Table};
 use crate::tasks::compress;
 

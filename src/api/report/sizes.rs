@@ -5,8 +5,6 @@ use crate::synapse::Synapse;
 use crate::tasks::reclaim::parts::{self, Kind, Part};
 use crate::tasks::reclaim::survey::{QUICK, Surveyor, THOROUGH};
 
-/// The tables in which `state_groups` removes rows. The first is the one that `compress` shrinks.
-pub const STATE_TABLES: [&str; 3] = ["state_groups_state", "state_groups", "state_group_edges"];
 /// The largest files get a larger sample, since their error is the error of the whole.
 const THOROUGH_TABLES: usize = 5;
 

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::sizes::{self, STATE_TABLES, Size};
+use super::sizes::{self, Size};
 use super::{counted, dry_run};
 use crate::engine::{Outcome, Status};
-use crate::synapse::Synapse;
-use crate::synapse::streams::{RECEIPT_LOGS, TABLES};
-use crate::tasks::reclaim::parts;
+use crate::synapse::state::STATE_TABLES;
+use crate::synapse::{Synapse, streams};
+use crate::tasks::reclaim::{parts, survey};
 use crate::{settings, words};
 
 pub struct Line {
@@ -57,9 +57,7 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
 
 /// The task that removes rows of this table.
 fn task_of(table: &str) -> Option<&'static str> {
-    let stream = || TABLES.iter().filter(|stream| stream.name == table).find_map(|stream| Some(stream.rule()?.task));
-    let log = || RECEIPT_LOGS.iter().map(|log| log.name).find(|name| *name == table);
-    STATE_TABLES.contains(&table).then_some("state_groups").or_else(stream).or_else(log)
+    if STATE_TABLES.contains(&table) { Some("state_groups") } else { streams::task_of(table) }
 }
 
 fn caveat(outcome: &Outcome) -> Option<String> {
@@ -75,10 +73,7 @@ fn caveat(outcome: &Outcome) -> Option<String> {
 }
 
 fn about_dead_space(size: &Size, covered: &[String]) -> Option<String> {
-    let matters = |bytes: i64| {
-        bytes >= settings::RECLAIM_MIN_SIZE.get()
-            && bytes * 100 >= size.total_bytes * settings::RECLAIM_MIN_PERCENT.get()
-    };
+    let matters = |bytes| survey::is_worth(bytes, size.total_bytes);
     if size.heap.is_ours || !matters(size.dead_bytes) {
         return None;
     }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::Policy::{LeftToSynapse, Never, Prune};
-use super::{DAY, Dating, Policy, ReceiptLog, Rule, Stream, StreamTable};
+use super::{Dating, Policy, ReceiptLog, Rule, Stream, StreamTable};
+use crate::pg::DAY;
 
 const fn stream(name: &'static str, sequence: &'static str) -> Stream {
     Stream { name, sequence, downward: false, has_positions: true }

@@ -13,9 +13,16 @@ use std::time::Duration;
 pub use catalogue::{CACHE_TABLE, RECEIPT_LOGS, STREAMS, TABLES};
 pub use rows::{Damaged, Page, Row, Rows};
 
-pub use crate::pg::DAY;
+use crate::pg::DAY;
+
 /// Synapse's own job removes cache invalidations of this age, whatever we hold.
 pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
+
+/// The task that prunes this stream table or receipt log.
+pub fn task_of(table: &str) -> Option<&'static str> {
+    let of_stream = TABLES.iter().filter(|each| each.name == table).find_map(|each| Some(each.rule()?.task));
+    of_stream.or_else(|| RECEIPT_LOGS.iter().map(|log| log.name).find(|name| *name == table))
+}
 
 pub struct Stream {
     /// As in `stream_positions`.

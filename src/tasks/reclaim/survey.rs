@@ -41,15 +41,19 @@ impl Survey {
         self.size - self.slack
     }
 
-    /// Whether losing `bytes` meets the settings.
     pub fn is_worth(&self, bytes: i64) -> bool {
-        bytes >= settings::RECLAIM_MIN_SIZE.get() && bytes * 100 >= self.size * settings::RECLAIM_MIN_PERCENT.get()
+        is_worth(bytes, self.size)
     }
 
     /// Vacuum does not trouble to cut off fewer pages than this.
     pub fn least_cut(&self) -> u32 {
         (self.pages() / 16).clamp(1, 1000)
     }
+}
+
+/// Whether losing `bytes` of `size` meets the settings.
+pub fn is_worth(bytes: i64, size: i64) -> bool {
+    bytes >= settings::RECLAIM_MIN_SIZE.get() && bytes * 100 >= size * settings::RECLAIM_MIN_PERCENT.get()
 }
 
 /// Surveys parts, reading each table once for all its indexes.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::pg::{Moment, Sql, hooks};
+use crate::pg::{DAY, Moment, Sql, hooks};
 use crate::synapse::Synapse;
-use crate::synapse::streams::{DAY, Stream};
+use crate::synapse::streams::Stream;
 
 /// Thinning delays a removal by no more than the retention divided by this.
 const SAMPLES_PER_DOUBLING_OF_AGE: u32 = 8;

@@ -5,8 +5,8 @@
 
 use super::bookmark::Bookmark;
 use super::neighbours;
-use crate::pg::{Moment, hooks};
-use crate::synapse::streams::{DAY, RECEIPT_LOGS, ReceiptLog};
+use crate::pg::{DAY, Moment, hooks};
+use crate::synapse::streams::{RECEIPT_LOGS, ReceiptLog};
 use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task, space};
 use crate::{settings, words};
 

@@ -1,7 +1,7 @@
 //! The quick way through a backlog in the cache table: a range of ids is deleted in one pass.
 //!
-//! Each row is checked as it is met, and the pass is rolled back at the first that may not go. That is rare, since the range's last
-//! rows are known to be old; the walk then takes the same range row by row.
+//! Each row is checked as it is met, and the pass is rolled back at the first that may not go. That is rare, since
+//! the range's last rows are known to be old; the walk then takes the same range row by row.
 
 use super::Halt;
 use super::losses::Losses;

@@ -9,9 +9,9 @@ use super::ground::Ground;
 use super::losses::{self, Losses};
 use super::sweep::Sweep;
 use super::{holds, neighbours};
-use crate::pg::hooks;
+use crate::pg::{DAY, hooks};
 use crate::synapse::streams::positions::MAX_WRITERS;
-use crate::synapse::streams::{CACHE_TABLE, DAY, Damaged, Dating, Page, Row, Rows};
+use crate::synapse::streams::{CACHE_TABLE, Damaged, Dating, Page, Row, Rows};
 use crate::tasks::Halt;
 
 /// When a batch's fixed cost alone exceeds `batch_time`, smaller batches than these would only crawl.
