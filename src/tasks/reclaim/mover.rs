@@ -54,11 +54,9 @@ pub struct Mover {
     held_up_since: Option<Instant>,
 }
 
-/// Why moves were rolled back.
+/// Why a batch was rolled back.
 enum Undo {
     InTheWay(String),
-    /// A row found no room nearer the start.
-    Full,
     Error(Caught),
 }
 
@@ -69,6 +67,19 @@ impl From<Caught> for Undo {
         } else {
             Self::Error(error)
         }
+    }
+}
+
+/// Why one stride was rolled back.
+enum Stuck {
+    /// A row found no room nearer the start. The strides before it stand.
+    Full,
+    Error(Caught),
+}
+
+impl From<Caught> for Stuck {
+    fn from(error: Caught) -> Self {
+        Self::Error(error)
     }
 }
 
@@ -121,7 +132,6 @@ impl Mover {
                 "We stood back from moving rows of {}. {cause}. The next run goes on from here.",
                 part.table_name
             ))),
-            Err(Undo::Full) => Ok(None),
             Err(Undo::Error(error)) => error.raise(),
         }
     }
@@ -149,11 +159,11 @@ impl Mover {
             placement::close_pages(part.oid, pages.clone());
             match transaction::attempt(|| empty_pages(synapse, &update, &pages)) {
                 Ok(had_rows) => strides += u32::from(had_rows),
-                Err(Undo::Full) => {
+                Err(Stuck::Full) => {
                     self.goal = frontier;
                     break;
                 }
-                Err(undo) => return Err(undo),
+                Err(Stuck::Error(error)) => return Err(error.into()),
             }
             frontier = pages.start;
             if strides > 0 {
@@ -190,7 +200,7 @@ fn idle_update(part: &Part) -> String {
 }
 
 /// Returns whether there were rows in them.
-fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bool, Undo> {
+fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bool, Stuck> {
     let mut places: Vec<Place> = synapse.rows(
         &format!("{update} WHERE ctid >= $1 AND ctid < $2 RETURNING ctid"),
         &[&Place::start_of(pages.start), &Place::start_of(pages.end)],
@@ -200,7 +210,7 @@ fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bo
     // Each round leaves a version behind that nothing can remove before we commit, so this ends.
     loop {
         if places.iter().any(|place| place.page >= pages.end) {
-            return Err(Undo::Full);
+            return Err(Stuck::Full);
         }
         places.retain(|place| pages.contains(&place.page));
         if places.is_empty() {
