@@ -7,9 +7,9 @@ use pgrx::prelude::*;
 use crate::pg::publishing::SERVER_MAJOR;
 use crate::pg::report::{bad_argument, notice, required};
 use crate::pg::{Moment, Oid, quote_identifier};
-use crate::tasks::publications::publication::{self, MOST_FILTERS};
+use crate::tasks::publications::publication::MOST_FILTERS;
 use crate::tasks::publications::shape::{MAX_COLUMNS, Request};
-use crate::tasks::publications::{overview, widen};
+use crate::tasks::publications::{handover, overview, widen};
 use crate::{settings, words};
 
 const MAX_EXPIRY_DAYS: u64 = 3650;
@@ -44,7 +44,7 @@ fn prune_publication_manage(
     if !(1..=MOST_FILTERS).contains(&max_filters) {
         bad_argument(format!("max_filters must be from 1 to {MOST_FILTERS}"), hint);
     }
-    let unused = publication::manage(name, columns, if filters { max_filters } else { 0 });
+    let unused = handover::manage(name, columns, if filters { max_filters } else { 0 });
     if unused > 0 {
         notice(format!(
             "publication {} has {} without a shape, which will be dropped from it unless shapes are added within {}",
@@ -61,7 +61,7 @@ fn prune_publication_manage(
 
 #[pg_extern(sql = false)]
 fn prune_publication_unmanage(publication: Option<&str>) -> i64 {
-    publication::unmanage(publication_name(publication))
+    handover::unmanage(publication_name(publication))
 }
 
 #[pg_extern(sql = false)]

@@ -17,6 +17,7 @@
 mod alter;
 mod cover;
 mod findings;
+pub mod handover;
 mod notes;
 pub mod overview;
 mod plan;

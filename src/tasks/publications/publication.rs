@@ -1,16 +1,15 @@
-//! Which publications are ours to alter, and handing them over and back.
+//! Which publications are ours to alter, and who may ask for that.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::store;
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server, transaction};
 use crate::synapse::Refusal;
-use crate::tasks::{OrRefuse, refuse};
+use crate::tasks::refuse;
 use crate::words;
 
 /// Each filter is evaluated for each changed row.
@@ -138,6 +137,12 @@ pub(super) fn check_isolation() -> Result<(), Refusal> {
     Err(Refusal::new(cause, "Use a transaction at READ COMMITTED."))
 }
 
+/// [`Publication::check_kind`], for one that may not be managed yet.
+pub(super) fn check_kind_of(oid: Oid, name: &str) -> Result<(), Refusal> {
+    let query = format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1");
+    if Sql::private().optional(&query, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
+}
+
 fn wholesale(name: &str) -> Refusal {
     Refusal::new(
         format!("publication {} takes all tables, or all of a schema, so none can be left out", quote_identifier(name)),
@@ -145,7 +150,7 @@ fn wholesale(name: &str) -> Refusal {
     )
 }
 
-fn lock_as_owner(name: &str, access: Access) -> Oid {
+pub(super) fn lock_as_owner(name: &str, access: Access) -> Oid {
     let Some((oid, owner)) = input::publication_named(name) else {
         let message = format!("publication \"{}\" does not exist", words::shortened(name));
         fail(Code::ERRCODE_UNDEFINED_OBJECT, message, "Give its name as pg_publication has it, without double quotes.");
@@ -163,53 +168,13 @@ fn lock_as_owner(name: &str, access: Access) -> Oid {
     oid
 }
 
-fn bind(id: i64, oid: Oid, name: &str) {
+pub(super) fn bind(id: i64, oid: Oid, name: &str) {
     Sql::private().execute(
         "WITH named AS (UPDATE synapse_prune.publications SET name = $3 WHERE id = $1 AND name <> $3)
          INSERT INTO synapse_prune.publication_oids VALUES ($1, $2, $4)
          ON CONFLICT (publication) DO UPDATE SET oid = $2, cluster = $4",
         &[&id, &oid, &name, &server::system_identifier()],
     );
-}
-
-/// Returns how many of its tables have no shape.
-pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
-    check_isolation().or_refuse();
-    let (sql, oid) = (Sql::private(), lock_as_owner(name, Access::Exclusive));
-    if sql.optional(&format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1"), &[&oid]) == Some(true) {
-        refuse(wholesale(name));
-    }
-    let id = Publication::find(oid).map_or_else(|| start_afresh(name, oid), |publication| publication.id);
-    sql.execute(
-        "INSERT INTO synapse_prune.publications VALUES ($1, $2, $3, $4)
-         ON CONFLICT (id) DO UPDATE SET narrow_columns = $3, max_filters = $4, restored_by = NULL",
-        &[&id, &name, &narrow_columns, &max_filters],
-    );
-    bind(id, oid, name);
-    sql.one(
-        "SELECT count(*) FROM pg_publication_rel WHERE prpubid = $2
-         AND NOT EXISTS (SELECT FROM synapse_prune.shapes WHERE publication = $1 AND relation = prrelid)",
-        &[&id, &oid],
-    )
-}
-
-/// Forgets earlier publications of this name, and returns a free id. Counting up from the OID keeps two calls apart.
-fn start_afresh(name: &str, oid: Oid) -> i64 {
-    forget_orphans_named(name);
-    let is_free = |id: &i64| {
-        Sql::private().one("SELECT NOT EXISTS (SELECT FROM synapse_prune.publications WHERE id = $1)", &[id])
-    };
-    let id = (i64::from(oid.to_u32())..i64::MAX).find(is_free).expect("some id is free");
-    store::forget(id);
-    id
-}
-
-/// Leaves the publication as it stands. Returns how many shapes it had.
-pub fn unmanage(name: &str) -> i64 {
-    check_isolation().or_refuse();
-    let is_orphan = input::publication_named(name).is_none() && orphans().iter().any(|orphan| orphan.name == name);
-    let managed = if is_orphan { None } else { Publication::find(lock_as_owner(name, Access::Exclusive)) };
-    managed.map_or(0, |publication| store::forget(publication.id)) + forget_orphans_named(name)
 }
 
 /// A row of ours that stands for no publication that we may alter.
@@ -231,8 +196,4 @@ pub fn orphans() -> Vec<Orphan> {
     let managed: HashSet<_> = Publication::all().iter().map(|publication| publication.id).collect();
     let orphans = rows.into_iter().filter(|row| !managed.contains(&row.0));
     orphans.map(|(id, name, was_dropped)| Orphan { id, name, was_dropped }).collect()
-}
-
-fn forget_orphans_named(name: &str) -> i64 {
-    orphans().iter().filter(|orphan| orphan.name == name).map(|orphan| store::forget(orphan.id)).sum()
 }
