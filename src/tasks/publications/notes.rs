@@ -50,6 +50,11 @@ impl Notes {
         );
     }
 
+    /// Once nothing is left to shrink. A table without shapes needs no notes at all.
+    pub fn settle(self, is_used: bool) {
+        if is_used { self.end_linger() } else { self.forget() }
+    }
+
     pub fn forget(self) {
         self.end_linger();
         Sql::private().execute(

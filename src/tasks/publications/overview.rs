@@ -1,7 +1,6 @@
 //! The rows of `prune_publications`.
 
 use super::cover::Cover;
-use super::notes::Notes;
 use super::plan::{Plan, Verdict};
 use super::publication::Publication;
 use super::store;
@@ -110,7 +109,7 @@ fn row_of(table: &Table) -> Option<Row> {
         filter: published.filter(),
         columns: published.columns.map(Vec::from_iter),
         shrinks_at,
-        gap_closed_at: Notes { publication: id, table: oid }.gap_closed_at(),
+        gap_closed_at: table.notes().gap_closed_at(),
         detail: (!sentences.is_empty()).then(|| sentences.join(" ")),
     })
 }

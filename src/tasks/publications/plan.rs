@@ -2,7 +2,6 @@
 //! `prune_check()` all go by the same verdict.
 
 use super::cover::Cover;
-use super::notes::Notes;
 use super::publication::MOST_FILTERS;
 use super::store;
 use super::table::Table;
@@ -51,7 +50,7 @@ impl Plan {
             _ => serve_shapes(table, published.as_ref().map(|published| &published.cover), &mut reasons)
                 .unwrap_or_else(Verdict::Blocked),
         };
-        let lingering = Notes { publication: id, table: oid }.lingering();
+        let lingering = table.notes().lingering();
         Self { published: published.map(|published| published.cover), is_used, verdict, reasons, lingering }
     }
 

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::cover::Cover;
+use super::notes::Notes;
 use super::publication::Publication;
 use crate::pg::publishing::{self, Column, Generated, Identity, Relation, SERVER_MAJOR};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server};
@@ -35,6 +36,10 @@ impl<'a> Table<'a> {
             relation,
             partitions: partitions.into_iter().filter_map(Relation::describe).collect(),
         })
+    }
+
+    pub fn notes(&self) -> Notes {
+        Notes { publication: self.publication.id, table: self.relation.oid }
     }
 
     /// The table and its partitions, from the top down.

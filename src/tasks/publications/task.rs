@@ -291,11 +291,7 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Halt> {
     let plan = Plan::make(&table);
     match plan.verdict {
         Verdict::Settled | Verdict::Blocked(_) => {
-            if plan.is_used {
-                notes.end_linger()
-            } else {
-                notes.forget()
-            }
+            notes.settle(plan.is_used);
             return Ok(foresee(plan));
         }
         Verdict::Shrink { .. } => {
@@ -332,10 +328,6 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Halt> {
             }
         }
     }
-    if plan.is_used {
-        notes.end_linger()
-    } else {
-        notes.forget()
-    }
+    notes.settle(plan.is_used);
     Ok(foresee(plan))
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 
 use super::cover::Cover;
-use super::notes::Notes;
 use super::publication::{MOST_FILTERS, Publication, check_isolation, patience};
 use super::shape::{self, Request};
 use super::store;
@@ -109,7 +108,7 @@ fn no_table(oid: Oid) -> ! {
 
 /// A shape that comes and goes between two runs of the task still starts the linger anew.
 fn note_use(table: &Table) {
-    let notes = Notes { publication: table.publication.id, table: table.relation.oid };
+    let notes = table.notes();
     if notes.lingering().is_some_and(|(_, is_unused)| is_unused) {
         notes.end_linger();
     }
@@ -145,7 +144,7 @@ fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
     for (table, is_member, cover, has_gap) in &changes {
         table.publish(*is_member, Some(cover));
         if *has_gap {
-            Notes { publication: publication.id, table: table.relation.oid }.close_gap();
+            table.notes().close_gap();
         }
     }
     changes.len() as i64
