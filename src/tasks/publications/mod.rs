@@ -24,8 +24,10 @@ mod plan;
 pub mod publication;
 pub mod shape;
 mod store;
+mod summary;
 mod table;
 mod task;
+mod visit;
 pub mod widen;
 
 pub use findings::findings;

@@ -2,22 +2,17 @@
 //! A batch alters at most one table, and a busy table is passed over.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::notes::Notes;
-use super::plan::{Plan, Verdict};
 use super::publication::{self, Publication};
 use super::store;
-use super::table::Table;
-use crate::pg::publishing::locks::{self, Access};
-use crate::pg::{Moment, Oid, Sql, hooks, server, transaction};
-use crate::synapse::Refusal;
+use super::summary::Summary;
+use super::visit::{self, Visit, relock};
+use crate::pg::{Moment, Oid, Sql, server, transaction};
+use crate::settings;
 use crate::tasks::{Batch, Halt, Next, Progress, Task, space};
-use crate::{settings, words};
 
-const PATIENCE: Duration = Duration::from_millis(50);
 const RETRY_BUSY_TABLE: Duration = Duration::from_secs(10);
-const MOST_NAMED: usize = 5;
 
 enum Job {
     Expire(Publication),
@@ -28,32 +23,12 @@ enum Job {
 pub struct Reconcile {
     jobs: Option<VecDeque<Job>>,
     tables: i64,
-    expired: i64,
-    dropped: i64,
-    narrowed: i64,
-    widened: i64,
-    lingering: i64,
-    busy: Vec<String>,
-    not_ours: Vec<String>,
-    refusals: Vec<String>,
-    failures: Vec<String>,
-    come_back: Option<Moment>,
-}
-
-/// What came of visiting a table.
-enum Visit {
-    Left,
-    Lingers(Moment),
-    Dropped,
-    Withdrawn(String),
-    Narrowed,
-    Widened,
-    Blocked(Refusal),
+    summary: Summary,
 }
 
 impl Task for Reconcile {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
-        let before = self.expired + self.dropped;
+        let before = self.summary.rows_removed();
         let mut jobs = match self.jobs.take() {
             Some(jobs) => jobs,
             None => self.survey(batch)?,
@@ -75,11 +50,11 @@ impl Task for Reconcile {
                 break;
             }
         }
-        let next = if jobs.is_empty() { self.ending() } else { Next::More };
-        let remaining = jobs.is_empty().then_some(self.lingering + self.busy.len() as i64);
+        let next = if jobs.is_empty() { self.summary.ending() } else { Next::More };
+        let remaining = jobs.is_empty().then_some(self.summary.remaining());
         self.jobs = Some(jobs);
-        let detail = self.describe(batch.request.is_dry_run());
-        Ok(Progress { rows_removed: self.expired + self.dropped - before, remaining, detail, next })
+        let detail = self.summary.describe(batch.request.is_dry_run());
+        Ok(Progress { rows_removed: self.summary.rows_removed() - before, remaining, detail, next })
     }
 }
 
@@ -92,11 +67,11 @@ impl Reconcile {
         }
         for publication in Publication::all() {
             if !server::has_rights_of(request.caller, publication.owner) {
-                self.not_ours.push(publication.quoted());
+                self.summary.not_ours.push(publication.quoted());
                 continue;
             }
             if let Err(refusal) = publication.check_kind() {
-                self.refusals.push(refusal.sentence());
+                self.summary.refusals.push(refusal.sentence());
                 continue;
             }
             if !request.is_dry_run() {
@@ -105,7 +80,7 @@ impl Reconcile {
                     publication.bind();
                     // A restore creates a publication first and adds its tables later: leave it time to.
                     if request.by_worker() {
-                        self.come_back_at(Moment::now() + settings::PUBLICATION_LINGER.duration());
+                        self.summary.come_back_at(Moment::now() + settings::PUBLICATION_LINGER.duration());
                         continue;
                     }
                 }
@@ -122,7 +97,7 @@ impl Reconcile {
     fn expire(&mut self, batch: &Batch, publication: Publication, jobs: &mut VecDeque<Job>) -> Result<bool, Halt> {
         let due = store::count_expired(publication.id);
         if due == 0 || batch.request.is_dry_run() {
-            self.expired += due;
+            self.summary.expired += due;
             return Ok(false);
         }
         space::ensure(0)?;
@@ -134,7 +109,7 @@ impl Reconcile {
             other => other?,
         };
         batch.used(removed);
-        self.expired += removed;
+        self.summary.expired += removed;
         if removed == size {
             jobs.push_front(Job::Expire(publication));
         }
@@ -150,21 +125,9 @@ impl Reconcile {
         jobs: &mut VecDeque<Job>,
     ) -> Result<bool, Halt> {
         let mut has_locked = false;
-        let visit = transaction::attempt(|| {
-            // For its lock_timeout.
-            Sql::as_role(batch.request.caller).in_frame(|| {
-                let table = Table::load(&publication, oid);
-                let plan = table.as_ref().map(Plan::make);
-                if batch.request.is_dry_run() {
-                    return Ok(plan.map_or(Visit::Left, foresee));
-                }
-                if let Some(visit) = plan.and_then(|plan| without_writing(&publication, oid, plan)) {
-                    return Ok(visit);
-                }
-                has_locked = true;
-                relock(&publication).map_or(Ok(Visit::Left), |publication| act(&publication, oid))
-            })
-        });
+        let work = || visit::table(&publication, oid, batch.request.is_dry_run(), &mut has_locked);
+        // The frame is for its lock_timeout.
+        let visit = transaction::attempt(|| Sql::as_role(batch.request.caller).in_frame(work));
         let name = || {
             let table: String = Sql::private().one("SELECT $1::regclass::text", &[&oid]);
             format!("{table} in {}", publication.quoted())
@@ -172,162 +135,32 @@ impl Reconcile {
         match visit {
             Ok(Visit::Left) => {}
             Ok(Visit::Lingers(until)) => {
-                self.lingering += 1;
-                self.come_back_at(until);
+                self.summary.lingering += 1;
+                self.summary.come_back_at(until);
             }
-            Ok(Visit::Dropped) => self.dropped += 1,
+            Ok(Visit::Dropped) => self.summary.dropped += 1,
             Ok(Visit::Withdrawn(reason)) => {
-                self.dropped += 1;
-                self.refusals.push(reason);
+                self.summary.dropped += 1;
+                self.summary.refusals.push(reason);
             }
-            Ok(Visit::Narrowed) => self.narrowed += 1,
+            Ok(Visit::Narrowed) => self.summary.narrowed += 1,
             Ok(Visit::Widened) => {
-                self.widened += 1;
+                self.summary.widened += 1;
                 // Some of what it kept may be due to linger.
-                if has_locked && self.widened <= self.tables {
+                if has_locked && self.summary.widened <= self.tables {
                     jobs.push_back(Job::Visit(publication, oid));
                 }
             }
-            Ok(Visit::Blocked(refusal)) => self.refusals.push(refusal.sentence()),
+            Ok(Visit::Blocked(refusal)) => self.summary.refusals.push(refusal.sentence()),
             Err(Halt::Error(error)) if error.is_contention() => {
-                self.busy.push(name());
-                self.come_back_at(Moment::now() + RETRY_BUSY_TABLE);
+                self.summary.busy.push(name());
+                self.summary.come_back_at(Moment::now() + RETRY_BUSY_TABLE);
             }
-            Err(Halt::Error(error)) => self.failures.push(format!("Could not alter {}: {}.", name(), error.message)),
+            Err(Halt::Error(error)) => {
+                self.summary.failures.push(format!("Could not alter {}: {}.", name(), error.message))
+            }
             Err(halt) => return Err(halt),
         }
         Ok(has_locked)
     }
-
-    fn come_back_at(&mut self, moment: Moment) {
-        self.come_back = Some(self.come_back.map_or(moment, |earlier| earlier.min(moment)));
-    }
-
-    fn ending(&self) -> Next {
-        match self.come_back {
-            _ if !self.failures.is_empty() => Next::Failed,
-            Some(until) => Next::Waiting { until: Some(until) },
-            None if !self.refusals.is_empty() => Next::Refused,
-            None => Next::Done,
-        }
-    }
-
-    fn describe(&self, is_dry_run: bool) -> String {
-        let mut sentences = Vec::new();
-        for (count, noun, done, to_do) in [
-            (self.expired, "expired shape", "Removed", "Would remove"),
-            (self.dropped, "table", "Stopped publishing", "Would stop publishing"),
-            (self.narrowed, "table", "Narrowed", "Would narrow"),
-            (self.widened, "table", "Widened", "Would widen"),
-        ] {
-            let verb = if is_dry_run { to_do } else { done };
-            sentences.extend((count > 0).then(|| format!("{verb} {}.", words::count(count, noun))));
-        }
-        if self.lingering > 0 {
-            let tables = words::count(self.lingering, "table");
-            sentences.push(format!("{tables} will shrink or go after synapse_prune.publication_linger."));
-        }
-        let some = |names: &[String]| {
-            let more = if names.len() > MOST_NAMED { " and more" } else { "" };
-            names[..names.len().min(MOST_NAMED)].join(", ") + more
-        };
-        if !self.busy.is_empty() {
-            sentences.push(format!("Passed over {}: in use by another transaction.", some(&self.busy)));
-        }
-        if !self.not_ours.is_empty() {
-            sentences.push(format!("Left {} alone: the caller lacks the owner's rights.", some(&self.not_ours)));
-        }
-        sentences.extend(self.failures.iter().chain(&self.refusals).take(MOST_NAMED).cloned());
-        if sentences.is_empty() {
-            return match self.come_back {
-                Some(_) => "A restored or renamed publication is left alone for synapse_prune.publication_linger.",
-                None => "No managed publication has more than its shapes use.",
-            }
-            .into();
-        }
-        sentences.join(" ")
-    }
-}
-
-/// Locks the registry, and returns the publication if it is still ours to alter on the same terms.
-fn relock(seen: &Publication) -> Option<Publication> {
-    locks::registry(seen.oid, Access::Shared, PATIENCE);
-    Publication::find(seen.oid).filter(|now| (now.id, now.owner) == (seen.id, seen.owner) && now.check_kind().is_ok())
-}
-
-fn foresee(plan: Plan) -> Visit {
-    match plan.verdict {
-        Verdict::Settled => Visit::Left,
-        Verdict::Widen { .. } => Visit::Widened,
-        Verdict::Shrink { to: Some(_) } => Visit::Narrowed,
-        Verdict::Withdraw if plan.is_used => Visit::Withdrawn(plan.reasons.join(" ")),
-        Verdict::Shrink { to: None } | Verdict::Withdraw => Visit::Dropped,
-        Verdict::Blocked(refusal) => Visit::Blocked(refusal),
-    }
-}
-
-/// `None` if there is something to write.
-fn without_writing(publication: &Publication, table: Oid, plan: Plan) -> Option<Visit> {
-    let has_stale_gap = || Notes { publication: publication.id, table }.gap_closed_at().is_some();
-    match plan.verdict {
-        Verdict::Shrink { .. } => plan.shrinks_at().filter(|at| *at > Moment::now()).map(Visit::Lingers),
-        Verdict::Settled if !plan.is_used && has_stale_gap() => None,
-        Verdict::Settled | Verdict::Blocked(_) if plan.lingering.is_none() => Some(foresee(plan)),
-        _ => None,
-    }
-}
-
-/// Decides again with adds locked out, and carries that out.
-fn act(publication: &Publication, oid: Oid) -> Result<Visit, Halt> {
-    let notes = Notes { publication: publication.id, table: oid };
-    if hooks::guard("membership_lock") {
-        locks::membership(publication.oid, oid, Access::Exclusive, PATIENCE);
-    }
-    let Some(table) = Table::load(publication, oid) else {
-        store::mark_lost(publication.id, oid);
-        notes.forget();
-        return Ok(Visit::Left);
-    };
-    let plan = Plan::make(&table);
-    match plan.verdict {
-        Verdict::Settled | Verdict::Blocked(_) => {
-            notes.settle(plan.is_used);
-            return Ok(foresee(plan));
-        }
-        Verdict::Shrink { .. } => {
-            space::ensure(0)?;
-            let now = Moment::now();
-            let due = plan.shrinks_at().unwrap_or_else(|| {
-                notes.start_linger(now, !plan.is_used);
-                now + settings::PUBLICATION_LINGER.duration()
-            });
-            if due > now {
-                return Ok(Visit::Lingers(due));
-            }
-        }
-        // A repair is small, and too urgent to wait for free space.
-        Verdict::Widen { .. } | Verdict::Withdraw => {}
-    }
-    locks::definition(publication.oid, PATIENCE);
-    let Some(table) = table.pin(PATIENCE) else { return Ok(Visit::Left) };
-    // The table or the publication may have been altered before we had these locks.
-    let plan = Plan::make(&table);
-    Sql::private().with_lock_timeout(Duration::ZERO).in_frame(|| hooks::pause("before_alter_publication"));
-    match &plan.verdict {
-        Verdict::Settled | Verdict::Blocked(_) => {}
-        Verdict::Shrink { .. } if plan.shrinks_at().is_none_or(|due| due > Moment::now()) => {
-            return Ok(Visit::Lingers(Moment::now()));
-        }
-        Verdict::Shrink { to } => table.publish(true, to.as_ref()),
-        Verdict::Withdraw => table.publish(true, None),
-        Verdict::Widen { to, has_gap } => {
-            table.raise_barrier(Instant::now() + PATIENCE);
-            table.publish(plan.published.is_some(), Some(to));
-            if *has_gap {
-                notes.close_gap();
-            }
-        }
-    }
-    notes.settle(plan.is_used);
-    Ok(foresee(plan))
 }
