@@ -1,165 +1,26 @@
-//! Takes the task through its cycle, one batch at a time.
-//!
-//! A SQL call always looks at every group. The worker looks at the new ones, and at all of them when [`Cycle`] says so.
+//! One batch of each stage of a cycle, and what follows when the stage or the cycle ends.
 
 use std::time::{Duration, Instant};
 
-use super::audit::{self, Scanned};
-use super::cycle::{Counts, Cycle, LONGEST_DELAY, Open, Pass, Stage, Timing};
-use super::find::{self, Search};
-use super::graph::{GroupSet, Obstacle, Verdict};
-use super::ledger::{self, Ledger, Release};
-use super::sweep::{self, Sweep};
-use super::{quarantine, summary, upkeep};
+use super::{Report, Step, more};
 use crate::pg::{Moment, hooks, report};
-use crate::synapse::rooms::{self, Health};
-use crate::synapse::{Refusal, Synapse, state};
-use crate::tasks::{Batch, Halt, Mode, Next, Progress, space};
+use crate::synapse::rooms;
+use crate::tasks::state_groups::audit::{self, Scanned};
+use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing};
+use crate::tasks::state_groups::find::{self, Search};
+use crate::tasks::state_groups::graph::{Obstacle, Verdict};
+use crate::tasks::state_groups::sweep::{self, Sweep};
+use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
+use crate::tasks::{Halt, Next, space};
 use crate::words;
 
-/// In a long run, the refusals and the upkeep are repeated this often.
-const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
 const MOST_CYCLES: i64 = 3;
-
-#[derive(Default)]
-pub struct Run {
-    checked_at: Option<Instant>,
-    contents_checked: bool,
-    /// The run is taking back its marks, and will then end so.
-    leaving: Option<(Next, String)>,
-    members: Option<GroupSet>,
-    audited: Option<GroupSet>,
-    health: Health,
-}
-
-/// One batch of a run.
-struct Step<'a> {
-    run: &'a mut Run,
-    batch: &'a Batch<'a>,
-    synapse: &'a Synapse,
-    ledger: Ledger,
-    cycle: Cycle,
-    rows_removed: i64,
-}
-
-/// What comes next, and sentences that say so.
-type Report = (Next, Vec<String>);
-
-fn more(sentence: impl Into<String>) -> Report {
-    (Next::More, vec![sentence.into()])
-}
-
-impl Run {
-    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
-        let (request, synapse) = (batch.request, batch.synapse()?);
-        state::check_isolation()?;
-        let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
-        let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
-        let (next, sentences) = step.advance()?;
-        if step.cycle != stored {
-            step.cycle.save(request);
-        }
-        let remaining = match (next, &request.room) {
-            (Next::Done, _) => Some(0),
-            (Next::More | Next::Waiting { .. }, None) if step.cycle.pass.is_none() => {
-                Some(summary::rows_of(batch, synapse, ledger.size()))
-            }
-            _ => None,
-        };
-        Ok(Progress { rows_removed: step.rows_removed, remaining, detail: summary::detail(batch, sentences), next })
-    }
-}
+const AUDITING: &str = "Checking the references without their indexes.";
 
 impl Step<'_> {
-    /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
-    fn advance(&mut self) -> Result<Report, Halt> {
-        if self.run.leaving.is_some() {
-            return Ok(self.leave());
-        }
-        let prunes = self.batch.request.mode == Mode::Prune;
-        if prunes && self.cycle.open.is_none() {
-            let open = Open { began: Moment::now(), stage: Stage::Find, full: false, counts: Counts::default() };
-            self.cycle.open = Some(open);
-        }
-        if self.run.checked_at.is_none_or(|at| at.elapsed() > CHECK_EVERY) {
-            if let Some(report) = self.check_and_tend()? {
-                return Ok(report);
-            }
-            (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);
-        }
-        match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {
-            None => Ok((Next::Done, Vec::new())),
-            Some(Stage::Find) => self.find(),
-            Some(Stage::Audit { through, cursor, cost }) => self.audit(through, cursor, cost),
-            Some(Stage::Sweep { through, cursor }) => self.sweep(through, cursor),
-        }
-    }
-
     fn open(&mut self) -> &mut Open {
         self.cycle.open.as_mut().expect("a stage belongs to an open cycle")
-    }
-
-    /// A report if that took the batch, or if the run must end.
-    fn check_and_tend(&mut self) -> Result<Option<Report>, Halt> {
-        let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
-        if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
-            // Without a usable table of marks, their leases are left to run out.
-            let marks = synapse.require("state_groups_pending_deletion");
-            if marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_err() {
-                return Err(refusal.into());
-            }
-            return Ok(Some(self.refuse(&refusal)));
-        }
-        let all_since = self.cycle.open.as_ref().filter(|_| !request.by_worker()).map(|open| open.began);
-        if upkeep::tend_quarantine(batch, synapse, all_since)? {
-            return Ok(Some(more("Checking the quarantine.")));
-        }
-        if self.release(if request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale }) {
-            return Ok(Some(more("Taking back old marks.")));
-        }
-        ledger::stamp_strays();
-        match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {
-            Some(hidden) => Ok(Some(self.raise_alarm(hidden))),
-            None => Ok(None),
-        }
-    }
-
-    fn release(&mut self, which: Release) -> bool {
-        let released = upkeep::release(self.batch, self.synapse, which);
-        if released {
-            Cycle::require_full_passes();
-            self.cycle.needs_full_pass = true;
-            (self.run.members, self.run.audited) = (None, None);
-        }
-        released
-    }
-
-    /// Synapse's deleter would act on our marks once their leases ran out, so we take them back before we stop.
-    fn leave(&mut self) -> Report {
-        let (ending, sentence) = self.run.leaving.clone().expect("set by the caller");
-        self.cycle.open = None;
-        let is_over = !self.release(Release::All) || Ledger { offline: true }.size() == 0;
-        (if is_over { ending } else { Next::More }, vec![sentence])
-    }
-
-    fn refuse(&mut self, refusal: &Refusal) -> Report {
-        self.run.leaving = Some((Next::Refused, refusal.sentence()));
-        self.leave()
-    }
-
-    fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Report {
-        self.cycle.alarm = Some(hidden);
-        self.run.leaving = Some((Next::Failed, hidden.sentence(self.synapse)));
-        self.leave()
-    }
-
-    /// Called before marking and sweeping. A report if the run must end.
-    fn check_contents(&mut self) -> Option<Report> {
-        if std::mem::replace(&mut self.run.contents_checked, true) {
-            return None;
-        }
-        state::check_contents(self.synapse).err().map(|refusal| self.refuse(&refusal))
     }
 
     fn begin_pass(&mut self) -> Option<Pass> {
@@ -173,7 +34,7 @@ impl Step<'_> {
         (top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1))
     }
 
-    fn find(&mut self) -> Result<Report, Halt> {
+    pub(super) fn find(&mut self) -> Result<Report, Halt> {
         if self.cycle.pass.is_none() {
             self.cycle.pass = self.begin_pass();
         }
@@ -227,7 +88,7 @@ impl Step<'_> {
     }
 
     fn warn_of_short_grace(&self) {
-        if let Some(finding) = super::short_grace().filter(|_| !self.ledger.offline)
+        if let Some(finding) = short_grace().filter(|_| !self.ledger.offline)
             && self.batch.count("warnings", 1) == 1
         {
             report::warn(finding.detail, finding.hint.unwrap_or_default());
@@ -244,10 +105,10 @@ impl Step<'_> {
         }
         self.open().stage = Stage::Audit { through, cursor: audit::Cursor::START, cost: Duration::ZERO };
         self.run.audited = None;
-        more("Checking the references without their indexes.")
+        more(AUDITING)
     }
 
-    fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Halt> {
+    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Halt> {
         let (ledger, start) = (self.ledger, Instant::now());
         let due = self.run.audited.get_or_insert_with(|| ledger.members(through));
         let scanned = if hooks::guard("audit") { cursor.scan(self.batch, self.synapse, due)? } else { Scanned::All };
@@ -261,10 +122,10 @@ impl Step<'_> {
                 Stage::Sweep { through, cursor: sweep::Cursor::START }
             }
         };
-        Ok(more("Checking the references without their indexes."))
+        Ok(more(AUDITING))
     }
 
-    fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Report, Halt> {
+    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Report, Halt> {
         if let Some(report) = self.check_contents() {
             return Ok(report);
         }

@@ -1,0 +1,72 @@
+//! What a run repeats between its stages: the refusals and the upkeep. And how it leaves when it must not go on.
+
+use super::{Report, Step, more};
+use crate::synapse::{Refusal, state};
+use crate::tasks::state_groups::cycle::Cycle;
+use crate::tasks::state_groups::ledger::{self, Ledger, Release};
+use crate::tasks::state_groups::{audit, upkeep};
+use crate::tasks::{Halt, Mode, Next};
+
+impl Step<'_> {
+    /// A report if that took the batch, or if the run must end.
+    pub(super) fn check_and_tend(&mut self) -> Result<Option<Report>, Halt> {
+        let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
+        if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
+            // Without a usable table of marks, their leases are left to run out.
+            let marks = synapse.require("state_groups_pending_deletion");
+            if marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_err() {
+                return Err(refusal.into());
+            }
+            return Ok(Some(self.refuse(&refusal)));
+        }
+        let all_since = self.cycle.open.as_ref().filter(|_| !request.by_worker()).map(|open| open.began);
+        if upkeep::tend_quarantine(batch, synapse, all_since)? {
+            return Ok(Some(more("Checking the quarantine.")));
+        }
+        if self.release(if request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale }) {
+            return Ok(Some(more("Taking back old marks.")));
+        }
+        ledger::stamp_strays();
+        match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {
+            Some(hidden) => Ok(Some(self.raise_alarm(hidden))),
+            None => Ok(None),
+        }
+    }
+
+    fn release(&mut self, which: Release) -> bool {
+        let released = upkeep::release(self.batch, self.synapse, which);
+        if released {
+            Cycle::require_full_passes();
+            self.cycle.needs_full_pass = true;
+            (self.run.members, self.run.audited) = (None, None);
+        }
+        released
+    }
+
+    /// Synapse's deleter would act on our marks once their leases ran out, so we take them back before we stop.
+    pub(super) fn leave(&mut self) -> Report {
+        let (ending, sentence) = self.run.leaving.clone().expect("set by the caller");
+        self.cycle.open = None;
+        let is_over = !self.release(Release::All) || Ledger { offline: true }.size() == 0;
+        (if is_over { ending } else { Next::More }, vec![sentence])
+    }
+
+    fn refuse(&mut self, refusal: &Refusal) -> Report {
+        self.run.leaving = Some((Next::Refused, refusal.sentence()));
+        self.leave()
+    }
+
+    pub(super) fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Report {
+        self.cycle.alarm = Some(hidden);
+        self.run.leaving = Some((Next::Failed, hidden.sentence(self.synapse)));
+        self.leave()
+    }
+
+    /// Called before marking and sweeping. A report if the run must end.
+    pub(super) fn check_contents(&mut self) -> Option<Report> {
+        if std::mem::replace(&mut self.run.contents_checked, true) {
+            return None;
+        }
+        state::check_contents(self.synapse).err().map(|refusal| self.refuse(&refusal))
+    }
+}

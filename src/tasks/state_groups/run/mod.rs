@@ -1,0 +1,95 @@
+//! Takes the task through its cycle, one batch at a time.
+//!
+//! A SQL call always looks at every group. The worker looks at the new ones, and at all of them when [`Cycle`] says so.
+
+mod checks;
+mod stages;
+
+use std::time::{Duration, Instant};
+
+use super::cycle::{Counts, Cycle, Open, Stage};
+use super::graph::GroupSet;
+use super::ledger::Ledger;
+use super::summary;
+use crate::pg::Moment;
+use crate::synapse::rooms::Health;
+use crate::synapse::{Synapse, state};
+use crate::tasks::{Batch, Halt, Mode, Next, Progress};
+
+/// In a long run, the refusals and the upkeep are repeated this often.
+const CHECK_EVERY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Run {
+    checked_at: Option<Instant>,
+    contents_checked: bool,
+    /// The run is taking back its marks, and will then end so.
+    leaving: Option<(Next, String)>,
+    members: Option<GroupSet>,
+    audited: Option<GroupSet>,
+    health: Health,
+}
+
+/// One batch of a run.
+struct Step<'a> {
+    run: &'a mut Run,
+    batch: &'a Batch<'a>,
+    synapse: &'a Synapse,
+    ledger: Ledger,
+    cycle: Cycle,
+    rows_removed: i64,
+}
+
+/// What comes next, and sentences that say so.
+type Report = (Next, Vec<String>);
+
+fn more(sentence: impl Into<String>) -> Report {
+    (Next::More, vec![sentence.into()])
+}
+
+impl Run {
+    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+        let (request, synapse) = (batch.request, batch.synapse()?);
+        state::check_isolation()?;
+        let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
+        let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
+        let (next, sentences) = step.advance()?;
+        if step.cycle != stored {
+            step.cycle.save(request);
+        }
+        let remaining = match (next, &request.room) {
+            (Next::Done, _) => Some(0),
+            (Next::More | Next::Waiting { .. }, None) if step.cycle.pass.is_none() => {
+                Some(summary::rows_of(batch, synapse, ledger.size()))
+            }
+            _ => None,
+        };
+        Ok(Progress { rows_removed: step.rows_removed, remaining, detail: summary::detail(batch, sentences), next })
+    }
+}
+
+impl Step<'_> {
+    /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
+    fn advance(&mut self) -> Result<Report, Halt> {
+        if self.run.leaving.is_some() {
+            return Ok(self.leave());
+        }
+        let prunes = self.batch.request.mode == Mode::Prune;
+        if prunes && self.cycle.open.is_none() {
+            let open = Open { began: Moment::now(), stage: Stage::Find, full: false, counts: Counts::default() };
+            self.cycle.open = Some(open);
+        }
+        if self.run.checked_at.is_none_or(|at| at.elapsed() > CHECK_EVERY) {
+            if let Some(report) = self.check_and_tend()? {
+                return Ok(report);
+            }
+            (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);
+        }
+        match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {
+            None => Ok((Next::Done, Vec::new())),
+            Some(Stage::Find) => self.find(),
+            Some(Stage::Audit { through, cursor, cost }) => self.audit(through, cursor, cost),
+            Some(Stage::Sweep { through, cursor }) => self.sweep(through, cursor),
+        }
+    }
+}
