@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from pg_test.support.database import PAUSE_LOCK
-from pg_test.support.state import STATE_TABLES, checksums
+from pg_test.support.state import STATE_TABLES, checksums, index_left_behind
 from pg_test.test_compress import CROWD, OUTSIDE_TABLES, TASK, Room, assert_same_state, state_of
 
 PRUNE = "SELECT * FROM prune_now(ARRAY['compress'], budget => '1min')"
@@ -196,20 +196,15 @@ def test_a_state_that_reads_back_wrong_is_rolled_back(db, room, fault):
 def test_index_lies(db, room):
     """An index entry of the snapshot leads to a row of another room."""
     other = Room(db, 2, "!other:example.org")
-    indexes = (
-        "UPDATE pg_index SET indisready = %(on)s, indisvalid = %(on)s WHERE indrelid = 'state_groups_state'::regclass"
-    )
     doomed = "INSERT INTO state_groups_state VALUES (%s, %s, 'doomed', '', '$doomed')"
     db.execute(doomed, [room.groups[100], room.room])
-    db.execute(indexes, {"on": False})
-    db.execute("DELETE FROM state_groups_state WHERE type = 'doomed'")
-    db.execute("VACUUM (TRUNCATE false) state_groups_state")
-    db.execute(
-        "INSERT INTO state_groups_state SELECT %s, %s, 'victim', n, '$victim' FROM generate_series(1, 200) n",
-        [other.base, other.room],
-    )
-    db.execute(indexes, {"on": True})
-    db.execute("UPDATE pg_class SET relhasindex = true WHERE oid = 'state_groups_state'::regclass")
+    with index_left_behind(db, "state_groups_state", "state_group"):
+        db.execute("DELETE FROM state_groups_state WHERE type = 'doomed'")
+        db.execute("VACUUM (TRUNCATE false) state_groups_state")
+        db.execute(
+            "INSERT INTO state_groups_state SELECT %s, %s, 'victim', n, '$victim' FROM generate_series(1, 200) n",
+            [other.base, other.room],
+        )
     outcome = db.prune(TASK)
     assert outcome.status == "failed" and "REINDEX" in outcome.detail
     assert db.value("SELECT count(*) FROM state_groups_state WHERE type = 'victim'") == 200

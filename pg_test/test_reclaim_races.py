@@ -10,12 +10,11 @@ from pg_test.support import bloat, served_state, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
 from pg_test.support.community import Community
 from pg_test.support.homeserver import Homeserver
+from pg_test.support.state import index_left_behind, take_purge_lock
 from pg_test.support.waiting import wait_until
 
 CALL = "CALL prune_all('{reclaim}')"
 LAST_GROUP = 6000
-PURGE = """INSERT INTO worker_read_write_locks (lock_name, lock_key, instance_name, write_lock, token, last_renewed_ts)
-           VALUES ('purge_pagination_lock', '!room', 'main', true, 't', date_part('epoch', now()) * 1e3)"""
 
 
 @pytest.fixture
@@ -110,7 +109,7 @@ def test_it_stands_back_when_a_purge_begins_and_while_it_lasts(db):
     with db.paused("rows_moved"):
         job = db.background(CALL)
         db.wait_until_paused()
-        db.execute(PURGE)
+        take_purge_lock(db, "!room")
     job.result()
     assert (last_run(db)[0], last_page(db)) == ("waiting", before)
     status, detail = reclaim(db)
@@ -161,10 +160,9 @@ def test_the_reindex_ends_with_a_parent_that_is_terminated(db):
 
 
 def test_a_failed_reindex_is_reported_and_leaves_nothing(db):
-    db.execute(f"""UPDATE pg_index SET indisunique = true WHERE indexrelid = '{STATE_INDEX}'::regclass;
-                   UPDATE pg_index SET indisready = false, indisvalid = false WHERE indrelid = '{STATE}'::regclass""")
-    db.execute(f"INSERT INTO {STATE} SELECT * FROM {STATE} WHERE state_group = 3")
-    db.execute(f"UPDATE pg_index SET indisready = true, indisvalid = true WHERE indrelid = '{STATE}'::regclass")
+    db.execute(f"UPDATE pg_index SET indisunique = true WHERE indexrelid = '{STATE_INDEX}'::regclass")
+    with index_left_behind(db, STATE, "state_group"):
+        db.execute(f"INSERT INTO {STATE} SELECT * FROM {STATE} WHERE state_group = 3")
     db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")
     status, detail = reclaim(db)
     assert status == "failed" and "could not create unique index" in detail

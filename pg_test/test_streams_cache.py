@@ -6,6 +6,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.state import index_left_behind
 
 TASK = "cache_invalidation"
 TABLE = "cache_invalidation_stream_by_instance"
@@ -122,16 +123,14 @@ def test_a_row_that_commits_late_goes_when_the_walk_begins_again(db):
 def test_a_damaged_index_removes_nothing_by_mistake(db, victim):
     """The entry of an old id is left pointing at the place where a writer's newest row then lands."""
     add(db, 2, 30_000, OLD)
-    index = "'cache_invalidation_stream_by_instance_id'::regclass"
     place = db.value(f"SELECT ctid FROM {TABLE} WHERE stream_id = %s", [victim])
-    db.execute(f"UPDATE pg_index SET indisready = false, indisvalid = false WHERE indexrelid = {index}")
-    db.execute(f"DELETE FROM {TABLE} WHERE stream_id = %s", [victim])
-    db.execute(f"VACUUM (INDEX_CLEANUP ON) {TABLE}")
-    for extra in range(50_000, 51_000):
-        add(db, extra, extra, OLD)
-        if db.value(f"SELECT count(*) FROM {TABLE} WHERE ctid = %s::tid", [place]):
-            break
-    db.execute(f"UPDATE pg_index SET indisready = true, indisvalid = true WHERE indexrelid = {index}")
+    with index_left_behind(db, TABLE, "stream_id"):
+        db.execute(f"DELETE FROM {TABLE} WHERE stream_id = %s", [victim])
+        db.execute(f"VACUUM (INDEX_CLEANUP ON) {TABLE}")
+        for extra in range(50_000, 51_000):
+            add(db, extra, extra, OLD)
+            if db.value(f"SELECT count(*) FROM {TABLE} WHERE ctid = %s::tid", [place]):
+                break
 
     outcome = db.prune_until_settled(TASK)
     assert outcome.status == "failed"
