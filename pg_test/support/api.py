@@ -106,6 +106,3 @@ class Api:
         wait_until(lambda: status()["status"] != "active", f"the purge of {room}", timeout=120)
         if status()["status"] != "complete":
             raise RuntimeError(f"purging {room}: {status()}")
-
-    def delete_room(self, room: str) -> None:
-        self.need(self.admin, "DELETE", f"{ADMIN}/rooms/{room}", {"purge": True})

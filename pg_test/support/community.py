@@ -4,12 +4,11 @@ import random
 import secrets
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-from pg_test.support.api import CLIENT, SECRET, Api, User
+from pg_test.support.api import CLIENT, Api, User
 
 
 class Community:
@@ -95,28 +94,3 @@ class Community:
         """Keep the traffic going for as long as the block runs."""
         with self._threads(sys.maxsize):
             yield
-
-    def run_for(self, seconds: float) -> None:
-        with self.chatting():
-            time.sleep(seconds)
-
-    def tend_account(self, user: User) -> None:
-        """Sign in on a phone, edit push rules, set up a pusher, and often undo some of it."""
-        call, dice = self.api.call, self.random
-        login = {"type": "m.login.password", "identifier": {"type": "m.id.user", "user": user.id}, "password": SECRET}
-        phone = User(user.id, self.api.need(None, "POST", f"{CLIENT}/login", login)["access_token"])
-        call(phone, "PUT", f"{CLIENT}/presence/{user.id}/status", {"presence": dice.choice(("online", "unavailable"))})
-        rule = f"{CLIENT}/pushrules/global/content/word{dice.randrange(3)}"
-        call(phone, "PUT", rule, {"pattern": secrets.token_hex(2), "actions": ["notify"]})
-        for _ in range(dice.randrange(4)):
-            call(phone, "PUT", f"{rule}/enabled", {"enabled": dice.random() < 0.5})
-        if dice.random() < 0.3:
-            call(phone, "DELETE", rule)
-        pusher = {"app_id": "org.example.app", "pushkey": secrets.token_hex(6), "kind": "http", "lang": "en"}
-        pusher |= {"app_display_name": "App", "device_display_name": "Phone"}
-        url = "http://push.invalid/_matrix/push/v1/notify"  # no pusher runs, so never called
-        call(phone, "POST", f"{CLIENT}/pushers/set", pusher | {"data": {"url": url}})
-        if (roll := dice.random()) < 0.4:
-            call(phone, "POST", f"{CLIENT}/pushers/set", pusher | {"kind": None})
-        elif roll < 0.8:
-            call(phone, "POST", f"{CLIENT}/logout")
