@@ -17,14 +17,17 @@
 mod alter;
 mod cover;
 mod findings;
+pub mod handover;
 mod notes;
 pub mod overview;
 mod plan;
 pub mod publication;
 pub mod shape;
 mod store;
+mod summary;
 mod table;
 mod task;
+mod visit;
 pub mod widen;
 
 pub use findings::findings;
