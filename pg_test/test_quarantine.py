@@ -96,6 +96,42 @@ def test_a_group_in_use_outlasts_its_quarantine_until_it_can_be_restored(db):
     assert graph.existing(late) == [late]
 
 
+def chain_in_parcels(db):
+    """Removes a child, then its parent, then a stranger, so that each has a parcel of its own."""
+    graph = Graph(db)
+    (parent, child), stranger = graph.chain(2), graph.group(graph.base)
+    events = [graph.refer(group) for group in (child, parent, stranger)]
+    graph.event(graph.group(graph.base))
+    for event in events:
+        db.execute("DELETE FROM event_to_state_groups WHERE event_id = %s", [event])
+        db.prune(TASK, offline=True)
+    assert db.column("SELECT size FROM synapse_prune.quarantine") == [1, 1, 1]
+    return graph, parent, child
+
+
+def test_a_parent_is_not_dropped_before_its_child_has_been_checked(db):
+    graph, parent, child = chain_in_parcels(db)
+    graph.refer(child)
+    db.set(quarantine=0)
+    db.prune(TASK)
+    assert graph.existing(parent, child) == [parent, child]
+    assert db.value("SELECT count(*) FROM synapse_prune.quarantine") == 0
+
+
+@pytest.mark.guard("keep_ancestors")
+def test_the_ancestors_of_a_group_in_use_outlast_their_quarantine_too(db):
+    graph, parent, child = chain_in_parcels(db)
+    graph.refer(child)
+    take_purge_lock(db, graph.room)
+    db.set(quarantine=0)
+    for _ in range(2):
+        assert db.prune(TASK).status == "done"
+    kept = db.value("SELECT count(*) FROM synapse_prune.quarantine")
+    db.execute("DELETE FROM worker_read_write_locks")
+    db.prune(TASK)
+    assert graph.existing(parent, child) == [parent, child] and kept == 2
+
+
 def test_no_quarantine_keeps_nothing(fixture_db):
     fixture_db.set(quarantine=0)
     assert fixture_db.prune(TASK, offline=True).rows_removed > 0 and fixture_db.value(UNDO_ALL) == 0

@@ -46,12 +46,19 @@ pub fn undo(synapse: &Synapse, since: Moment) -> Restored {
     parcels.into_iter().map(|parcel| restore(synapse, parcel, |_| true)).sum()
 }
 
-/// Restores those groups of a parcel that an event or an edge refers to, with their ancestors.
-pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
+/// The groups of a parcel that an event or an edge refers to, with their ancestors.
+pub(super) struct Needed {
+    example: i64,
+    wanted: GroupSet,
+    /// Where they are, in order.
+    pub parcels: Vec<i64>,
+}
+
+pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
     let (lookup, ids) = (Lookup::new(synapse), groups::ascending(quarantine::members(parcel).descending().into_iter()));
-    let mut needed = lookup.present("event_to_state_groups", "state_group", &ids);
+    let mut needed = lookup.present(groups::REFERENCES, "state_group", &ids);
     needed.extend(lookup.present(groups::EDGES, "prev_state_group", &ids));
-    let Some(&example) = needed.first() else { return Restored::default() };
+    let example = *needed.first()?;
     let mut wanted: GroupSet = needed.into_iter().collect();
     let mut parcels = Vec::new();
     for later in Sql::private().rows("SELECT id FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id", &[&parcel]) {
@@ -66,6 +73,12 @@ pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
             parcels.push(later);
         }
     }
+    Some(Needed { example, wanted, parcels })
+}
+
+/// Restores what is [`needed`] of a parcel.
+pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
+    let Some(Needed { example, wanted, parcels }) = needed(synapse, parcel) else { return Restored::default() };
     let restored: Restored =
         parcels.into_iter().rev().map(|parcel| restore(synapse, parcel, |id| wanted.contains(id))).sum();
     if restored.stuck > 0 {

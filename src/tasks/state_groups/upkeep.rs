@@ -1,8 +1,10 @@
 //! Work that cannot wait for `work_hours`: watching the quarantine, and giving marks back.
 
+use std::collections::HashSet;
+
 use super::ledger::{self, Release};
 use super::restore;
-use crate::pg::{Moment, Sql};
+use crate::pg::{Moment, Sql, hooks};
 use crate::settings;
 use crate::synapse::{Refusal, Synapse};
 use crate::tasks::Batch;
@@ -15,6 +17,8 @@ const MOST_CHECKED_BY_A_CALL: i64 = 1_000_000;
 /// A late reference most likely comes soon after the removal, so a parcel is checked only if references have been
 /// written, and less often as it ages: at the least every 10 ms for each group in quarantine, which is about a
 /// thousandth of the time. Parcels not checked since `all_since` are checked in any case.
+///
+/// Parcels are dropped oldest first, since a group can come back only with its ancestors, which are in later ones.
 pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> Result<bool, Refusal> {
     let (sql, now) = (Sql::private(), Moment::now());
     let writes: i64 = sql.one(
@@ -28,21 +32,23 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
             OR checked_at < $2 AND total <= $5
             OR (checked_writes IS DISTINCT FROM $3 OR removed_at + kept <= $4) AND $4 - checked_at >
                least(greatest(checked_at - removed_at, '1 s'), greatest(total * interval '10 ms', '1 min'))
-         ORDER BY id DESC LIMIT 1000",
+         ORDER BY CASE WHEN removed_at + kept <= $4 THEN id ELSE -id END LIMIT 1000",
         &[&settings::QUARANTINE.duration().as_secs_f64(), &all_since, &writes, &now, &MOST_CHECKED_BY_A_CALL],
     );
     if due.is_empty() {
         return Ok(false);
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
+    let mut ancestors = Ancestors::default();
     for (parcel, groups, expired) in due {
         let restored = restore::rescue(synapse, parcel);
-        if expired && restored.stuck == 0 {
+        let is_needed = restored.stuck > 0 || (expired && ancestors.are_in(synapse, parcel));
+        if expired && !is_needed {
             sql.execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
         } else {
             sql.execute(
                 "UPDATE synapse_prune.quarantine SET checked_at = greatest($2, $3), checked_writes = $4 WHERE id = $1",
-                &[&parcel, &now, &all_since, &(restored.stuck == 0).then_some(writes)],
+                &[&parcel, &now, &all_since, &(!is_needed).then_some(writes)],
             );
         }
         batch.count("restored", restored.back);
@@ -54,6 +60,24 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
     }
     batch.used(used);
     Ok(true)
+}
+
+/// The parcels that hold ancestors of groups which are in use and could not be restored yet.
+#[derive(Default)]
+struct Ancestors {
+    parcels: HashSet<i64>,
+    searched_below: i64,
+}
+
+impl Ancestors {
+    /// Ask in order of ids. Usually no earlier parcel is left to search.
+    fn are_in(&mut self, synapse: &Synapse, parcel: i64) -> bool {
+        let from = std::mem::replace(&mut self.searched_below, parcel);
+        let query = "SELECT id FROM synapse_prune.quarantine WHERE id >= $1 AND id < $2";
+        let earlier = Sql::private().rows(query, &[&from, &parcel]).into_iter();
+        self.parcels.extend(earlier.filter_map(|id| restore::needed(synapse, id)).flat_map(|needed| needed.parcels));
+        self.parcels.contains(&parcel) && hooks::guard("keep_ancestors")
+    }
 }
 
 /// Releases a batch of the ledger's groups. Returns whether there were any.
