@@ -8,7 +8,7 @@ use crate::engine::Status;
 use crate::pg::{Moment, Sql, board, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
-use crate::synapse::state::STATE_TABLES;
+use crate::synapse::groups::STATE_TABLES;
 use crate::worker::state;
 
 /// A metric's name without the prefix, and its help. A name that ends in `_total` is a counter's.

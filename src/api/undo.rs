@@ -6,7 +6,7 @@ use pgrx::prelude::*;
 
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
-use crate::pg::{Sql, transaction};
+
 use crate::synapse::state;
 use crate::tasks::OrRefuse;
 use crate::tasks::state_groups::{self, restore};
@@ -23,9 +23,7 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
         .and_then(|()| state::check_schema(&synapse))
         .and_then(|()| state::check_writable(&synapse))
         .or_refuse();
-    let lock = tasks::runner_lock(state_groups::NAME);
-    let wait = || Sql::private().with_lock_timeout(WAIT_FOR_RUNNER).in_frame(|| lock.acquire(Until::TransactionEnds));
-    if transaction::catching(wait).is_err() {
+    if !tasks::wait_for_runner(tasks::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
         report::fail(
             Code::ERRCODE_LOCK_NOT_AVAILABLE,
             "another runner is working on state_groups",

@@ -1,8 +1,8 @@
 //! The rows behind `prune_status` and `prune_history`. The runner lock keeps two writers of a task's rows apart.
 
 use super::{Outcome, Status};
-use crate::pg::transaction::Commits;
-use crate::pg::{Moment, Sql};
+use crate::pg::transaction::{self, Commits};
+use crate::pg::{Moment, Sql, report};
 
 const RUNS_KEPT_PER_TASK: i64 = 200;
 
@@ -56,6 +56,14 @@ impl Record {
             self.save_history(&sql, outcome, commits);
         }
         self
+    }
+
+    /// For use outside a batch. On a full disk even this can fail, and then the outcome goes to the log.
+    pub fn try_save(self, outcome: &Outcome, commits: Commits) -> Self {
+        transaction::catching(|| self.save(outcome, commits)).unwrap_or_else(|error| {
+            report::log(&format!("could not record ({}) {}", error.message, outcome.sentence()));
+            self
+        })
     }
 
     fn save_history(&mut self, sql: &Sql, outcome: &Outcome, commits: Commits) {

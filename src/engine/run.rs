@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use super::record::Record;
 use super::{Outcome, Status, gates, pace};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::report::{self, Code};
+use crate::pg::report::Code;
+use crate::pg::server;
 use crate::pg::transaction::{self, Caught, Commits};
-use crate::pg::{Sql, hooks, server};
 use crate::settings;
 use crate::tasks::{self, Batch, Halt, Mode, Next, Request, Spec, Tally, Task, space};
 
@@ -90,7 +90,7 @@ impl Run {
             if step != Step::Finished && self.request.commits != Commits::Caller {
                 transaction::commit_without_flush();
             }
-            hooks::pause("before_commit");
+
             step
         });
         self.outcome.elapsed += start.elapsed();
@@ -121,8 +121,7 @@ impl Run {
         // The caller's uncommitted work must keep others out too.
         let until = if self.request.commits == Commits::Caller { Until::TransactionEnds } else { Until::Released };
         let patient = !self.request.by_worker() && self.request.mode == Mode::Prune;
-        let wait = || Sql::private().with_lock_timeout(WAIT_FOR_RUNNER).in_frame(|| lock.acquire(until));
-        if !(lock.try_acquire(until) || (patient && transaction::catching(wait).is_ok())) {
+        if !(lock.try_acquire(until) || (patient && tasks::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
             let detail = "Another runner is working on this task: a prune_all(), the background worker, \
                           or a prune_now() whose transaction is still open.";
             return Err(Halt::Waiting { detail: detail.into(), until: None });
@@ -195,14 +194,9 @@ impl Run {
         Step::Finished
     }
 
-    /// Records the outcome outside a batch. On a full disk even that can fail.
     fn save(&mut self) {
-        if self.request.mode != Mode::Prune {
-            return;
-        }
-        match transaction::catching(|| self.record.save(&self.outcome, self.request.commits)) {
-            Ok(record) => self.record = record,
-            Err(error) => report::log(&format!("could not record ({}) {}", error.message, self.outcome.sentence())),
+        if self.request.mode == Mode::Prune {
+            self.record = self.record.try_save(&self.outcome, self.request.commits);
         }
     }
 }

@@ -10,6 +10,9 @@ pub const EDGES: &str = "state_group_edges";
 pub const MARKS: &str = "state_groups_pending_deletion";
 pub const REFERENCES: &str = "event_to_state_groups";
 
+/// The tables that store state groups.
+pub const STATE_TABLES: [&str; 3] = [ROWS, GROUPS, EDGES];
+
 pub const ROW_COLUMNS: [&str; 5] = ["state_group", "room_id", "type", "state_key", "event_id"];
 /// The columns of an edge, from child to parent and the other way.
 pub const UPWARDS: [&str; 2] = ["state_group", "prev_state_group"];

@@ -11,9 +11,6 @@ use crate::pg::{Sql, hooks, transaction};
 const HANDSHAKE_SCHEMA: i32 = 89;
 const SAMPLED_ROOMS: i64 = 15;
 
-/// The tables that store state groups. The first has their rows of state.
-pub const STATE_TABLES: [&str; 3] = ["state_groups_state", "state_groups", "state_group_edges"];
-
 /// A table that we rely on: the columns that we use, and those that we search by.
 pub struct Need {
     pub table: &'static str,

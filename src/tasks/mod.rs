@@ -14,7 +14,10 @@ pub use finding::{Finding, Severity};
 pub use refusal::{OrRefuse, refuse};
 pub use task::{Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task};
 
-use crate::pg::lock::Lock;
+use std::time::Duration;
+
+use crate::pg::lock::{Lock, Until};
+use crate::pg::{Sql, transaction};
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
     [streams::TASKS, state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
@@ -23,4 +26,9 @@ pub fn all() -> impl Iterator<Item = &'static Spec> {
 /// The lock that lets only one runner work on a task in this database.
 pub fn runner_lock(name: &str) -> Lock {
     Lock::runner(all().position(|spec| spec.name == name).expect("a task's own name") as u16)
+}
+
+/// Takes a runner lock, unless its holder keeps it for longer than `patience`.
+pub fn wait_for_runner(lock: Lock, until: Until, patience: Duration) -> bool {
+    transaction::catching(|| Sql::private().with_lock_timeout(patience).in_frame(|| lock.acquire(until))).is_ok()
 }

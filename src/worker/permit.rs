@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::engine::record::Record;
 use crate::engine::{self, Install, Outcome, Status};
 use crate::pg::lock::Until;
-use crate::pg::transaction::{self, Commits};
-use crate::pg::{Moment, Sql, report, server};
+use crate::pg::transaction::Commits;
+use crate::pg::{Moment, Sql, server};
 use crate::tasks::{self, Mode, Spec};
 use crate::{settings, words};
 
@@ -56,9 +56,8 @@ impl Closed {
         Commits::Worker.transaction(|| {
             if matches!(engine::installed(), Install::Current)
                 && tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)
-                && let Err(error) = transaction::catching(|| Record::begin().save(&outcome, Commits::Worker))
             {
-                report::log(&format!("could not record ({}) {}", error.message, outcome.sentence()));
+                Record::begin().try_save(&outcome, Commits::Worker);
             }
         });
     }

@@ -7,7 +7,7 @@ use super::sizes::{self, Size};
 use super::{counted, dry_run};
 use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::quote_identifier;
-use crate::synapse::state::STATE_TABLES;
+use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, Table};
 use crate::tasks::compress;
 
@@ -48,7 +48,7 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
     for room in &mut rooms {
         let Some(until) = turn(deadline) else { break };
         let rows = compress::saving(synapse, &room.id, until);
-        room.compressible_bytes = rows.map(|rows| sizes::bytes_of_rows(&sizes, &STATE_TABLES[..1], rows));
+        room.compressible_bytes = rows.map(|rows| sizes::bytes_of_rows(&sizes, &[ROWS], rows));
     }
     rooms
 }

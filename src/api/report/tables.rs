@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::sizes::{self, Size};
 use super::{counted, dry_run};
 use crate::engine::{Outcome, Status};
-use crate::synapse::state::STATE_TABLES;
+use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::{parts, survey};
 use crate::{settings, words};
@@ -37,7 +37,7 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
     let line = |size: Size| {
         let task = task_of(&size.relation);
         let pruning = task.and_then(outcome_of);
-        let compression = outcome_of("compress").filter(|_| size.relation == STATE_TABLES[0]);
+        let compression = outcome_of("compress").filter(|_| size.relation == ROWS);
         // A task counts the rows of all its tables together.
         let weight = task.map_or(0.0, |task| size.live_rows as f64 / rows_of_task[task].max(1) as f64);
         let prunable_rows = pruning.and_then(counted).map(|rows| (rows as f64 * weight).round() as i64);
