@@ -96,6 +96,20 @@ def test_it_rests_by_the_duty_cycle_and_holds_nothing_meanwhile(new_cluster):
     assert len(idle) > len(seen) / 2 > 0
 
 
+def test_beside_other_writers_its_batches_are_smaller_unless_it_may_take_all_the_time(new_cluster):
+    cluster, first_batch = new_cluster(**QUICK | {"prune_batch_time": "1min"}), {}
+    for duty_cycle in (99, 100):
+        cluster.reload(prune_duty_cycle=duty_cycle)
+        db = backlog_in(cluster)
+
+        def write_and_look(db=db):
+            db.execute("SELECT pg_current_xact_id()")
+            return db.column("SELECT size FROM synapse_prune.quarantine WHERE id = 1")
+
+        (first_batch[duty_cycle],) = wait_until(write_and_look, "the first groups to go")
+    assert first_batch[99] < first_batch[100] / 2
+
+
 def test_its_step_shows_in_pg_stat_activity(new_cluster):
     cluster = new_cluster(**QUICK)
     db = fixture_in(cluster, extension=False)

@@ -1,5 +1,9 @@
-"""Task compress on two very large rooms: its memory, and its time per row against a room a tenth the size."""
+"""Task compress on two very large rooms: its memory, and its time per row against a room a tenth the size.
 
+Each takes minutes, so it runs once whatever --runs says.
+"""
+
+import shutil
 from typing import NamedTuple
 
 from psycopg.types.numeric import Int4
@@ -44,19 +48,27 @@ class Shape(NamedTuple):
         db.execute("VACUUM ANALYZE")
 
 
-# With a snapshot in every hundred groups, the first would take 300 GB, and the second 25 GB with 5,000 groups.
-SHAPES = {
-    "100,000 members, 1,000,000 groups": Shape(100_000, 1_000_000, 50_000),
-    "300 snapshots of 16,000 rows": Shape(16_000, 300, 1),
-}
+BYTES_PER_ROW = 300
+ROOM_FOR_WAL = 16 * 2**30
 
 
 def run(bench: Bench) -> None:
-    for name, shape in SHAPES.items():
+    bench.runs = 1
+    fitting = (shutil.disk_usage(bench.cluster.data).free - ROOM_FOR_WAL) // (16_000 * BYTES_PER_ROW)
+    snapshots = min(5000, max(100, fitting // 100 * 100))
+    shapes = {
+        # With a snapshot in every hundred groups, it would take 300 GB.
+        "100,000 members, 1,000,000 groups": Shape(100_000, 1_000_000, 50_000),
+        f"{snapshots:,} snapshots of 16,000 rows": Shape(16_000, snapshots, 1),
+    }
+    for name, shape in shapes.items():
         costs = []
         for size in (shape._replace(groups=shape.groups // 10), shape):
-            template = bench.cluster.template(repr(size), size.fill, templates.schema(bench.cluster))
-            costs += bench.compare(template, compress)
+            with bench.fresh(templates.schema(bench.cluster)) as db:
+                size.fill(db)
+                db.execute("CHECKPOINT")
+                db.close()  # so that the memory is a new backend's
+                costs.append(compress(db))
         tenth, whole = costs
         bench.report(f"{name}: private memory", whole.backend_bytes / 2**20, unit="MB", limit=128)
         bench.report(

@@ -10,5 +10,5 @@ mod run;
 
 pub use gates::{Install, check_may_write, installed};
 pub use outcome::{Outcome, Status};
-pub use pace::rest_after;
+
 pub use run::{Run, Step};

@@ -1,9 +1,13 @@
-//! How large a batch is, and how long the rest after it.
+//! How large a batch is.
 
 use std::time::Duration;
 
+use crate::tasks::Work;
+
 /// A cheap batch says little about the next, which may meet cold pages.
 const MAX_GROWTH: i64 = 2;
+/// A brief batch aims for this fraction of `batch_time`.
+pub const BRIEF_DIVISOR: u32 = 20;
 
 /// The size that would have taken `target`, after a batch that was allowed `size` units and did `used`.
 pub fn next_size(size: i64, used: i64, took: Duration, target: Duration) -> i64 {
@@ -17,9 +21,10 @@ pub fn next_size(size: i64, used: i64, took: Duration, target: Duration) -> i64 
     next.max(1)
 }
 
-/// The rest that keeps a worker busy for `duty_cycle` percent of the time.
-pub fn rest_after(busy: Duration, duty_cycle: i64) -> Duration {
-    busy.mul_f64((100 - duty_cycle) as f64 / duty_cycle as f64)
+/// The size of a brief batch. Its fixed cost alone may take up its time, so only `batch_time` takes it below `least`.
+pub fn next_brief_size(work: Work, took: Duration, batch_time: Duration) -> i64 {
+    let fitting = |target| next_size(work.size, work.used, took, target);
+    fitting(batch_time / BRIEF_DIVISOR).max(fitting(batch_time).min(work.least))
 }
 
 #[cfg(test)]
@@ -45,7 +50,13 @@ mod tests {
     }
 
     #[test]
-    fn rests_follow_the_duty_cycle() {
-        assert_eq!([25, 100].map(|duty| rest_after(ms(1000), duty)), [ms(3000), ms(0)]);
+    fn a_fixed_cost_does_not_starve_brief_batches() {
+        let settle = |cost: fn(i64) -> Duration| {
+            let next = |size, _| next_brief_size(Work { kind: "", size, used: size, least: 500 }, cost(size), ms(100));
+            (0..40).fold(100_000, next)
+        };
+        assert_eq!(settle(|size| Duration::from_micros(size as u64)), 5000);
+        assert_eq!(settle(|_| ms(20)), 500);
+        assert_eq!(settle(|size| ms(size as u64)), 100);
     }
 }

@@ -31,6 +31,8 @@ pub enum Step {
 pub struct Run {
     pub spec: &'static Spec,
     pub outcome: Outcome,
+    /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
+    pub is_brief: bool,
     request: Request,
     task: Option<Box<dyn Task>>,
     runner_lock: Option<Lock>,
@@ -46,6 +48,7 @@ impl Run {
         Self {
             spec,
             outcome: Outcome::new(spec.name, Status::More, ""),
+            is_brief: false,
             request,
             task: None,
             runner_lock: None,
@@ -132,7 +135,9 @@ impl Run {
 
     fn batch(&mut self) -> Result<Step, Halt> {
         let spec = self.spec;
-        let batch = Batch::new(spec.name, &self.request, &self.sizes, self.counts.clone());
+        let batch_time = settings::BATCH_TIME.duration();
+        let time = if self.is_brief { batch_time / pace::BRIEF_DIVISOR } else { batch_time };
+        let batch = Batch::new(spec.name, &self.request, time, &self.sizes, self.counts.clone());
         let (mut outcome, mut record) = (self.outcome.clone(), None);
         let meter = space::Meter::start();
         let (step, took) = transaction::attempt(|| {
@@ -164,9 +169,12 @@ impl Run {
             Ok::<_, Halt>((step, took))
         })?;
         let (counts, work) = batch.finish();
-        if let Some((kind, size, used)) = work {
-            let in_time = pace::next_size(size, used, took, settings::BATCH_TIME.duration());
-            self.sizes.insert(kind, in_time.min(meter.fitting(used)));
+        if let Some(work) = work {
+            let in_time = match self.is_brief {
+                true => pace::next_brief_size(work, took, batch_time),
+                false => pace::next_size(work.size, work.used, took, batch_time),
+            };
+            self.sizes.insert(work.kind, in_time.min(meter.fitting(work.used)));
         }
         if let Some(record) = record {
             (self.record, self.recorded_at) = (record, Instant::now());

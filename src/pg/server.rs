@@ -63,6 +63,12 @@ pub fn other_clients() -> i64 {
     i64::from(unsafe { pg_sys::CountDBConnections(database()) }) - 1
 }
 
+/// A number that changes whenever a transaction in any database begins to write.
+pub fn next_writer() -> u64 {
+    // SAFETY: takes the lock that it needs.
+    unsafe { pg_sys::ReadNextFullTransactionId() }.value
+}
+
 /// Lets a cancel or a shutdown through. Call it in every long loop.
 pub fn check_for_interrupts() {
     pg_sys::check_for_interrupts!();

@@ -12,7 +12,7 @@ mod task;
 
 pub use finding::{Finding, Severity};
 pub use refusal::{OrRefuse, refuse};
-pub use task::{Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task};
+pub use task::{Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task, Work};
 
 use std::time::Duration;
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use crate::pg::transaction::{Caught, Commits};
 use crate::pg::{Moment, Oid, bgworker};
+use crate::settings;
 use crate::synapse::{Refusal, Synapse};
 
 pub struct Spec {
@@ -136,19 +137,31 @@ impl From<Caught> for Halt {
 /// Numbers by name, which the engine keeps for the length of a run.
 pub type Tally = BTreeMap<&'static str, i64>;
 
+/// The work of one batch, in a task's own units.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub kind: &'static str,
+    pub size: i64,
+    pub used: i64,
+    /// Enough to be worth a transaction.
+    pub least: i64,
+}
+
 /// What the engine lends a task for one batch.
 pub struct Batch<'a> {
     pub request: &'a Request,
+    /// What it aims for, for work that watches the clock instead of asking for a [`Self::size`].
+    pub time: Duration,
     task: &'static str,
     sizes: &'a Tally,
     counts: RefCell<Tally>,
-    work: Cell<Option<(&'static str, i64, i64)>>,
+    work: Cell<Option<Work>>,
     synapse: OnceCell<Result<Synapse, Refusal>>,
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(task: &'static str, request: &'a Request, sizes: &'a Tally, counts: Tally) -> Self {
-        Self { request, task, sizes, counts: counts.into(), work: Cell::default(), synapse: OnceCell::new() }
+    pub fn new(task: &'static str, request: &'a Request, time: Duration, sizes: &'a Tally, counts: Tally) -> Self {
+        Self { request, time, task, sizes, counts: counts.into(), work: Cell::default(), synapse: OnceCell::new() }
     }
 
     pub fn synapse(&self) -> Result<&Synapse, Refusal> {
@@ -157,20 +170,22 @@ impl<'a> Batch<'a> {
         self.synapse.get_or_init(locate).as_ref().map_err(Refusal::clone)
     }
 
-    /// How many units of this kind of work fit in `batch_time`: `first` until one batch has been timed, and never
+    /// How many units of this kind of work fit in the batch: about `first` until one has been timed, and never
     /// above `most`, which bounds memory. `kind` shows in `pg_stat_activity`. The last kind asked for is the one timed.
     pub fn size(&self, kind: &'static str, first: i64, most: i64) -> i64 {
         if self.request.by_worker() {
             bgworker::show_activity(&format!("{}: {kind}", self.task), true);
         }
+        let least = first / 4;
+        let first = if self.time < settings::BATCH_TIME.duration() { least } else { first };
         let size = self.sizes.get(kind).copied().unwrap_or(first).clamp(1, most);
-        self.work.set(Some((kind, size, size)));
+        self.work.set(Some(Work { kind, size, used: size, least }));
         size
     }
 
     /// Says how many units the batch really did, when that differs from [`Self::size`].
     pub fn used(&self, units: i64) {
-        self.work.set(self.work.get().map(|(kind, size, _)| (kind, size, units)));
+        self.work.set(self.work.get().map(|work| Work { used: units, ..work }));
     }
 
     /// Adds to a count of the run, unless the batch is rolled back. Returns the total.
@@ -182,8 +197,8 @@ impl<'a> Batch<'a> {
         self.count(name, 0)
     }
 
-    /// The run's counts, and the kind of work with its allowed and its real size.
-    pub fn finish(self) -> (Tally, Option<(&'static str, i64, i64)>) {
+    /// The run's counts, and the work that was timed.
+    pub fn finish(self) -> (Tally, Option<Work>) {
         (self.counts.into_inner(), self.work.get())
     }
 }

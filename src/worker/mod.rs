@@ -6,6 +6,7 @@
 
 mod launcher;
 mod permit;
+mod rest;
 mod round;
 pub mod state;
 

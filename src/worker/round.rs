@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::permit::{self, Closed};
+use super::rest::Rest;
 use crate::engine::{self, Install, Run, Status, Step};
 use crate::pg::board::{self, Phase};
 use crate::pg::lock::Lock;
@@ -28,8 +29,7 @@ struct Slot {
 struct Worker {
     slots: Vec<Slot>,
     news: Vec<String>,
-    /// Rest that the duty cycle asks for, and that has not been taken yet.
-    rest_owed: Duration,
+    rest: Rest,
 }
 
 /// The worker must go now, for this reason.
@@ -38,7 +38,7 @@ type Leave = Phase;
 pub fn main(database: Oid) {
     bgworker::connect(database);
     let slots = tasks::all().map(|spec| Slot { spec, run: None, due: Moment::default() }).collect();
-    let mut worker = Worker { slots, news: Vec::new(), rest_owed: Duration::ZERO };
+    let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
     worker.log_news();
@@ -46,7 +46,7 @@ pub fn main(database: Oid) {
     let now = Moment::now();
     let next_round = match result {
         _ if !hooks::guard("interval") => now,
-        Ok(()) => worker.slots.iter().map(|slot| slot.due).min().unwrap_or(now).max(now + worker.rest_owed),
+        Ok(()) => worker.slots.iter().map(|slot| slot.due).min().unwrap_or(now).max(now + worker.rest.owed),
         Err(Phase::Resting) => now + STAY_AWAY,
         Err(_) => now + settings::INTERVAL.duration(),
     };
@@ -93,8 +93,12 @@ impl Worker {
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
             bgworker::show_activity(spec.name, true);
             let start = Instant::now();
+            run.is_brief = self.rest.others_write();
             let step = run.advance();
-            self.rest_owed += engine::rest_after(start.elapsed(), settings::DUTY_CYCLE.get());
+            // Watching another process costs next to nothing, and must not be late.
+            if !matches!(step, Step::Poll(_)) {
+                self.rest.earn(start.elapsed());
+            }
             match step {
                 Step::Finished => {
                     self.end_run(index);
@@ -140,7 +144,7 @@ impl Worker {
 
     /// Rests outside any transaction, and gives up whatever somebody else is waiting for.
     fn rest(&mut self, at_least: Duration) -> Result<(), Leave> {
-        let (start, length) = (Instant::now(), std::mem::take(&mut self.rest_owed).max(at_least));
+        let start = Instant::now();
         bgworker::show_activity("resting", false);
         loop {
             may_stay()?;
@@ -149,9 +153,11 @@ impl Worker {
                     self.end_run(index);
                 }
             }
-            match length.checked_sub(start.elapsed()) {
-                Some(left) => server::nap(left.min(LOOK_EVERY)),
-                None => return Ok(()),
+            let looked = Instant::now();
+            while looked.elapsed() < LOOK_EVERY {
+                if !self.rest.nap(at_least.saturating_sub(start.elapsed())) {
+                    return Ok(());
+                }
             }
         }
     }

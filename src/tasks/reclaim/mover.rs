@@ -20,7 +20,7 @@ use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::maintenance::placement::{self, Place};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, hooks, server};
-use crate::settings;
+
 use crate::synapse::{Synapse, rooms};
 use crate::tasks::{self, Next, compress, space, state_groups, streams};
 
@@ -114,7 +114,7 @@ impl Mover {
             return Ok(None);
         }
         let began = Instant::now();
-        match transaction::attempt(|| self.batch(part, context.synapse)) {
+        match transaction::attempt(|| self.batch(part, context)) {
             Ok(None) => {
                 self.must_look_twice = false;
                 Ok(Some(Next::Rest(STAND_BACK)))
@@ -137,8 +137,8 @@ impl Mover {
     }
 
     /// Returns the new frontier, or `None` if it has only looked.
-    fn batch(&mut self, part: &Part, synapse: &Synapse) -> Result<Option<u32>, Undo> {
-        let (began, meter) = (Instant::now(), space::Meter::start());
+    fn batch(&mut self, part: &Part, context: &Context) -> Result<Option<u32>, Undo> {
+        let (synapse, began, meter) = (context.synapse, Instant::now(), space::Meter::start());
         // From here on, nobody can add a trigger or a rule.
         synapse.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", part.name), &[]);
         if let Some(obstacle) = part.obstacle() {
@@ -170,7 +170,7 @@ impl Mover {
                 hooks::pause("rows_moved");
                 check_nobody_waits()?;
             }
-            if began.elapsed() >= settings::BATCH_TIME.duration() || meter.is_spent() {
+            if began.elapsed() >= context.batch_time || meter.is_spent() {
                 break;
             }
         }

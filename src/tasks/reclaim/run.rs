@@ -13,7 +13,7 @@ use crate::pg::transaction::{self, Commits};
 use crate::pg::{Moment, report};
 use crate::synapse::Synapse;
 use crate::tasks::{Batch, Halt, Mode, Next, Progress, Task, space};
-use crate::{settings, words};
+use crate::words;
 
 const GIVEN_BACK: &str = "bytes given back";
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
@@ -58,7 +58,7 @@ impl Task for Reclaim {
         if request.mode != Mode::Prune {
             return Ok(progress(String::new(), Next::Done));
         }
-        let Some(queue) = self.queue(synapse, request.commits) else {
+        let Some(queue) = self.queue(batch, synapse) else {
             return Ok(progress("Measuring the tables and indexes.".into(), Next::More));
         };
         let Some(item) = queue.pop_front() else { return self.end_lap(batch) };
@@ -80,11 +80,12 @@ impl Task for Reclaim {
 
 impl Reclaim {
     /// Plans for the length of a batch. `None` if that was not enough.
-    fn queue(&mut self, synapse: &Synapse, commits: Commits) -> Option<&mut VecDeque<Item>> {
+    fn queue(&mut self, batch: &Batch, synapse: &Synapse) -> Option<&mut VecDeque<Item>> {
         if self.queue.is_none() {
-            let (began, plan) = (Instant::now(), self.plan.get_or_insert_with(|| Plan::new(synapse, commits)));
+            let (began, plan) =
+                (Instant::now(), self.plan.get_or_insert_with(|| Plan::new(synapse, batch.request.commits)));
             while plan.advance(synapse) {
-                if began.elapsed() > settings::BATCH_TIME.duration() {
+                if began.elapsed() > batch.time {
                     return None;
                 }
             }
@@ -95,7 +96,12 @@ impl Reclaim {
 
     fn work(&mut self, batch: &Batch, synapse: &Synapse) -> Progress {
         let Current { mut job, subject } = self.current.take().expect("checked by the caller");
-        let mut context = Context { synapse, by_worker: batch.request.by_worker(), held_back: &mut self.held_back };
+        let mut context = Context {
+            synapse,
+            by_worker: batch.request.by_worker(),
+            batch_time: batch.time,
+            held_back: &mut self.held_back,
+        };
         let turn = job.step(&mut context);
         let detail = [given_back(batch), Some(job.activity())].into_iter().flatten().collect::<Vec<_>>().join(" ");
         if let Ok(Some(next)) = turn {
