@@ -78,6 +78,13 @@ pub fn wal_written() -> i64 {
     unsafe { pg_sys::pgWalUsage.wal_bytes }.cast_signed()
 }
 
+/// Has the WAL writer write what this transaction has logged so far. Otherwise we would, once the buffers are full, or
+/// the next client to commit.
+pub fn wake_wal_writer() {
+    // SAFETY: what an asynchronous commit does. The position is that of a finished record.
+    unsafe { pg_sys::XLogSetAsyncXactLSN(pg_sys::XactLastRecEnd) }
+}
+
 /// A segment's name is its timeline, then its number in two halves, each as eight hexadecimal digits.
 fn segment_number(name: &str, segment_bytes: i64) -> Option<i64> {
     let half = |range| i64::from_str_radix(name.get(range)?, 16).ok();

@@ -12,7 +12,10 @@ use pgrx::pg_sys::{self, TM_Result};
 
 use super::report::{Code, fail};
 use super::values::Cell;
-use super::{Fields, Oid, hooks, server};
+use super::{Fields, Oid, disk, hooks, server};
+
+/// In deleted rows: about half a megabyte of WAL.
+const WAKE_WAL_WRITER_EVERY: u64 = 2048;
 
 /// What a statement that began now would see.
 pub struct Snapshot(pg_sys::Snapshot);
@@ -60,18 +63,25 @@ pub struct Scan<'a> {
     columns: Vec<usize>,
     cells: Vec<Cell>,
     access: Access,
+    /// The index has more entries for the keys sought, as far as we know.
+    is_under_way: bool,
     at: Position,
     skips_locked: bool,
+    deleted: u64,
     _snapshot: &'a Snapshot,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Position {
     Nowhere,
-    BeforeRange,
     AtEntry,
+    AtEarlierEntry(Place),
     AtRow,
 }
+
+/// Where an index entry points, as block and offset.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place(u32, u16);
 
 impl<'a> Scan<'a> {
     /// The first of `columns` is the key. Checks the current role's rights, and waits for the table's lock.
@@ -117,8 +127,10 @@ impl<'a> Scan<'a> {
                 columns: numbers.iter().map(|number| *number as usize - 1).collect(),
                 cells: numbers.iter().map(cell).collect(),
                 access,
+                is_under_way: false,
                 at: Position::Nowhere,
                 skips_locked: hooks::guard("skip_locked"),
+                deleted: 0,
                 _snapshot: snapshot,
             }
         }
@@ -141,7 +153,7 @@ impl<'a> Scan<'a> {
             pg_sys::ScanKeyInit(&mut keys[1], 1, at_most, pg_sys::F_INT8LE.into(), high.into());
             pg_sys::index_rescan(self.scan, keys.as_mut_ptr(), 2, null_mut(), 0);
         }
-        self.at = Position::BeforeRange;
+        (self.is_under_way, self.at) = (true, Position::Nowhere);
     }
 
     /// The key of the next index entry, whose row may be invisible. If the index is damaged, the row has another key.
@@ -149,10 +161,10 @@ impl<'a> Scan<'a> {
         // SAFETY: the scan has keys and has not ended. An entry has a header of 8 bytes, 8 more if it has a NULL, and
         // then its first column, which is not NULL since it has met the keys.
         unsafe {
-            if self.at == Position::Nowhere
+            if !self.is_under_way
                 || pg_sys::index_getnext_tid(self.scan, pg_sys::ScanDirection::ForwardScanDirection).is_null()
             {
-                self.at = Position::Nowhere;
+                (self.is_under_way, self.at) = (false, Position::Nowhere);
                 return None;
             }
             self.at = Position::AtEntry;
@@ -173,11 +185,34 @@ impl<'a> Scan<'a> {
         u32::from(status) & pg_sys::VISIBILITYMAP_ALL_VISIBLE != 0 || self.fetch()
     }
 
-    fn fetch(&mut self) -> bool {
+    pub fn entry(&self) -> Place {
         assert!(self.at == Position::AtEntry);
-        // SAFETY: at an entry, with a slot of this table.
-        let found = unsafe { pg_sys::index_fetch_heap(self.scan, self.slot) };
-        self.at = if found { Position::AtRow } else { Position::BeforeRange };
+        // SAFETY: the scan is at an entry.
+        let (block, offset) = pgrx::itemptr::item_pointer_get_both(unsafe { (*self.scan).xs_heaptid });
+        Place(block, offset)
+    }
+
+    /// Makes [`Self::row`] read an earlier [`Self::entry`] of this scan, which itself goes on from where it was.
+    pub fn revisit(&mut self, place: Place) {
+        self.at = Position::AtEarlierEntry(place);
+    }
+
+    fn fetch(&mut self) -> bool {
+        let found = match self.at {
+            // SAFETY: at an entry, with a slot of this table.
+            Position::AtEntry => unsafe { pg_sys::index_fetch_heap(self.scan, self.slot) },
+            // SAFETY: the same call, but without marking the current entry dead if this row is. As in a bitmap scan, a
+            // row that has taken the place since is too new for our snapshot, and our lock keeps the file's length.
+            Position::AtEarlierEntry(Place(block, offset)) => unsafe {
+                let (mut place, mut again) = (pg_sys::ItemPointerData::default(), false);
+                pgrx::itemptr::item_pointer_set_all(&mut place, block, offset);
+                let fetch = (*(*self.table).rd_tableam).index_fetch_tuple.expect("every heap has it");
+                let (heap, snapshot, slot) = ((*self.scan).xs_heapfetch, (*self.scan).xs_snapshot, self.slot);
+                pg_sys::ffi::pg_guard_ffi_boundary(|| fetch(heap, &mut place, snapshot, slot, &mut again, null_mut()))
+            },
+            Position::Nowhere | Position::AtRow => panic!("the scan is at no entry"),
+        };
+        self.at = if found { Position::AtRow } else { Position::Nowhere };
         found
     }
 
@@ -243,6 +278,10 @@ impl<'a> Scan<'a> {
             let command = pg_sys::GetCurrentCommandId(true);
             pg_sys::heap_delete(self.table, &mut place, command, null_mut(), true, &mut failure, false)
         };
+        self.deleted += 1;
+        if self.deleted.is_multiple_of(WAKE_WAL_WRITER_EVERY) {
+            disk::wake_wal_writer();
+        }
         if result == TM_Result::TM_SelfModified {
             let hint = "An index is damaged. Find it with pg_amcheck, and REINDEX it.";
             fail(Code::ERRCODE_INDEX_CORRUPTED, "an index led to one row twice", hint);

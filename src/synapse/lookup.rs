@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::Synapse;
 use crate::pg::report::{Code, fail};
-use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
+use crate::pg::scan::{self, Access, Place, Scan, Snapshot, Strength};
 use crate::pg::{Fields, hooks};
 
 /// Ids this close share a descent of the tree.
@@ -21,8 +21,8 @@ pub struct Lookup<'a> {
 #[derive(Clone, Copy)]
 pub enum Keys<'a> {
     Each(&'a [i64]),
-    /// Where each id has many rows, so that it never pays to pass over another's.
-    Apart(&'a [i64]),
+    /// Where an id can have thousands of rows. They are visited in the table's order, so each page once.
+    Bulky(&'a [i64]),
     Between(i64, i64),
 }
 
@@ -176,13 +176,33 @@ impl<'a> Lookup<'a> {
                 }
                 true
             }
-            Keys::Each(ids) | Keys::Apart(ids) => {
-                assert!(ids.is_sorted());
-                let near = if matches!(keys, Keys::Each(_)) { NEAR } else { 1 };
-                ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, &mut visit))
+            Keys::Each(ids) => walk_runs(scan, ids, NEAR, &mut visit),
+            Keys::Bulky(ids) => {
+                let (mut key, mut places) = (0, Vec::new());
+                let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<Place>| {
+                    places.sort_unstable();
+                    places.drain(..).all(|place| {
+                        scan.revisit(place);
+                        !matches!(visit(scan, key), Then::Stop)
+                    })
+                };
+                let mut gather = |scan: &mut Scan, next| {
+                    let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
+                    let goes_on = last == next || visit_all(scan, last, &mut places);
+                    places.push(place);
+                    if goes_on { Then::NextEntry } else { Then::Stop }
+                };
+                // It never pays to pass over another id's rows.
+                walk_runs(scan, ids, 1, &mut gather) && visit_all(scan, key, &mut places)
             }
         })
     }
+}
+
+/// Ids that are at most `near` apart share a descent.
+fn walk_runs(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    assert!(ids.is_sorted());
+    ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, visit))
 }
 
 fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {

@@ -1,9 +1,13 @@
 //! Which room is next, and how far each has got. Only new groups are ever surveyed, so an idle round reads a few rows.
 
+use std::collections::BTreeMap;
+
 use super::max_hops;
 use super::plan::Reader;
 use crate::pg::Sql;
 use crate::synapse::Synapse;
+use crate::synapse::groups::{EDGES, GROUPS};
+use crate::synapse::lookup::{Keys, Lookup};
 
 /// Before any id.
 const START: i64 = -1;
@@ -121,19 +125,17 @@ pub fn start_again() -> i64 {
 /// Counts up to `limit` groups above `after` into their rooms. Returns the last id and the number of groups.
 /// One that commits late is missed here, but not by its room's next visit.
 pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
+    let (rooms, lasts, groups, snapshots, middles): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+        (new_groups(synapse, after, limit).into_iter())
+            .map(|(room, New { last, groups, snapshots })| {
+                (room, last, groups, snapshots.len() as i64, snapshots.get(snapshots.len() / 2).copied())
+            })
+            .collect();
     // The snapshots are taken to be as large as the middle one.
-    let found: Vec<(String, i64, i64, i64, i64)> = synapse.rows(
-        "SELECT room_id, last, groups, snapshots,
-                (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = middle)
-         FROM (SELECT room_id, max(id), count(*), count(snapshot), percentile_disc(0.5) WITHIN GROUP (ORDER BY snapshot)
-               FROM (SELECT id, room_id, CASE WHEN NOT EXISTS (
-                       SELECT FROM $schema.state_group_edges WHERE state_group = g.id OFFSET 0) THEN id END AS snapshot
-                     FROM $schema.state_groups g WHERE id > $1 ORDER BY id LIMIT $2) new
-               GROUP BY room_id) rooms(room_id, last, groups, snapshots, middle)",
-        &[&after, &limit],
+    let sizes: Vec<i64> = synapse.rows(
+        "SELECT (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = middle) FROM unnest($1) middle",
+        &[&middles],
     );
-    let (rooms, lasts, groups, snapshots, sizes): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
-        found.into_iter().collect();
     let sql = Sql::private();
     sql.execute(
         "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued)
@@ -153,6 +155,30 @@ pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
         &[&last, &forget_deleted_rooms(synapse)],
     );
     (last, groups.into_iter().sum())
+}
+
+/// One room's share of a survey.
+#[derive(Default)]
+struct New {
+    last: i64,
+    groups: i64,
+    snapshots: Vec<i64>,
+}
+
+fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, New> {
+    let (lookup, mut ids, mut rooms) = (Lookup::new(synapse), Vec::new(), Vec::new());
+    lookup.rows(GROUPS, &["id", "room_id"], Keys::Between(after.saturating_add(1), i64::MAX), |id, row| {
+        ids.push(id);
+        rooms.push(row.text(1).into_owned());
+        (ids.len() as i64) < limit
+    });
+    let (deltas, mut by_room) = (lookup.present(EDGES, "state_group", &ids), BTreeMap::<_, New>::new());
+    for (id, room) in ids.into_iter().zip(rooms) {
+        let new = by_room.entry(room).or_default();
+        (new.last, new.groups) = (id, new.groups + 1);
+        new.snapshots.extend(deltas.binary_search(&id).is_err().then_some(id));
+    }
+    by_room
 }
 
 /// Looks at a few rooms each time. Returns where to go on.

@@ -38,7 +38,7 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
         return Ok(Outcome::Stale);
     }
 
-    check_order(synapse, forest)?;
+    check_order(synapse, &forest.with_descendants(&ids))?;
 
     if hooks::guard("write_base") {
         // After a mere lock, Synapse's deleter would go on with a snapshot that lacks our edge. A write makes it retry.
@@ -74,9 +74,9 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
 
 /// The row of the highest group wins, so a descendant with a lower id would see our rewrite. We read by rising ids, and
 /// so have not met it.
-fn check_order(synapse: &Synapse, forest: &Forest) -> Result<(), Halt> {
-    let (ids, mut inverted) = (Vec::from_iter(forest.groups.keys().copied()), None);
-    Lookup::new(synapse).rows(EDGES, &DOWNWARDS, Keys::Each(&ids), |parent, row| {
+fn check_order(synapse: &Synapse, moved: &[i64]) -> Result<(), Halt> {
+    let mut inverted = None;
+    Lookup::new(synapse).rows(EDGES, &DOWNWARDS, Keys::Each(moved), |parent, row| {
         inverted = Some(row.get::<i64>(1)).filter(|&child| child <= parent);
         inverted.is_none()
     });
@@ -101,7 +101,7 @@ fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
 fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
     let (lookup, checks) = (Lookup::new(tables.synapse), hooks::guard("returning_check"));
     let (mut rows, mut edges, mut last) = (Vec::<(i64, usize)>::new(), Vec::new(), 0);
-    let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Apart(ids), |id, row| {
+    let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), |id, row| {
         match rows.last_mut() {
             Some((group, count)) if *group == id => *count += 1,
             _ => rows.push((id, 1)),
@@ -168,7 +168,7 @@ fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Halt>
     for &id in &chains {
         stored.entry(id).or_default();
     }
-    lookup.rows(ROWS, &ROW_COLUMNS, Keys::Apart(&chains), |id, row| {
+    lookup.rows(ROWS, &ROW_COLUMNS, Keys::Bulky(&chains), |id, row| {
         match forest.known_entry(&row.text(2), &row.text(3), &row.text(4)) {
             Some(entry) => stored.entry(id).or_default().rows.push(entry),
             None => unknown = Some(id),

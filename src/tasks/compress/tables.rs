@@ -92,7 +92,7 @@ impl Source for Tables<'_> {
     fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit> {
         hooks::pause("compress_reading");
         let (checks, mut result) = (hooks::guard("returning_check"), Ok(()));
-        Lookup::new(self.synapse).rows(ROWS, &ROW_COLUMNS, Keys::Apart(ids), |id, row| {
+        Lookup::new(self.synapse).rows(ROWS, &ROW_COLUMNS, Keys::Bulky(ids), |id, row| {
             // An index scan does not recheck its key.
             result = if checks && row.get::<i64>(0) != id {
                 Err(Unfit::Misindexed(id))

@@ -35,7 +35,7 @@ impl Removal<'_> {
         mut take: impl FnMut(&mut Group, Fields) -> bool,
     ) -> Result<i64, Halt> {
         let (mut at, checks) = (0, hooks::guard("returning_check"));
-        let keys = if table == ROWS { Keys::Apart(&self.ids) } else { Keys::Each(&self.ids) };
+        let keys = if table == ROWS { Keys::Bulky(&self.ids) } else { Keys::Each(&self.ids) };
         let deleted = self.lookup.delete(table, columns, keys, |id, row| {
             while self.ids[at] < id {
                 at += 1;

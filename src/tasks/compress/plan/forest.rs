@@ -55,7 +55,27 @@ pub struct Forest {
     keys: Names,
     events: Names,
     scratch: String,
+    guesses: Guesses,
     rows_read: usize,
+}
+
+/// A snapshot mostly repeats the one before, in the same order.
+#[derive(Default)]
+struct Guesses {
+    key: u32,
+    event_by_key: Vec<u32>,
+}
+
+impl Guesses {
+    fn event(&self, key: u32) -> u32 {
+        self.event_by_key.get(key as usize).copied().unwrap_or(u32::MAX)
+    }
+
+    fn learn(&mut self, entry: Entry) -> Entry {
+        self.event_by_key.resize(self.event_by_key.len().max(entry.key as usize + 1), u32::MAX);
+        (self.key, self.event_by_key[entry.key as usize]) = (entry.key + 1, entry.event);
+        entry
+    }
 }
 
 impl Forest {
@@ -66,13 +86,15 @@ impl Forest {
             return Err(Unfit::TooLarge);
         }
         self.spell_key(kind, state_key);
-        Ok(Entry { key: self.keys.number(&self.scratch), event: self.events.number(event) })
+        let key = self.keys.number(&self.scratch, self.guesses.key);
+        Ok(self.guesses.learn(Entry { key, event: self.events.number(event, self.guesses.event(key)) }))
     }
 
     /// `None` for a row that is in no group here.
     pub fn known_entry(&mut self, kind: &str, state_key: &str, event: &str) -> Option<Entry> {
         self.spell_key(kind, state_key);
-        Some(Entry { key: self.keys.find(&self.scratch).ok()?, event: self.events.find(event).ok()? })
+        let key = self.keys.find(&self.scratch, self.guesses.key).ok()?;
+        Some(self.guesses.learn(Entry { key, event: self.events.find(event, self.guesses.event(key)).ok()? }))
     }
 
     fn spell_key(&mut self, kind: &str, state_key: &str) {
@@ -112,6 +134,18 @@ impl Forest {
         rows
     }
 
+    /// `ids`, which ascend, and those of their descendants that are here, in order.
+    pub fn with_descendants(&self, ids: &[i64]) -> Vec<i64> {
+        let mut found = Vec::new();
+        for (&id, group) in &self.groups {
+            if ids.binary_search(&id).is_ok() || group.parent.is_some_and(|parent| found.binary_search(&parent).is_ok())
+            {
+                found.push(id);
+            }
+        }
+        found
+    }
+
     /// Drops all other groups, and now and then the strings that only they used.
     pub fn keep(&mut self, ids: &BTreeSet<i64>) {
         self.groups.retain(|id, _| ids.contains(id));
@@ -119,8 +153,8 @@ impl Forest {
         if self.events.count().max(self.keys.count()) > self.rows_read + self.rows_read / 8 + 20_000 {
             let (keys, events) = (std::mem::take(&mut self.keys), std::mem::take(&mut self.events));
             for entry in self.groups.values_mut().flat_map(|group| &mut group.rows) {
-                entry.key = self.keys.number(keys.name(entry.key));
-                entry.event = self.events.number(events.name(entry.event));
+                entry.key = self.keys.number(keys.name(entry.key), entry.key);
+                entry.event = self.events.number(events.name(entry.event), entry.event);
             }
         }
     }

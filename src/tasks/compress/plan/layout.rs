@@ -13,7 +13,7 @@ use super::{Entry, Rewrite, Window, head_depth};
 /// A larger delta ends a run of ordinary ones.
 const ORDINARY_ROWS: usize = 8;
 /// A checkpoint takes one more row if that takes this many out of its chain.
-const SPARED_PER_ROW: usize = 4;
+const SPARED_PER_ROW: f64 = 3.25;
 
 /// A node as it will be stored.
 struct Placed<'a> {
@@ -155,7 +155,7 @@ impl Layout<'_> {
         let mut base = from.base;
         for rung in &rungs[chosen + 1..] {
             spared += rung.step.max(1);
-            if rung.is_usable && (rung.rows - from.rows) * SPARED_PER_ROW <= spared {
+            if rung.is_usable && (rung.rows - from.rows) as f64 * SPARED_PER_ROW <= spared as f64 {
                 base = rung.base;
             }
         }

@@ -15,8 +15,8 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn number(&mut self, name: &str) -> u32 {
-        self.find(name).unwrap_or_else(|free| {
+    pub fn number(&mut self, name: &str, guess: u32) -> u32 {
+        self.find(name, guess).unwrap_or_else(|free| {
             let number = self.ends.len() as u32;
             self.text.push_str(name);
             self.ends.push(self.text.len() as u32);
@@ -25,8 +25,11 @@ impl Names {
         })
     }
 
-    /// The number, or else where in the index it would go.
-    pub fn find(&self, name: &str) -> Result<u32, u32> {
+    /// The number, or else where in the index it would go. A right guess saves the hashing.
+    pub fn find(&self, name: &str, guess: u32) -> Result<u32, u32> {
+        if (guess as usize) < self.count() && self.name(guess) == name {
+            return Ok(guess);
+        }
         let mut hash = self.hasher.hash_one(name) as u32;
         while let Some(&number) = self.index.get(&hash) {
             if self.name(number) == name {
