@@ -80,6 +80,21 @@ def read_times(*databases: Database) -> dict[str, list[float]]:
     return means
 
 
+def rows_per_chain(db: Database) -> float:
+    """The mean number of rows that a read of a whole state goes through. Unlike its time, this has no noise."""
+    own = "(SELECT count(*) FROM state_groups_state WHERE state_group = {})"
+    return float(
+        db.value(f"""
+            WITH RECURSIVE chain(id, rows) AS (
+                SELECT id, {own.format("id")} FROM state_groups
+                WHERE NOT EXISTS (SELECT FROM state_group_edges WHERE state_group = id)
+              UNION ALL
+                SELECT e.state_group, rows + {own.format("e.state_group")}
+                FROM chain JOIN state_group_edges e ON prev_state_group = id)
+            SELECT avg(rows) FROM chain""")
+    )
+
+
 def run(bench: Bench) -> None:
     template, program = without_garbage(bench, GROUPS), bench.peer("COMPRESSOR")
     (ours,) = bench.compare(template, compress)
@@ -113,6 +128,7 @@ def run(bench: Bench) -> None:
         )
         for name, (own, *others) in read_times(*databases).items():
             bench.report(f"Synapse reads {name}", own, others[0] if others else None, unit="ms", at_most=1)
+        bench.report("rows in a chain, mean", *map(rows_per_chain, databases))
         if theirs:
             peer_db.close()
             takeover = compress(peer_db)
