@@ -39,7 +39,7 @@ impl<'a> Fields<'a> {
         T::read(self.0[at])
     }
 
-    /// Copies the text only if it is compressed or stored out of line.
+    /// Copies the text only if it is compressed, stored out of line, or not ASCII.
     pub fn text(self, at: usize) -> Cow<'a, str> {
         let cell = self.0[at];
         let value = cell.datum.cast_mut_ptr::<pg_sys::varlena>();
@@ -49,10 +49,11 @@ impl<'a> Fields<'a> {
                 varlena::varatt_is_4b_u(value) || (varlena::varatt_is_1b(value) && !varlena::varatt_is_1b_e(value));
             is_plain.then(|| varlena::varlena_to_byte_slice(value))
         });
-        bytes
-            .flatten()
-            .and_then(|bytes| str::from_utf8(bytes).ok())
-            .map_or_else(|| String::read(cell).into(), Cow::from)
+        match bytes.flatten() {
+            // SAFETY: ASCII is UTF-8, and much quicker to recognise.
+            Some(bytes) if bytes.is_ascii() => unsafe { str::from_utf8_unchecked(bytes) }.into(),
+            _ => String::read(cell).into(),
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use crate::pg::{Fields, hooks};
 const NEAR: i64 = 16;
 /// After passing over this many entries, a new descent is cheaper.
 const MOST_SKIPPED: u32 = 48;
+const COUNTED_AT_ONCE: usize = 64;
 
 pub struct Lookup<'a> {
     synapse: &'a Synapse,
@@ -54,14 +55,18 @@ impl<'a> Lookup<'a> {
     pub fn fitting(&self, table: &str, column: &str, ids: &[i64], entries: i64) -> usize {
         self.scanning(table, &[column], Access::Read, |scan| {
             let mut left = entries;
-            let fits = |id: &&i64| {
-                scan.seek(**id, **id);
-                while left >= 0 && scan.next_key().is_some() {
-                    left -= 1;
-                }
-                left >= 0
+            let mut fit = |ids: &[i64]| {
+                let (mut ids, mut count) = (ids.to_vec(), 0);
+                ids.sort_unstable();
+                let fits = walk_runs(scan, &ids, &mut |_, _| {
+                    count += 1;
+                    if count > left { Then::Stop } else { Then::NextEntry }
+                });
+                left -= if fits { count } else { 0 };
+                fits
             };
-            ids.iter().take_while(fits).count()
+            let whole: usize = ids.chunks(COUNTED_AT_ONCE).take_while(|chunk| fit(chunk)).map(<[_]>::len).sum();
+            whole + ids[whole..].chunks(1).take_while(|id| fit(id)).count()
         })
     }
 
@@ -176,15 +181,13 @@ impl<'a> Lookup<'a> {
                 }
                 true
             }
-            Keys::Each(ids) => walk_runs(scan, ids, NEAR, &mut visit),
+            Keys::Each(ids) => walk_runs(scan, ids, &mut visit),
             Keys::Bulky(ids) => {
                 let (mut key, mut places) = (0, Vec::new());
                 let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<Place>| {
-                    places.sort_unstable();
-                    places.drain(..).all(|place| {
-                        scan.revisit(place);
-                        !matches!(visit(scan, key), Then::Stop)
-                    })
+                    let goes_on = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
+                    places.clear();
+                    goes_on
                 };
                 let mut gather = |scan: &mut Scan, next| {
                     let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
@@ -192,17 +195,15 @@ impl<'a> Lookup<'a> {
                     places.push(place);
                     if goes_on { Then::NextEntry } else { Then::Stop }
                 };
-                // It never pays to pass over another id's rows.
-                walk_runs(scan, ids, 1, &mut gather) && visit_all(scan, key, &mut places)
+                walk_runs(scan, ids, &mut gather) && visit_all(scan, key, &mut places)
             }
         })
     }
 }
 
-/// Ids that are at most `near` apart share a descent.
-fn walk_runs(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     assert!(ids.is_sorted());
-    ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, visit))
+    ids.chunk_by(|a, b| b.saturating_sub(*a) <= NEAR).all(|run| walk_run(scan, run, visit))
 }
 
 fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {

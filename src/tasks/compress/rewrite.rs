@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::{Forest, Group, Rewrite, Source, checksums};
+use super::plan::{Forest, Group, Rewrite, Source, Window, checksums};
 use super::tables::Tables;
 use crate::pg::hooks;
 use crate::pg::scan::Strength;
 use crate::synapse::Synapse;
-use crate::synapse::groups::{self, DOWNWARDS, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
+use crate::synapse::groups::{self, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
 use crate::tasks::Halt;
 
@@ -37,8 +37,6 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
     if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
         return Ok(Outcome::Stale);
     }
-
-    check_order(synapse, &forest.with_descendants(&ids))?;
 
     if hooks::guard("write_base") {
         // After a mere lock, Synapse's deleter would go on with a snapshot that lacks our edge. A write makes it retry.
@@ -72,15 +70,9 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
     read == stored || !hooks::guard("compress_edge_check")
 }
 
-/// The row of the highest group wins, so a descendant with a lower id would see our rewrite. We read by rising ids, and
-/// so have not met it.
-fn check_order(synapse: &Synapse, moved: &[i64]) -> Result<(), Halt> {
-    let mut inverted = None;
-    Lookup::new(synapse).rows(EDGES, &DOWNWARDS, Keys::Each(moved), |parent, row| {
-        inverted = Some(row.get::<i64>(1)).filter(|&child| child <= parent);
-        inverted.is_none()
-    });
-    inverted.filter(|_| hooks::guard("compress_order")).map_or(Ok(()), |child| {
+/// The row of the highest group wins, so a descendant with a lower id would see our rewrite.
+pub fn check_order(window: &Window) -> Result<(), Halt> {
+    window.inverted.filter(|_| hooks::guard("compress_order")).map_or(Ok(()), |child| {
         Err(Halt::Failed(format!(
             "State group {child} has a parent with a higher id, which Synapse never writes, so its room cannot be \
              compressed safely. Compress the other rooms one by one, with the argument room."

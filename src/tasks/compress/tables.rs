@@ -75,7 +75,7 @@ impl Source for Tables<'_> {
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {
         let mut edges = Vec::new();
         Lookup::new(self.synapse).rows(EDGES, &DOWNWARDS, Keys::Each(parents), |parent, row| {
-            edges.extend(Some((row.get(1), parent)).filter(|&(child, _)| child > above));
+            edges.extend(Some((row.get(1), parent)).filter(|&(child, _)| child > above || child <= parent));
             edges.len() < limit
         });
         edges

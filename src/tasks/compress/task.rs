@@ -198,6 +198,7 @@ impl Visit {
             if self.health.is_damaged(&self.room.id) {
                 return Ok(Turn::LeaveAlone("its latest state is incomplete".into()));
             }
+            rewrite::check_order(&window)?;
             space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
             match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites)? {
                 Outcome::Written => {}

@@ -134,18 +134,6 @@ impl Forest {
         rows
     }
 
-    /// `ids`, which ascend, and those of their descendants that are here, in order.
-    pub fn with_descendants(&self, ids: &[i64]) -> Vec<i64> {
-        let mut found = Vec::new();
-        for (&id, group) in &self.groups {
-            if ids.binary_search(&id).is_ok() || group.parent.is_some_and(|parent| found.binary_search(&parent).is_ok())
-            {
-                found.push(id);
-            }
-        }
-        found
-    }
-
     /// Drops all other groups, and now and then the strings that only they used.
     pub fn keep(&mut self, ids: &BTreeSet<i64>) {
         self.groups.retain(|id, _| ids.contains(id));

@@ -27,7 +27,8 @@ pub trait Source {
     fn ids_after(&self, id: i64, limit: usize) -> Vec<i64>;
     /// In order of ids, leaving out what is not a group of this room.
     fn facts(&self, ids: &[i64]) -> Vec<Facts>;
-    /// Each edge from a group above `above` to one of `parents`, which ascend, as child and parent.
+    /// Each edge to one of `parents`, which ascend, from a group above `above` or not above that parent. As child and
+    /// parent.
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)>;
     /// These groups and their descendants.
     fn descendants(&self, ids: &[i64], limit: usize) -> Vec<i64>;
@@ -43,6 +44,8 @@ pub struct Window {
     pub groups: BTreeSet<i64>,
     /// Groups with descendants that we have not seen, and that therefore must not get deeper.
     pub pinned: BTreeSet<i64>,
+    /// A child of one of `groups` whose id is not higher. We read by rising ids, and so have not met it.
+    pub inverted: Option<i64>,
     /// The groups of the range, in order.
     pub range: Vec<i64>,
     /// At least this many follow the range; zero at the room's end.
@@ -177,17 +180,26 @@ impl Reader {
     fn read_descendants(&mut self, source: &impl Source, window: &mut Window) -> Result<(), Unfit> {
         let Some(&last) = window.range.last() else { return Ok(()) };
         let edges = source.children(&window.range, last, MAX_DESCENDANTS);
+        let inverted = |edges: &[(i64, i64)]| edges.iter().find(|(child, parent)| child <= parent).map(|edge| edge.0);
+        window.inverted = inverted(&edges);
         let (children, parents): (Vec<_>, Vec<_>) = edges.into_iter().unzip();
-        if children.is_empty() {
+        if children.is_empty() || window.inverted.is_some() {
             return Ok(());
         }
         let descendants = source.descendants(&children, MAX_DESCENDANTS);
-        if descendants.len() < MAX_DESCENDANTS && children.len() < MAX_DESCENDANTS {
+        let has_all_children = children.len() < MAX_DESCENDANTS;
+        if descendants.len() < MAX_DESCENDANTS && has_all_children {
+            window.inverted = inverted(&source.children(&descendants, i64::MAX, 1));
             let facts = source.facts(&descendants);
             window.groups.extend(facts.iter().map(|(id, _)| id));
             return self.load(source, facts);
         }
-        window.pinned.extend(if children.len() < MAX_DESCENDANTS { &parents } else { &window.range });
+        if has_all_children {
+            window.pinned.extend(parents);
+        } else {
+            window.inverted = inverted(&source.children(&window.range, i64::MAX, 1));
+            window.pinned.extend(&window.range);
+        }
         Ok(())
     }
 

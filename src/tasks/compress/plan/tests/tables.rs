@@ -79,8 +79,12 @@ impl Source for Tables {
     }
 
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {
-        let edges = self.groups.range(above + 1..).filter_map(|(&id, group)| Some((id, group.parent?)));
-        edges.filter(|(_, parent)| parents.binary_search(parent).is_ok()).take(limit).collect()
+        let edges = self.groups.iter().filter_map(|(&id, group)| Some((id, group.parent?)));
+        edges
+            .filter(|&(child, parent)| child > above || child <= parent)
+            .filter(|(_, parent)| parents.binary_search(parent).is_ok())
+            .take(limit)
+            .collect()
     }
 
     fn descendants(&self, ids: &[i64], limit: usize) -> Vec<i64> {
