@@ -15,6 +15,7 @@ from pg_test.support.waiting import wait_until
 WORKER = "SELECT * FROM pg_stat_activity WHERE backend_type = 'synapse_prune worker' AND datname = %s"
 LAUNCHER = "SELECT min(pid) FROM pg_stat_activity WHERE backend_type = 'synapse_prune launcher'"
 QUICK = {"preload": True, "prune_interval": "1s", "prune_state_grace": 0, "prune_tasks": TASK}
+BRIEF_GROUPS = 100  # a first sweep takes at most 83 groups if it is brief, and otherwise 333
 CRAWLING = QUICK | {"prune_duty_cycle": 1, "prune_batch_time": "1ms"}  # stays connected, and mostly rests
 
 
@@ -96,18 +97,29 @@ def test_it_rests_by_the_duty_cycle_and_holds_nothing_meanwhile(new_cluster):
     assert len(idle) > len(seen) / 2 > 0
 
 
-def test_beside_other_writers_its_batches_are_smaller_unless_it_may_take_all_the_time(new_cluster):
-    cluster, first_batch = new_cluster(**QUICK | {"prune_batch_time": "1min"}), {}
-    for duty_cycle in (99, 100):
-        cluster.reload(prune_duty_cycle=duty_cycle)
-        db = backlog_in(cluster)
+def first_batch_beside_a_writer(db):
+    def write_and_look():
+        db.execute("SELECT pg_current_xact_id()")
+        return db.column("SELECT size FROM synapse_prune.quarantine WHERE id = 1")
 
-        def write_and_look(db=db):
-            db.execute("SELECT pg_current_xact_id()")
-            return db.column("SELECT size FROM synapse_prune.quarantine WHERE id = 1")
+    return wait_until(write_and_look, "the first groups to go")[0]
 
-        (first_batch[duty_cycle],) = wait_until(write_and_look, "the first groups to go")
-    assert first_batch[99] < first_batch[100] / 2
+
+@pytest.mark.parametrize(("duty_cycle", "is_brief"), [(99, True), (100, False)])
+def test_beside_other_writers_its_batches_are_brief_unless_it_may_take_all_the_time(new_cluster, duty_cycle, is_brief):
+    db = backlog_in(new_cluster(**QUICK | {"prune_duty_cycle": duty_cycle, "prune_batch_time": "1min"}))
+    assert (first_batch_beside_a_writer(db) <= BRIEF_GROUPS) == is_brief
+
+
+@pytest.mark.guard("hurry")
+def test_it_takes_whole_batches_before_its_leases_run_out(new_cluster):
+    cluster = new_cluster(**QUICK | {"prune_enabled": False, "prune_duty_cycle": 99, "prune_batch_time": "1min"})
+    db = backlog_in(cluster)
+    db.execute("SET synapse_prune.state_grace = '1h'")
+    assert db.prune_until_settled(TASK).status == "waiting"
+    db.execute("UPDATE synapse_prune.ledger SET lease_ms = lease_ms - 14 * 3600 * 1000")
+    cluster.reload(prune_enabled=True)
+    assert first_batch_beside_a_writer(db) > BRIEF_GROUPS
 
 
 def test_its_step_shows_in_pg_stat_activity(new_cluster):

@@ -52,7 +52,13 @@ mod tests {
     #[test]
     fn a_fixed_cost_does_not_starve_brief_batches() {
         let settle = |cost: fn(i64) -> Duration| {
-            let next = |size, _| next_brief_size(Work { kind: "", size, used: size, least: 500 }, cost(size), ms(100));
+            let next = |size, _| {
+                next_brief_size(
+                    Work { kind: "", size, used: size, least: 500, began: std::time::Instant::now() },
+                    cost(size),
+                    ms(100),
+                )
+            };
             (0..40).fold(100_000, next)
         };
         assert_eq!(settle(|size| Duration::from_micros(size as u64)), 5000);

@@ -33,6 +33,8 @@ pub struct Run {
     pub outcome: Outcome,
     /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
     pub is_brief: bool,
+    /// See [`Batch::hurry`].
+    pub is_urgent: bool,
     request: Request,
     task: Option<Box<dyn Task>>,
     runner_lock: Option<Lock>,
@@ -49,6 +51,7 @@ impl Run {
             spec,
             outcome: Outcome::new(spec.name, Status::More, ""),
             is_brief: false,
+            is_urgent: false,
             request,
             task: None,
             runner_lock: None,
@@ -140,14 +143,14 @@ impl Run {
         let batch = Batch::new(spec.name, &self.request, time, &self.sizes, self.counts.clone());
         let (mut outcome, mut record) = (self.outcome.clone(), None);
         let meter = space::Meter::start();
-        let (step, took) = transaction::attempt(|| {
+        let (step, ended) = transaction::attempt(|| {
             if self.request.is_dry_run() {
                 transaction::forbid_writes();
             }
             gates::check_offline(&self.request)?;
             let start = Instant::now();
             let progress = self.task.get_or_insert_with(|| (spec.start)(spec)).step(&batch)?;
-            let took = start.elapsed();
+            let ended = Instant::now();
             let (step, status, until) = match progress.next {
                 Next::More => (Step::Again(Duration::ZERO), Status::More, None),
                 Next::Rest(rest) => (Step::Again(rest), Status::More, None),
@@ -163,13 +166,15 @@ impl Run {
             let is_due =
                 step == Step::Finished || progress.rows_removed != 0 || self.recorded_at.elapsed() > RECORD_EVERY;
             if is_due && self.request.mode == Mode::Prune {
-                let so_far = Outcome { elapsed: outcome.elapsed + took, ..outcome.clone() };
+                let so_far = Outcome { elapsed: outcome.elapsed + (ended - start), ..outcome.clone() };
                 record = Some(self.record.save(&so_far, self.request.commits));
             }
-            Ok::<_, Halt>((step, took))
+            Ok::<_, Halt>((step, ended))
         })?;
+        self.is_urgent = batch.is_urgent();
         let (counts, work) = batch.finish();
         if let Some(work) = work {
+            let took = ended - work.began;
             let in_time = match self.is_brief {
                 true => pace::next_brief_size(work, took, batch_time),
                 false => pace::next_size(work.size, work.used, took, batch_time),

@@ -6,7 +6,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::pg::transaction::{Caught, Commits};
 use crate::pg::{Moment, Oid, bgworker};
@@ -145,6 +145,8 @@ pub struct Work {
     pub used: i64,
     /// Enough to be worth a transaction.
     pub least: i64,
+    /// What came before does not depend on the size, and must not shrink it.
+    pub began: Instant,
 }
 
 /// What the engine lends a task for one batch.
@@ -156,12 +158,22 @@ pub struct Batch<'a> {
     sizes: &'a Tally,
     counts: RefCell<Tally>,
     work: Cell<Option<Work>>,
+    is_urgent: Cell<bool>,
     synapse: OnceCell<Result<Synapse, Refusal>>,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(task: &'static str, request: &'a Request, time: Duration, sizes: &'a Tally, counts: Tally) -> Self {
-        Self { request, time, task, sizes, counts: counts.into(), work: Cell::default(), synapse: OnceCell::new() }
+        Self {
+            request,
+            time,
+            task,
+            sizes,
+            counts: counts.into(),
+            work: Cell::default(),
+            is_urgent: Cell::default(),
+            synapse: OnceCell::new(),
+        }
     }
 
     pub fn synapse(&self) -> Result<&Synapse, Refusal> {
@@ -179,13 +191,22 @@ impl<'a> Batch<'a> {
         let least = first / 4;
         let first = if self.time < settings::BATCH_TIME.duration() { least } else { first };
         let size = self.sizes.get(kind).copied().unwrap_or(first).clamp(1, most);
-        self.work.set(Some(Work { kind, size, used: size, least }));
+        self.work.set(Some(Work { kind, size, used: size, least, began: Instant::now() }));
         size
     }
 
     /// Says how many units the batch really did, when that differs from [`Self::size`].
     pub fn used(&self, units: i64) {
         self.work.set(self.work.get().map(|work| Work { used: units, ..work }));
+    }
+
+    /// Says that a deadline is near, so that the worker takes its whole duty cycle even beside other writers.
+    pub fn hurry(&self) {
+        self.is_urgent.set(true);
+    }
+
+    pub fn is_urgent(&self) -> bool {
+        self.is_urgent.get()
     }
 
     /// Adds to a count of the run, unless the batch is rolled back. Returns the total.

@@ -93,18 +93,23 @@ impl Worker {
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
             bgworker::show_activity(spec.name, true);
             let start = Instant::now();
-            run.is_brief = self.rest.others_write();
+            run.is_brief = self.rest.others_write() && !run.is_urgent;
             let step = run.advance();
-            // Watching another process costs next to nothing, and must not be late.
             if !matches!(step, Step::Poll(_)) {
-                self.rest.earn(start.elapsed());
+                self.rest.earn(start.elapsed(), run.is_urgent);
             }
             match step {
                 Step::Finished => {
                     self.end_run(index);
                     return Ok(());
                 }
-                Step::Again(rest) | Step::Poll(rest) => self.rest(rest)?,
+                Step::Again(rest) => self.rest(rest)?,
+                // Watching another process costs next to nothing and must not be late, so what is owed can wait.
+                Step::Poll(wait) => {
+                    let owed = std::mem::take(&mut self.rest.owed);
+                    self.rest(wait)?;
+                    self.rest.owed = owed;
+                }
             }
             let turn_is_over = began.elapsed() >= LONGEST_TURN.min(settings::INTERVAL.duration());
             if self.slots[index].run.is_none() || (turn_is_over && !matches!(step, Step::Poll(_))) {

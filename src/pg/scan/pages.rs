@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use pgrx::{itemptr, pg_sys};
 
 use super::{Position, Scan};
+use crate::pg::server;
 
 /// Where an index entry points, as block and offset.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,7 @@ impl Scan<'_> {
         places.sort_unstable();
         let mut rows = Vec::new();
         places.chunk_by(|a, b| a.0 == b.0).all(|page| {
+            server::check_for_interrupts();
             self.read_page(page, &mut rows);
             rows.drain(..).all(|row| {
                 // SAFETY: a heap's slot is of this kind, and has this place for the row's header. Our pin keeps the

@@ -225,6 +225,13 @@ pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
     Some(chunk.entries.len() as i64)
 }
 
+/// Of the oldest marks. Once it is over, they pass to Synapse's deleter, which keeps no quarantine.
+pub fn is_lease_half_over() -> bool {
+    let oldest = "SELECT lease_ms FROM synapse_prune.ledger WHERE witness IS NOT NULL ORDER BY id LIMIT 1";
+    Sql::private().optional(oldest, &[]).is_some_and(|lease: i64| lease < (Moment::now() + LEASE / 2).unix_ms())
+        && hooks::guard("hurry")
+}
+
 /// Starts the grace period of chunks that a prepared transaction has left without one.
 pub fn stamp_strays() {
     if Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE marked_at IS NULL)", &[]) {

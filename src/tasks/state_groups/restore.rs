@@ -61,8 +61,8 @@ pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
     let example = *needed.first()?;
     let mut wanted: GroupSet = needed.into_iter().collect();
     let mut parcels = Vec::new();
-    for later in Sql::private().rows("SELECT id FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id", &[&parcel]) {
-        if quarantine::members(later).intersects(&wanted) {
+    for (later, members) in quarantine::members_from(parcel) {
+        if members.intersects(&wanted) {
             let mut groups = quarantine::open(later);
             groups.sort_unstable_by_key(|group| std::cmp::Reverse(group.id));
             for group in groups {

@@ -1,6 +1,7 @@
 //! Work that cannot wait for `work_hours`: watching the quarantine, and giving marks back.
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
 use super::restore;
@@ -11,6 +12,8 @@ use crate::tasks::Batch;
 
 /// Past this many groups, a SQL call too checks the quarantine only as often as the worker does.
 const MOST_CHECKED_BY_A_CALL: i64 = 1_000_000;
+/// A smaller parcel counts as this many groups.
+const PARCEL_COST: i32 = 20;
 
 /// Checks parcels for groups that have come into use, and drops those whose time is up. Returns whether there were any.
 ///
@@ -27,19 +30,27 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
     );
     let due: Vec<(i64, i32, bool)> = sql.rows(
         "SELECT id, size, removed_at <= $4 - kept FROM synapse_prune.quarantine,
-                (SELECT sum(size), make_interval(secs => $1) FROM synapse_prune.quarantine) everything(total, kept)
+                (SELECT sum(greatest(size, $6)), make_interval(secs => $1)
+                 FROM synapse_prune.quarantine) everything(total, kept)
          WHERE removed_at + kept <= $4 AND (checked_at <= removed_at + kept OR checked_writes IS NOT NULL)
             OR checked_at < $2 AND total <= $5
             OR (checked_writes IS DISTINCT FROM $3 OR removed_at + kept <= $4) AND $4 - checked_at >
                least(greatest(checked_at - removed_at, '1 s'), greatest(total * interval '10 ms', '1 min'))
-         ORDER BY CASE WHEN removed_at + kept <= $4 THEN id ELSE -id END LIMIT 1000",
-        &[&settings::QUARANTINE.duration().as_secs_f64(), &all_since, &writes, &now, &MOST_CHECKED_BY_A_CALL],
+         ORDER BY CASE WHEN removed_at + kept <= $4 THEN id END, id DESC LIMIT 1000",
+        &[
+            &settings::QUARANTINE.duration().as_secs_f64(),
+            &all_since,
+            &writes,
+            &now,
+            &MOST_CHECKED_BY_A_CALL,
+            &PARCEL_COST,
+        ],
     );
     if due.is_empty() {
         return Ok(false);
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
-    let mut ancestors = Ancestors::default();
+    let (began, mut ancestors) = (Instant::now(), Ancestors::default());
     for (parcel, groups, expired) in due {
         let restored = restore::rescue(synapse, parcel);
         let is_needed = restored.stuck > 0 || (expired && ancestors.are_in(synapse, parcel));
@@ -52,9 +63,11 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
             );
         }
         batch.count("restored", restored.back);
-        used += i64::from(groups);
+        used += i64::from(groups.max(PARCEL_COST));
+        // The next batch has to search for ancestors again, so this one must be worth its search.
+        let is_full = used >= size && began.elapsed() >= 2 * ancestors.cost;
         // A rescue may have emptied later parcels.
-        if used >= size || restored.back > 0 {
+        if is_full || restored.back > 0 {
             break;
         }
     }
@@ -67,15 +80,18 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
 struct Ancestors {
     parcels: HashSet<i64>,
     searched_below: i64,
+    cost: Duration,
 }
 
 impl Ancestors {
     /// Ask in order of ids. Usually no earlier parcel is left to search.
     fn are_in(&mut self, synapse: &Synapse, parcel: i64) -> bool {
-        let from = std::mem::replace(&mut self.searched_below, parcel);
+        let (from, began) = (std::mem::replace(&mut self.searched_below, parcel), Instant::now());
         let query = "SELECT id FROM synapse_prune.quarantine WHERE id >= $1 AND id < $2";
-        let earlier = Sql::private().rows(query, &[&from, &parcel]).into_iter();
-        self.parcels.extend(earlier.filter_map(|id| restore::needed(synapse, id)).flat_map(|needed| needed.parcels));
+        for earlier in Sql::private().rows(query, &[&from, &parcel]) {
+            self.parcels.extend(restore::needed(synapse, earlier).into_iter().flat_map(|needed| needed.parcels));
+        }
+        self.cost = self.cost.max(began.elapsed());
         self.parcels.contains(&parcel) && hooks::guard("keep_ancestors")
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::cycle::{Counts, Cycle, Open, Stage};
 use super::graph::GroupSet;
-use super::ledger::Ledger;
+use super::ledger::{self, Ledger};
 use super::summary;
 use crate::pg::Moment;
 use crate::synapse::rooms::Health;
@@ -18,10 +18,13 @@ use crate::tasks::{Batch, Halt, Mode, Next, Progress};
 
 /// In a long run, the refusals and the upkeep are repeated this often.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
+/// However long the rests are, so that the checks do not crowd out the work.
+const LEAST_BATCHES_PER_CHECK: u32 = 20;
 
 #[derive(Default)]
 pub struct Run {
     checked_at: Option<Instant>,
+    batches_unchecked: u32,
     contents_checked: bool,
     /// The run is taking back its marks, and will then end so.
     leaving: Option<(Next, String)>,
@@ -54,6 +57,9 @@ impl Run {
         let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
         let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
         let (next, sentences) = step.advance()?;
+        if next == Next::More && request.by_worker() && ledger::is_lease_half_over() {
+            batch.hurry();
+        }
         if step.cycle != stored {
             step.cycle.save(request);
         }
@@ -79,11 +85,14 @@ impl Step<'_> {
             let open = Open { began: Moment::now(), stage: Stage::Find, full: false, counts: Counts::default() };
             self.cycle.open = Some(open);
         }
-        if self.run.checked_at.is_none_or(|at| at.elapsed() > CHECK_EVERY) {
+        self.run.batches_unchecked += 1;
+        let has_worked = self.run.batches_unchecked >= LEAST_BATCHES_PER_CHECK;
+        if self.run.checked_at.is_none_or(|at| has_worked && at.elapsed() > CHECK_EVERY) {
             if let Some(report) = self.check_and_tend()? {
                 return Ok(report);
             }
             (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);
+            self.run.batches_unchecked = 0;
         }
         match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {
             None => Ok((Next::Done, Vec::new())),
