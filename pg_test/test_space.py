@@ -109,6 +109,7 @@ def test_a_nearly_full_disk_ends_with_more_free_space(disk, new_cluster):
     subprocess.run(["cp", "-a", cluster.data, disk], check=True)
     shutil.rmtree(cluster.data)
     cluster.data.symlink_to(disk / "data")
+    (disk / "settings.conf").symlink_to(cluster.directory / "settings.conf")  # PostgreSQL 14 looks in data/..
     fill(disk, leave=40 * MB)
     cluster.start()
 
