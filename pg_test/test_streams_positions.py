@@ -82,7 +82,7 @@ def test_the_worker_writes_nothing_while_the_streams_are_idle(new_cluster):
     due = "SELECT next_run FROM prune_status WHERE task = 'positions' AND next_run > clock_timestamp()"
 
     def pass_rounds(count):
-        for _ in range(count):
+        for _ in range(2 * count):  # the time moves at a round's start, and can again at its end
             seen = db.column(due)
             wait_until(lambda seen=seen: db.column(due) not in ([], seen), "a round")
 
