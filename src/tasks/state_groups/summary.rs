@@ -74,7 +74,7 @@ pub fn obstacles(counts: Counts, pending: Option<Pending>, postponed: Option<(i6
     let next = if sentences.is_empty() { Next::Done } else { Next::Waiting { until } };
     if counts.above_ceiling > 0 {
         sentences.push(format!(
-            "Kept {} newer than any that an event uses, until Synapse has stored a later one.",
+            "Kept {} newer than any that an event uses, until the state of some room next changes.",
             words::count(counts.above_ceiling, GROUP)
         ));
     }
