@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::plan::{Forest, Group, Rewrite, Source, Window, checksums};
 use super::tables::Tables;
+use crate::pg::hooks;
 use crate::pg::scan::Strength;
-use crate::pg::{Fields, hooks};
 use crate::synapse::Synapse;
 use crate::synapse::groups::{self, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
@@ -160,20 +160,13 @@ fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Halt>
     for &id in &chains {
         stored.entry(id).or_default();
     }
-    let mut take = |id, row: Fields| {
+    lookup.rows(ROWS, &ROW_COLUMNS, Keys::Bulky(&chains), |id, row| {
         match forest.known_entry(&row.text(2), &row.text(3), &row.text(4)) {
             Some(entry) => stored.entry(id).or_default().rows.push(entry),
             None => unknown = Some(id),
         }
         unknown.is_none()
-    };
-    // Ancestors that were snapshots have left many dead index entries. Read one by one, those are marked to be skipped.
-    let ancestors: Vec<_> = chains.into_iter().filter(|id| ids.binary_search(id).is_err()).collect();
-    for keys in [Keys::Bulky(ids), Keys::Each(&ancestors)] {
-        if !lookup.rows(ROWS, &ROW_COLUMNS, keys, &mut take) {
-            break;
-        }
-    }
+    });
     let (before, after) = (checksums(&forest.groups, ids), checksums(&stored, ids));
     let differs = (0..ids.len()).find(|&at| before[at].is_none() || before[at] != after[at]);
     unknown.or(differs.map(|at| ids[at])).map_or(Ok(()), |id| {
