@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from pg_test.support.database import PAUSE_LOCK
-from pg_test.support.state import STATE_TABLES, checksums, index_left_behind
+from pg_test.support.state import STATE_TABLES, checksums, index_left_behind, take_purge_lock
 from pg_test.test_compress import CROWD, OUTSIDE_TABLES, TASK, Room, assert_same_state, state_of
 
 PRUNE = "SELECT * FROM prune_now(ARRAY['compress'], budget => '1min')"
@@ -144,11 +144,7 @@ def test_chain_deleted_while_we_read_it(db):
 
 @pytest.mark.guard("purge_check")
 def test_room_deleted(db, room):
-    db.execute(
-        """INSERT INTO worker_read_write_locks
-           VALUES ('purge_pagination_lock', %s, 'master', true, 't', extract(epoch FROM now()) * 1000)""",
-        [room.room],
-    )
+    take_purge_lock(db, room.room)
     deletion = synapse_transaction(db)
     deletion.execute("SELECT FROM state_groups")
     outcome = db.prune(TASK)

@@ -6,7 +6,6 @@ use pgrx::prelude::*;
 
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
-
 use crate::synapse::state;
 use crate::tasks::OrRefuse;
 use crate::tasks::state_groups::{self, restore};

@@ -10,5 +10,4 @@ mod run;
 
 pub use gates::{Install, check_may_write, installed};
 pub use outcome::{Outcome, Status};
-
 pub use run::{Run, Step};

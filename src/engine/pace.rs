@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use crate::tasks::Work;
+use crate::tasks::{BRIEF_DIVISOR, Work};
 
 /// A cheap batch says little about the next, which may meet cold pages.
 const MAX_GROWTH: i64 = 2;
-/// A brief batch aims for this fraction of `batch_time`.
-pub const BRIEF_DIVISOR: u32 = 20;
 
 /// The size that would have taken `target`, after a batch that was allowed `size` units and did `used`.
 pub fn next_size(size: i64, used: i64, took: Duration, target: Duration) -> i64 {

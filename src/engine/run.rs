@@ -96,7 +96,6 @@ impl Run {
             if step != Step::Finished && self.request.commits != Commits::Caller {
                 transaction::commit_without_flush();
             }
-
             step
         });
         self.outcome.elapsed += start.elapsed();
@@ -139,8 +138,7 @@ impl Run {
     fn batch(&mut self) -> Result<Step, Halt> {
         let spec = self.spec;
         let batch_time = settings::BATCH_TIME.duration();
-        let time = if self.is_brief { batch_time / pace::BRIEF_DIVISOR } else { batch_time };
-        let batch = Batch::new(spec.name, &self.request, time, &self.sizes, self.counts.clone());
+        let batch = Batch::new(spec.name, &self.request, self.is_brief, &self.sizes, self.counts.clone());
         let (mut outcome, mut record) = (self.outcome.clone(), None);
         let meter = space::Meter::start();
         let (step, ended) = transaction::attempt(|| {

@@ -138,25 +138,6 @@ impl Sql {
     }
 
     fn run(&self, text: &str, args: &[&dyn Arg], visit: impl FnMut(&[Cell])) -> i64 {
-        // SAFETY: SPI is connected, and the result is used at once.
-        self.connected(text, args, |plan, datums, nulls| unsafe {
-            let code = pg_sys::SPI_execute_plan(plan, datums, nulls, self.one_snapshot, 0);
-            assert!(code > 0, "SPI_execute_plan returned {code}");
-            let processed = pg_sys::SPI_processed;
-            if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
-                visit_rows(table, visit);
-            }
-            processed as i64
-        })
-    }
-
-    /// Connects to SPI, and gives `work` the plan and the parameters as SPI takes them.
-    fn connected<T>(
-        &self,
-        text: &str,
-        args: &[&dyn Arg],
-        work: impl FnOnce(pg_sys::SPIPlanPtr, *mut pg_sys::Datum, *const std::ffi::c_char) -> T,
-    ) -> T {
         let text = self.schema.as_ref().map_or_else(|| text.to_owned(), |schema| text.replace("$schema", schema));
         let text = CString::new(text).expect("a statement holds no NUL");
         self.in_frame(|| {
@@ -169,9 +150,15 @@ impl Sql {
                     .iter()
                     .map(|arg| arg.datum().map_or((pg_sys::Datum::null(), b'n'), |datum| (datum, b' ')))
                     .unzip();
-                let result = work(plan, datums.as_mut_ptr(), nulls.as_ptr().cast());
+                let code =
+                    pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), self.one_snapshot, 0);
+                assert!(code > 0, "SPI_execute_plan returned {code}");
+                let processed = pg_sys::SPI_processed;
+                if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
+                    visit_rows(table, visit);
+                }
                 pg_sys::SPI_finish();
-                result
+                processed as i64
             }
         })
     }

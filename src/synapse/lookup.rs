@@ -120,26 +120,31 @@ impl<'a> Lookup<'a> {
         locked
     }
 
-    /// Deletes each row that `is_meant` accepts, given the key that led to it. Returns their number, or `None` at the
-    /// first that it does not accept: the caller must then roll back.
+    /// Deletes the rows of these keys, and returns their number. An index scan does not compare a row with its key, so
+    /// this does. The error is the key of the first row that differs or that `is_meant` rejects: the caller must then
+    /// roll back.
     pub fn delete(
         &self,
         table: &str,
         columns: &[&str],
         keys: Keys,
         mut is_meant: impl FnMut(i64, Fields) -> bool,
-    ) -> Option<i64> {
-        let (mut deleted, mut for_sql) = (0, Vec::new());
-        let all_meant = self.walk(table, columns, Access::Delete, keys, |scan, id| {
-            match scan.row().map(|row| is_meant(id, row)) {
-                Some(false) => return Then::Stop,
+    ) -> Result<i64, i64> {
+        let (mut deleted, mut for_sql, mut rejected) = (0, Vec::new(), None);
+        let trusts_index = !hooks::guard("returning_check");
+        self.walk(table, columns, Access::Delete, keys, |scan, id| {
+            match scan.row().map(|row| (trusts_index || row.get::<i64>(0) == id) && is_meant(id, row)) {
+                Some(false) => {
+                    rejected = Some(id);
+                    return Then::Stop;
+                }
                 Some(true) if scan.has_triggers_or_rules() => for_sql.push(scan.ctid()),
                 Some(true) => deleted += i64::from(scan.delete()),
                 None => {}
             }
             Then::NextEntry
         });
-        if all_meant && !for_sql.is_empty() {
+        if rejected.is_none() && !for_sql.is_empty() {
             deleted = self
                 .synapse
                 .execute(&format!("DELETE FROM ONLY $schema.{table} WHERE ctid = ANY ($1::tid[])"), &[&for_sql]);
@@ -152,7 +157,7 @@ impl<'a> Lookup<'a> {
                 );
             }
         }
-        all_meant.then_some(deleted)
+        rejected.map_or(Ok(deleted), Err)
     }
 
     fn scanning<T>(&self, table: &str, columns: &[&str], access: Access, work: impl FnOnce(&mut Scan) -> T) -> T {

@@ -12,7 +12,7 @@ mod task;
 
 pub use finding::{Finding, Severity};
 pub use refusal::{OrRefuse, refuse};
-pub use task::{Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task, Work};
+pub use task::{BRIEF_DIVISOR, Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task, Work};
 
 use std::time::Duration;
 

@@ -13,6 +13,9 @@ use crate::pg::{Moment, Oid, bgworker};
 use crate::settings;
 use crate::synapse::{Refusal, Synapse};
 
+/// A brief batch aims for this fraction of `batch_time`.
+pub const BRIEF_DIVISOR: u32 = 20;
+
 pub struct Spec {
     pub name: &'static str,
     pub on_by_default: bool,
@@ -154,6 +157,7 @@ pub struct Batch<'a> {
     pub request: &'a Request,
     /// What it aims for, for work that watches the clock instead of asking for a [`Self::size`].
     pub time: Duration,
+    is_brief: bool,
     task: &'static str,
     sizes: &'a Tally,
     counts: RefCell<Tally>,
@@ -163,10 +167,11 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(task: &'static str, request: &'a Request, time: Duration, sizes: &'a Tally, counts: Tally) -> Self {
+    pub fn new(task: &'static str, request: &'a Request, is_brief: bool, sizes: &'a Tally, counts: Tally) -> Self {
         Self {
             request,
-            time,
+            time: settings::BATCH_TIME.duration() / if is_brief { BRIEF_DIVISOR } else { 1 },
+            is_brief,
             task,
             sizes,
             counts: counts.into(),
@@ -189,7 +194,7 @@ impl<'a> Batch<'a> {
             bgworker::show_activity(&format!("{}: {kind}", self.task), true);
         }
         let least = first / 4;
-        let first = if self.time < settings::BATCH_TIME.duration() { least } else { first };
+        let first = if self.is_brief { least } else { first };
         let size = self.sizes.get(kind).copied().unwrap_or(first).clamp(1, most);
         self.work.set(Some(Work { kind, size, used: size, least, began: Instant::now() }));
         size

@@ -39,7 +39,6 @@ impl Rest {
         if self.owed.is_zero() && at_least.is_zero() {
             return false;
         }
-
         let (start, writes) = (Instant::now(), server::next_writer());
         server::nap(if self.owed.is_zero() {
             at_least.min(SLICE)

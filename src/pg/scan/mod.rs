@@ -55,7 +55,6 @@ pub struct Scan<'a> {
 enum Position {
     Nowhere,
     AtEntry,
-
     AtRow,
 }
 
@@ -157,6 +156,7 @@ impl<'a> Scan<'a> {
     }
 
     fn fetch(&mut self) -> bool {
+        assert!(self.at != Position::Nowhere);
         if self.at == Position::AtEntry {
             // SAFETY: at an entry, with a slot of this table.
             let found = unsafe { pg_sys::index_fetch_heap(self.scan, self.slot) };

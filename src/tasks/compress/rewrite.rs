@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::plan::{Forest, Group, Rewrite, Source, Window, checksums};
 use super::tables::Tables;
-use crate::pg::hooks;
 use crate::pg::scan::Strength;
+use crate::pg::{Fields, hooks};
 use crate::synapse::Synapse;
 use crate::synapse::groups::{self, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
@@ -91,30 +91,29 @@ fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
 
 /// Removes the groups' rows and edges, and makes sure that those are the ones that we read.
 fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
-    let (lookup, checks) = (Lookup::new(tables.synapse), hooks::guard("returning_check"));
-    let (mut rows, mut edges, mut last) = (Vec::<(i64, usize)>::new(), Vec::new(), 0);
-    let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), |id, row| {
+    let lookup = Lookup::new(tables.synapse);
+    let (mut rows, mut edges) = (Vec::<(i64, usize)>::new(), Vec::new());
+    let count_row = |id, _: Fields| {
         match rows.last_mut() {
             Some((group, count)) if *group == id => *count += 1,
             _ => rows.push((id, 1)),
         }
-        last = id;
-        row.get::<i64>(0) == id || !checks
-    });
-    let deleted_rows = deleted_rows.ok_or_else(|| misindexed(last))?;
-    let deleted_edges = lookup.delete(EDGES, &UPWARDS, Keys::Each(ids), |id, row| {
+        true
+    };
+    let note_edge = |id, row: Fields| {
         edges.push((id, row.get::<i64>(1)));
-        last = id;
-        row.get::<i64>(0) == id || !checks
-    });
-    let deleted = (deleted_rows + deleted_edges.ok_or_else(|| misindexed(last))?) as usize;
+        true
+    };
+    let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), count_row).map_err(misindexed)?;
+    let deleted_edges = lookup.delete(EDGES, &UPWARDS, Keys::Each(ids), note_edge).map_err(misindexed)?;
+    let deleted = (deleted_rows + deleted_edges) as usize;
 
     let groups = ids.iter().map(|&id| (id, &forest.groups[&id]));
     let read_rows = groups.clone().map(|(id, group)| (id, group.rows.len())).filter(|&(_, rows)| rows > 0);
     let read_edges = groups.filter_map(|(id, group)| Some((id, group.parent?)));
     let met = rows.iter().map(|(_, count)| count).sum::<usize>() + edges.len();
     edges.dedup();
-    if !checks || (deleted == met && read_rows.eq(rows) && read_edges.eq(edges)) {
+    if (deleted == met && read_rows.eq(rows) && read_edges.eq(edges)) || !hooks::guard("returning_check") {
         return Ok(());
     }
     let detail =

@@ -20,7 +20,6 @@ use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::maintenance::placement::{self, Place};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, hooks, server};
-
 use crate::synapse::{Synapse, rooms};
 use crate::tasks::{self, Next, compress, space, state_groups, streams};
 

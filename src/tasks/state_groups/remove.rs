@@ -42,10 +42,10 @@ impl Removal<'_> {
             }
             let (group, met) = &mut self.groups[at];
             *met = true;
-            (take(group, row) && row.get::<i64>(0) == id) || !checks
+            take(group, row) || !checks
         });
-        deleted.ok_or_else(|| {
-            let (table, id) = (self.synapse.qualified(table), self.ids[at]);
+        deleted.map_err(|id| {
+            let table = self.synapse.qualified(table);
             Halt::Failed(format!(
                 "Deleting state group {id} from {table} led to a row of another group or room, so the batch was \
                  rolled back. An index may be damaged: run REINDEX TABLE CONCURRENTLY {table}."
