@@ -12,6 +12,8 @@ use crate::pg::{Fields, hooks};
 const NEAR: i64 = 16;
 /// After passing over this many entries, a new descent is cheaper.
 const MOST_SKIPPED: u32 = 48;
+/// Beside this many ids, one more descent costs little.
+const MANY: usize = 128;
 const COUNTED_AT_ONCE: usize = 64;
 
 pub struct Lookup<'a> {
@@ -208,6 +210,13 @@ impl<'a> Lookup<'a> {
 
 fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     assert!(ids.is_sorted());
+    // A small table, such as that of the marks, often has nothing in the whole span.
+    if ids.len() >= MANY {
+        scan.seek(ids[0], ids[ids.len() - 1]);
+        if scan.next_key().is_none() {
+            return true;
+        }
+    }
     ids.chunk_by(|a, b| b.saturating_sub(*a) <= NEAR).all(|run| walk_run(scan, run, visit))
 }
 

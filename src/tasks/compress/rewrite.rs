@@ -83,7 +83,7 @@ pub fn check_order(window: &Window) -> Result<(), Halt> {
 /// Whether the groups and their bases are still live and unmarked.
 fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
     let witnesses: Vec<_> = rewrites.iter().flat_map(|rewrite| &rewrite.witnesses).copied().collect();
-    let facts: BTreeMap<_, _> = tables.facts(&[changed, &witnesses].concat()).into_iter().collect();
+    let facts: BTreeMap<_, _> = tables.facts(&tables.own(&[changed, &witnesses].concat())).into_iter().collect();
     let is_wanted = changed.iter().all(|id| facts.get(id).is_some_and(|group| !group.is_marked))
         && witnesses.iter().all(|id| facts.get(id).is_some_and(|group| group.is_used));
     is_wanted || !hooks::guard("compress_live_check")

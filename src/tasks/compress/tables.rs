@@ -52,16 +52,21 @@ impl Source for Tables<'_> {
         self.synapse.rows(query, &[&self.room.id, &id, &(limit as i64)])
     }
 
-    fn facts(&self, ids: &[i64]) -> Vec<Facts> {
-        let (lookup, wanted, mut ids) = (Lookup::new(self.synapse), groups::ascending(ids.iter().copied()), Vec::new());
-        lookup.rows(GROUPS, &["id", "room_id"], Keys::Each(&wanted), |id, row| {
-            ids.extend((row.get::<i64>(0) == id && row.text(1) == self.room.id).then_some(id));
+    fn own(&self, ids: &[i64]) -> Vec<i64> {
+        let (wanted, mut own) = (groups::ascending(ids.iter().copied()), Vec::new());
+        Lookup::new(self.synapse).rows(GROUPS, &["id", "room_id"], Keys::Each(&wanted), |id, row| {
+            own.extend((row.get::<i64>(0) == id && row.text(1) == self.room.id).then_some(id));
             true
         });
-        ids.dedup();
-        let [used, marked] = [REFERENCES, MARKS].map(|table| lookup.present(table, "state_group", &ids));
-        let mut edges = groups::edges(&lookup, &ids).into_iter().peekable();
-        let facts = |id| {
+        own.dedup();
+        own
+    }
+
+    fn facts(&self, ids: &[i64]) -> Vec<Facts> {
+        let lookup = Lookup::new(self.synapse);
+        let [used, marked] = [REFERENCES, MARKS].map(|table| lookup.present(table, "state_group", ids));
+        let mut edges = groups::edges(&lookup, ids).into_iter().peekable();
+        let facts = |&id: &i64| {
             let (is_used, is_marked) = (used.binary_search(&id).is_ok(), marked.binary_search(&id).is_ok());
             let mut group = Group { is_used, is_marked, ..Group::default() };
             while let Some((_, parent)) = edges.next_if(|edge| edge.0 == id) {
@@ -69,7 +74,7 @@ impl Source for Tables<'_> {
             }
             (id, group)
         };
-        ids.into_iter().map(facts).collect()
+        ids.iter().map(facts).collect()
     }
 
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {

@@ -25,7 +25,9 @@ pub type Facts = (i64, Group);
 pub trait Source {
     /// The lowest ids above `id`, in order.
     fn ids_after(&self, id: i64, limit: usize) -> Vec<i64>;
-    /// In order of ids, leaving out what is not a group of this room.
+    /// Those of `ids` that are groups of this room, in order.
+    fn own(&self, ids: &[i64]) -> Vec<i64>;
+    /// For each of `ids`, which ascend. A group that has been deleted looks like an empty one that nothing uses.
     fn facts(&self, ids: &[i64]) -> Vec<Facts>;
     /// Each edge to one of `parents`, which ascend, from a group above `above` or not above that parent. As child and
     /// parent.
@@ -170,7 +172,7 @@ impl Reader {
     }
 
     fn read_recent(&mut self, source: &impl Source) -> Result<(), Unfit> {
-        let mut recent = source.facts(&self.recent);
+        let mut recent = source.facts(&source.own(&self.recent));
         recent.retain(|(_, group)| group.is_used);
         self.recent = recent.iter().map(|(id, _)| *id).collect();
         self.load(source, recent)?;
@@ -190,7 +192,7 @@ impl Reader {
         let has_all_children = children.len() < MAX_DESCENDANTS;
         if descendants.len() < MAX_DESCENDANTS && has_all_children {
             window.inverted = inverted(&source.children(&descendants, i64::MAX, 1));
-            let facts = source.facts(&descendants);
+            let facts = source.facts(&source.own(&descendants));
             window.groups.extend(facts.iter().map(|(id, _)| id));
             return self.load(source, facts);
         }
@@ -218,7 +220,7 @@ impl Reader {
             return Err(Unfit::TooLarge);
         }
         ancestors.retain(is_new);
-        self.load(source, source.facts(&ancestors))
+        self.load(source, source.facts(&source.own(&ancestors)))
     }
 
     /// A group that is here already keeps its parent and rows: in a dry run, the tables lag behind us.

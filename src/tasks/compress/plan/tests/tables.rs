@@ -71,6 +71,10 @@ impl Source for Tables {
         self.groups.range(id + 1..).map(|(&id, _)| id).take(limit).collect()
     }
 
+    fn own(&self, ids: &[i64]) -> Vec<i64> {
+        ids.iter().copied().filter(|id| self.groups.contains_key(id)).collect()
+    }
+
     fn facts(&self, ids: &[i64]) -> Vec<Facts> {
         let facts = |(&id, &Stored { parent, is_used, is_marked, .. })| {
             (id, Group { parent, is_used, is_marked, ..Group::default() })
