@@ -4,6 +4,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.api import ADMIN
+from pg_test.support.bloat import STATE_INDEX
 from pg_test.support.community import Community
 from pg_test.support.database import OWNER
 from pg_test.support.homeserver import Homeserver
@@ -320,3 +321,18 @@ def test_a_cold_synapse_serves_the_same_state_and_builds_on_it(fixture_db):
                 assert db.prune_until_settled(TASK, budget="0s").status == "done"
         assert api.errors == [] and db.oracle().broken == 0
         assert db.value("SELECT count(*) FROM state_groups") > before.groups
+
+
+def test_many_dead_index_entries_are_passed_over_only_once(db):
+    """They are what a former snapshot leaves until the next vacuum, and each later window reads its chain again."""
+    db.execute("ALTER TABLE state_groups_state SET (autovacuum_enabled = false)")
+    room = Room(db, 130)
+    litter = "INSERT INTO state_groups_state SELECT %s, %s, 'old', n, '$old' FROM generate_series(1, 5000) n"
+    db.execute(litter, [room.base, room.room])
+    db.execute("DELETE FROM state_groups_state WHERE type = 'old'")
+    assert db.prune(TASK).status == "done"
+    met = f"SELECT pg_stat_get_xact_tuples_returned('{STATE_INDEX}'::regclass)"
+    with db.connect(autocommit=False) as reader:
+        reader.execute("SET enable_seqscan = off; SET enable_bitmapscan = off")
+        rows = reader.execute("SELECT * FROM state_groups_state WHERE state_group = %s", [room.base]).fetchall()
+        assert reader.execute(met).fetchone()[0] == len(rows) == CROWD + 1

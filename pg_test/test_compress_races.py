@@ -142,6 +142,19 @@ def test_chain_deleted_while_we_read_it(db):
     assert state_of(db, room.groups[-1]) == state
 
 
+def test_group_deleted_after_it_was_listed(db):
+    room = Room(db, 730)
+    doomed, state = room.groups[650], state_of(db, room.groups[660])
+    with stopped_at(db, "compress_reading") as job:  # it has all the ids, and the edges of the first few hundred
+        purge(db, doomed)
+        with synapse_transaction(db) as deleter:
+            delete_as_synapse(deleter, room, doomed)
+        before = db.oracle()
+    assert job.result()[0].status == "done" and "alone" not in job.result()[0].detail
+    assert state_of(db, room.groups[660]) == state and room.parent(room.groups[651]) is not None
+    assert_same_state(db, before)
+
+
 @pytest.mark.guard("purge_check")
 def test_room_deleted(db, room):
     take_purge_lock(db, room.room)

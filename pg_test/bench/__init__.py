@@ -55,6 +55,9 @@ class Bench:
     def say(self, message: str) -> None:
         print(f"{self.case}: {message}", file=sys.stderr, flush=True)
 
+    def say_run(self, number: int, costs: list[Measurement]) -> None:
+        self.say(f"run {number} of {self.runs}: " + ", ".join(f"{cost.seconds:.2f} s" for cost in costs))
+
     def peer(self, variable: str) -> Path | None:
         """The program that FINDER or COMPRESSOR names."""
         if not (name := os.environ.get(variable)):
@@ -86,7 +89,7 @@ class Bench:
             for contender, runs in zip(contenders, results, strict=True):
                 with self.fresh(template) as db:
                     runs.append(contender(db))
-            self.say(f"run {run} of {self.runs}: " + ", ".join(f"{runs[-1].seconds:.2f} s" for runs in results))
+            self.say_run(run, [runs[-1] for runs in results])
         return [median(runs) for runs in results]
 
     def report(

@@ -1,7 +1,4 @@
-"""Task compress against synapse_auto_compressor, on the workload without its garbage.
-
-The peer takes minutes, so it runs once whatever --runs says.
-"""
+"""Task compress against synapse_auto_compressor, on the workload without its garbage."""
 
 import json
 import random
@@ -11,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 from pg_test.bench import Bench
-from pg_test.bench.measure import Measurement, measure, measure_program
+from pg_test.bench.measure import Measurement, measure, measure_program, median
 from pg_test.support.database import OWNER, Database
 from pg_test.support.homeserver import virtualenv
 
@@ -97,21 +94,26 @@ def rows_per_chain(db: Database) -> float:
 
 def run(bench: Bench) -> None:
     template, program = without_garbage(bench, GROUPS), bench.peer("COMPRESSOR")
-    (ours,) = bench.compare(template, compress)
+    our_runs, peer_runs = [], []
     with ExitStack() as stack:
-        db, shallow_db = (stack.enter_context(bench.fresh(template)) for _ in range(2))
-        before = db.oracle()
-        compress(db)
+        # As in `bench.compare`, but the last run's databases are kept to be looked at.
+        for number in range(1, bench.runs + 1):
+            stack.close()
+            db = stack.enter_context(bench.fresh(template))
+            our_runs.append(compress(db))
+            if program:
+                peer_db = stack.enter_context(bench.fresh(template))
+                options = "-p", peer_db.dsn_for(OWNER), "-c", 500, "-n", 100_000
+                peer_runs.append(measure_program(peer_db, program, *options))
+            bench.say_run(number, our_runs[-1:] + peer_runs[-1:])
+        ours, peer = median(our_runs), median(peer_runs) if program else None
+
+        shallow_db = stack.enter_context(bench.fresh(template))
+        before = shallow_db.oracle()
         shallow_db.set(max_hops=64)
         compress(shallow_db)
-        after, shallow = db.oracle(), shallow_db.oracle()
-        results, databases, peer, theirs = [after, shallow], [db], None, None
-        if program:
-            bench.say("running the peer")
-            peer_db = stack.enter_context(bench.fresh(template))
-            peer = measure_program(peer_db, program, "-p", peer_db.dsn_for(OWNER), "-c", 500, "-n", 100_000)
-            theirs = peer_db.oracle()
-            databases.append(peer_db)
+        after, shallow, theirs = db.oracle(), shallow_db.oracle(), peer_db.oracle() if program else None
+        results, databases = [after, shallow], [db, peer_db] if program else [db]
 
         bench.report("time", ours.seconds, peer.seconds if peer else None, unit="s", at_most=1 / 20)
         bench.report("state rows before", before.state_rows)

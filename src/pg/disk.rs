@@ -19,7 +19,9 @@ pub fn free_for_data() -> Option<i64> {
     let database = u32::from(server::database()).to_string();
     let versions = entries(Path::new("pg_tblspc")).flat_map(|tablespace| entries(&tablespace));
     let directories = versions.chain([PathBuf::from("base")]).map(|parent| parent.join(&database));
-    directories.filter(|directory| entries(directory).next().is_some()).filter_map(|path| free_bytes(&path)).min()
+    // The database's own directory has this file, and is slow to list.
+    let has_files = |directory: &PathBuf| directory.join("PG_VERSION").exists() || entries(directory).next().is_some();
+    directories.filter(has_files).filter_map(|path| free_bytes(&path)).min()
 }
 
 pub fn free_for_wal() -> Option<i64> {

@@ -14,6 +14,8 @@ const NEAR: i64 = 16;
 const MOST_SKIPPED: u32 = 48;
 /// Beside this many ids, one more descent costs little.
 const MANY: usize = 128;
+/// With this many dead index entries, an id is worth a second pass that marks them.
+const MANY_DEAD: usize = 4096;
 const COUNTED_AT_ONCE: usize = 64;
 
 pub struct Lookup<'a> {
@@ -189,23 +191,32 @@ impl<'a> Lookup<'a> {
                 true
             }
             Keys::Each(ids) => walk_runs(scan, ids, &mut visit),
-            Keys::Bulky(ids) => {
-                let (mut key, mut places) = (0, Vec::new());
-                let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<Place>| {
-                    let goes_on = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
-                    places.clear();
-                    goes_on
-                };
-                let mut gather = |scan: &mut Scan, next| {
-                    let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
-                    let goes_on = last == next || visit_all(scan, last, &mut places);
-                    places.push(place);
-                    if goes_on { Then::NextEntry } else { Then::Stop }
-                };
-                walk_runs(scan, ids, &mut gather) && visit_all(scan, key, &mut places)
-            }
+            Keys::Bulky(ids) => walk_bulky(scan, ids, &mut visit),
         })
     }
+}
+
+fn walk_bulky(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    let (mut key, mut places, mut littered) = (0, Vec::new(), Vec::new());
+    let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<Place>| {
+        let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
+        littered.extend((dead >= Some(MANY_DEAD)).then_some(key));
+        places.clear();
+        dead.is_some()
+    };
+    let mut gather = |scan: &mut Scan, next| {
+        let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
+        let goes_on = last == next || visit_all(scan, last, &mut places);
+        places.push(place);
+        if goes_on { Then::NextEntry } else { Then::Stop }
+    };
+    let is_whole = walk_runs(scan, ids, &mut gather) && visit_all(scan, key, &mut places);
+    // Only a scan that goes from each entry straight to its row marks the dead ones, which later scans then skip.
+    walk_runs(scan, &littered, &mut |scan, _| {
+        scan.is_visible();
+        Then::NextEntry
+    });
+    is_whole
 }
 
 fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {

@@ -11,6 +11,8 @@ use super::names::Names;
 const MAX_BYTES: usize = 96 << 20;
 const BYTES_PER_GROUP: usize = 400;
 const BYTES_PER_ROW: usize = 32;
+/// The events of a snapshot lie scattered in memory, so each is fetched this long before it is likely to come.
+const ROWS_AHEAD: u32 = 8;
 
 /// One row of state, by the numbers that a [`Forest`] gave to its strings.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,6 +89,7 @@ impl Forest {
         }
         self.spell_key(kind, state_key);
         let key = self.keys.number(&self.scratch, self.guesses.key);
+        self.events.prefetch(self.guesses.event(key + ROWS_AHEAD));
         Ok(self.guesses.learn(Entry { key, event: self.events.number(event, self.guesses.event(key)) }))
     }
 
@@ -94,6 +97,7 @@ impl Forest {
     pub fn known_entry(&mut self, kind: &str, state_key: &str, event: &str) -> Option<Entry> {
         self.spell_key(kind, state_key);
         let key = self.keys.find(&self.scratch, self.guesses.key).ok()?;
+        self.events.prefetch(self.guesses.event(key + ROWS_AHEAD));
         Some(self.guesses.learn(Entry { key, event: self.events.find(event, self.guesses.event(key)).ok()? }))
     }
 

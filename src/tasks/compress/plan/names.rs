@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use prefetch_index::prefetch_index;
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
@@ -43,6 +44,14 @@ impl Names {
     pub fn name(&self, number: u32) -> &str {
         let start = number.checked_sub(1).map_or(0, |before| self.ends[before as usize]);
         &self.text[start as usize..self.ends[number as usize] as usize]
+    }
+
+    /// Asks the processor to bring a name into its cache. Any number will do.
+    pub fn prefetch(&self, number: u32) {
+        if let Some(&[start, end]) = self.ends.get(number.saturating_sub(1) as usize..).and_then(<[_]>::first_chunk) {
+            prefetch_index(&self.text, start as usize);
+            prefetch_index(&self.text, end as usize);
+        }
     }
 
     pub fn count(&self) -> usize {
