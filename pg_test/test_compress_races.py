@@ -155,6 +155,21 @@ def test_group_deleted_after_it_was_listed(db):
     assert_same_state(db, before)
 
 
+@pytest.mark.guard("compress_empty_check")
+def test_a_snapshot_that_is_away_in_quarantine_is_not_taken_for_empty(db):
+    """It goes after compress has listed it, leaving a child behind, and comes back later."""
+    room = Room(db, 930, parent="CASE WHEN n % 300 > 0 THEN n - 1 END")
+    away, before = room.groups[600], db.oracle()
+    places = {"state_groups": "id", "state_groups_state": "state_group", "event_to_state_groups": "state_group"}
+    with stopped_at(db, "compress_reading"):
+        for table, column in places.items():
+            db.execute(f"CREATE TEMP TABLE kept_{table} AS SELECT * FROM {table} WHERE {column} = {away}")
+            db.execute(f"DELETE FROM {table} WHERE {column} = {away}")
+    for table in places:
+        db.execute(f"INSERT INTO {table} TABLE kept_{table}")
+    assert db.oracle().digest == before.digest
+
+
 @pytest.mark.guard("purge_check")
 def test_room_deleted(db, room):
     take_purge_lock(db, room.room)

@@ -208,12 +208,12 @@ impl<'a> Rows<'a> {
             (Lookup::new(self.synapse), self.bounds(after, end), hooks::guard("stream_sweep"));
         let (table, columns, keys) = (self.described.name, [self.described.id, time], Keys::Between(low, high));
         let mut met = 0;
-        let is_meant = |_, row: Fields| {
+        let mut is_meant = |_, row: Fields| {
             met += 1;
             !checks || row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff)
         };
         if only_count {
-            lookup.rows(table, &columns, keys, is_meant).then_some(met)
+            lookup.rows(table, &columns, keys, |id, row| row.get::<i64>(0) == id && is_meant(id, row)).then_some(met)
         } else {
             lookup.delete(table, &columns, keys, is_meant).ok()
         }

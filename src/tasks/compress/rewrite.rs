@@ -57,17 +57,22 @@ fn lock(synapse: &Synapse, ids: &[i64], strength: Strength) -> bool {
 }
 
 /// We read a chain in several statements. If Synapse's deleter took part of it in between, we pieced together a wrong
-/// state, and would verify against that. The deleter always removes an edge.
+/// state, and would verify against that. The deleter always removes an edge. Our sweep need not, since it can miss a
+/// late child and can be undone, but a group that was gone when we read it had no rows.
 fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
     let mut chains = BTreeSet::new();
     for &id in ids {
         forest.add_chain(id, &mut chains);
     }
     let read: Vec<_> = chains.iter().filter_map(|id| Some((*id, forest.groups[id].parent?))).collect();
-    let mut stored = groups::edges(&Lookup::new(synapse), &Vec::from_iter(chains));
+    let empty: Vec<_> = chains.iter().copied().filter(|id| forest.groups[id].rows.is_empty()).collect();
+    let lookup = Lookup::new(synapse);
+    let are_empty = empty.is_empty()
+        || (lookup.present(GROUPS, "id", &empty) == empty && lookup.present(ROWS, "state_group", &empty).is_empty());
+    let mut stored = groups::edges(&lookup, &Vec::from_iter(chains));
     // Until one of its background updates has run, Synapse can have an edge twice.
     stored.dedup();
-    read == stored || !hooks::guard("compress_edge_check")
+    (read == stored || !hooks::guard("compress_edge_check")) && (are_empty || !hooks::guard("compress_empty_check"))
 }
 
 /// The row of the highest group wins, so a descendant with a lower id would see our rewrite.

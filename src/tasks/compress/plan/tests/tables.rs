@@ -76,10 +76,9 @@ impl Source for Tables {
     }
 
     fn facts(&self, ids: &[i64]) -> Vec<Facts> {
-        let facts = |(&id, &Stored { parent, is_used, is_marked, .. })| {
-            (id, Group { parent, is_used, is_marked, ..Group::default() })
-        };
-        ids.iter().filter_map(|id| self.groups.get_key_value(id)).map(facts).collect()
+        let facts =
+            |&Stored { parent, is_used, is_marked, .. }| Group { parent, is_used, is_marked, ..Group::default() };
+        ids.iter().map(|id| (*id, self.groups.get(id).map(facts).unwrap_or_default())).collect()
     }
 
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {
@@ -107,7 +106,8 @@ impl Source for Tables {
 
     fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit> {
         for id in ids {
-            let rows = self.groups[id].rows.iter().map(|(key, event)| forest.entry("type", key, event));
+            let rows = self.groups.get(id).into_iter().flat_map(|group| &group.rows);
+            let rows = rows.map(|(key, event)| forest.entry("type", key, event));
             let rows = rows.collect::<Result<_, _>>()?;
             forest.groups.get_mut(id).unwrap().rows = rows;
         }
