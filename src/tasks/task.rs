@@ -157,7 +157,8 @@ pub struct Batch<'a> {
     pub request: &'a Request,
     /// What it aims for, for work that watches the clock instead of asking for a [`Self::size`].
     pub time: Duration,
-    is_brief: bool,
+    /// Others are writing, and the worker keeps out of their way.
+    pub is_brief: bool,
     task: &'static str,
     sizes: &'a Tally,
     counts: RefCell<Tally>,

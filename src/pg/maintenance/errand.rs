@@ -30,11 +30,21 @@ const SETTINGS: [(&CStr, &CStr); 6] = [
 /// Room for a statement with two quoted names, or for a message.
 type Text = [u8; 1024];
 
+/// Of a vacuum. The server has no way to slow a reindex.
+#[derive(Clone, Copy)]
+pub enum Pace {
+    Full,
+    /// As autovacuum by default.
+    Gentle,
+    /// The same rests, after this `vacuum_cost_limit` of work.
+    Limited(u32),
+}
+
 #[derive(Clone, Copy)]
 struct Order {
     database: Oid,
     role: Oid,
-    gently: bool,
+    pace: Pace,
     statement: Text,
     /// Written by the worker, and read only once it has exited.
     result: Option<Result<(), (PgSqlErrorCode, Text)>>,
@@ -58,10 +68,10 @@ pub enum ErrandState {
 }
 
 impl Errand {
-    /// `None` when `max_worker_processes` leaves no slot. `gently` paces a vacuum as autovacuum is paced by default.
-    pub fn start(statement: &str, role: Oid, gently: bool) -> Option<Self> {
+    /// `None` when `max_worker_processes` leaves no slot.
+    pub fn start(statement: &str, role: Oid, pace: Pace) -> Option<Self> {
         assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
-        let order = Order { database: server::database(), role, gently, statement: pack(statement), result: None };
+        let order = Order { database: server::database(), role, pace, statement: pack(statement), result: None };
         // SAFETY: the segment is large enough and suitably aligned. Until it is pinned, an error detaches it.
         unsafe {
             let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
@@ -150,12 +160,17 @@ fn main(handle: Oid) {
 
 fn execute(order: &Order) {
     let statement = unpack(&order.statement);
-    let pace = (c"vacuum_cost_delay", if order.gently { c"2ms" } else { c"0" });
+    let delay = (c"vacuum_cost_delay", if matches!(order.pace, Pace::Full) { c"0" } else { c"2ms" });
+    let limit = match order.pace {
+        Pace::Limited(cost) => CString::new(cost.to_string()).ok(),
+        Pace::Full | Pace::Gentle => None,
+    };
+    let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
     bgworker::show_activity(&statement.to_string_lossy(), true);
     // SAFETY: the steps of exec_simple_query for a utility statement. It commits as it goes, so its tree and the
     // parent of its own memory contexts must outlive transactions; it may also pop our snapshot.
     unsafe {
-        for (name, value) in SETTINGS.into_iter().chain([pace]) {
+        for (name, value) in SETTINGS.into_iter().chain([delay]).chain(limit) {
             let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE);
             pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), context, source);
         }

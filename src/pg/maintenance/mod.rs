@@ -4,7 +4,7 @@ mod errand;
 pub mod pages;
 pub mod placement;
 
-pub use errand::{Errand, ErrandState};
+pub use errand::{Errand, ErrandState, Pace};
 use pgrx::{PgRelation, pg_sys};
 
 use super::{Oid, Sql};

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::job::{Context, POLL, Setback, Turn};
-use crate::pg::maintenance::{Errand, ErrandState};
+use crate::pg::maintenance::{Errand, ErrandState, PAGE_BYTES, Pace};
 use crate::pg::report::Code;
 use crate::pg::{Oid, Sql, hooks, transaction};
 use crate::settings;
-use crate::tasks::space;
+use crate::tasks::{Next, space};
 
 /// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord.
 const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
@@ -15,11 +15,20 @@ const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 /// The slot of the last chore, or of a parallel query, is soon free again.
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
+/// While it is not cutting, only DDL can wait for it, and each look takes a little from other writers.
+const SLOW_POLL: Next = Next::Poll(Duration::from_millis(80));
+/// The server's default for `vacuum_cost_page_dirty`: a page in each 2 ms, or 4 MB a second.
+const COST_OF_A_PAGE: i64 = 20;
+/// The server's default for `vacuum_cost_limit`.
+const USUAL_COST_LIMIT: i64 = 200;
+const RESTS_IN_AN_HOUR: i64 = 1_800_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// Keeps what it has done when it is stopped.
-    Vacuum,
+    /// Keeps what it has done when it is stopped. The size is the table's, with its indexes.
+    Vacuum {
+        bytes: i64,
+    },
     Reindex,
     /// Makes room, so it must go on when there is none.
     Drop,
@@ -52,12 +61,15 @@ impl Chore {
             }
             // It has outrun the checkpoint. WAL files are reused but seldom removed, so stop while room is left.
             ErrandState::Running { .. }
-                if self.kind == Kind::Vacuum && space::wal_headroom() < self.least_wal_headroom =>
+                if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom =>
             {
                 self.errand = None;
                 Ok(Some(POLL))
             }
-            ErrandState::Running { pid } => self.watch(pid).map(|()| Some(POLL)),
+            ErrandState::Running { pid } => {
+                let is_cutting = self.watch(pid)?;
+                Ok(Some(if context.is_brief && !is_cutting && !space::is_tight() { SLOW_POLL } else { POLL }))
+            }
             ErrandState::Succeeded => Ok(None),
             ErrandState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(Setback::NoRoom(format!(
                 "{statement} ran out of disk space: {message}. Free some; the next run goes on from here."
@@ -75,8 +87,12 @@ impl Chore {
             space::require(0).map_err(Setback::NoRoom)?;
         }
         self.least_wal_headroom = space::wal_headroom() / 2;
-        let gently = (context.by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight();
-        self.errand = Errand::start(&self.statement, self.role, gently);
+        let pace = match self.kind {
+            Kind::Vacuum { bytes } if context.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
+            _ if (context.by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::Gentle,
+            _ => Pace::Full,
+        };
+        self.errand = Errand::start(&self.statement, self.role, pace);
         if self.errand.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
             return Err(Setback::Waiting(
                 "Vacuum and reindex need a background worker, and no slot is free. \
@@ -87,7 +103,8 @@ impl Chore {
         Ok(Some(POLL))
     }
 
-    fn watch(&self, pid: i32) -> Result<(), Setback> {
+    /// Returns whether it is cutting off the end of a file.
+    fn watch(&self, pid: i32) -> Result<bool, Setback> {
         let statement = &self.statement;
         let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
             Sql::private().one(
@@ -117,6 +134,23 @@ impl Chore {
             // a client that came during one cut of many gigabytes would wait for all of it.
             let _ = transaction::catching(|| Sql::private().execute("SELECT pg_relation_size($1)", &[&table]));
         }
-        Ok(())
+        Ok(cutting.is_some())
+    }
+}
+
+/// Synapse's commits flush a vacuum's WAL too, so it goes at a tenth of the usual pace. But the worker tends neither
+/// marks nor quarantine meanwhile, so a table that would take over an hour is given more, up to the usual.
+fn cost_limit_beside_writers(bytes: i64) -> u32 {
+    (bytes / PAGE_BYTES * COST_OF_A_PAGE / RESTS_IN_AN_HOUR).clamp(COST_OF_A_PAGE, USUAL_COST_LIMIT) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_table_is_vacuumed_faster_but_never_above_the_usual_pace() {
+        let gigabytes = [0, 14, 70, 191, 32_000];
+        assert_eq!(gigabytes.map(|size| cost_limit_beside_writers(size << 30)), [20, 20, 101, 200, 200]);
     }
 }

@@ -21,6 +21,8 @@ pub type Turn = Result<Option<Next>, Setback>;
 pub struct Context<'a> {
     pub synapse: &'a Synapse,
     pub by_worker: bool,
+    /// See [`crate::tasks::Batch::is_brief`].
+    pub is_brief: bool,
     pub batch_time: Duration,
     /// An old snapshot has already made this run wait in vain.
     pub held_back: &'a mut bool,

@@ -99,6 +99,7 @@ impl Reclaim {
         let mut context = Context {
             synapse,
             by_worker: batch.request.by_worker(),
+            is_brief: batch.is_brief,
             batch_time: batch.time,
             held_back: &mut self.held_back,
         };

@@ -96,7 +96,8 @@ impl Shrink {
 
 fn vacuum(part: &Part) -> Stage {
     // By default vacuum may pass over a few dead rows, and one of them can pin the end of the file.
-    Stage::Vacuum(Chore::new(Kind::Vacuum, format!("VACUUM (INDEX_CLEANUP ON) {}", part.name), part.owner))
+    let statement = format!("VACUUM (INDEX_CLEANUP ON) {}", part.name);
+    Stage::Vacuum(Chore::new(Kind::Vacuum { bytes: part.table_bytes() }, statement, part.owner))
 }
 
 impl Job for Shrink {
