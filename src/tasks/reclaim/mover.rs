@@ -25,6 +25,8 @@ use crate::tasks::{self, Next, compress, space, state_groups, streams};
 
 /// Pages emptied between two looks at the clock and at who waits.
 const STRIDE: u32 = 32;
+/// A whole stride takes several times as long as a brief batch should.
+const BRIEF_STRIDE: u32 = 4;
 /// Each stride is a subtransaction, and beyond 64 of them every snapshot in the server gets slower.
 const MAX_STRIDES: u32 = 48;
 /// A transaction older than this is slow. Five quick ones fit between five commits that are `SPACING` apart.
@@ -152,9 +154,10 @@ impl Mover {
         // In case this batch is rolled back.
         let end = std::mem::replace(&mut self.end, End::Disturbed);
         let (update, mut frontier, mut strides) = (idle_update(part), self.frontier, 0);
+        let stride = if context.is_brief { BRIEF_STRIDE } else { STRIDE };
         while frontier > self.goal && strides < MAX_STRIDES {
             // Ever shorter toward the goal, which is an estimate: the stride that finds no room is lost.
-            let pages = frontier - ((frontier - self.goal) / 4).clamp(1, STRIDE)..frontier;
+            let pages = frontier - ((frontier - self.goal) / 4).clamp(1, stride)..frontier;
             placement::close_pages(part.oid, pages.clone());
             match transaction::attempt(|| empty_pages(synapse, &update, &pages)) {
                 Ok(had_rows) => strides += u32::from(had_rows),
