@@ -199,3 +199,23 @@ def test_the_worker_reclaims_within_work_hours_and_then_rests(new_cluster):
     first, second = cost(), cost()
     assert first[0] == second[0]
     assert second.pages - first.pages < 20
+
+
+@pytest.mark.parametrize(("duty_cycle", "is_slow"), [(99, True), (100, False)])
+def test_beside_other_writers_the_worker_vacuums_slowly_unless_it_may_take_all_the_time(
+    new_cluster, duty_cycle, is_slow
+):
+    # With this limit, a vacuum at the usual pace would rest fewer than ten times.
+    cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", vacuum_cost_limit=10_000)
+    db = cluster.create_database(bloat.bloated(cluster))
+    before, rests = size(db), []
+    db.execute("CHECKPOINT")  # a page costs most when it is first changed
+    cluster.reload(prune_enabled=True, prune_duty_cycle=duty_cycle)
+
+    def write_and_look():
+        db.execute("SELECT pg_current_xact_id()")
+        rests.extend(db.column("SELECT pid FROM pg_stat_activity WHERE wait_event = 'VacuumDelay' AND query ~ '^VAC'"))
+        return len(rests) >= 10 or size(db) < before
+
+    wait_until(write_and_look, "ten rests, or the file to shrink", timeout=90)
+    assert (len(rests) >= 10) == is_slow

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -10,8 +11,9 @@ from pg_test.support import bloat, served_state, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
 from pg_test.support.community import Community
 from pg_test.support.homeserver import Homeserver
-from pg_test.support.state import index_left_behind, take_purge_lock
+from pg_test.support.state import TASK, Graph, index_left_behind, take_purge_lock
 from pg_test.support.waiting import wait_until
+from pg_test.support.workload import cache_rows_script
 
 CALL = "CALL prune_all('{reclaim}')"
 LAST_GROUP = 6000
@@ -169,6 +171,41 @@ def test_a_failed_reindex_is_reported_and_leaves_nothing(db):
     assert invalid_indexes(db) == []
 
 
+def make_reindex_endless(db, table, column, dead):
+    """Leaves the table one job: to rebuild an index, which takes a minute for each row."""
+    db.execute(f"""CREATE FUNCTION slow(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN n; END';
+                   CREATE INDEX ON {table} (slow({column}), md5({column}::text));
+                   DELETE FROM {table} WHERE {dead};
+                   ALTER TABLE {table} SET (vacuum_truncate = off);
+                   CREATE OR REPLACE FUNCTION slow(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql
+                     AS 'BEGIN PERFORM pg_sleep(60); RETURN n; END'""")
+
+
+@pytest.mark.guard("upkeep_beside_chore")
+def test_the_worker_looks_after_quarantine_and_leases_during_a_long_chore(new_cluster):
+    cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", prune_interval="1s")
+    db = cluster.create_database(templates.schema(cluster))
+    graph = Graph(db)
+    late = graph.group(graph.base)
+    graph.event(graph.group(graph.base))
+    db.prune(TASK, offline=True)
+    dead = graph.group(graph.base)
+    graph.event(graph.group(graph.base))
+    db.prune(TASK)
+    db.execute(cache_rows_script(60_000, days=1))
+    make_reindex_endless(db, "cache_invalidation_stream_by_instance", "stream_id", "stream_id > 100")
+    cluster.reload(prune_enabled=True, prune_reclaim_min_size="100kB")
+    chore = wait_until(lambda: "slow" in str(running := chores(db)) and running)
+    assert (graph.existing(late), graph.marked()) == ([], [dead])
+
+    db.execute("UPDATE synapse_prune.ledger SET lease_ms = extract(epoch FROM now()) * 1000")
+    graph.refer(late)
+    db.close()  # reports the write to the statistics
+    with suppress(TimeoutError):
+        wait_until(lambda: graph.existing(late) and not graph.marked(), timeout=15)
+    assert (graph.existing(late), graph.marked(), chores(db)) == ([late], [], chore)
+
+
 def test_a_crash_loses_nothing_and_the_workers_chore_lets_the_database_be_dropped(new_cluster):
     cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", prune_interval="1s")
     db = cluster.create_database(bloat.bloated(cluster))
@@ -183,12 +220,7 @@ def test_a_crash_loses_nothing_and_the_workers_chore_lets_the_database_be_droppe
     assert checksum(db) == rows and size(db) < before / 2
 
     other = cluster.create_database(bloat.bloated(cluster))
-    other.execute(f"""CREATE FUNCTION slow(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN n; END';
-                      CREATE INDEX ON {STATE} (slow(state_group), event_id);
-                      DELETE FROM {STATE} WHERE state_group > 3000;
-                      ALTER TABLE {STATE} SET (vacuum_truncate = off);
-                      CREATE OR REPLACE FUNCTION slow(n bigint) RETURNS bigint IMMUTABLE LANGUAGE plpgsql
-                        AS 'BEGIN PERFORM pg_sleep(60); RETURN n; END'""")
+    make_reindex_endless(other, STATE, "state_group", "state_group > 3000")
     other.close()
     cluster.reload(prune_enabled=True, prune_reclaim_min_size="100kB")
     wait_until(lambda: "slow" in str(chores(other)))

@@ -101,7 +101,7 @@ pub enum Next {
     More,
     /// More, after leaving others this long. Resting helps nobody in `prune_now()`, so there it ends the run.
     Rest(Duration),
-    /// Another process works for us: ask again after this long, and run no other task meanwhile.
+    /// Another process works for us: ask again after this long. Meanwhile other tasks do only their upkeep.
     Poll(Duration),
     Done,
     /// As [`Halt::Refused`] and [`Halt::Failed`], but the batch commits: it has tidied up.

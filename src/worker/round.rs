@@ -24,6 +24,20 @@ struct Slot {
     spec: &'static Spec,
     run: Option<Run>,
     due: Moment,
+    /// When its upkeep last began while another task had the turn.
+    tended: Moment,
+}
+
+impl Slot {
+    fn new(spec: &'static Spec) -> Self {
+        Self { spec, run: None, due: Moment::default(), tended: Moment::default() }
+    }
+
+    fn start(&mut self, mode: Mode) {
+        let caller = server::current_role();
+        let request = Request { mode, commits: Commits::Worker, offline: false, room: None, caller };
+        self.run = Some(Run::new(self.spec, request));
+    }
 }
 
 struct Worker {
@@ -37,7 +51,7 @@ type Leave = Phase;
 
 pub fn main(database: Oid) {
     bgworker::connect(database);
-    let slots = tasks::all().map(|spec| Slot { spec, run: None, due: Moment::default() }).collect();
+    let slots = tasks::all().map(Slot::new).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
@@ -106,9 +120,12 @@ impl Worker {
                 Step::Again(rest) => self.rest(rest)?,
                 // Watching another process costs next to nothing and must not be late, so what is owed can wait.
                 Step::Poll(wait) => {
+                    if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_chore") {
+                        (0..self.slots.len()).filter(|&other| other != index).for_each(|other| self.tend(other));
+                    }
                     let owed = std::mem::take(&mut self.rest.owed);
                     self.rest(wait)?;
-                    self.rest.owed = owed;
+                    self.rest.owed = owed.saturating_sub(wait);
                 }
             }
             let turn_is_over = began.elapsed() >= LONGEST_TURN.min(settings::INTERVAL.duration());
@@ -126,10 +143,25 @@ impl Worker {
             closed.record(slot.spec);
         }
         if mode == Mode::Prune || slot.spec.has_upkeep {
-            let caller = server::current_role();
-            let request = Request { mode, commits: Commits::Worker, offline: false, room: None, caller };
-            slot.run = Some(Run::new(slot.spec, request));
+            slot.start(mode);
         }
+    }
+
+    /// One brief batch of upkeep, out of turn: a vacuum can take hours, and leases and quarantine cannot wait for it.
+    /// The task stays due for its real work.
+    fn tend(&mut self, index: usize) {
+        let (slot, now, start) = (&mut self.slots[index], Moment::now(), Instant::now());
+        let is_due = slot.due.max(slot.tended + settings::INTERVAL.duration()) <= now;
+        if slot.spec.has_upkeep && slot.run.is_none() && is_due {
+            slot.tended = now;
+            slot.start(if settings::task_is_on(slot.spec.name) { Mode::Upkeep } else { Mode::StandDown });
+        }
+        let Some(run) = slot.run.as_mut().filter(|run| run.mode() != Mode::Prune) else { return };
+        run.is_brief = true;
+        if run.advance() == Step::Finished {
+            self.end_run(index);
+        }
+        self.rest.earn(start.elapsed(), false);
     }
 
     fn end_run(&mut self, index: usize) {

@@ -15,7 +15,7 @@ const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 /// The slot of the last chore, or of a parallel query, is soon free again.
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
-/// While it is not cutting, only DDL can wait for it, and each look takes a little from other writers.
+/// Until it first cuts, only DDL can wait for it, and each look takes a little from other writers.
 const SLOW_POLL: Next = Next::Poll(Duration::from_millis(80));
 /// The server's default for `vacuum_cost_page_dirty`: a page in each 2 ms, or 4 MB a second.
 const COST_OF_A_PAGE: i64 = 20;
@@ -41,12 +41,13 @@ pub struct Chore {
     /// Half the room for WAL that there was at its start.
     least_wal_headroom: i64,
     began: Instant,
+    has_cut: bool,
     errand: Option<Errand>,
 }
 
 impl Chore {
     pub fn new(kind: Kind, statement: String, role: Oid) -> Self {
-        Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), errand: None }
+        Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), has_cut: false, errand: None }
     }
 
     pub fn step(&mut self, context: &Context) -> Turn {
@@ -67,8 +68,8 @@ impl Chore {
                 Ok(Some(POLL))
             }
             ErrandState::Running { pid } => {
-                let is_cutting = self.watch(pid)?;
-                Ok(Some(if context.is_brief && !is_cutting && !space::is_tight() { SLOW_POLL } else { POLL }))
+                self.has_cut |= self.watch(pid)?;
+                Ok(Some(if context.is_brief && !self.has_cut && !space::is_tight() { SLOW_POLL } else { POLL }))
             }
             ErrandState::Succeeded => Ok(None),
             ErrandState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(Setback::NoRoom(format!(
@@ -138,8 +139,8 @@ impl Chore {
     }
 }
 
-/// Synapse's commits flush a vacuum's WAL too, so it goes at a tenth of the usual pace. But the worker tends neither
-/// marks nor quarantine meanwhile, so a table that would take over an hour is given more, up to the usual.
+/// Synapse's commits flush a vacuum's WAL too, so it goes at a tenth of the usual pace. But the worker prunes nothing
+/// meanwhile, so a table whose pages would take over an hour to change is given more, up to the usual.
 fn cost_limit_beside_writers(bytes: i64) -> u32 {
     (bytes / PAGE_BYTES * COST_OF_A_PAGE / RESTS_IN_AN_HOUR).clamp(COST_OF_A_PAGE, USUAL_COST_LIMIT) as u32
 }
