@@ -122,6 +122,18 @@ def test_base_dies_after_planning(db, room, change):
 
 
 @pytest.mark.guard("compress_edge_check")
+def test_snapshot_turned_into_a_delta_while_we_read_it(db):
+    """As by a short run of the outside compressor: the missing edge is read before, and the few rows after."""
+    room = Room(db, 330, parent="CASE WHEN n <> 50 THEN n - 1 END")
+    snapshot, before = room.groups[50], db.oracle()
+    with stopped_at(db, "compress_reading") as job, db.connect(autocommit=False) as outside:
+        outside.execute("DELETE FROM state_groups_state WHERE state_group = %s AND state_key <> '@50'", [snapshot])
+        outside.execute("INSERT INTO state_group_edges VALUES (%s, %s)", [snapshot, room.groups[49]])
+    assert job.result()[0].status == "done"
+    assert_same_state(db, before)
+
+
+@pytest.mark.guard("compress_edge_check,compress_empty_check")  # either is enough
 def test_chain_deleted_while_we_read_it(db):
     """A group's rows are read while it is a delta, and its parent's after the deleter has taken them."""
     room = Room(db, 180, parent="n - 1")
