@@ -151,7 +151,9 @@ class Database:
         raise TimeoutError(f"{task} still had more to do after {timeout} s")
 
     def oracle(self, schema: str = "public") -> oracle.Description:
-        return oracle.describe([str(self.cluster.bin("psql")), "-X", "-d", self.dsn], schema)
+        with self.connect(autocommit=False) as holder:
+            ((snapshot,),) = holder.execute("SELECT pg_export_snapshot()")
+            return oracle.describe([str(self.cluster.bin("psql")), "-X", "-d", self.dsn], snapshot, schema)
 
     def background(self, query: str, params: Params = None, *, on: Connection | None = None) -> Background:
         """Start a statement in a thread, on a new connection unless one is given."""

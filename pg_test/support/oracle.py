@@ -25,8 +25,9 @@ class Description(NamedTuple):
         return not (self.garbage or self.garbage_rows or self.garbage_edges or self.broken)
 
 
-def copy_out(psql: list[str], query: str) -> Iterator[list[bytes]]:
-    with subprocess.Popen([*psql, "-c", f"COPY ({query}) TO STDOUT"], stdout=subprocess.PIPE) as process:
+def copy_out(psql: list[str], snapshot: str, query: str) -> Iterator[list[bytes]]:
+    script = f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{snapshot}'; COPY ({query}) TO STDOUT"
+    with subprocess.Popen([*psql, "-qc", script], stdout=subprocess.PIPE) as process:
         for line in process.stdout or ():
             yield line[:-1].split(b"\t")
     if process.returncode:
@@ -37,9 +38,11 @@ def fingerprint(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=12).digest(), "big")
 
 
-def describe(psql: list[str], schema: str) -> Description:
+def describe(psql: list[str], snapshot: str, schema: str) -> Description:
+    """Reads every table in one exported snapshot: otherwise a group that is made meanwhile would look lost."""
+
     def rows(columns: str, table: str) -> Iterator[list[bytes]]:
-        return copy_out(psql, f"SELECT {columns} FROM {sql.Identifier(schema, table).as_string()}")
+        return copy_out(psql, snapshot, f"SELECT {columns} FROM {sql.Identifier(schema, table).as_string()}")
 
     groups = {int(g) for (g,) in rows("id", "state_groups")}
     used = {int(g) for (g,) in rows("DISTINCT state_group", "event_to_state_groups")}
