@@ -151,9 +151,8 @@ class Database:
         raise TimeoutError(f"{task} still had more to do after {timeout} s")
 
     def oracle(self, schema: str = "public") -> oracle.Description:
-        with self.connect(autocommit=False) as holder:
-            ((snapshot,),) = holder.execute("SELECT pg_export_snapshot()")
-            return oracle.describe([str(self.cluster.bin("psql")), "-X", "-d", self.dsn], snapshot, schema)
+        with self.connect() as connection:
+            return oracle.describe(connection, schema)
 
     def background(self, query: str, params: Params = None, *, on: Connection | None = None) -> Background:
         """Start a statement in a thread, on a new connection unless one is given."""

@@ -1,12 +1,11 @@
 """Describe a database's state groups, independently of the extension. Memory is O(rows)."""
 
 import hashlib
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from psycopg import sql
+from psycopg import Connection, sql
 
 
 class Description(NamedTuple):
@@ -25,25 +24,19 @@ class Description(NamedTuple):
         return not (self.garbage or self.garbage_rows or self.garbage_edges or self.broken)
 
 
-def copy_out(psql: list[str], snapshot: str, query: str) -> Iterator[list[bytes]]:
-    script = f"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{snapshot}'; COPY ({query}) TO STDOUT"
-    with subprocess.Popen([*psql, "-qc", script], stdout=subprocess.PIPE) as process:
-        for line in process.stdout or ():
-            yield line[:-1].split(b"\t")
-    if process.returncode:
-        raise RuntimeError(f"psql failed on: {query}")
-
-
 def fingerprint(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=12).digest(), "big")
 
 
-def describe(psql: list[str], snapshot: str, schema: str) -> Description:
-    """Reads every table in one exported snapshot: otherwise a group that is made meanwhile would look lost."""
-
+def describe(connection: Connection[Any], schema: str) -> Description:
     def rows(columns: str, table: str) -> Iterator[list[bytes]]:
-        return copy_out(psql, snapshot, f"SELECT {columns} FROM {sql.Identifier(schema, table).as_string()}")
+        query = f"COPY (SELECT {columns} FROM {sql.Identifier(schema, table).as_string()}) TO STDOUT"
+        with connection.cursor().copy(query) as lines:
+            for line in lines:
+                yield bytes(line)[:-1].split(b"\t")
 
+    # One snapshot for all tables: otherwise a group that is made meanwhile would look lost.
+    connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
     groups = {int(g) for (g,) in rows("id", "state_groups")}
     used = {int(g) for (g,) in rows("DISTINCT state_group", "event_to_state_groups")}
     parents, children = defaultdict(list), defaultdict(list)
@@ -54,6 +47,7 @@ def describe(psql: list[str], snapshot: str, schema: str) -> Description:
     for owner, kind, key, event in rows("state_group, type, state_key, event_id", "state_groups_state"):
         name = kind + b"\t" + key
         deltas[int(owner)].append((name, fingerprint(name + b"\t" + event)))
+    connection.execute("COMMIT")
 
     live, todo = set(), list(used)
     while todo:
