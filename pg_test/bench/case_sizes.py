@@ -36,6 +36,7 @@ def report_sizes(bench: Bench, db: Database, stage: str) -> None:
 
 
 def run(bench: Bench) -> None:
+    bench.runs = 1
     bench.cluster.restart(shared_preload_libraries="synapse_prune", prune_enabled=False)
     template = bench.workload(groups=GROUPS, cache_rows=1_000_000)
     with bench.fresh(template) as db:
