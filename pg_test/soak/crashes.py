@@ -46,9 +46,9 @@ STATES = """
     FROM event_to_state_groups r WHERE r.event_id = ANY (%s)"""
 
 
-def kill(db: Database, turn: int, dice: random.Random) -> None:
+def kill(cluster: Cluster, db: Database, turn: int, dice: random.Random) -> None:
     """Aims at a worker that is in the middle of a task, and takes turns at how it ends the server."""
-    cluster, log_start = db.cluster, len(db.cluster.log)
+    log_start = len(cluster.log)
     patience = time.monotonic() + 3
     step = dice.choice(("state_groups", "state_groups: removing", "compress", "reclaim"))
     while True:
@@ -95,7 +95,7 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
                     note_new_states(db, traffic, states)
                 assert db.oracle().broken == 0, f"a needed group is missing after {turn} kills"
                 if turn < kills:
-                    kill(db, turn, dice)
+                    kill(cluster, db, turn, dice)
         finally:
             traffic.stop.set()
         for job in jobs:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import psycopg
 from psycopg import sql
@@ -15,9 +15,6 @@ from psycopg.rows import namedtuple_row
 
 from pg_test.support import oracle
 from pg_test.support.waiting import Background, Connection, Params, wait_until
-
-if TYPE_CHECKING:
-    from pg_test.support.cluster import Cluster
 
 SUPERUSER = "postgres"
 OWNER = "synapse"  # owns the database and Synapse's tables, and is no superuser
@@ -48,10 +45,28 @@ def setting_text(value: object) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
+class Server(Protocol):
+    """What a database, and whoever holds one, may ask of the cluster that it is in."""
+
+    major: int
+    directory: Path
+    data: Path
+    admin: "Database"
+
+    @property
+    def env(self) -> dict[str, str]: ...
+    @property
+    def log(self) -> str: ...
+    def bin(self, program: str) -> Path: ...
+    def run(self, program: str, *args: object) -> str: ...
+    def reload(self, **settings: object) -> None: ...
+    def wait_until_ready(self) -> None: ...
+
+
 class Database:
     """The conveniences share one superuser session in autocommit mode, which opens when it is needed."""
 
-    def __init__(self, cluster: "Cluster", name: str) -> None:
+    def __init__(self, cluster: Server, name: str) -> None:
         self.cluster, self.name = cluster, name
         self.notices: list[Notice] = []  # from all connections
         self._session: Connection | None = None
