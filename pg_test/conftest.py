@@ -1,7 +1,7 @@
 """Fixtures for every test. Each test gets databases of its own, on a debug build with the test hooks.
 
 A test marked `@pytest.mark.guard("name")` runs twice: as it is, and with that guard switched off in all the databases
-and clusters that these fixtures give it. The second run passes only if one of the test's assertions fails.
+and clusters that these fixtures give it. The second run passes only if it fails inside `with no_harm():`.
 """
 
 import signal
@@ -14,6 +14,7 @@ import pytest
 from pg_test.support import templates
 from pg_test.support.cluster import Cluster
 from pg_test.support.database import Database
+from pg_test.support.harm import Harm
 from pg_test.support.installation import Installation
 
 LOG_TAILS = pytest.StashKey[list[tuple[Cluster, int]]]()
@@ -35,9 +36,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         return (yield)
     try:
         yield
-    except AssertionError:
+    except Harm:
         return True
-    pytest.fail(f"every assertion held without the guard {guard}, so this test does not show that it is needed")
+    pytest.fail(f"no harm showed without the guard {guard}, so this test does not show that it is needed")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,6 +7,7 @@ from pg_test.support.api import ADMIN
 from pg_test.support.bloat import STATE_INDEX
 from pg_test.support.community import Community
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import Homeserver
 from pg_test.support.state import STATE_TABLES, Graph, checksums
 from pg_test.support.waiting import wait_until
@@ -254,12 +255,17 @@ def test_a_damaged_room_is_left_alone_and_reported(db, damage):
 
 @pytest.mark.guard("compress_order")
 def test_a_child_older_than_its_parent_stops_it(db):
-    room = Room(db, 250)
-    snapshot = db.value("SELECT max(id) FROM state_groups WHERE id NOT IN (SELECT state_group FROM state_group_edges)")
-    db.execute("INSERT INTO state_groups VALUES (0, '!elsewhere:example.org', '$odd')")
-    db.execute("INSERT INTO state_group_edges VALUES (0, %s)", [snapshot])
-    outcome = db.prune(TASK)
-    assert outcome.status == "failed" and "State group 0" in outcome.detail and not room.is_compressed()
+    room = Room(db, 200)
+    child = db.value("SELECT nextval('state_group_id_seq')")
+    room.grow(50, "CASE WHEN n > 200 THEN n - 1 END")
+    db.execute("INSERT INTO state_groups VALUES (%s, '!elsewhere:example.org', '$odd')", [child])
+    db.execute("INSERT INTO state_group_edges VALUES (%s, %s)", [child, room.groups[200]])
+    hidden_by_its_parent = "INSERT INTO state_groups_state VALUES (%s, %s, 'm.room.member', '@early1', '$odd')"
+    db.execute(hidden_by_its_parent, [child, "!elsewhere:example.org"])
+    state, outcome = state_of(db, child), db.prune(TASK)
+    with no_harm():
+        assert state_of(db, child) == state
+    assert outcome.status == "failed" and f"State group {child}" in outcome.detail and not room.is_compressed()
 
 
 def test_odd_text_and_repeated_rows_survive(db):

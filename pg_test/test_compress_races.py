@@ -6,6 +6,7 @@ import psycopg
 import pytest
 
 from pg_test.support.database import PAUSE_LOCK
+from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, checksums, index_left_behind, take_purge_lock
 from pg_test.test_compress import CROWD, OUTSIDE_TABLES, TASK, Room, assert_same_state, state_of
 
@@ -48,6 +49,12 @@ def delete_as_synapse(connection, room, group):
     connection.execute("DELETE FROM state_groups WHERE id = %s", [group])
 
 
+def later_children(db, groups):
+    """These would keep dying groups alive, until Synapse's deleter made a snapshot of each."""
+    query = "SELECT state_group FROM state_group_edges WHERE state_group > %s AND prev_state_group = ANY (%s)"
+    return db.column(query, [max(groups), groups])
+
+
 def purge(db, group):
     db.execute("DELETE FROM event_to_state_groups WHERE state_group = %s", [group])
     db.execute(MARK, [group])
@@ -69,7 +76,8 @@ def test_base_marked_meanwhile(db, room):
         deleter.rollback()
     delete_as_synapse(deleter, room, base)
     deleter.commit()
-    assert state_of(db, snapshot) == state
+    with no_harm():
+        assert state_of(db, snapshot) == state
 
 
 @pytest.mark.guard("compress_weak_lock")
@@ -79,7 +87,8 @@ def test_compress_beside_writer(db):
     writer, late_writer = synapse_transaction(db), synapse_transaction(db)
     lock = "SELECT FROM state_groups WHERE id = ANY (%s) FOR KEY SHARE"
     with stopped_at(db, "compress_written"):
-        assert not db.background(lock, [room.groups], on=writer).blocks()
+        with no_harm():
+            assert not db.background(lock, [room.groups], on=writer).blocks()
         assert state_of(writer, head) == state_of(late_writer, head) == state
         child = room.group(head)
         writer.commit()
@@ -89,6 +98,15 @@ def test_compress_beside_writer(db):
 
 
 @pytest.mark.guard("compress_lock")
+def test_deleter_holds_the_snapshot(db, room):
+    snapshot, deleter = room.groups[200], synapse_transaction(db)
+    deleter.execute("SELECT FROM state_groups WHERE id = %s FOR UPDATE", [snapshot])
+    outcome = db.prune(TASK)
+    with no_harm(psycopg.errors.SerializationFailure):
+        delete_as_synapse(deleter, room, snapshot)
+    assert outcome.status == "waiting"
+
+
 def test_deleter_holds_the_base(db, room):
     deleter = synapse_transaction(db)
     other = Room(db, 130, "!other:example.org")
@@ -111,13 +129,8 @@ def test_base_dies_after_planning(db, room, change):
             db.session.cursor().executemany(MARK, [[group] for group in old])
         else:
             db.execute("DELETE FROM event_to_state_groups WHERE state_group = ANY (%s)", [old])
-    assert (
-        db.value(
-            "SELECT count(*) FROM state_group_edges WHERE state_group > %s AND prev_state_group = ANY (%s)",
-            [old[-1], old],
-        )
-        == 0
-    )
+    with no_harm():
+        assert later_children(db, old) == []
     assert room.parent(room.groups[200]) is not None  # the rest was still done
 
 
@@ -129,6 +142,8 @@ def test_snapshot_turned_into_a_delta_while_we_read_it(db):
     with stopped_at(db, "compress_reading") as job, db.connect(autocommit=False) as outside:
         outside.execute("DELETE FROM state_groups_state WHERE state_group = %s AND state_key <> '@50'", [snapshot])
         outside.execute("INSERT INTO state_group_edges VALUES (%s, %s)", [snapshot, room.groups[49]])
+    with no_harm():
+        assert db.oracle().digest == before.digest
     assert job.result()[0].status == "done"
     assert_same_state(db, before)
 
@@ -150,8 +165,10 @@ def test_chain_deleted_while_we_read_it(db):
     with synapse_transaction(db) as deleter:
         delete_as_synapse(deleter, room, ancestor)
     next_pause.connection.close()
-    assert job.result()[0].status == "done"
-    assert state_of(db, room.groups[-1]) == state
+    (outcome,) = job.result()
+    with no_harm():
+        assert state_of(db, room.groups[-1]) == state
+    assert outcome.status == "done"
 
 
 def test_group_deleted_after_it_was_listed(db):
@@ -179,7 +196,8 @@ def test_a_snapshot_that_is_away_in_quarantine_is_not_taken_for_empty(db):
             db.execute(f"DELETE FROM {table} WHERE {column} = {away}")
     for table in places:
         db.execute(f"INSERT INTO {table} TABLE kept_{table}")
-    assert db.oracle().digest == before.digest
+    with no_harm():
+        assert db.oracle().digest == before.digest
 
 
 @pytest.mark.guard("purge_check")
@@ -188,9 +206,10 @@ def test_room_deleted(db, room):
     deletion = synapse_transaction(db)
     deletion.execute("SELECT FROM state_groups")
     outcome = db.prune(TASK)
+    with no_harm(psycopg.errors.SerializationFailure):
+        deletion.execute("DELETE FROM state_group_edges")
+        deletion.execute("DELETE FROM state_groups_state")
     assert outcome.status == "waiting" and f"{room.room}: Synapse is purging it" in outcome.detail
-    deletion.execute("DELETE FROM state_group_edges")
-    deletion.execute("DELETE FROM state_groups_state")  # would have to start again had we rewritten a row
 
 
 def test_room_deleted_after_planning(db, room):
@@ -222,8 +241,10 @@ def test_a_state_that_reads_back_wrong_is_rolled_back(db, room, fault):
             CREATE TRIGGER spoil BEFORE INSERT ON state_groups_state FOR EACH ROW
             WHEN (NEW.state_key = '@50') EXECUTE FUNCTION spoil()"""
     )
-    stored = checksums(db, *STATE_TABLES)
+    stored, before = checksums(db, *STATE_TABLES), db.oracle()
     outcome = db.prune(TASK)
+    with no_harm():
+        assert db.oracle().digest == before.digest
     assert outcome.status == "failed" and "did not read back as it was" in outcome.detail
     assert checksums(db, *STATE_TABLES) == stored
 
@@ -241,9 +262,12 @@ def test_index_lies(db, room):
             "INSERT INTO state_groups_state SELECT %s, %s, 'victim', n, '$victim' FROM generate_series(1, 200) n",
             [other.base, other.room],
         )
+    victims = {("victim", str(n)): "$victim" for n in range(1, 201)}
     outcome = db.prune(TASK)
+    db.execute("REINDEX TABLE state_groups_state")
+    with no_harm():
+        assert victims.items() <= state_of(db, other.base).items()
     assert outcome.status == "failed" and "REINDEX" in outcome.detail
-    assert db.value("SELECT count(*) FROM state_groups_state WHERE type = 'victim'") == 200
 
 
 @pytest.mark.guard("returning_check")
@@ -251,15 +275,23 @@ def test_rows_change_after_planning(db, room):
     snapshot = room.groups[100]
     with stopped_at(db, "compress_planned") as job:
         db.execute("INSERT INTO state_groups_state VALUES (%s, %s, 'late', '', '$late')", [snapshot, room.room])
+    with no_harm():
+        assert ("late", "") in state_of(db, snapshot)
     assert job.result()[0].status == "waiting"
     assert db.prune(TASK).status == "done" and state_of(db, snapshot)["late", ""] == "$late"
 
 
 @pytest.mark.guard("isolation_check")
 def test_old_snapshot_caller(db, room):
+    old = room.groups[:100]
     with synapse_transaction(db) as caller:
         assert db.prune(TASK, on=caller, dry_run=True).rows_removed > 0
-        assert db.prune(TASK, on=caller).status == "refused"
+        for group in old:
+            purge(db, group)
+        outcome = db.prune(TASK, on=caller)
+    with no_harm():
+        assert later_children(db, old) == []
+    assert outcome.status == "refused"
 
 
 @pytest.mark.guard("outside_compressor")
@@ -274,8 +306,9 @@ def test_outside_compressor_is_running(db, room, starts):
         with stopped_at(db, "compress_written") as job:
             outside.execute(query)
         (outcome,) = job.result()
+    with no_harm():
+        assert not room.is_compressed()
     assert outcome.status == "waiting" and f"process {outside.info.backend_pid}" in outcome.detail
-    assert not room.is_compressed()
     outside.execute("SELECT")
     assert db.prune(TASK).status == "done" and room.is_compressed()
 

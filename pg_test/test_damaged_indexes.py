@@ -2,6 +2,7 @@
 
 import pytest
 
+from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, index_left_behind, pass_grace
 
 
@@ -24,6 +25,8 @@ def test_index_lies(db, graph):
     before = checksums(db, *STATE_TABLES)
 
     outcome = db.prune(TASK, offline=True)
+    with no_harm():
+        assert db.value("SELECT count(*) FROM state_groups_state WHERE type = 'm.room.name'") == 1
     assert checksums(db, *STATE_TABLES) == before
     assert outcome.status == "failed" and "REINDEX TABLE CONCURRENTLY public.state_groups_state" in outcome.detail
 
@@ -49,7 +52,9 @@ def test_index_hides_what_keeps_a_group_alive(db, graph, table, offline):
 
     for _ in range(2):
         outcome = db.prune(TASK, offline=offline)
-        assert graph.existing(needed, dead) == [needed, dead]
+        with no_harm():
+            assert graph.existing(needed) == [needed]
+        assert graph.existing(dead) == [dead]
         assert outcome.status == "failed" and f"REINDEX TABLE CONCURRENTLY public.{table}" in outcome.detail
         assert graph.marked() == []  # or Synapse's deleter, which trusts the index, would take the group
 

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from pg_test.support import templates
+from pg_test.support.harm import no_harm
 from pg_test.support.state import TASK, assert_clean, row_count
 from pg_test.support.waiting import wait_until
 
@@ -119,7 +120,9 @@ def test_a_trigger_that_keeps_a_group_keeps_its_state_too(fixture_db):
     db.execute("""CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
                   CREATE TRIGGER keep BEFORE DELETE ON state_groups FOR EACH ROW EXECUTE FUNCTION keep()""")
     before, outcome = db.oracle(), db.prune(TASK, offline=True)
-    assert db.oracle() == before and outcome.status == "failed" and "a trigger or a rule" in outcome.detail
+    with no_harm():
+        assert db.oracle() == before
+    assert outcome.status == "failed" and "a trigger or a rule" in outcome.detail
 
 
 def test_history_is_bounded(db):

@@ -1,5 +1,9 @@
 """The other tests trust these tools, so show that they notice what they should."""
 
+import re
+import subprocess
+import sys
+
 import psycopg
 import pytest
 
@@ -7,8 +11,33 @@ from pg_test.support import served_state, templates
 from pg_test.support.api import CLIENT
 from pg_test.support.community import Community
 from pg_test.support.homeserver import Homeserver
+from pg_test.support.paths import ROOT
 from pg_test.support.synapse_config import PERSISTER, SYNC
 from pg_test.support.waiting import wait_until
+
+GUARD_TESTS = """
+import pytest
+from pg_test.support.harm import no_harm
+
+@pytest.mark.guard("g")
+@pytest.mark.parametrize("case", ["harm", "named_error", "other_error", "precondition", "nothing", "always"])
+def test(case, guard_off):
+    lost = case if guard_off or case == "always" else None
+    assert lost != "precondition"
+    with no_harm(KeyError):
+        assert lost not in ("harm", "always")
+        if lost in ("named_error", "other_error"):
+            raise KeyError if lost == "named_error" else TimeoutError
+"""
+
+
+def test_without_its_guard_a_test_passes_only_when_the_harm_shows(tmp_path):
+    (tmp_path / "test_guards.py").write_text(GUARD_TESTS)
+    command = [sys.executable, "-m", "pytest", "-p", "pg_test.conftest", "-rf", "--tb=no", tmp_path]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    failed = [set(ids.split("-")) for ids in re.findall(r"FAILED .*::test\[(.*?)\]", output)]
+    expected = [{"without_g", case} for case in ("other_error", "precondition", "nothing")] + [{"guarded", "always"}]
+    assert sorted(map(sorted, failed)) == sorted(map(sorted, expected)) and "8 passed" in output, output
 
 
 def test_the_oracle_knows_the_fixture_and_notices_lost_state(fixture_db):

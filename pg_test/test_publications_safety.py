@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.slot import Service
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, n int, x text)"
@@ -28,9 +29,9 @@ def writes_work(service):
     return succeeds(lambda: service.execute("UPDATE t SET n = n; DELETE FROM t WHERE false"))
 
 
-def shows_on_old_servers(service, guard_off):
-    """PostgreSQL 14 is given no filters or lists, so there the guard's absence cannot be shown."""
-    assert service.narrows or not guard_off
+def skip_where_it_cannot_show(service, guard_off):
+    if guard_off and not service.narrows:
+        pytest.skip("PostgreSQL 14 is given no filters or column lists, so the guard has nothing to prevent")
 
 
 @pytest.mark.guard("barrier")
@@ -40,7 +41,7 @@ def test_a_writer_in_progress_is_in_the_snapshot_or_in_the_stream(empty_db, case
     slot = service.slot()
     if case == "filter":
         service.add("old", "t", filter="id = 0")
-        shows_on_old_servers(service, guard_off)
+        skip_where_it_cannot_show(service, guard_off)
     writer = empty_db.connect(autocommit=False)
     writer.execute(f"INSERT INTO {'leaf' if case == 'partition' else 't'} VALUES (1)")
     service.execute("SET lock_timeout = '30s'")
@@ -52,7 +53,8 @@ def test_a_writer_in_progress_is_in_the_snapshot_or_in_the_stream(empty_db, case
     snapshot = empty_db.column("SELECT id FROM t")
     writer.execute("INSERT INTO t VALUES (2)")
     writer.commit()
-    assert snapshot + [row for _, row in slot.ids()] == [1, 2]
+    with no_harm():
+        assert snapshot + [row for _, row in slot.ids()] == [1, 2]
 
 
 def test_the_barrier_gives_up_and_a_covered_shape_raises_none(empty_db):
@@ -85,7 +87,8 @@ def test_an_uncommitted_add_keeps_its_table_in(empty_db):
     with empty_db.connect(OWNER, autocommit=False) as adder:
         assert not service.add("new", "t", on=adder)
         service.prune()
-    assert service.members() == ["t"]
+    with no_harm():
+        assert service.members() == ["t"]
 
 
 @pytest.mark.guard("membership_lock")
@@ -96,7 +99,10 @@ def test_an_add_while_the_task_drops_puts_the_table_back(empty_db):
         add = empty_db.background(ADD)
         add.blocks()
     task.result()
-    assert add.result() == [(True,)] and service.members() == ["t"] and service.view("t").gap_closed_at is None
+    was_added = add.result()
+    with no_harm():
+        assert service.members() == ["t"]
+    assert was_added == [(True,)] and service.view("t").gap_closed_at is None
 
 
 @pytest.mark.guard("fresh_snapshot")
@@ -116,7 +122,8 @@ def test_an_old_snapshot_is_refused(empty_db, stale):
             except psycopg.errors.ObjectNotInPrerequisiteState as error:
                 message = error.diag.message_hint
         old.execute("COMMIT")
-    assert bool(service.members()) == bool(empty_db.rows("TABLE prune_shapes"))
+    with no_harm():
+        assert bool(service.members()) == bool(empty_db.rows("TABLE prune_shapes"))
     assert "READ COMMITTED" in message
 
 
@@ -125,10 +132,17 @@ def test_a_repair_waits_for_writers_too(empty_db):
     service = Service.start(empty_db, TABLE)
     service.add("new", "t")
     service.execute("ALTER PUBLICATION p DROP TABLE t")
+    slot = service.slot()
     with empty_db.connect(autocommit=False) as writer:
         writer.execute("INSERT INTO t VALUES (1)")
-        assert service.prune().status == "waiting" and service.view("t").gap_closed_at is None
-    assert service.prune().status == "done" and service.view("t").gap_closed_at
+        first = service.prune()
+        if not service.view("t").gap_closed_at:
+            writer.commit()
+            assert service.prune().status == "done" and service.view("t").gap_closed_at
+        snapshot = empty_db.column("SELECT id FROM t")  # as a service reads the table again once the gap is closed
+    with no_harm():
+        assert snapshot + [row for _, row in slot.ids()] == [1]
+    assert first.status == "waiting"
 
 
 def test_every_live_shape_gets_its_row_while_the_task_races_adds_and_removes(empty_db):
@@ -179,7 +193,9 @@ def test_every_live_shape_gets_its_row_while_the_task_races_adds_and_removes(emp
 def test_a_table_without_a_replica_identity_is_refused(empty_db, table):
     service = Service.start(empty_db, table)
     was_added = succeeds(lambda: service.add("new", "t"))
-    assert writes_work(service) and not was_added
+    with no_harm():
+        assert writes_work(service)
+    assert not was_added
     with pytest.raises(psycopg.Error, match="has no replica identity"):
         service.sync([{"id": "new", "table": "t"}])
     service.execute("ALTER PUBLICATION p SET (publish = 'insert')")
@@ -198,10 +214,11 @@ def test_a_table_without_a_replica_identity_is_refused(empty_db, table):
 )
 def test_more_is_published_where_less_would_break_writes(empty_db, guard_off, identity, shape, published, why):
     service = Service.start(empty_db, f"{TABLE}; ALTER TABLE t REPLICA IDENTITY {identity}", columns=True, filters=True)
-    shows_on_old_servers(service, guard_off)
+    skip_where_it_cannot_show(service, guard_off)
     service.add("new", "t", **shape)
     service.prune()
-    assert writes_work(service)
+    with no_harm():
+        assert writes_work(service)
     row = service.view("t")
     assert (row.columns, row.filter) == (published if service.narrows else (None, None))
     assert (why if service.narrows else "PostgreSQL 15") in (row.detail or "")
@@ -222,9 +239,10 @@ def test_generated_columns_break_nothing(empty_db):
 @pytest.mark.guard("filter_safety")
 def test_a_filter_that_can_fail_is_not_published(empty_db, guard_off):
     service = Service.start(empty_db, TABLE, filters=True)
-    shows_on_old_servers(service, guard_off)
-    slot, received = service.slot(), []
+    skip_where_it_cannot_show(service, guard_off)
+    slot = service.slot()
     service.add("risky", "t", filter="1 / id > 0")
     service.execute("INSERT INTO t VALUES (0), (1)")
-    assert succeeds(lambda: received.extend(slot.ids())) and received == [("t", 0), ("t", 1)]
+    with no_harm(psycopg.errors.DivisionByZero):
+        assert slot.ids() == [("t", 0), ("t", 1)]
     assert ('shape "risky" does more than compare' if service.narrows else "PostgreSQL 15") in service.view("t").detail

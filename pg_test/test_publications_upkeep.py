@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from pg_test.support.database import OWNER, SUPERUSER
+from pg_test.support.harm import no_harm
 from pg_test.support.slot import Service
 
 TABLES = "; ".join(f"CREATE TABLE {name} (id int PRIMARY KEY, n int NOT NULL DEFAULT 0, x text)" for name in "abc")
@@ -157,7 +158,7 @@ def test_a_caller_leaves_others_publications_and_tables_alone(empty_db):
 
 @pytest.mark.guard("restored_rows")
 @pytest.mark.parametrize("row", ["publication", "shape", "filter"])
-def test_a_row_written_by_hand_gives_no_rights_over_anothers_publication(empty_db, row, guard_off):
+def test_a_row_written_by_hand_gives_no_rights_over_anothers_publication(empty_db, row):
     service = Service.start(empty_db, TABLES)
     service.execute("""
         CREATE FUNCTION tell() RETURNS boolean LANGUAGE plpgsql AS
@@ -175,18 +176,25 @@ def test_a_row_written_by_hand_gives_no_rights_over_anothers_publication(empty_d
                             SELECT id, 's', 'secret', '', {terms} FROM synapse_prune.publications
                             WHERE name = 'theirs'""")
     service.prune()
-    assert [finding.severity for finding in findings(empty_db, "publications")] == ["warning"] or guard_off
-    assert not any("ran as postgres" in notice.message for notice in empty_db.notices)
-    assert Service(empty_db, "theirs").members() == ["a"]
+    severities = [finding.severity for finding in findings(empty_db, "publications")]
+    with no_harm():
+        assert not any("ran as postgres" in notice.message for notice in empty_db.notices)
+        assert Service(empty_db, "theirs").members() == ["a"]
+    assert severities == ["warning"]
 
 
 @pytest.mark.guard("filter_recheck")
 @pytest.mark.parametrize("term", ["1 / id > 0", "true), public.b WHERE (true"])
 def test_a_stored_filter_is_checked_again_before_it_reaches_ddl(empty_db, term, guard_off):
     service = Service.start(empty_db, TABLES, filters=True)
-    assert service.narrows or not guard_off, "PostgreSQL 14 is given no filters"
+    if guard_off and not service.narrows:
+        pytest.skip("PostgreSQL 14 is given no filters, so the guard has nothing to prevent")
     insert = """INSERT INTO synapse_prune.shapes (publication, shape_id, relation, table_name, terms)
                 SELECT id, 's', 'a', '', ARRAY[%s] FROM synapse_prune.publications"""
     service.connection.execute(insert, [term])
-    assert service.prune().status == "done"
-    assert service.members() == ["a"] and service.view("a").filter is None
+    outcome = service.prune()
+    slot = service.slot()
+    service.execute("INSERT INTO a VALUES (0)")
+    with no_harm(psycopg.errors.DivisionByZero):
+        assert "b" not in service.members() and slot.ids() == [("a", 0)], outcome
+    assert outcome.status == "done" and service.view("a").filter is None, outcome

@@ -4,6 +4,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, pass_grace, take_purge_lock
 from pg_test.support.waiting import wait_until
 
@@ -129,7 +130,9 @@ def test_the_ancestors_of_a_group_in_use_outlast_their_quarantine_too(db):
     kept = db.value("SELECT count(*) FROM synapse_prune.quarantine")
     db.execute("DELETE FROM worker_read_write_locks")
     db.prune(TASK)
-    assert graph.existing(parent, child) == [parent, child] and kept == 2
+    with no_harm():
+        assert graph.existing(parent, child) == [parent, child]
+    assert kept == 2
 
 
 def test_no_quarantine_keeps_nothing(fixture_db):
@@ -167,7 +170,9 @@ def test_a_task_that_is_off_or_refused_takes_back_its_own_marks_only(fixture_db,
     assert db.value(LEASED) > 0
     db.execute(change)
     assert db.value("SELECT status FROM prune_now() WHERE task = %s", [TASK]) in ("off", "refused")
-    assert checksums(db, *STATE_TABLES) == before and db.value("SELECT count(*) FROM synapse_prune.ledger") == 0
+    with no_harm():  # Synapse's deleter would act on a mark that stayed, with no quarantine
+        assert checksums(db, *STATE_TABLES) == before
+    assert db.value("SELECT count(*) FROM synapse_prune.ledger") == 0
 
 
 def test_a_task_that_is_off_can_still_be_run_by_name(fixture_db):

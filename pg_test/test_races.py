@@ -1,7 +1,7 @@
 """Our sweep against Synapse's own storage code, stepped through each dangerous order of events.
 
 G is a marked group whose grace is over, and P is its parent. Each test runs again with its guard taken out, and must
-then fail. The races of the task compress are in its own tests.
+then see the harm. The races of the task compress are in its own tests.
 """
 
 import os
@@ -11,9 +11,11 @@ from dataclasses import dataclass
 import pytest
 
 from pg_test.support import templates
+from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import NEWEST
 from pg_test.support.state import TASK, Graph, pass_grace, take_purge_lock
 from pg_test.support.storage import GATE, Storage
+from pg_test.support.waiting import wait_until
 
 SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
 VERSION = os.environ.get("SYNAPSE_VERSION", NEWEST)
@@ -59,11 +61,14 @@ def test_event_follows_group(db, scene, synapse):
     scene.graph.event(scene.graph.group(scene.graph.base))
     db.prune(TASK)
     scene.graph.refer(new)
+    with no_harm():
+        assert db.oracle().broken == 0
     pass_grace(db)
     db.set(quarantine=0)  # or it would bring the group back
     db.prune(TASK)
-    assert scene.graph.existing(new) == [new] and db.value("SELECT count(*) FROM synapse_prune.ledger") == 0
-    assert scene.graph.marked() == []
+    with no_harm():
+        assert scene.graph.existing(new) == [new] and scene.graph.marked() == []
+    assert db.value("SELECT count(*) FROM synapse_prune.ledger") == 0
     assert not any("restored" in notice.message for notice in db.notices)
 
 
@@ -75,7 +80,9 @@ def test_persist_holds_lock(db, scene, synapse):
         assert synapse.blocks()
         outcome = db.prune(TASK)
     assert synapse.answer() == {"result": None}
-    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+    assert scene.kept()
+    with no_harm():  # one group that is in use must not hold up the rest
+        assert scene.graph.existing(scene.bystander) == []
     assert outcome.status == "waiting" and "holds locks" in outcome.detail
 
 
@@ -86,7 +93,8 @@ def test_persist_in_flight(db, scene, synapse):
     db.prune(TASK)
     scene.graph.refer(scene.g)
     synapse.do("end_persist", scene.g)
-    assert scene.kept() and db.oracle().broken == 0
+    with no_harm():
+        assert scene.kept() and db.oracle().broken == 0
 
 
 @pytest.mark.guard("lock_group")
@@ -96,12 +104,13 @@ def test_sweep_wins(db, scene, synapse, step):
     with db.paused("sweep_checked"):
         sweep = db.background(SWEEP).wait_until_blocked()
         synapse.start(step, *([scene.graph.room] if step == "new_delta" else []), scene.g)
-        assert synapse.blocks()
-    assert sweep.result()[0].status == "done"
-    assert str(scene.g) in synapse.answer().get("error", "")
+        synapse.blocks()
+    (outcome,), answer = sweep.result(), synapse.answer()
+    with no_harm():  # Synapse builds on a group that is gone
+        assert db.value("SELECT count(*) FROM state_groups_persisting") == 0
+        assert db.value("SELECT count(*) FROM state_group_edges WHERE prev_state_group = %s", [scene.g]) == 0
+    assert outcome.status == "done" and str(scene.g) in answer.get("error", "")
     assert "could not serialize access" in db.cluster.log
-    assert db.value("SELECT count(*) FROM state_groups_persisting") == 0
-    assert db.value("SELECT count(*) FROM state_group_edges WHERE prev_state_group = %s", [scene.g]) == 0
 
 
 @pytest.mark.guard("sequence_number")
@@ -110,7 +119,9 @@ def test_bump_then_sweep(db, scene, synapse):
     assert synapse.do("bump", scene.g)
     db.prune(TASK)
     scene.graph.refer(scene.g)
-    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+    with no_harm():
+        assert scene.kept()
+    assert scene.graph.existing(scene.bystander) == []
 
 
 def test_a_bumped_group_that_stays_unused_goes_after_a_new_grace(db, scene, synapse):
@@ -129,7 +140,9 @@ def test_bump_during_sweep(db, scene, synapse):
         synapse.start("bump", scene.g)
         synapse.blocks()
     sweep.result()
-    assert synapse.answer() == {"result": False} and scene.graph.existing(scene.g) == []
+    assert scene.graph.existing(scene.g) == []
+    with no_harm():  # Synapse is told that the group is still there
+        assert synapse.answer() == {"result": False}
 
 
 @pytest.mark.guard("recheck")
@@ -139,7 +152,9 @@ def test_reference_before_lock(db, scene):
         sweep = db.background(SWEEP).wait_until_blocked()
         scene.graph.refer(scene.g)
     sweep.result()
-    assert scene.kept() and scene.graph.existing(scene.bystander) == []
+    with no_harm():
+        assert scene.kept()
+    assert scene.graph.existing(scene.bystander) == []
 
 
 @pytest.mark.guard("child_check", "release")
@@ -152,7 +167,8 @@ def test_ancestor_revived(db, scene, synapse):
     assert child not in scene.graph.marked() and scene.g in scene.graph.marked()
     db.set(quarantine=0)
     db.prune(TASK)
-    assert scene.kept() and scene.graph.marked() == []
+    with no_harm():
+        assert scene.kept() and scene.graph.marked() == []
 
 
 @pytest.mark.guard("isolation_check")
@@ -164,7 +180,8 @@ def test_old_snapshot_caller(db, scene):
         outcome = db.prune(TASK, on=caller)
         assert db.prune(TASK, on=caller, dry_run=True).status == "done"
         caller.execute("COMMIT")
-    assert scene.kept()
+    with no_harm():
+        assert scene.kept()
     assert outcome.status == "refused" and "READ COMMITTED" in outcome.detail
 
 
@@ -186,19 +203,25 @@ def test_late_commit(db, scene):
         db.prune(TASK, on=caller)
         scene.graph.refer(scene.graph.base)
         time.sleep(3.1)
-    assert db.prune(TASK).status == "waiting" and scene.kept()
+    outcome = db.prune(TASK)
+    with no_harm():
+        assert scene.kept()
+    assert outcome.status == "waiting"
 
 
 @pytest.mark.guard("lock_parent")
 def test_deleter_takes_parent(db, scene, synapse):
     db.execute("INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) VALUES (%s, 1)", [scene.p])
     scene.mark()
+    log_start = len(db.cluster.log)
     with synapse.held_before("DELETE", "state_groups_state"):
         synapse.start("run_deleter")
         assert synapse.blocks()
         db.prune(TASK)
-        assert scene.kept()
-    synapse.answer()
+    answer = synapse.answer()
+    with no_harm():  # the deleter fails, or writes a snapshot for a group that is gone
+        assert "error" not in answer and "could not serialize" not in db.cluster.log[log_start:]
+        assert db.column("SELECT state_group FROM state_groups_state EXCEPT SELECT id FROM state_groups") == []
     assert scene.graph.existing(scene.p, scene.g) == [scene.g]
     assert db.prune(TASK).status == "done" and db.oracle().clean
 
@@ -217,7 +240,8 @@ def test_room_deleted_while_we_sweep_batch_after_batch(db, scene, synapse):
         while synapse.blocks():  # a batch of ours falls into each of its attempts
             db.prune(TASK, budget="0s")
             gate.execute(f"SELECT pg_advisory_unlock({GATE}); SELECT pg_advisory_lock({GATE})")
-    assert synapse.answer() == {"result": None}
+    with no_harm():
+        assert synapse.answer() == {"result": None}
 
     db.execute("DELETE FROM event_to_state_groups WHERE state_group NOT IN (SELECT id FROM state_groups)")
     db.execute("DELETE FROM event_forward_extremities WHERE room_id = '!room:example.org'")
@@ -234,9 +258,11 @@ def test_room_deleted_after_we_have_locked(db, scene, synapse):
         sweep = db.background(SWEEP).wait_until_blocked()
         synapse.start("delete_room_state", scene.graph.room)
         assert synapse.blocks()  # it holds the rows and wants our groups; we will want its rows
-    assert synapse.answer() == {"result": None}
-    assert sweep.result()[0].status == "waiting"
-    assert "deadlock" not in db.cluster.log[log_start:]
+    answer = synapse.answer()
+    wait_until(lambda: sweep.done)
+    with no_harm():
+        assert "deadlock" not in db.cluster.log[log_start:]
+    assert answer == {"result": None} and sweep.result()[0].status == "waiting"
 
 
 @pytest.mark.guard("lease")
@@ -245,16 +271,12 @@ def test_lease_runs_out(db, scene, synapse):
     for _ in range(1970):  # so that a chunk ends in the middle of the chain
         scene.graph.group(scene.graph.base)
     scene.mark()
-    assert (
-        db.value(
-            "SELECT count(DISTINCT insertion_ts) FROM state_groups_pending_deletion WHERE state_group = ANY (%s)",
-            [chain],
-        )
-        == 2
-    )
     db.execute("DROP EXTENSION synapse_prune")
     synapse.do("run_deleter")
-    assert scene.kept()
+    with no_harm():  # the deleter takes them at once, with no quarantine
+        assert scene.kept() and scene.graph.existing(*chain) == chain
+    leases = "SELECT count(DISTINCT insertion_ts) FROM state_groups_pending_deletion WHERE state_group = ANY (%s)"
+    assert db.value(leases, [chain]) == 2
 
     db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 26 * 3600 * 1000")
     db.execute("ALTER TABLE state_groups_state ADD CONSTRAINT no_new_snapshot CHECK (false) NOT VALID")
@@ -268,8 +290,9 @@ def test_stale_events_copy_live(db, scene):
     db.prune(TASK)
     pass_grace(db, witness=False)
     outcome = db.prune(TASK)
+    with no_harm():  # events that we cannot see may have come to use the older groups too
+        assert scene.kept() and scene.graph.existing(*elsewhere) == elsewhere
     assert outcome.status == "waiting" and "stored no event" in outcome.detail
-    assert scene.graph.existing(*elsewhere) == elsewhere
 
 
 @pytest.mark.guard("ceiling")
@@ -278,7 +301,9 @@ def test_stale_events_copy_without_grace(db, scene, offline):
     elsewhere = scene.graph.chain(3)
     db.set(state_grace=0)
     dry, outcome = db.prune(TASK, offline=offline, dry_run=True), db.prune(TASK, offline=offline)
-    assert scene.graph.existing(scene.g, *elsewhere) == elsewhere
+    with no_harm():
+        assert scene.graph.existing(*elsewhere) == elsewhere
+    assert scene.graph.existing(scene.g) == []
     assert (outcome.status, outcome.rows_removed) == ("done", dry.rows_removed)
     assert "Kept 3 state groups" in outcome.detail
 
@@ -290,6 +315,8 @@ def test_too_late_reference(db, scene):
     assert not scene.kept()
     scene.graph.refer(scene.g)
     outcome = db.prune(TASK)
-    assert scene.kept() and scene.graph.existing(scene.bystander) == [] and db.oracle().broken == 0
+    with no_harm():
+        assert scene.kept() and db.oracle().broken == 0
+    assert scene.graph.existing(scene.bystander) == []
     assert "Restored 2 state groups" in outcome.detail
     assert any(notice.severity == "WARNING" and "restored" in notice.message for notice in db.notices)

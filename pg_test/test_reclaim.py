@@ -5,6 +5,7 @@ import pytest
 from pg_test.support import bloat, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, last_run, reclaim, size
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.waiting import wait_until
 
 CACHE = "cache_invalidation_stream_by_instance"
@@ -123,8 +124,9 @@ def test_a_trigger_stops_moves_but_not_the_rest(db):
         DELETE FROM {STATE} WHERE state_group > 4000""")
     rows, table, index = checksum(db), size(db), size(db, STATE_INDEX)
     status, detail = reclaim(db)
-    assert (status, checksum(db)) == ("done", rows)
-    assert "trigger spoil would fire" in detail
+    with no_harm():
+        assert checksum(db) == rows
+    assert status == "done" and "trigger spoil would fire" in detail
     assert size(db) < 0.7 * table and size(db, STATE_INDEX) < index / 3
     assert reclaim(db)[1].startswith("No table or index")
 

@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from pg_test.support.state import STATE_TABLES, TASK, checksums
+from pg_test.support.harm import no_harm
+from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums
 
 SCHEMAS = {
     "events elsewhere": ("DROP TABLE event_to_state_groups", "different databases"),
@@ -59,10 +60,25 @@ def test_an_unfit_schema(fixture_db, case):
     assert_refused(fixture_db, *SCHEMAS[case])
 
 
-@pytest.mark.guard("contents_check")
 @pytest.mark.parametrize("case", CONTENTS)
 def test_half_restored(fixture_db, case):
     assert_refused(fixture_db, *CONTENTS[case])
+
+
+@pytest.mark.guard("contents_check")
+def test_a_port_that_is_still_copying_references_loses_nothing(fixture_db):
+    """Every room looks whole, and only the sequence, which is set last, shows that more is to come."""
+    db, before = fixture_db, fixture_db.oracle()
+    db.execute("""
+        CREATE TEMP TABLE to_come AS SELECT * FROM event_to_state_groups
+        WHERE event_id NOT IN (SELECT event_id FROM event_forward_extremities);
+        DELETE FROM event_to_state_groups WHERE event_id IN (SELECT event_id FROM to_come);
+        SELECT setval('state_group_id_seq', 1)""")
+    outcome = db.prune(TASK, offline=True)
+    db.execute("INSERT INTO event_to_state_groups TABLE to_come")
+    with no_harm():
+        assert db.oracle().digest == before.digest
+    assert outcome.status == "refused"
 
 
 def test_a_logical_subscriber(fixture_db):
@@ -96,11 +112,16 @@ def test_two_synapse_schemas_need_the_setting(fixture_db):
 
 @pytest.mark.guard("other_clients")
 def test_offline_beside_another_client(fixture_db):
-    db = fixture_db
+    db, graph = fixture_db, Graph(fixture_db)
+    awaits_its_event = graph.group(graph.base)
+    graph.event(graph.group(graph.base))
     with db.session.transaction():
         db.execute("SELECT count(*) FROM pg_stat_activity")  # cached from here on
         with db.connect("synapse"):
             outcome = db.prune(TASK, offline=True)
+    graph.refer(awaits_its_event)
+    with no_harm():
+        assert db.oracle().broken == 0
     assert outcome.status == "refused" and "1 other client" in outcome.detail and "Stop Synapse" in outcome.detail
     assert db.prune(TASK, offline=True).status == "done"  # although that client has only just gone
 

@@ -8,6 +8,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.state import TASK, checksums
 from pg_test.support.waiting import wait_until
 
@@ -82,7 +83,8 @@ def test_a_search_path_and_temporary_objects_are_ignored(fixture_db):
         owner.execute(TRAPS.format("traps") + "; DROP TABLE traps.applied_schema_deltas;" + TRAPS.format("pg_temp"))
         with suppress(psycopg.errors.RaiseException):
             owner.execute("SELECT public.prune_now(); SELECT public.prune_check()")
-    assert not any("trap sprung" in notice.message for notice in db.notices)
+    with no_harm():
+        assert not any("trap sprung" in notice.message for notice in db.notices)
     assert "412 state groups" in db.value("SELECT detail FROM prune_status WHERE task = %s", [TASK])
 
 
@@ -104,8 +106,9 @@ def test_the_worker_runs_no_strangers_code_and_the_owners_only_as_the_owner(new_
     wait_until(
         lambda: db.value("SELECT rows_removed FROM prune_history WHERE task = %s UNION ALL SELECT 0 LIMIT 1", [TASK])
     )
+    with no_harm():
+        assert "trigger ran as postgres" not in cluster.log and "trap sprung" not in cluster.log
     assert "trigger ran as synapse" in cluster.log
-    assert "trigger ran as postgres" not in cluster.log and "trap sprung" not in cluster.log
 
 
 def test_a_strangers_table_among_synapses_is_never_read(fixture_db, stranger):

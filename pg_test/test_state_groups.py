@@ -7,6 +7,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, TASK, Graph, assert_clean, checksums, pass_grace, row_count
 from pg_test.support.waiting import wait_until
 
@@ -194,7 +195,9 @@ def test_a_damaged_room_is_left_alone_while_the_others_go_on(db):
         graph.event(graph.group(graph.base))
     db.execute("DELETE FROM state_groups_state WHERE state_group = %s", [rooms[0].base])
     outcome = db.prune(TASK, offline=True)
-    assert rooms[0].existing(*dead) == dead[:1]
+    with no_harm():  # what a repair of the room may need
+        assert rooms[0].existing(dead[0]) == dead[:1]
+    assert rooms[0].existing(*dead[1:]) == []
     assert outcome.status == "done" and rooms[0].room in outcome.detail
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.state import index_left_behind
 
 TASK = "cache_invalidation"
@@ -40,6 +41,8 @@ def test_old_rows_go_up_to_the_first_young_one(db):
     add(db, 40, 40, YOUNG)
     add(db, 41, 43, OLD, "slow clock")
     outcome = db.prune(TASK, offline=True)
+    with no_harm():
+        assert {10, 40, 41, 42, 43} <= set(ids(db))
     assert ids(db) == [10, 40, 41, 42, 43]
     assert (outcome.status, outcome.rows_removed, outcome.remaining) == ("done", 14, 0)
 
@@ -50,9 +53,11 @@ def test_one_young_row_in_a_backlog_stops_it(db, age):
     add(db, 2, 14_999, OLD)
     add(db, 15_000, 15_000, age)
     add(db, 15_001, 40_000, OLD)
-    assert db.prune(TASK, dry_run=True).rows_removed == 14_998
+    dry = db.prune(TASK, dry_run=True)
     db.prune_until_settled(TASK)
-    assert ids(db) == list(range(15_000, 40_001))
+    with no_harm():
+        assert 15_000 in ids(db)
+    assert ids(db) == list(range(15_000, 40_001)) and dry.rows_removed == 14_998
 
 
 @pytest.mark.parametrize("writer_index", [True, False])
@@ -118,7 +123,6 @@ def test_a_row_that_commits_late_goes_when_the_walk_begins_again(db):
     assert ids(db) == [20_001]
 
 
-@pytest.mark.guard("stream_index")
 @pytest.mark.parametrize("victim", [100, 15_000])
 def test_a_damaged_index_removes_nothing_by_mistake(db, victim):
     """The entry of an old id is left pointing at the place where a writer's newest row then lands."""

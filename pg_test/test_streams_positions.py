@@ -7,6 +7,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.waiting import wait_until
 from pg_test.test_streams_cache import OLD, TABLE, TASK, YOUNG, add, ids
 from pg_test.test_streams_tasks import ALL_TASKS
@@ -109,6 +110,8 @@ def test_a_hold_keeps_rows_until_it_moves_ends_or_expires(db):
     add(db, 2, 30_000, OLD)
     db.execute("SELECT prune_hold('indexer', 'caches', 20000)")
     outcome = db.prune_until_settled(TASK)
+    with no_harm():
+        assert 20_001 in ids(db)
     assert (outcome.status, ids(db)[0]) == ("waiting", 20_001)
     assert '"indexer"' in outcome.detail
     db.execute("SELECT prune_hold('indexer', 'caches', 20010); SELECT prune_hold('brief', 'caches', 20020, '1.5 s')")
@@ -135,6 +138,8 @@ def test_a_hold_taken_during_a_batch_is_told_that_its_rows_are_gone(db):
         hold.result()
     except psycopg.errors.InvalidParameterValue as error:
         message = str(error)
+    with no_harm():  # the reader believes that it holds rows that are gone
+        assert 51 in ids(db) or not db.rows("SELECT FROM prune_holds")
     assert "already pruned up to 99" in message
 
 
@@ -153,7 +158,11 @@ def test_an_old_snapshot_does_not_hide_a_hold(db):
     with db.connect() as pruner:
         pruner.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         db.execute("SELECT prune_hold('reader', 'caches', 50)")
-        assert db.prune(TASK, on=pruner).status == "refused"
+        outcome = db.prune(TASK, on=pruner)
+        pruner.execute("COMMIT")
+    with no_harm():
+        assert 51 in ids(db)
+    assert outcome.status == "refused"
 
 
 def test_a_long_hold_or_retention_on_the_caches_is_warned_of(db):

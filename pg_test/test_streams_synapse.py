@@ -5,6 +5,7 @@ import time
 import pytest
 
 from pg_test.support.api import CLIENT, SECRET, User
+from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import Homeserver
 from pg_test.support.synapse_config import MAIN, PERSISTER, SYNC
 from pg_test.support.waiting import wait_until
@@ -63,7 +64,8 @@ def test_synapses_own_clean_up_survives_beside_ours(db, tmp_path, monkeypatch):
             wait_until(lambda start=start: lowest() > start, "one of our batches")
             answer.write_text("")
             asked.touch()
-            assert wait_until(answer.read_text, "Synapse's job") == "goes on"
+            with no_harm():
+                assert wait_until(answer.read_text, "Synapse's job") == "goes on"
             assert not ours.done
         db.execute("DROP FUNCTION dawdle CASCADE")
         ours.result()

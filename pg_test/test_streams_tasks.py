@@ -5,6 +5,8 @@ from datetime import timedelta
 import pytest
 
 from pg_test.support import templates
+from pg_test.support.harm import no_harm
+from pg_test.support.state import index_left_behind
 
 DELTAS = "current_state_deltas"
 DEFAULT_TASKS = [
@@ -95,7 +97,10 @@ def test_a_sequence_that_goes_backward_voids_its_samples(db, sampled_between):
     if sampled_between:
         db.prune("positions")
         add_deleted_pushers(db, 21, 200)
-    assert db.prune("deleted_pushers").rows_removed == 0
+    young = db.value("SELECT count(*) FROM deleted_pushers")
+    db.prune("deleted_pushers")
+    with no_harm():
+        assert db.value("SELECT count(*) FROM deleted_pushers") == young
     db.execute("SELECT prune_hold('reader', 'pushers', 20)")
 
 
@@ -140,11 +145,32 @@ def test_un_partial_stated_events_go_and_their_events_stay(db):
     assert db.value("SELECT count(*) FROM events") == 5
 
 
+@pytest.mark.guard("stream_index")
+def test_a_damaged_index_does_not_cost_the_newest_row(db):
+    """Two rows share an old id, and the entry of one is left pointing at the place where the newest row lands."""
+    add_deleted_pushers(db, 2, 100)
+    add_deleted_pushers(db, 100, 101)
+    with index_left_behind(db, "deleted_pushers", "stream_id"):
+        db.execute(
+            "DELETE FROM deleted_pushers WHERE ctid = (SELECT max(ctid) FROM deleted_pushers WHERE stream_id = 100)"
+        )
+        db.execute("VACUUM (INDEX_CLEANUP ON) deleted_pushers")
+        add_deleted_pushers(db, 200, 200)
+    db.prune("positions")
+    age_samples(db)
+    outcome = db.prune("deleted_pushers")
+    with no_harm():
+        assert 200 in db.column("SELECT stream_id + 0 FROM deleted_pushers")
+    assert outcome.status == "failed" and "REINDEX" in outcome.detail
+
+
 @pytest.mark.guard("superseded_only")
 def test_push_rules_keeps_each_users_newest_row(old_db):
     db, newest = old_db, "SELECT user_id, max(stream_id) FROM push_rules_stream GROUP BY 1 ORDER BY 1"
     before = db.rows(newest)
     assert db.prune("push_rules").rows_removed > 100
+    with no_harm():
+        assert db.rows(newest) == before
     assert db.rows("SELECT user_id, stream_id FROM push_rules_stream ORDER BY 1") == before
 
 
@@ -181,6 +207,8 @@ def test_a_stuck_consumer_holds_the_deltas_back_and_is_named(old_db):
     for place, (table, name) in zip(ids[10::10], DELTA_CONSUMERS.items(), strict=False):
         db.execute(f"UPDATE {table} SET stream_id = %s", [place])
         outcome = db.prune(DELTAS)
+        with no_harm():
+            assert lowest_delta(db) <= place
         assert (outcome.status, lowest_delta(db)) == ("waiting", place)
         assert name in outcome.detail
         shown = db.row("SELECT position + behind, limits_task FROM prune_consumers WHERE consumer = %s", [name])
@@ -245,8 +273,10 @@ def test_what_other_servers_sent_is_kept_as_long_as_synapse_keeps_it(db, table, 
             INSERT INTO {table} ({columns}) SELECT n % 2, n, {NOW_MS} - ({days} - 0.1 + n % 2 * 0.2) * 86400000
             FROM generate_series(1, 40000) n"""
     )
-    assert db.prune(table, dry_run=True).rows_removed == 20_000
-    assert db.prune_until_settled(table, budget="0")[1:3] == ("done", 20_000)
+    dry, outcome = db.prune(table, dry_run=True), db.prune_until_settled(table, budget="0")
+    with no_harm():
+        assert db.value(f"SELECT count(*) FROM {table} WHERE origin = '0'") == 20_000
+    assert (dry.rows_removed, outcome.status, outcome.rows_removed) == (20_000, "done", 20_000)
     assert db.rows(f"SELECT origin, count(*) FROM {table} GROUP BY 1") == [("0", 20_000)]
 
 

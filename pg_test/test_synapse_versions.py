@@ -7,12 +7,12 @@ from contextlib import closing
 
 from pg_test.support import served_state, templates
 from pg_test.support.community import Community
-from pg_test.support.homeserver import Homeserver
+from pg_test.support.homeserver import OLDEST, Homeserver
 from pg_test.support.state import STATE_TABLES, TASK, Graph, assert_clean, checksums, pass_grace
 from pg_test.support.storage import Storage
 from pg_test.support.waiting import wait_until
 
-OLDEST, TOO_OLD = "1.126.0", "1.123.0"
+TOO_OLD = "1.123.0"
 
 
 def test_without_the_handshake_only_the_streams_are_pruned(cluster, new_db):

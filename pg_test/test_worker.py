@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 
 from pg_test.support import templates
+from pg_test.support.harm import no_harm
 from pg_test.support.state import TASK, Graph, assert_clean
 from pg_test.support.waiting import wait_until
 
@@ -119,7 +120,8 @@ def test_it_takes_whole_batches_before_its_leases_run_out(new_cluster):
     assert db.prune_until_settled(TASK).status == "waiting"
     db.execute("UPDATE synapse_prune.ledger SET lease_ms = lease_ms - 14 * 3600 * 1000")
     cluster.reload(prune_enabled=True)
-    assert first_batch_beside_a_writer(db) > BRIEF_GROUPS
+    with no_harm():
+        assert first_batch_beside_a_writer(db) > BRIEF_GROUPS
 
 
 def test_its_step_shows_in_pg_stat_activity(new_cluster):
@@ -204,7 +206,8 @@ def test_it_leaves_a_database_that_is_wanted(new_cluster, command):
     resting_worker(db)
     job = cluster.admin.background(command.format(db.name))
     wait_until(lambda: job.done, "the command to end")
-    assert "is being accessed by other users" not in cluster.log
+    with no_harm():
+        assert "is being accessed by other users" not in cluster.log
 
 
 @pytest.mark.parametrize(

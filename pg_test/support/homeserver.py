@@ -18,7 +18,7 @@ from pg_test.support.relay import Relay
 from pg_test.support.synapse_config import MAIN, PERSISTER, SYNC, client_socket, redis_socket
 from pg_test.support.waiting import wait_until
 
-NEWEST = "1.163.2"
+OLDEST, NEWEST = "1.126.0", "1.163.2"
 REDIS = "redis"
 
 

@@ -1,6 +1,6 @@
 """Waiting for a condition, and statements that run while the test goes on.
 
-Nothing here raises AssertionError, so a scenario that merely hangs never passes for a guard's absence being noticed.
+Nothing here raises AssertionError, so a scenario that merely hangs inside `no_harm()` never passes for the harm.
 """
 
 import threading
