@@ -9,7 +9,7 @@ export PG PG_CONFIG DESTDIR UPGRADE_FROM
 MAJORS := 14 15 16 17 18
 RUN := scripts/run
 
-.PHONY: help demo install test test-all test-package smoke lint bench soak package setup
+.PHONY: help demo install test test-all test-cassert test-package smoke lint bench soak package setup
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -28,6 +28,11 @@ test: lint ## lint, then run every test but those of test-package
 
 test-all: ## the same on every supported PostgreSQL
 	set -e; for major in $(MAJORS); do $(MAKE) test PG=$$major PG_CONFIG=; done
+
+test-cassert: setup ## run the same pytest tests on a PostgreSQL that is built with assertions
+	pg_config=$$(scripts/build-postgres cassert --enable-cassert) && \
+	PG_CONFIG=$$pg_config SYNAPSE_PRUNE_BUILD_DIR="$${SYNAPSE_PRUNE_BUILD_DIR:-$(CURDIR)/target}/cassert" \
+	$(RUN) pytest --numprocesses 2 --ignore pg_test/test_package.py $(ARGS)
 
 test-package: setup ## install from the packages and from a clone, and prune with each
 	$(RUN) pytest pg_test/test_package.py $(ARGS)

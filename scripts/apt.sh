@@ -70,3 +70,23 @@ provide_packages() {
         unpack_packages "${closure[@]}"
     fi
 }
+
+# Downloads a source package into the current directory, from the repositories that the machine has for binaries.
+download_source() {
+    local file list parts version versions apt=$PWD/apt options
+    eval "$(apt-config shell list Dir::Etc::SourceList/f parts Dir::Etc::SourceParts/d)"
+    mkdir -p "$apt"/{sources,lists/partial,archives/partial}
+    for file in "$list" "$parts"/*.list "$parts"/*.sources; do
+        [[ -r $file ]] || continue
+        sed -E 's/^\s*deb\s/deb-src /; s/^Types:.*/Types: deb-src/' "$file" >"$apt/sources/${file##*/}"
+    done
+    options=(-o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts="$apt/sources"
+        -o Dir::State::Lists="$apt/lists" -o Dir::Cache="$apt")
+    private_apt apt-get -qq "${options[@]}" update 2>/dev/null || say "going on with the package lists that could be fetched"
+    # A mirror may list a release whose files it lacks.
+    versions=$(private_apt apt-cache "${options[@]}" showsrc --only-source "$1" | sed -n 's/^Version: //p' | sort -ruV)
+    for version in $versions; do
+        ! private_apt apt-get -qq "${options[@]}" source --download-only --only-source "$1=$version" || return 0
+    done
+    return 1
+}
