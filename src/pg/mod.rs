@@ -10,6 +10,7 @@ pub mod disk;
 pub mod guc;
 pub mod hooks;
 pub mod lock;
+pub mod lock_wait;
 pub mod maintenance;
 pub mod publishing;
 pub mod report;

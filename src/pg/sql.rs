@@ -12,10 +12,8 @@ use std::time::Duration;
 use pgrx::pg_sys;
 
 use super::values::Cell;
-use super::{Arg, Oid, Row, guc, hooks};
+use super::{Arg, Oid, Row, guc, hooks, lock_wait};
 
-/// Far below any `deadlock_timeout`, so that in a deadlock we are the one to give way.
-const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 const MAX_CACHED_PLANS: usize = 512;
 
 const ALWAYS: [(&CStr, &CStr); 3] =
@@ -46,7 +44,7 @@ pub struct Sql {
 
 impl Sql {
     pub fn as_role(role: Oid) -> Self {
-        Self { role, schema: None, free_planning: false, one_snapshot: false, lock_timeout: LOCK_TIMEOUT }
+        Self { role, schema: None, free_planning: false, one_snapshot: false, lock_timeout: lock_wait::BRIEF }
     }
 
     /// As the extension's owner, a superuser. For our own tables and the catalogues, never a user's table.
@@ -79,7 +77,8 @@ impl Sql {
         Self { one_snapshot: true, ..self.clone() }
     }
 
-    /// Zero waits for ever.
+    /// How long a statement waits for a lock in all. After each [`lock_wait::longest`] it is rolled back and run
+    /// again. Zero waits for ever and does not give way: only for a test's pause.
     pub fn with_lock_timeout(&self, lock_timeout: Duration) -> Self {
         Self { lock_timeout, ..self.clone() }
     }
@@ -113,14 +112,30 @@ impl Sql {
         })
     }
 
-    /// Calls the server's own functions in the frame of a statement.
+    /// Calls the server's own functions in the frame of a statement. They wait [`lock_wait::longest`] at most: for
+    /// more, use [`lock_wait::up_to`].
     pub fn in_frame<T>(&self, work: impl FnOnce() -> T) -> T {
-        let timeout = if hooks::guard("lock_timeout") { self.lock_timeout.as_millis() } else { 0 };
-        let timeout = CString::new(timeout.min(i32::MAX as u128).to_string()).expect("digits hold no NUL");
+        if self.waits_for_ever() {
+            return self.frame(c"0", work);
+        }
+        lock_wait::one_turn(self.lock_timeout, |timeout| self.frame(timeout, work))
+    }
+
+    fn in_frame_with_retries<T>(&self, mut work: impl FnMut() -> T) -> T {
+        if self.waits_for_ever() {
+            return self.frame(c"0", work);
+        }
+        lock_wait::in_turns(self.lock_timeout, |timeout| self.frame(timeout, &mut work))
+    }
+
+    fn waits_for_ever(&self) -> bool {
+        self.lock_timeout.is_zero() || !hooks::guard("lock_timeout")
+    }
+
+    fn frame<T>(&self, lock_timeout: &CStr, work: impl FnOnce() -> T) -> T {
         let planning = if self.free_planning { &[][..] } else { &INDEXES_ONLY };
         let path = hooks::guard("search_path").then_some((c"search_path", c"pg_catalog, pg_temp"));
-        let settings =
-            ALWAYS.iter().chain(planning).copied().chain([(c"lock_timeout", timeout.as_c_str())]).chain(path);
+        let settings = ALWAYS.iter().chain(planning).copied().chain([(c"lock_timeout", lock_timeout)]).chain(path);
         let (mut user, mut context) = (Oid::INVALID, 0);
         // SAFETY: the pattern of amcheck and VACUUM. If `work` raises an error, the abort of the
         // (sub)transaction restores the user.
@@ -137,15 +152,15 @@ impl Sql {
         }
     }
 
-    fn run(&self, text: &str, args: &[&dyn Arg], visit: impl FnMut(&[Cell])) -> i64 {
+    fn run(&self, text: &str, args: &[&dyn Arg], mut visit: impl FnMut(&[Cell])) -> i64 {
         let text = self.schema.as_ref().map_or_else(|| text.to_owned(), |schema| text.replace("$schema", schema));
         let text = CString::new(text).expect("a statement holds no NUL");
-        self.in_frame(|| {
+        self.in_frame_with_retries(|| {
             // SAFETY: the datums and the result live in the SPI connection's memory, and are used only until it
             // ends. After an error, the abort of the (sub)transaction ends the connection.
             unsafe {
                 pg_sys::SPI_connect();
-                let plan = self.plan(text, args.iter().map(|arg| arg.oid()).collect());
+                let plan = self.plan(text.clone(), args.iter().map(|arg| arg.oid()).collect());
                 let (mut datums, nulls): (Vec<_>, Vec<_>) = args
                     .iter()
                     .map(|arg| arg.datum().map_or((pg_sys::Datum::null(), b'n'), |datum| (datum, b' ')))
@@ -155,7 +170,7 @@ impl Sql {
                 assert!(code > 0, "SPI_execute_plan returned {code}");
                 let processed = pg_sys::SPI_processed;
                 if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
-                    visit_rows(table, visit);
+                    visit_rows(table, &mut visit);
                 }
                 pg_sys::SPI_finish();
                 processed as i64

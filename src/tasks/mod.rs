@@ -17,7 +17,7 @@ pub use task::{BRIEF_DIVISOR, Batch, Halt, Mode, Next, Progress, Request, Spec, 
 use std::time::Duration;
 
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, transaction};
+use crate::pg::{lock_wait, transaction};
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
     [streams::TASKS, state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
@@ -30,5 +30,5 @@ pub fn runner_lock(name: &str) -> Lock {
 
 /// Takes a runner lock, unless its holder keeps it for longer than `patience`.
 pub fn wait_for_runner(lock: Lock, until: Until, patience: Duration) -> bool {
-    transaction::catching(|| Sql::private().with_lock_timeout(patience).in_frame(|| lock.acquire(until))).is_ok()
+    transaction::catching(|| lock_wait::up_to(patience, || lock.acquire(until))).is_ok()
 }

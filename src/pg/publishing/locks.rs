@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgrx::pg_sys;
 
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Oid, Sql, server};
+use crate::pg::{Oid, lock_wait, server};
 
 const PG_PUBLICATION_REL: Oid = Oid::from_u32(6106);
 
@@ -50,7 +50,7 @@ pub fn session_timeout() -> Option<Duration> {
 
 fn relation(table: Oid, mode: u32, patience: Duration) {
     // SAFETY: takes any id.
-    within(patience, || unsafe { pg_sys::LockRelationOid(table, mode as _) });
+    lock_wait::up_to(patience, || unsafe { pg_sys::LockRelationOid(table, mode as _) });
 }
 
 fn object(class: Oid, object: Oid, part: u16, access: Access, patience: Duration) {
@@ -60,14 +60,8 @@ fn object(class: Oid, object: Oid, part: u16, access: Access, patience: Duration
     };
     let lock = Lock::object(server::database(), class, object, part, mode);
     if !lock.try_acquire(Until::TransactionEnds) {
-        within(patience, || lock.acquire(Until::TransactionEnds));
+        lock_wait::up_to(patience, || lock.acquire(Until::TransactionEnds));
     }
     // SAFETY: in a transaction. Also when we held the lock already, since not all DDL on a publication takes it.
     unsafe { pg_sys::AcceptInvalidationMessages() };
-}
-
-fn within<T>(patience: Duration, wait: impl FnOnce() -> T) -> T {
-    // Zero would mean for ever.
-    let patience = patience.max(Duration::from_millis(1));
-    Sql::as_role(server::current_role()).with_lock_timeout(patience).in_frame(wait)
 }

@@ -11,14 +11,19 @@ use crate::pg::{hooks, quote_identifier};
 impl Table<'_> {
     /// Keeps names, columns and replica identities as they are, and returns the table as it is then.
     pub fn pin(&self, patience: Duration) -> Option<Self> {
-        self.tree().for_each(|relation| locks::table_definition(relation.oid, patience));
+        for relation in self.tree() {
+            locks::table_definition(relation.oid, patience);
+        }
         Self::load(self.publication, self.relation.oid)
     }
 
     /// A change is judged by the publication as it stood when the change was written. So before widening, wait for the
     /// writers in progress, and keep new ones out until we commit.
     pub fn raise_barrier(&self, deadline: Instant) {
-        for relation in self.tree().filter(|_| hooks::guard("barrier")) {
+        if !hooks::guard("barrier") {
+            return;
+        }
+        for relation in self.tree() {
             locks::table_writers(relation.oid, deadline.saturating_duration_since(Instant::now()));
         }
     }

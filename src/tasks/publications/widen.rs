@@ -7,16 +7,16 @@ use rustc_hash::FxHashSet;
 
 use super::cover::Cover;
 use super::publication::{MOST_FILTERS, Publication, check_isolation, patience};
-use super::shape::{self, Request};
+use super::shape::{self, Request, Shape};
 use super::store;
 use super::table::Table;
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Oid, hooks};
+use crate::pg::{Oid, hooks, lock_wait};
 use crate::tasks::OrRefuse;
 
-/// For all the tables of one call. Below the default `deadlock_timeout`, so that in a deadlock we give way.
+/// For all the tables of one call. Short, because new writers queue behind us meanwhile.
 const BARRIER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Synced {
@@ -33,12 +33,20 @@ struct Shortfall<'a> {
     has_gap: bool,
 }
 
+/// What to publish of a table that has been pinned.
+struct Change<'a> {
+    table: Table<'a>,
+    is_member: bool,
+    cover: Cover,
+    has_gap: bool,
+}
+
 /// Returns whether the publication was widened.
 pub fn add(publication: &str, request: &Request) -> bool {
     request.check_sizes();
     let publication = open(publication, Access::Shared);
     let table = load(&publication, request.table);
-    let shape = shape::check(&table, &[request]).pop().expect("a shape for each request");
+    let shape = check_shapes(&table, &[request]).pop().expect("a shape for each request");
     if hooks::guard("membership_lock") {
         locks::membership(publication.oid, request.table, Access::Shared, patience());
     }
@@ -46,8 +54,10 @@ pub fn add(publication: &str, request: &Request) -> bool {
     let has_gap = published.is_none() && store::has_shapes(publication.id, request.table);
     store::put(publication.id, &shape);
     note_use(&table);
-    !published.is_some_and(|published| published.cover.includes(&shape.cover))
-        && widen(&publication, &[Shortfall { table: &table, needed: shape.cover, has_gap }]) > 0
+    if published.is_some_and(|published| published.cover.includes(&shape.cover)) {
+        return false;
+    }
+    widen(&publication, &[Shortfall { table: &table, needed: shape.cover, has_gap }]) > 0
 }
 
 pub fn remove(publication: &str, id: &str) -> bool {
@@ -68,7 +78,7 @@ pub fn sync(publication: &str, requests: &[Request]) -> Synced {
     let tables: Vec<_> = by_table.keys().map(|oid| load(&publication, Oid::from(*oid))).collect();
     let (mut shapes, mut needs) = (Vec::with_capacity(requests.len()), Vec::new());
     for (table, requests) in tables.iter().zip(by_table.values()) {
-        let (checked, mut needed) = (shape::check(table, requests), Cover::nothing());
+        let (checked, mut needed) = (check_shapes(table, requests), Cover::nothing());
         for shape in &checked {
             needed.extend(&shape.cover);
             needed.terms.take_if(|terms| terms.len() > MOST_FILTERS as usize);
@@ -99,7 +109,12 @@ fn open(name: &str, access: Access) -> Publication {
 }
 
 fn load(publication: &Publication, oid: Oid) -> Table<'_> {
-    Table::load(publication, oid).unwrap_or_else(|| no_table(oid))
+    lock_wait::up_to(patience(), || Table::load(publication, oid)).unwrap_or_else(|| no_table(oid))
+}
+
+/// Reading a filter opens the table again, which may wait for DDL.
+fn check_shapes<'a>(table: &'a Table, requests: &[&'a Request<'a>]) -> Vec<Shape<'a>> {
+    lock_wait::up_to(patience(), || shape::check(table, requests))
 }
 
 fn no_table(oid: Oid) -> ! {
@@ -133,15 +148,17 @@ fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
         if published.as_ref().is_some_and(|published| published.includes(needed)) {
             continue;
         }
-        published.iter().for_each(|published| wanted.extend(published));
-        let cover = table.fit(&wanted).0;
-        changes.push((table, published.is_some(), cover, *has_gap));
+        if let Some(published) = &published {
+            wanted.extend(published);
+        }
+        let (cover, _) = table.fit(&wanted);
+        changes.push(Change { table, is_member: published.is_some(), cover, has_gap: *has_gap });
     }
     let deadline = Instant::now() + locks::session_timeout().unwrap_or(BARRIER_TIMEOUT);
-    for (table, ..) in &changes {
+    for Change { table, .. } in &changes {
         explaining_timeouts(&table.relation.name, || table.raise_barrier(deadline));
     }
-    for (table, is_member, cover, has_gap) in &changes {
+    for Change { table, is_member, cover, has_gap } in &changes {
         table.publish(*is_member, Some(cover));
         if *has_gap {
             table.notes().close_gap();
@@ -152,11 +169,11 @@ fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
 
 fn explaining_timeouts<T>(what: &str, lock: impl FnOnce() -> T) -> T {
     transaction::catching(lock).unwrap_or_else(|error| match error.code {
-        Code::ERRCODE_LOCK_NOT_AVAILABLE => Caught {
+        Code::ERRCODE_LOCK_NOT_AVAILABLE | Code::ERRCODE_T_R_DEADLOCK_DETECTED => Caught {
+            code: Code::ERRCODE_LOCK_NOT_AVAILABLE,
             message: format!("could not widen the publication: another transaction is using {what}"),
             detail: Some("Changes that it has made so far would never be sent, so it has to end first.".into()),
             hint: Some("Try again, or set lock_timeout to wait longer. Other writers may wait as long.".into()),
-            ..error
         }
         .raise(),
         _ => error.raise(),

@@ -1,0 +1,112 @@
+//! Waits for locks so that in a deadlock we are the one to give way.
+//!
+//! A backend looks for a deadlock once, `deadlock_timeout` after it began to wait, and aborts itself if it finds one.
+//! We always may hold locks, our caller's if not our own, so we must be out of the cycle before anybody else looks:
+//!
+//! - No wait lasts longer than [`longest`]. Whoever closes a cycle by waiting for us finds us gone.
+//! - More patience than that is spent in several waits. Each begins with a deadlock check of our own, so we do not
+//!   queue again behind somebody who has begun to wait for us. That check also makes an autovacuum give way.
+//!
+//! A race remains with a backend that has already waited nearly all of its `deadlock_timeout` for us when we begin to
+//! wait for it. It loses if its check comes before ours, or within a wait of at most [`BRIEF`], which makes none.
+
+use std::ffi::{CStr, CString};
+use std::time::{Duration, Instant};
+
+use pgrx::pg_sys;
+
+use super::report::Code;
+use super::transaction::{self, Caught};
+use super::{guc, hooks};
+
+/// The patience of ordinary work, which comes back later rather than cancel an autovacuum.
+pub const BRIEF: Duration = Duration::from_millis(50);
+/// As a `lock_timeout`, zero would mean for ever.
+const SHORTEST: Duration = Duration::from_millis(1);
+
+/// The longest that we may wait at a stretch while we hold locks.
+pub fn longest() -> Duration {
+    // Not the current value: a SET in this session says nothing of when the others will look.
+    // SAFETY: the setting exists and any role may read it. The result is a static buffer, parsed at once.
+    let text = unsafe { CStr::from_ptr(pg_sys::GetConfigOptionResetString(c"deadlock_timeout".as_ptr())) };
+    let ms = text.to_string_lossy().parse().expect("deadlock_timeout is a number of milliseconds");
+    SHORTEST.max(Duration::from_millis(ms) / 2)
+}
+
+/// Runs `work`, which may wait `patience` for a lock. If that is above [`longest`], it runs in a subtransaction, and
+/// again after each timeout until the patience is spent.
+pub fn up_to<T>(patience: Duration, mut work: impl FnMut() -> T) -> T {
+    in_turns(patience, |timeout| guc::with_settings([(c"lock_timeout", timeout)], &mut work))
+}
+
+/// Runs `work` once, and gives it the `lock_timeout` to run with.
+pub(super) fn one_turn<T>(patience: Duration, work: impl FnOnce(&CStr) -> T) -> T {
+    if !hooks::guard("give_way") {
+        return work(&as_setting(patience));
+    }
+    let _check = (patience > BRIEF).then(EarlyDeadlockCheck::begin);
+    work(&as_setting(patience.min(longest())))
+}
+
+/// As [`up_to`], for work that sets the `lock_timeout` that it is given.
+pub(super) fn in_turns<T>(patience: Duration, mut work: impl FnMut(&CStr) -> T) -> T {
+    if patience <= BRIEF || patience <= longest() || !hooks::guard("give_way") {
+        return one_turn(patience, work);
+    }
+    let _check = EarlyDeadlockCheck::begin();
+    let deadline = Instant::now() + patience;
+    loop {
+        let began = Instant::now();
+        let timeout = longest().min(deadline.saturating_duration_since(began));
+        let error = match transaction::catching(|| work(&as_setting(timeout))) {
+            Ok(result) => return result,
+            Err(error) => error,
+        };
+        if error.code == Code::ERRCODE_T_R_DEADLOCK_DETECTED {
+            give_way(error);
+        }
+        // NOWAIT has the same code, and running that again would spin.
+        let timed_out = error.code == Code::ERRCODE_LOCK_NOT_AVAILABLE && began.elapsed() >= timeout / 2;
+        if !timed_out || Instant::now() >= deadline {
+            error.raise();
+        }
+    }
+}
+
+fn give_way(deadlock: Caught) -> ! {
+    Caught {
+        code: Code::ERRCODE_LOCK_NOT_AVAILABLE,
+        message: "could not obtain a lock from a transaction that is waiting for this one".into(),
+        hint: Some("Roll back, and try again.".into()),
+        ..deadlock
+    }
+    .raise()
+}
+
+fn as_setting(timeout: Duration) -> CString {
+    let ms = timeout.max(SHORTEST).as_millis().min(i32::MAX as u128);
+    CString::new(ms.to_string()).expect("digits hold no NUL")
+}
+
+/// While this lives, a wait of this backend looks for a deadlock after a millisecond.
+struct EarlyDeadlockCheck {
+    usual_ms: i32,
+}
+
+impl EarlyDeadlockCheck {
+    fn begin() -> Self {
+        // SAFETY: a plain variable of this backend, which only a superuser could SET. An error unwinds through `drop`.
+        unsafe {
+            let usual_ms = pg_sys::DeadlockTimeout;
+            pg_sys::DeadlockTimeout = 1;
+            Self { usual_ms }
+        }
+    }
+}
+
+impl Drop for EarlyDeadlockCheck {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        unsafe { pg_sys::DeadlockTimeout = self.usual_ms }
+    }
+}
