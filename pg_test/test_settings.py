@@ -28,6 +28,28 @@ def test_accepted(db, name, typed, shown):
     assert assign(db, name, typed) == shown
 
 
+@pytest.mark.parametrize(
+    "typed", ["'state_groups', 'Positions',", '"state groups" ,\n positions', "' State\ngroups, positions '"]
+)
+def test_a_list_with_quotes(db, typed):
+    assign(db, "tasks", typed)
+    assert db.column("SELECT task FROM prune_status WHERE status <> 'off' ORDER BY 1") == ["positions", "state_groups"]
+
+
+@pytest.mark.parametrize("name", ["tasks", "work_hours", "reclaim_tables", "schema"])
+def test_a_text_has_a_size_limit(db, name):
+    with pytest.raises(psycopg.errors.InvalidParameterValue) as error:
+        assign(db, name, "," * 32_769)
+    assert error.value.diag.message_hint == "Give at most 32 kB."
+
+
+@pytest.mark.parametrize("name", ["tasks", "work_hours"])
+def test_a_hint_quotes_only_the_start_of_an_item(db, name):
+    with pytest.raises(psycopg.errors.InvalidParameterValue) as error:
+        assign(db, name, "é" * 10_000)
+    assert error.value.diag.message_hint.startswith(f'"{"é" * 100}" is no ')
+
+
 def test_task_names_in_any_case_with_spaces_and_a_trailing_comma(db):
     assign(db, "tasks", " State Groups ,CACHE_INVALIDATION, ex-outlier,")
     on = db.column("SELECT task FROM prune_status WHERE status <> 'off' ORDER BY 1")

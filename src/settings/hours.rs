@@ -3,6 +3,8 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::words;
+
 const DAY: u32 = 86_400;
 
 /// Windows of the day, as seconds from midnight. One whose end is before its start runs across midnight.
@@ -12,13 +14,16 @@ pub struct WorkHours(Vec<(u32, u32)>);
 impl WorkHours {
     /// Time until the next window opens; `None` inside one.
     pub fn closed_for(&self, second_of_day: u32) -> Option<Duration> {
-        let after = |from: u32, to: u32| (to + DAY - from % DAY) % DAY;
-        let is_inside =
-            |&(start, end): &(u32, u32)| end == start + DAY || after(start, second_of_day) < after(start, end);
-        if self.0.iter().any(is_inside) {
-            return None;
+        let mut nearest = u32::MAX;
+        for &(start, end) in &self.0 {
+            let is_all_day = end == start + DAY;
+            if is_all_day || seconds_between(start, second_of_day) < seconds_between(start, end) {
+                return None;
+            }
+            nearest = nearest.min(seconds_between(second_of_day, start));
         }
-        self.0.iter().map(|&(start, _)| Duration::from_secs(after(second_of_day, start).into())).min()
+        let is_always_open = self.0.is_empty();
+        (!is_always_open).then(|| Duration::from_secs(nearest.into()))
     }
 }
 
@@ -27,22 +32,35 @@ impl FromStr for WorkHours {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let form = "Write windows on the 24-hour clock, as 01:00-05:00, or as 23:00-5:00, 12:00-13:00.";
-        super::items(text)
-            .map(|item| window(item).ok_or_else(|| format!("\"{item}\" is no window of time. {form}")))
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let mut windows = Vec::new();
+        for item in super::items(text) {
+            let Some(window) = window(item) else {
+                return Err(format!("\"{}\" is no window of time. {form}", words::shortened(item)));
+            };
+            windows.push(window);
+        }
+        Ok(Self(windows))
     }
+}
+
+/// Forwards on the clock, past midnight if need be.
+fn seconds_between(from: u32, to: u32) -> u32 {
+    (to + DAY - from % DAY) % DAY
 }
 
 fn window(text: &str) -> Option<(u32, u32)> {
     let (start, end) = text.split_once(['-', '–'])?;
-    Some((second_of_day(start)? % DAY, second_of_day(end)?)).filter(|(start, end)| start != end)
+    let start = second_of_day(start)? % DAY;
+    let end = second_of_day(end)?;
+    (start != end).then_some((start, end))
 }
 
 fn second_of_day(text: &str) -> Option<u32> {
     let (hour, minute) = text.trim().split_once(':')?;
-    let (hour, minute) = (u32::from(hour.parse::<u8>().ok()?), u32::from(minute.parse::<u8>().ok()?));
-    Some(hour * 3600 + minute * 60).filter(|second| minute < 60 && *second <= DAY)
+    let hour: u8 = hour.parse().ok()?;
+    let minute: u8 = minute.parse().ok()?;
+    let second = u32::from(hour) * 3600 + u32::from(minute) * 60;
+    (minute < 60 && second <= DAY).then_some(second)
 }
 
 #[cfg(test)]

@@ -8,6 +8,10 @@ pub use hours::WorkHours;
 
 use crate::pg::guc::{self, Number, Switch, Syntax, Text, Unit};
 use crate::pg::hooks;
+use crate::words;
+
+/// Of a setting that is a text.
+const MAX_BYTES: usize = 32 << 10;
 
 const MINUTE: i32 = 60;
 const HOUR: i32 = 60 * MINUTE;
@@ -73,7 +77,7 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     TASKS.define_checked::<TaskList>(&on_by_default.join(", "));
     WORK_HOURS.define_checked::<WorkHours>("");
     for text in [&DATABASES, &RECLAIM_TABLES, &SCHEMA] {
-        text.define("");
+        text.define_checked::<AnyText>("");
     }
     hooks::register();
     guc::reserve_prefix();
@@ -93,12 +97,14 @@ pub fn work_hours() -> WorkHours {
 }
 
 pub fn reclaim_tables() -> Vec<String> {
-    items(&RECLAIM_TABLES.get()).map(str::to_lowercase).collect()
+    items(&RECLAIM_TABLES.get()).map(|item| item.trim().to_lowercase()).collect()
 }
 
 /// A task's name as people type it, in its proper spelling.
 pub fn task_name(typed: &str) -> String {
-    typed.split([' ', '\t', '-']).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_").to_lowercase()
+    let words = typed.split(|letter: char| letter.is_whitespace() || letter == '-');
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    words.join("_").to_lowercase()
 }
 
 pub fn known_tasks_hint() -> String {
@@ -106,23 +112,39 @@ pub fn known_tasks_hint() -> String {
 }
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(|item| item.trim().trim_matches('"')).filter(|item| !item.is_empty())
+    list.split(',').map(|item| item.trim().trim_matches(['"', '\''])).filter(|item| !item.is_empty())
+}
+
+struct AnyText;
+
+impl Syntax for AnyText {
+    fn check(text: &str) -> Result<(), String> {
+        if text.len() > MAX_BYTES {
+            return Err(format!("Give at most {}.", words::bytes(MAX_BYTES as i64)));
+        }
+        Ok(())
+    }
 }
 
 struct TaskList;
 
 impl Syntax for TaskList {
     fn check(text: &str) -> Result<(), String> {
-        let is_known = |item: &str| KNOWN_TASKS.get().is_some_and(|names| names.contains(&task_name(item).as_str()));
-        match items(text).find(|item| !is_known(item)) {
-            Some(item) => Err(format!("\"{item}\" is no task. Put commas between names. {}", known_tasks_hint())),
-            None => Ok(()),
+        AnyText::check(text)?;
+        let known = KNOWN_TASKS.get().expect("listed before the setting is defined");
+        for item in items(text) {
+            if !known.contains(&task_name(item).as_str()) {
+                let item = words::shortened(item);
+                return Err(format!("\"{item}\" is no task. Put commas between names. {}", known_tasks_hint()));
+            }
         }
+        Ok(())
     }
 }
 
 impl Syntax for WorkHours {
     fn check(text: &str) -> Result<(), String> {
+        AnyText::check(text)?;
         text.parse::<Self>().map(drop)
     }
 }
