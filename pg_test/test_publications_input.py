@@ -35,6 +35,12 @@ PUBLISHABLE = [
     "ok = false",
     "id > -1 AND x IS DISTINCT FROM upper('a')",
     "key = 'd41d8cd98f00b204e9800998ecf8427e'",
+    "v = lower(trim(' A') || '') OR amount = 3.5 * 2",
+    "v = 'a'::char(3) OR amount IN (1.5::numeric(3, 1), '7'::text::int)",
+    "id = CASE WHEN 1 < 2 THEN coalesce(NULL, (ARRAY[2, 3])[1]) END",
+    "day BETWEEN SYMMETRIC date '2024-01-01' + 40 AND make_date(year => 2024, month => 1, day => 3)",
+    "at = timestamp '2024-01-02' AT TIME ZONE 'UTC'",
+    "id IN (" + ",".join(map(str, range(2, 1800))) + ")",
     "NULL",
 ]
 UNPUBLISHABLE = {
@@ -50,6 +56,8 @@ UNPUBLISHABLE = {
     "ctid IS NULL": "system column",
     "t IS NULL": "whole row",
     "x = repeat('a', 100000)": "too long",
+    "amount IN (1e131071, 2)": "too long",
+    "(id, x) = (1, 'a') OR greatest(id, 2) > nullif(id, 3) OR doc['a'] IS NULL": "does more than compare",
     "ok" + " IS TRUE" * 40: "nested too deeply",
 }
 
@@ -93,6 +101,8 @@ BAD_SHAPES = [
     ({"filter": "id IN (SELECT 1)"}, "has a subquery"),
     ({"filter": "EXISTS (TABLE pg_authid)"}, "has a subquery"),
     ({"filter": "count(*) > 0"}, "aggregate functions are not allowed"),
+    ({"filter": "rank() OVER () > 0"}, "window functions are not allowed"),
+    ({"filter": "DEFAULT"}, "a kind of expression that filters do not support"),
     ({"filter": "id = $1"}, "no parameter"),
     ({"filter": "nope = 1"}, 'column "nope" does not exist'),
     ({"filter": "id"}, "must be type boolean"),

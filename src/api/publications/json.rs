@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 
-use crate::pg::publishing::input;
+use crate::pg::publishing::input::{self, Oversized};
 use crate::pg::report::{Code, bad_argument, fail, required};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, server};
@@ -37,8 +37,13 @@ pub struct Entry {
 }
 
 pub fn argument(call: pg_sys::FunctionCallInfo, place: usize) -> String {
-    let text = input::jsonb_argument(call, place, MAX_BYTES)
-        .unwrap_or_else(|()| too_large(&format!("at most {}", words::bytes(MAX_BYTES as i64))));
+    let text = match input::jsonb_argument(call, place, MAX_BYTES) {
+        Ok(text) => text,
+        Err(Oversized::Whole) => too_large(&format!("at most {}", words::bytes(MAX_BYTES as i64))),
+        Err(Oversized::Numbers) => {
+            bad_argument("shapes is malformed: it has numbers, where only strings belong", FORMAT)
+        }
+    };
     required("shapes", text, FORMAT)
 }
 

@@ -7,16 +7,20 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Node, NodeTag};
 
-use super::owned;
-use super::safety::{self, items};
-use crate::pg::report::{Code, fail};
+use super::folding::{self, MAX_CONSTANT_BYTES, TOO_LONG};
+use super::safety::{self, TOO_DEEP};
+use super::tree::{self, items};
+use super::{owned, syntax};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, guc, hooks, server};
 
-/// Parse trees are freed after this many filters.
+/// Parse trees are freed after this many filters, or sooner if they take this much memory.
 const FILTERS_AT_ONCE: usize = 256;
-/// Constants can grow when they are worked out, as with `repeat()`.
+const BYTES_AT_ONCE: usize = 8 << 20;
+/// Of one alternative.
 const MAX_CANONICAL_BYTES: usize = 32 << 10;
+/// A publication's filter joins those of up to 256 shapes.
+const MAX_PUBLISHED_CONSTANT_BYTES: usize = 256 * MAX_CONSTANT_BYTES;
 
 /// All that decides how a constant of a publishable type, or a name, is written and read.
 const CANONICAL: [(&CStr, &CStr); 9] = [
@@ -50,47 +54,61 @@ pub fn in_canonical_form<T>(work: impl FnOnce() -> T) -> T {
 /// Reads the texts as the current role, with the current settings. Reading a constant can run a domain's checks, so
 /// the role must have no more rights than whoever wrote them. `Err` gives the place of the first invalid one.
 pub fn inspect_filters(table: Oid, texts: &[&str]) -> Result<Vec<Filter>, (usize, Caught)> {
-    let (mut filters, place) = (Vec::with_capacity(texts.len()), Cell::new(0));
-    for chunk in texts.chunks(FILTERS_AT_ONCE) {
-        let first = filters.len();
-        // SAFETY: each tree comes from the parser, and lives until the scratch memory ends.
-        let inspect = || unsafe {
-            let relation = pg_sys::relation_open(table, pg_sys::AccessShareLock as _);
-            let state = parse_state(relation);
-            let judge_one = |(at, text): (usize, &&str)| {
-                server::check_for_interrupts();
-                place.set(first + at);
-                judge(analyse(state, parse(text)))
-            };
-            let judged: Vec<_> = chunk.iter().enumerate().map(judge_one).collect();
-            let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
-            in_canonical_form(|| filters.extend(judged.into_iter().map(|judged| write(judged, context))));
-            pg_sys::relation_close(relation, pg_sys::AccessShareLock as _);
-        };
-        transaction::catching(|| in_scratch_memory(inspect)).map_err(|error| (place.get(), error))?;
+    let mut filters = Vec::with_capacity(texts.len());
+    while filters.len() < texts.len() {
+        let done = filters.len();
+        let current = Cell::new(0);
+        match transaction::catching(|| in_scratch_memory(|| inspect_some(table, &texts[done..], &current))) {
+            Ok(some) => filters.extend(some),
+            Err(error) => return Err((done + current.get(), error)),
+        }
     }
     Ok(filters)
+}
+
+/// Inspects the first of the texts, and as many more as fit in memory at once. `current` is the one being read.
+fn inspect_some(table: Oid, texts: &[&str], current: &Cell<usize>) -> Vec<Filter> {
+    // SAFETY: each tree comes from the parser, and lives as long as the current memory context.
+    unsafe {
+        let relation = pg_sys::relation_open(table, pg_sys::AccessShareLock as _);
+        let state = parse_state(relation);
+        let mut judged = Vec::new();
+        for (at, text) in texts.iter().take(FILTERS_AT_ONCE).enumerate() {
+            server::check_for_interrupts();
+            current.set(at);
+            let expression = analyse(state, syntax::parse(text));
+            judged
+                .push(Judged { columns: columns_of(expression), expression: simplify(expression, MAX_CONSTANT_BYTES) });
+            if pg_sys::MemoryContextMemAllocated(pg_sys::CurrentMemoryContext, true) > BYTES_AT_ONCE {
+                break;
+            }
+        }
+        let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
+        let filters = in_canonical_form(|| judged.into_iter().map(|judged| write(judged, context)).collect());
+        pg_sys::relation_close(relation, pg_sys::AccessShareLock as _);
+        filters
+    }
 }
 
 /// `tree` must be a `pg_publication_rel.prqual` of this table. A filter that we would not publish comes as one term.
 pub fn inspect_published_filter(table: Oid, tree: &str) -> Filter {
     let tree = CString::new(tree).expect("a text holds no NUL");
     // SAFETY: only the server writes that column, and it holds an expression over the table.
-    let inspect = |simplify: bool| unsafe {
+    let inspect = |prepare: unsafe fn(*mut Node, usize) -> Publishable| unsafe {
         let expression = pg_sys::stringToNode(tree.as_ptr()).cast();
+        let judged =
+            Judged { columns: columns_of(expression), expression: prepare(expression, MAX_PUBLISHED_CONSTANT_BYTES) };
         let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
-        let judged = match simplify {
-            true => judge(expression),
-            false => Judged { columns: columns_of(expression), expression: Ok(expression) },
-        };
         in_canonical_form(|| write(judged, context))
     };
-    let simplified = transaction::catching(|| in_scratch_memory(|| inspect(true)));
-    simplified.ok().filter(|filter| filter.hazard.is_none()).unwrap_or_else(|| {
-        let filter = in_scratch_memory(|| inspect(false));
-        // One that is too long to write out is still a filter: assume that it passes nothing.
-        Filter { terms: filter.terms.or(Some(BTreeSet::new())), ..filter }
-    })
+    if let Ok(simplified) = transaction::catching(|| in_scratch_memory(|| inspect(simplify)))
+        && simplified.hazard.is_none()
+    {
+        return simplified;
+    }
+    let filter = in_scratch_memory(|| inspect(as_it_stands));
+    // One that is too long to write out is still a filter: assume that it passes nothing.
+    Filter { terms: filter.terms.or(Some(BTreeSet::new())), ..filter }
 }
 
 /// Frees what `work` allocates in the server.
@@ -120,32 +138,8 @@ unsafe fn parse_state(relation: pg_sys::Relation) -> *mut pg_sys::ParseState {
     }
 }
 
-fn parse(text: &str) -> *mut Node {
-    let text = CString::new(text).expect("a text holds no NUL");
-    // SAFETY: this mode gives one SelectStmt, whose targets are ResTargets, or raises an error. The text is copied.
-    unsafe {
-        let statements = pg_sys::raw_parser(text.as_ptr(), pg_sys::RawParseMode::RAW_PARSE_PLPGSQL_EXPR);
-        let select = &*(*items(statements)[0].cast::<pg_sys::RawStmt>()).stmt.cast::<pg_sys::SelectStmt>();
-        let lists = [select.distinctClause, select.fromClause, select.groupClause, select.windowClause];
-        let has_clauses = lists.iter().chain(&[select.sortClause, select.lockingClause]).any(|list| !list.is_null())
-            || [select.whereClause, select.havingClause, select.limitCount, select.limitOffset] != [null_mut(); 4];
-        let target = match items(select.targetList)[..] {
-            [target] if !has_clauses => Some(&*target.cast::<pg_sys::ResTarget>()),
-            _ => None,
-        };
-        let Some(target) = target.filter(|target| target.name.is_null()) else {
-            fail(Code::ERRCODE_SYNTAX_ERROR, "it is not one expression", "Give only what would follow WHERE.");
-        };
-        if safety::has_subquery(target.val) {
-            let hint = "A filter can use only the columns of its own table.";
-            fail(Code::ERRCODE_FEATURE_NOT_SUPPORTED, "it has a subquery", hint);
-        }
-        target.val
-    }
-}
-
 /// # Safety
-/// `raw` must come from [`parse`], and `state` from [`parse_state`].
+/// `raw` must come from [`syntax::parse`], and `state` from [`parse_state`].
 unsafe fn analyse(state: *mut pg_sys::ParseState, raw: *mut Node) -> *mut Node {
     // SAFETY: as a WHERE clause is analysed.
     unsafe {
@@ -156,22 +150,40 @@ unsafe fn analyse(state: *mut pg_sys::ParseState, raw: *mut Node) -> *mut Node {
     }
 }
 
+/// An expression to write out, or the hazard that forbids it.
+type Publishable = Result<*mut Node, &'static str>;
+
 struct Judged {
     columns: BTreeSet<i16>,
-    expression: Result<*mut Node, &'static str>,
+    expression: Publishable,
 }
 
 /// Works out the constant parts, so that `n > 1 + 2` is a comparison with a constant and equal filters read alike.
 ///
 /// # Safety
 /// `expression` must be analysed.
-unsafe fn judge(expression: *mut Node) -> Judged {
+unsafe fn simplify(expression: *mut Node, max_constant_bytes: usize) -> Publishable {
     // SAFETY: the caller's promise. Only built-in immutable functions are left to be run.
     unsafe {
-        let simple = safety::check_calls(expression).map(|()| pg_sys::eval_const_expressions(null_mut(), expression));
-        let check = |simple| if hooks::guard("filter_safety") { safety::check_form(simple, 0) } else { Ok(()) };
-        Judged { columns: columns_of(expression), expression: simple.and_then(|node| check(node).map(|()| node)) }
+        let nodes = tree::nodes(expression).ok_or(TOO_DEEP)?;
+        folding::check(expression, &nodes, max_constant_bytes)?;
+        let simple = pg_sys::eval_const_expressions(null_mut(), expression);
+        if hooks::guard("filter_safety") {
+            safety::check_form(simple, 0)?;
+        }
+        Ok(simple)
     }
+}
+
+/// # Safety
+/// `expression` must be analysed.
+unsafe fn as_it_stands(expression: *mut Node, max_constant_bytes: usize) -> Publishable {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let nodes = tree::nodes(expression).ok_or(TOO_DEEP)?;
+        folding::constant_bytes(&nodes, max_constant_bytes).ok_or(TOO_LONG)?;
+    }
+    Ok(expression)
 }
 
 /// # Safety
@@ -188,26 +200,37 @@ unsafe fn columns_of(expression: *mut Node) -> BTreeSet<i16> {
 /// # Safety
 /// `context` must be that of the expression's table.
 unsafe fn write(Judged { columns, expression }: Judged, context: *mut pg_sys::List) -> Filter {
-    // SAFETY: each node is cast to the type that its tag names.
-    let terms = expression.map(|node| unsafe {
-        let alternatives = match (*node).type_ {
-            NodeTag::T_Const => {
-                let constant = &*node.cast::<pg_sys::Const>();
-                return (constant.constisnull || constant.constvalue.value() == 0).then(BTreeSet::new);
-            }
-            NodeTag::T_BoolExpr if (*node.cast::<pg_sys::BoolExpr>()).boolop == pg_sys::BoolExprType::OR_EXPR => {
-                items((*node.cast::<pg_sys::BoolExpr>()).args)
-            }
-            _ => vec![node],
-        };
-        let text = |term| owned(pg_sys::deparse_expression(term, context, false, false));
-        Some(alternatives.into_iter().map(text).collect::<BTreeSet<_>>())
-    });
-    match terms {
-        Ok(terms) if terms.iter().flatten().all(|term| term.len() <= MAX_CANONICAL_BYTES) => {
-            Filter { columns, terms, hazard: None }
-        }
-        Ok(_) => Filter { columns, terms: None, hazard: Some("is too long once its constants are worked out") },
+    // SAFETY: the caller's promise.
+    match expression.and_then(|expression| unsafe { terms(expression, context) }) {
+        Ok(terms) => Filter { columns, terms, hazard: None },
         Err(hazard) => Filter { columns, terms: None, hazard: Some(hazard) },
+    }
+}
+
+/// # Safety
+/// `expression` must be analysed, and `context` be that of its table.
+unsafe fn terms(expression: *mut Node, context: *mut pg_sys::List) -> Result<Option<BTreeSet<String>>, &'static str> {
+    // SAFETY: each node is cast to the type that its tag names.
+    unsafe {
+        let alternatives = match (*expression).type_ {
+            NodeTag::T_Const => {
+                let constant = &*expression.cast::<pg_sys::Const>();
+                let passes_every_row = !constant.constisnull && constant.constvalue.value() != 0;
+                return Ok(if passes_every_row { None } else { Some(BTreeSet::new()) });
+            }
+            NodeTag::T_BoolExpr if (*expression.cast::<pg_sys::BoolExpr>()).boolop == pg_sys::BoolExprType::OR_EXPR => {
+                items((*expression.cast::<pg_sys::BoolExpr>()).args)
+            }
+            _ => vec![expression],
+        };
+        let mut terms = BTreeSet::new();
+        for alternative in alternatives {
+            let term = owned(pg_sys::deparse_expression(alternative, context, false, false));
+            if term.len() > MAX_CANONICAL_BYTES {
+                return Err(TOO_LONG);
+            }
+            terms.insert(term);
+        }
+        Ok(Some(terms))
     }
 }

@@ -1,29 +1,92 @@
 //! Arguments and names, as the caller means them.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
+use std::ptr::null_mut;
 
-use pgrx::pg_sys;
+use pgrx::pg_sys::{self, JsonbIteratorToken, jbvType};
 
 use super::owned;
-use crate::pg::Oid;
+use crate::pg::{Oid, hooks, server};
 
-/// A `jsonb` argument as text: `Ok(None)` for NULL, and `Err` if it takes more than `max_bytes`.
+/// Of all the numbers in a `jsonb` argument, written out.
+const MAX_DIGITS: usize = 64 << 10;
+
+pub enum Oversized {
+    Whole,
+    Numbers,
+}
+
+/// A `jsonb` argument as text: `Ok(None)` for NULL, and `Err` if it takes more than `max_bytes`, or far more as text.
 /// pgrx's own conversion builds a tree many times the size, and panics on deep nesting.
-pub fn jsonb_argument(call: pg_sys::FunctionCallInfo, place: usize, max_bytes: usize) -> Result<Option<String>, ()> {
+pub fn jsonb_argument(
+    call: pg_sys::FunctionCallInfo,
+    place: usize,
+    max_bytes: usize,
+) -> Result<Option<String>, Oversized> {
     // SAFETY: `call` is the running function's own, and the argument's type is checked by its declaration.
     unsafe {
         let Some(datum) = pgrx::pg_getarg_datum(call, place) else { return Ok(None) };
-        let jsonb = pg_sys::pg_detoast_datum(datum.cast_mut_ptr());
-        let bytes = pgrx::varsize_any(jsonb);
+        let bytes = pg_sys::toast_raw_datum_size(datum);
         if bytes > max_bytes {
-            return Err(());
+            return Err(Oversized::Whole);
         }
-        let text =
-            pg_sys::JsonbToCString(std::ptr::null_mut(), &raw mut (*jsonb.cast::<pg_sys::Jsonb>()).root, bytes as _);
-        // A number such as 1e100000 is short only in binary.
-        let copy = (libc::strlen(text) <= 2 * max_bytes).then(|| owned(text));
+        let jsonb = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::Jsonb>();
+        let root = &raw mut (*jsonb).root;
+        if hooks::guard("json_size") {
+            check_growth(root, max_bytes)?;
+        }
+        let text = pg_sys::JsonbToCString(null_mut(), root, bytes as _);
+        let copy = owned(text);
         pg_sys::pfree(text.cast());
-        copy.map(Some).ok_or(())
+        Ok(Some(copy))
+    }
+}
+
+/// A number such as 1e100000 is short only in binary, and a control character is written as six bytes.
+///
+/// # Safety
+/// `root` must be that of a detoasted `jsonb`.
+unsafe fn check_growth(root: *mut pg_sys::JsonbContainer, max_growth: usize) -> Result<(), Oversized> {
+    let (mut digits, mut growth) = (0, 0);
+    // SAFETY: the iterator fills in `value` for these tokens, and its type says which member is set.
+    unsafe {
+        let mut iterator = pg_sys::JsonbIteratorInit(root);
+        let mut value = pg_sys::JsonbValue::default();
+        loop {
+            server::check_for_interrupts();
+            match pg_sys::JsonbIteratorNext(&mut iterator, &mut value, false) {
+                JsonbIteratorToken::WJB_DONE => return Ok(()),
+                JsonbIteratorToken::WJB_KEY | JsonbIteratorToken::WJB_VALUE | JsonbIteratorToken::WJB_ELEM => {}
+                _ => continue,
+            }
+            if value.type_ == jbvType::jbvNumeric {
+                digits += numeric_length(value.val.numeric.into());
+            } else if value.type_ == jbvType::jbvString {
+                let string =
+                    std::slice::from_raw_parts(value.val.string.val.cast::<u8>(), value.val.string.len as usize);
+                growth += 5 * string.iter().filter(|byte| **byte < b' ').count();
+            }
+            if digits > MAX_DIGITS {
+                return Err(Oversized::Numbers);
+            }
+            if growth > max_growth {
+                return Err(Oversized::Whole);
+            }
+        }
+    }
+}
+
+/// How long a number is when written out, which is at most 150 kB.
+///
+/// # Safety
+/// `number` must be a `numeric`.
+pub(super) unsafe fn numeric_length(number: pg_sys::Datum) -> usize {
+    // SAFETY: the output function returns a new string.
+    unsafe {
+        let text = pg_sys::OidOutputFunctionCall(Oid::from(pg_sys::F_NUMERIC_OUT), number);
+        let length = CStr::from_ptr(text).count_bytes();
+        pg_sys::pfree(text.cast());
+        length
     }
 }
 

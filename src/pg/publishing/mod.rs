@@ -1,10 +1,13 @@
 //! Row filters, and what else the code of publications needs from the server's internals.
 
 mod filter;
+mod folding;
 pub mod input;
 pub mod locks;
 mod relation;
 mod safety;
+mod syntax;
+mod tree;
 
 use std::ffi::{CStr, c_char};
 
