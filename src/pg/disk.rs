@@ -106,3 +106,24 @@ pub fn checkpoint(patient: bool) {
         pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::segment_number;
+
+    proptest! {
+        #![proptest_config(crate::pg::seeded())]
+
+        #[test]
+        fn a_segment_is_found_by_its_name_and_no_other_file_is(timeline: u32, position: u64, size_bits in 20..=30) {
+            let segment_bytes = 1_i64 << size_bits;
+            let name = format!("{timeline:08X}{:08X}{:08X}", position >> 32, (position as u32) >> size_bits);
+            prop_assert_eq!(segment_number(&name, segment_bytes), Some((position >> size_bits) as i64));
+            for other in [format!("{name}.partial"), format!("{timeline:08X}.history"), format!("a{}a", "é".repeat(11))] {
+                prop_assert_eq!(segment_number(&other, segment_bytes), None);
+            }
+        }
+    }
+}

@@ -25,3 +25,10 @@ pub use pgrx::pg_sys::Oid;
 pub use sql::{Sql, quote_identifier};
 pub use time::{DAY, Moment};
 pub use values::{Arg, Fields, Row};
+
+/// Makes a property test try the same cases in each run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

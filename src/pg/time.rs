@@ -111,3 +111,47 @@ impl FromDatum for Moment {
         unsafe { i64::from_polymorphic_datum(datum, is_null, oid) }.map(Self)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Some 30,000 years either way.
+    const ORDINARY: std::ops::Range<i64> = -(1 << 60)..1 << 60;
+
+    proptest! {
+        #![proptest_config(crate::pg::seeded())]
+
+        #[test]
+        fn adding_and_subtracting_are_inverse(start in ORDINARY, micros in 0..1_u64 << 60) {
+            let (start, duration) = (Moment(start), Duration::from_micros(micros));
+            prop_assert_eq!(start + duration - duration, start);
+            prop_assert_eq!((start + duration).since(start), duration);
+            prop_assert_eq!(start.since(start + duration), Duration::ZERO);
+        }
+
+        #[test]
+        fn arithmetic_never_wraps(start: i64, duration: Duration) {
+            let start = Moment(start);
+            prop_assert!(start - duration <= start && start <= start + duration);
+            prop_assert!((start + duration).since(start) <= duration);
+        }
+
+        #[test]
+        fn unix_times_keep_their_value_and_order(ms in -(1_i64 << 50)..1 << 50, other: i64) {
+            prop_assert_eq!(Moment::from_unix_ms(ms).unix_ms(), ms);
+            prop_assert_eq!(Moment::from_unix_ms(ms).cmp(&Moment::from_unix_ms(other)), ms.cmp(&other));
+        }
+
+        #[test]
+        fn rounding_goes_down_also_before_2000(micros in ORDINARY) {
+            let moment = Moment(micros);
+            let second = moment.whole_second();
+            prop_assert!(second <= moment && moment.since(second) < Duration::from_secs(1));
+            prop_assert_eq!(second.0 % 1_000_000, 0);
+            prop_assert!(Moment::from_unix_ms(moment.unix_ms()) <= moment);
+        }
+    }
+}

@@ -203,3 +203,22 @@ fn execute(order: &Order) {
         pg_sys::CommitTransactionCommand();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::{Text, pack, unpack};
+
+    proptest! {
+        #![proptest_config(crate::pg::seeded())]
+
+        #[test]
+        fn a_text_comes_back_whole_or_cut_between_characters(text in "[a é€😀]{0,900}") {
+            let back = unpack(&pack(&text)).into_string().unwrap();
+            prop_assert!(text.starts_with(&back));
+            let next_fits = text[back.len()..].chars().next().map(|next| back.len() + next.len_utf8() < size_of::<Text>());
+            prop_assert_ne!(next_fits, Some(true));
+        }
+    }
+}
