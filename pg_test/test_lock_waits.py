@@ -124,7 +124,8 @@ def test_patience_outlasts_deadlock_timeout_and_ends_with_the_callers_lock_timeo
 
 def test_an_autovacuum_gives_way_to_widening(new_cluster):
     db = new_cluster(autovacuum_naptime="1s").create_database()
-    slow = """CREATE TABLE b (id int PRIMARY KEY) WITH (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
+    slow = """CREATE TABLE b (id int PRIMARY KEY)
+                  WITH (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
               INSERT INTO b SELECT generate_series(1, 50000)"""
     service = Service.start(db, slow)
     service.connection.close()  # which reports the inserts
