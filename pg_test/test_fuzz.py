@@ -11,6 +11,7 @@ import psycopg
 import pytest
 
 from pg_test.support import sql_grammar
+from pg_test.support.harm import no_harm
 from pg_test.support.slot import Service
 
 SCALE, SEED = int(os.environ.get("FUZZ_SCALE", "1")), int(os.environ.get("FUZZ_SEED", "1"))
@@ -47,10 +48,11 @@ class Target:
             self.connection.execute(query, params or None)
         except psycopg.Error as error:
             state, message = error.sqlstate, str(error)
-        assert not self.connection.broken, f"crashed: {case}"
-        assert state != "57014", f"timed out: {case}"
+        with no_harm():
+            assert not self.connection.broken, f"crashed: {case}"
+            assert state != "57014", f"timed out: {case}"
+            assert self.peak_mb() - self.baseline < MAX_GROWTH_MB, f"took too much memory: {case}"
         assert not state.startswith("XX"), f"{message}: {case}"
-        assert self.peak_mb() - self.baseline < MAX_GROWTH_MB, f"took too much memory: {case}"
         self.outcomes[state] += 1
         return message
 

@@ -6,6 +6,7 @@ import psycopg
 import pytest
 
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.slot import Service
 from pg_test.support.waiting import wait_until
 
@@ -41,7 +42,8 @@ def deadlock(db, theirs_first, ours, theirs_then, ours_first=None):
     wait_until(lambda: call.done or migration.done)
     if call.done:
         own.rollback()
-    assert sqlstate(migration) is None, "the other transaction was aborted"
+    with no_harm(psycopg.errors.DeadlockDetected):
+        migration.result()
     other.commit()
     return call
 
@@ -92,7 +94,6 @@ def test_prune_now_stops_waiting_for_a_runner_that_waits_for_it(db):
     assert sqlstate(migration) is None
 
 
-@pytest.mark.guard("give_way")
 def test_an_ordinary_statement_waits_half_of_a_low_deadlock_timeout(empty_db):
     service = Service.start(empty_db, TABLES)
     empty_db.execute("""CREATE TABLE public.seen (lock_timeout text);
