@@ -40,10 +40,12 @@ def test_every_call_and_view_is_listed_and_its_arguments_and_columns_are_explain
     assert named == {name for name, _ in objects}
 
 
-def test_every_refusal_on_the_page_is_in_the_code():
-    source = re.sub(r"\\\n\s*", "", "".join(path.read_text() for path in ROOT.glob("src/**/*.rs")))
-    rows = re.findall(r"^\| (?!The detail says)([^|]+) \|", (ROOT / "docs/refusals.md").read_text(), re.MULTILINE)
-    assert len(rows) > 20 and [words for row in rows for words in row.split(", ") if words not in source] == []
+def test_the_page_of_reasons_has_each_code_once_with_its_status():
+    source = "".join(path.read_text() for path in ROOT.glob("src/outcome/reasons/*.rs"))
+    codes = [(code, status.lower()) for status, code in re.findall(r"^    ([A-Z]\w+) (\w+)\(", source, re.MULTILINE)]
+    rows = re.findall(r"^\| (`[^|]+) \| (\w+) \|", (ROOT / "docs/refusals.md").read_text(), re.MULTILINE)
+    listed = [(code, status) for names, status in rows for code in re.findall(r"`(\w+)`", names)]
+    assert len(codes) > 60 and sorted(listed) == sorted(codes)
 
 
 def test_links_lead_somewhere():

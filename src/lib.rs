@@ -7,12 +7,14 @@
 //! - [`engine`]: runs a task batch by batch, and records what came of it.
 //! - [`tasks`]: what is removed, and why that is safe.
 //! - [`synapse`]: what we assume about Synapse's schema, and the checks of it.
+//! - [`outcome`]: what came of some work, and every reason that a user can be given.
 //! - [`settings`], [`words`]: the `synapse_prune.*` settings; numbers in sentences.
 //! - [`pg`]: safe wrappers around the server. The only place for `unsafe`.
 
 mod api;
 mod doctor;
 mod engine;
+mod outcome;
 mod pg;
 mod settings;
 mod synapse;

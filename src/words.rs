@@ -42,6 +42,12 @@ pub fn duration(value: Duration) -> String {
     }
 }
 
+/// Sentences one after another, without those that are empty.
+pub fn sentences(parts: impl IntoIterator<Item: AsRef<str>>) -> String {
+    let parts: Vec<_> = parts.into_iter().collect();
+    parts.iter().map(|part| part.as_ref().trim()).filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")
+}
+
 /// The start of what somebody typed, to quote in a message.
 pub fn shortened(text: &str) -> &str {
     &text[..text.floor_char_boundary(200)]

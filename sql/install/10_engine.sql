@@ -7,7 +7,8 @@ CREATE TABLE synapse_prune.last_runs (
     remaining bigint,
     waits_until timestamptz,
     total_rows_removed bigint NOT NULL,
-    last_progress timestamptz NOT NULL
+    last_progress timestamptz NOT NULL,
+    reason text
 );
 
 CREATE TABLE synapse_prune.runs (
@@ -19,6 +20,7 @@ CREATE TABLE synapse_prune.runs (
     status text NOT NULL,
     rows_removed bigint NOT NULL,
     detail text NOT NULL,
+    reason text,
     PRIMARY KEY (task, id)
 );
 
@@ -40,11 +42,14 @@ RETURNS TABLE (
 LANGUAGE c AS 'MODULE_PATHNAME', 'task_status_wrapper';
 COMMENT ON FUNCTION synapse_prune.task_status IS 'The rows of prune_status';
 
-CREATE VIEW prune_status AS SELECT * FROM synapse_prune.task_status();
+CREATE VIEW prune_status AS
+SELECT s.*, (SELECT reason FROM synapse_prune.last_runs r WHERE (r.task, r.status, r.detail) = (s.task, s.status, s.detail))
+FROM synapse_prune.task_status() s;
 COMMENT ON VIEW prune_status IS 'A row per task: what happened last, what it waits for, and when it runs next';
 
 CREATE VIEW prune_history AS
-SELECT task, status, detail, started_at, elapsed, rows_removed, driver FROM synapse_prune.runs ORDER BY started_at DESC;
+SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason
+FROM synapse_prune.runs ORDER BY started_at DESC;
 COMMENT ON VIEW prune_history IS 'The last 200 runs of each task, leaving out the worker''s idle rounds';
 
 CREATE FUNCTION synapse_prune.wake_worker() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'wake_worker_wrapper';

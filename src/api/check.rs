@@ -3,9 +3,10 @@
 use pgrx::prelude::*;
 
 use crate::doctor;
+use crate::outcome::OrRaise;
 use crate::pg::report::required;
 use crate::synapse::{Synapse, digest};
-use crate::tasks::{Finding, OrRefuse};
+use crate::tasks::Finding;
 use crate::worker;
 
 #[pg_extern(sql = false)]
@@ -33,5 +34,5 @@ fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZon
     let room = required("room_id", room_id, "Give a room's id, as '!abc:example.org'.");
     let synapse = super::synapse_of_caller();
     super::require_room(&synapse, room);
-    digest::of_room(&synapse, room, before.map(Into::into)).or_refuse()
+    digest::of_room(&synapse, room, before.map(Into::into)).or_raise()
 }

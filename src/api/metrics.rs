@@ -4,7 +4,7 @@
 
 use pgrx::prelude::*;
 
-use crate::engine::Status;
+use crate::outcome::Status;
 use crate::pg::{Moment, Sql, board, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
@@ -30,6 +30,14 @@ const PARTS: &[Part] = &[
         metrics: &[("task_status", "1 for the status that the task is in, 0 for the others.")],
         query: "SELECT ARRAY[task, possible], ARRAY[(status = possible)::int::bigint]
                 FROM synapse_prune.task_status(), unnest($2) possible ORDER BY 1",
+    },
+    Part {
+        name: "reasons",
+        labels: &["task", "reason"],
+        metrics: &[("task_reason", "1 for the reason that the task gives for its status, if it gives one.")],
+        query: "SELECT ARRAY[task, reason], ARRAY[1::bigint]
+                FROM synapse_prune.task_status() JOIN synapse_prune.last_runs USING (task, status, detail)
+                WHERE reason IS NOT NULL ORDER BY 1",
     },
     Part {
         name: "tasks",

@@ -18,10 +18,10 @@ use std::time::Duration;
 use pgrx::datum::Interval;
 
 use crate::engine::{self, Install};
-use crate::pg::report::{Code, bad_argument, fail};
+use crate::outcome::OrRaise;
+use crate::pg::report::{Code, bad_argument};
 use crate::pg::server;
 use crate::synapse::Synapse;
-use crate::tasks::{OrRefuse, refuse};
 
 /// Matrix's own limit on a room id.
 const MAX_ROOM_ID_BYTES: usize = 255;
@@ -29,14 +29,14 @@ const MAX_ROOM_ID_BYTES: usize = 255;
 /// Our tables must be the ones that this library knows.
 fn require_current_install() {
     if let Install::Outdated(refusal) = engine::installed() {
-        refuse(refusal);
+        refusal.raise();
     }
 }
 
 /// Synapse's tables, for a call that needs no rights on them.
 fn synapse() -> Synapse {
     require_current_install();
-    Synapse::locate().or_refuse()
+    Synapse::locate().or_raise()
 }
 
 /// Synapse's tables, for a call that is only for those who could read and change them anyway.
@@ -48,7 +48,7 @@ fn synapse_of_caller() -> Synapse {
 
 fn require_owner(synapse: &Synapse) {
     if let Err(refusal) = synapse.check_caller(server::current_role()) {
-        fail(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, refusal.cause, refusal.remedy);
+        refusal.raise_as(Code::ERRCODE_INSUFFICIENT_PRIVILEGE);
     }
 }
 
@@ -72,7 +72,7 @@ fn require_room(synapse: &Synapse, room: &str) {
         bad_argument(format!("a room id has at most {MAX_ROOM_ID_BYTES} bytes"), hint);
     }
     let has_room = |table: &&str| {
-        synapse.require(table).or_refuse();
+        synapse.require(table).or_raise();
         synapse.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room])
     };
     if !["rooms", "state_groups"].iter().any(has_room) {

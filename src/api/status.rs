@@ -2,10 +2,12 @@
 
 use pgrx::prelude::*;
 
-use crate::engine::{self, Install, Outcome, Status, record};
+use crate::engine::record::LastRun;
+use crate::engine::{self, Install, Report, record};
+use crate::outcome::{Outcome, Status};
 use crate::pg::{Moment, transaction};
 use crate::worker::state;
-use crate::{settings, tasks};
+use crate::{settings, tasks, words};
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -34,15 +36,7 @@ fn task_status() -> TableIterator<
         .map(|spec| {
             let on = settings::task_is_on(spec.name);
             let last = outdated.is_none().then(|| record::last(spec.name)).flatten();
-            let (status, detail) = match (&outdated, &last, &worker.problem) {
-                (Some(refusal), ..) => (Status::Waiting.name().to_owned(), refusal.sentence()),
-                _ if !on => (Status::Off.name().to_owned(), Outcome::off(spec.name).detail),
-                (_, Some(last), _) => (last.status.clone(), last.detail.clone()),
-                (_, None, problem) => {
-                    let why = problem.as_ref().map(|problem| format!(" {}", problem.sentence()));
-                    (Status::Waiting.name().to_owned(), format!("It has not run yet.{}", why.unwrap_or_default()))
-                }
-            };
+            let (status, detail) = describe(spec.name, outdated.as_ref(), last.as_ref(), worker.problem.as_ref());
             // A round that found nothing new is not written down.
             let last_run = last.as_ref().map(|last| worker.last_round.filter(|_| on).unwrap_or_default().max(last.at));
             let is_done = status == Status::Done.name();
@@ -62,6 +56,33 @@ fn task_status() -> TableIterator<
         })
         .collect();
     TableIterator::new(rows)
+}
+
+/// A task's status and detail.
+fn describe(
+    task: &'static str,
+    outdated: Option<&Outcome>,
+    last: Option<&LastRun>,
+    worker_problem: Option<&Outcome>,
+) -> (String, String) {
+    let recorded = |last: &LastRun| (last.status.clone(), last.detail.clone());
+    if let Some(outdated) = outdated {
+        return (Status::Waiting.name().into(), outdated.sentence());
+    }
+    // Also of a task that is off, and ran only because it was named.
+    if let Some(failure) = last.filter(|last| last.status == Status::Failed.name()) {
+        return recorded(failure);
+    }
+    if !settings::task_is_on(task) {
+        return (Status::Off.name().into(), Report::off(task).detail());
+    }
+    if let Some(refusal) = worker_problem.filter(|problem| problem.status == Status::Refused) {
+        return (refusal.status.name().into(), refusal.sentence());
+    }
+    last.map(recorded).unwrap_or_else(|| {
+        let why = worker_problem.map(Outcome::sentence).unwrap_or_default();
+        (Status::Waiting.name().into(), words::sentences(["It has not run yet.", &why]))
+    })
 }
 
 /// The install and upgrade scripts call this, so that the first round does not wait for `interval`.

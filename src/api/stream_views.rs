@@ -3,11 +3,11 @@
 
 use pgrx::prelude::*;
 
+use crate::outcome::OrRaise;
 use crate::pg::Sql;
 use crate::settings;
 use crate::synapse::streams::consumers::CONSUMERS;
 use crate::synapse::streams::{RECEIPT_LOGS, STREAMS, Stream, TABLES, task_of};
-use crate::tasks::OrRefuse;
 use crate::tasks::streams::history::History;
 use crate::tasks::streams::losses;
 
@@ -51,7 +51,7 @@ fn stream_consumers() -> TableIterator<
     for consumer in CONSUMERS {
         let head = Stream::named(consumer.stream).and_then(|stream| synapse.sequence_value(stream.sequence));
         let task = task_of(consumer.reads);
-        for reader in consumer.readers(&synapse).or_refuse() {
+        for reader in consumer.readers(&synapse).or_raise() {
             let behind = head.zip(reader.position).map(|(head, position)| head.saturating_sub(position).max(0));
             rows.push((reader.name, consumer.stream, reader.position, behind, consumer.reads, task));
         }

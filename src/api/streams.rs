@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
 
+use crate::outcome::OrRaise;
 use crate::pg::report::{self, Code, bad_argument, fail, required};
 use crate::pg::{DAY, Moment, hooks, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
 use crate::tasks::streams::holds::{self, Hold};
 use crate::tasks::streams::{losses, positions};
-use crate::tasks::{Halt, OrRefuse, refuse};
 use crate::words;
 
 const MAX_NAME_BYTES: usize = 200;
@@ -27,7 +27,7 @@ fn prune_wait_for(stream: Option<&str>, writer: Option<&str>, id: Option<i64>, t
     let stream = known_stream(&synapse, stream);
     let target = ordinal(stream, id);
     let timeout = limited("timeout", timeout, "10 seconds", LONGEST_WAIT);
-    holds::require_fresh_snapshots().or_refuse();
+    holds::require_fresh_snapshots().or_raise();
     let (start, mut pause) = (Instant::now(), FIRST_POLL);
     loop {
         let position = holding_no_locks(|| known_writer(&synapse, stream, writer).1);
@@ -44,14 +44,9 @@ fn prune_wait_for(stream: Option<&str>, writer: Option<&str>, id: Option<i64>, t
 
 /// Reads in a subtransaction that is rolled back, which frees its locks. `None` if a table is locked just now.
 fn holding_no_locks<T>(read: impl FnOnce() -> T) -> Option<T> {
-    let mut value = None;
-    let rolled_back = transaction::attempt(|| {
-        value = Some(read());
-        Err::<(), _>(Halt::Failed(String::new()))
-    });
-    match rolled_back {
-        Err(Halt::Error(error)) if !error.is_contention() => error.raise(),
-        _ => value,
+    match transaction::rolled_back(read) {
+        Err(error) if !error.is_contention() => error.raise(),
+        value => value.ok(),
     }
 }
 
@@ -60,7 +55,7 @@ fn prune_has_gap(stream: Option<&str>, writer: Option<&str>, stream_id: Option<i
     let synapse = super::synapse();
     let stream = known_stream(&synapse, stream);
     let (position, (writer, _)) = (ordinal(stream, stream_id), known_writer(&synapse, stream, writer));
-    or_raise(losses::highest(&synapse, stream, Some(&writer))).is_some_and(|lost| lost > position)
+    losses::highest(&synapse, stream, Some(&writer)).or_raise().is_some_and(|lost| lost > position)
 }
 
 #[pg_extern(sql = false)]
@@ -77,13 +72,13 @@ fn prune_hold(
     if lasts.is_zero() {
         bad_argument("expires_in must be more than zero", "To end a hold, call prune_release().");
     }
-    holds::require_fresh_snapshots().or_refuse();
+    holds::require_fresh_snapshots().or_raise();
     let hold = Hold { name: name.into(), stream_id: stream.id(position), expires_at: Moment::now() + lasts };
     if holds::take(stream, &hold) > MAX_HOLDS {
         let message = format!("there can be at most {MAX_HOLDS} holds");
         fail(Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED, message, "Release some: prune_holds lists them.");
     }
-    let lost = or_raise(losses::highest(&synapse, stream, None));
+    let lost = losses::highest(&synapse, stream, None).or_raise();
     if let Some(lost) = lost.filter(|&lost| lost > position && hooks::guard("hold_on_pruned")).map(|l| stream.id(l)) {
         bad_argument(
             format!("stream {} is already pruned up to {lost}, past position {}", stream.name, hold.stream_id),
@@ -109,16 +104,6 @@ fn prune_release(name: Option<&str>) -> bool {
     }
 }
 
-fn or_raise<T>(result: Result<T, Halt>) -> T {
-    result.unwrap_or_else(|halt| match halt {
-        Halt::Refused(refusal) => refuse(refusal),
-        Halt::Error(error) => error.raise(),
-        Halt::Failed(detail) | Halt::Waiting { detail, .. } => {
-            fail(Code::ERRCODE_INDEX_CORRUPTED, "the stream's table cannot be read", detail)
-        }
-    })
-}
-
 fn known_stream(synapse: &Synapse, name: Option<&str>) -> &'static Stream {
     let exists = |stream: &&Stream| holding_no_locks(|| synapse.sequence_value(stream.sequence)) != Some(None);
     name.and_then(Stream::named).filter(exists).unwrap_or_else(|| {
@@ -130,7 +115,7 @@ fn known_stream(synapse: &Synapse, name: Option<&str>) -> &'static Stream {
 
 /// The writer and its position.
 fn known_writer(synapse: &Synapse, stream: &Stream, name: Option<&str>) -> (String, i64) {
-    let mut known = or_raise(positions::known(synapse, stream));
+    let mut known = positions::known(synapse, stream).or_raise();
     name.and_then(|name| known.remove_entry(name)).unwrap_or_else(|| {
         let hint = match known.into_keys().collect::<Vec<_>>().as_slice() {
             [] => "Nobody has written to this stream yet.".to_owned(),

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use pgrx::prelude::*;
 
+use crate::outcome::OrRaise;
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
 use crate::synapse::state;
-use crate::tasks::OrRefuse;
 use crate::tasks::state_groups::{self, restore};
 use crate::{engine, tasks, words};
 
@@ -18,10 +18,10 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
     let since = required("since", since, "Give a time, as now() - interval '1 day', or '-infinity' for everything.");
     let synapse = super::synapse_of_caller();
     engine::check_may_write()
-        .and_then(|()| state::check_isolation())
+        .and_then(|()| tasks::check_isolation("isolation_check"))
         .and_then(|()| state::check_schema(&synapse))
         .and_then(|()| state::check_writable(&synapse))
-        .or_refuse();
+        .or_raise();
     if !tasks::wait_for_runner(tasks::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
         report::fail(
             Code::ERRCODE_LOCK_NOT_AVAILABLE,

@@ -1,11 +1,12 @@
 //! Findings from the catalogue.
 
+use crate::outcome::Outcome;
 use crate::pg::Sql;
-use crate::synapse::{NEWEST_KNOWN_SCHEMA, Refusal, Synapse, state};
+use crate::synapse::{NEWEST_KNOWN_SCHEMA, Synapse, state};
 use crate::tasks::Finding;
 
 pub fn examine(synapse: &Synapse) -> Vec<Finding> {
-    let unless = |name, result: Result<(), Refusal>, fine: &str| {
+    let unless = |name, result: Result<(), Outcome>, fine: &str| {
         result.map_or_else(|refusal| Finding::refused(name, refusal), |()| Finding::ok(name, fine))
     };
     let indexes = state::NEEDS.iter().try_for_each(|need| {

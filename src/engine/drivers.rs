@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Outcome, Run, Status, Step};
+use super::{Report, Run};
+use crate::outcome::Status;
 use crate::pg::{report, server};
-use crate::tasks::{Mode, Request, Spec};
+use crate::tasks::{Mode, Next, Request, Spec};
 use crate::words;
 
 const NOTICE_EVERY: Duration = Duration::from_secs(3);
@@ -17,7 +18,7 @@ pub struct Choice {
 }
 
 /// Works until the budget is spent. Each task gets one batch at least, so that each has a status of its own.
-pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Outcome> {
+pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
     let start = Instant::now();
     let mut tasks_left = choices.iter().filter(|choice| choice.on).count() as u32;
     let run_one = |choice: &Choice| {
@@ -26,64 +27,67 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
         let allowed = if request.is_dry_run() && tasks_left > 1 { left / 2 } else { left };
         tasks_left -= u32::from(choice.on);
         let began = Instant::now();
-        let mut outcome =
-            drive(*choice, request, |_, step| step == Step::Again(Duration::ZERO) && began.elapsed() < allowed);
-        if request.is_dry_run() && outcome.status == Status::More {
-            outcome.rows_removed += outcome.remaining.unwrap_or(0);
-            outcome.detail +=
+        let mut report = drive(*choice, request, |_, next| next == Next::More && began.elapsed() < allowed);
+        if request.is_dry_run() && report.status == Status::More {
+            report.rows_removed += report.remaining.unwrap_or(0);
+            report.summary +=
                 " The budget ran out, so rows_removed is an estimate; a larger budget gives the exact count.";
         }
-        outcome
+        report
     };
     choices.iter().map(run_one).collect()
 }
 
 /// Works until nothing is left that can be done now, and tells the client how it is going.
-pub fn to_the_end(choices: &[Choice], request: &Request) {
-    for &choice in choices {
+pub fn to_the_end(choices: &[Choice], request: &Request) -> Vec<Report> {
+    let run_one = |choice: &Choice| {
         let (began, mut told) = (Instant::now(), Instant::now());
-        let outcome = drive(choice, request, |outcome, step| {
+        let ended = drive(*choice, request, |so_far, next| {
             if told.elapsed() >= NOTICE_EVERY {
-                report::notice(progress_sentence(outcome, began.elapsed()));
+                report::notice(progress_sentence(so_far, began.elapsed()));
                 told = Instant::now();
             }
-            if let Step::Again(rest) | Step::Poll(rest) = step {
+            if let Next::Rest(rest) | Next::Poll(rest) = next {
                 server::sleep(rest);
             }
             true
         });
-        if choice.on {
-            report::notice(outcome.sentence());
+        if ended.needs_attention() {
+            ended.warn();
+        } else if choice.on {
+            report::notice(ended.sentence());
         }
-    }
+        ended
+    };
+    choices.iter().map(run_one).collect()
 }
 
-fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Outcome, Step) -> bool) -> Outcome {
+fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next) -> bool) -> Report {
     let stands_down = choice.spec.has_upkeep && !request.is_dry_run();
     if !choice.on && !stands_down {
-        return Outcome::off(choice.spec.name);
+        return Report::off(choice.spec.name);
     }
     let mode = if choice.on { request.mode } else { Mode::StandDown };
     let mut run = Run::new(choice.spec, Request { mode, ..request.clone() });
     loop {
-        let step = run.advance();
-        if step == Step::Finished || !go_on(&run.outcome, step) {
+        let next = run.advance();
+        if next == Next::Done || !go_on(&run.report, next) {
             break;
         }
     }
-    let outcome = run.end();
-    if choice.on { outcome } else { Outcome::off(choice.spec.name) }
+    let report = run.end();
+    if choice.on || report.status == Status::Failed { report } else { Report::off(choice.spec.name) }
 }
 
-fn progress_sentence(outcome: &Outcome, elapsed: Duration) -> String {
-    if outcome.rows_removed == 0 {
-        return format!("{}: {}", outcome.task, outcome.detail);
+fn progress_sentence(report: &Report, elapsed: Duration) -> String {
+    if report.rows_removed == 0 {
+        return format!("{}: {}", report.task, report.detail());
     }
-    let rate = outcome.rows_removed as f64 / elapsed.as_secs_f64();
-    let time_left = outcome
+    let rate = report.rows_removed as f64 / elapsed.as_secs_f64();
+    let time_left = report
         .remaining
         .and_then(|remaining| Duration::try_from_secs_f64(remaining as f64 / rate).ok())
         .map_or_else(|| "time left not yet known".to_owned(), |left| format!("about {} left", words::duration(left)));
-    let (removed, rate) = (words::count(outcome.rows_removed, "row"), words::number(rate as i64));
-    format!("{}: {removed} removed, {rate} a second, {time_left}. {}", outcome.task, outcome.detail)
+    let (removed, rate) = (words::count(report.rows_removed, "row"), words::number(rate as i64));
+    format!("{}: {removed} removed, {rate} a second, {time_left}. {}", report.task, report.detail())
 }

@@ -3,11 +3,11 @@
 
 pub mod drivers;
 mod gates;
-mod outcome;
 mod pace;
 pub mod record;
+mod report;
 mod run;
 
 pub use gates::{Install, check_may_write, installed};
-pub use outcome::{Outcome, Status};
-pub use run::{Run, Step};
+pub use report::Report;
+pub use run::Run;

@@ -1,8 +1,10 @@
 //! The rows behind `prune_status` and `prune_history`. The runner lock keeps two writers of a task's rows apart.
 
-use super::{Outcome, Status};
+use super::Report;
+use crate::outcome::Status;
+use crate::pg::report::warn;
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{Moment, Sql, report};
+use crate::pg::{Moment, Sql};
 
 const RUNS_KEPT_PER_TASK: i64 = 200;
 
@@ -23,75 +25,82 @@ impl Record {
 
     /// Called in the transaction of the work, so that a crash loses neither or both. A worker that has nothing new to
     /// say writes nothing.
-    pub fn save(mut self, outcome: &Outcome, commits: Commits) -> Self {
-        let (sql, status) = (Sql::private(), outcome.status.name());
-        let before = last(outcome.task);
-        self.is_news |= outcome.rows_removed != 0
-            || (outcome.status != Status::More && before.as_ref().is_none_or(|before| before.status != status));
-        let repeats = before.is_some_and(|before| before.detail == outcome.detail && before.rows_removed == 0);
+    pub fn save(mut self, report: &Report, commits: Commits) -> Self {
+        let (sql, status) = (Sql::private(), report.status.name());
+        let before = last(report.task);
+        let changes_status = before.as_ref().is_none_or(|before| before.status != status);
+        let changes_reason = before.as_ref().is_some_and(|before| before.reason.as_deref() != report.reason());
+        let is_new_end =
+            report.status != Status::More && (changes_status || (changes_reason && report.needs_attention()));
+        self.is_news |= report.rows_removed != 0 || is_new_end;
+        let repeats = before.is_some_and(|before| before.detail == report.detail() && before.rows_removed == 0);
         if commits == Commits::Worker && !self.is_news && repeats {
             return self;
         }
         sql.execute(
             "INSERT INTO synapse_prune.last_runs AS old (task, status, detail, last_run, rows_removed, remaining,
-                                                         waits_until, total_rows_removed, last_progress)
-             VALUES ($1, $2, $3, clock_timestamp(), $4, $5, $6, $7, clock_timestamp())
+                                                         waits_until, total_rows_removed, last_progress, reason)
+             VALUES ($1, $2, $3, clock_timestamp(), $4, $5, $6, $7, clock_timestamp(), $8)
              ON CONFLICT (task) DO UPDATE
              SET status = $2, detail = $3, last_run = excluded.last_run, rows_removed = $4, remaining = $5,
-                 waits_until = $6, total_rows_removed = old.total_rows_removed + $7,
+                 waits_until = $6, reason = $8, total_rows_removed = old.total_rows_removed + $7,
                  last_progress = CASE WHEN $7 <> 0 OR 'done' IN ($2, old.status) THEN excluded.last_run
                                       ELSE old.last_progress END",
             &[
-                &outcome.task,
+                &report.task,
                 &status,
-                &outcome.detail,
-                &outcome.rows_removed,
-                &outcome.remaining,
-                &outcome.until,
-                &(outcome.rows_removed - self.rows_removed),
+                &report.detail(),
+                &report.rows_removed,
+                &report.remaining,
+                &report.outcomes.until(),
+                &(report.rows_removed - self.rows_removed),
+                &report.reason(),
             ],
         );
-        self.rows_removed = outcome.rows_removed;
+        self.rows_removed = report.rows_removed;
         if self.is_news || commits != Commits::Worker {
-            self.save_history(&sql, outcome, commits);
+            let driver = match commits {
+                Commits::Caller => "prune_now",
+                Commits::Procedure => "prune_all",
+                Commits::Worker => "worker",
+            };
+            self.save_history(report, driver);
         }
         self
     }
 
-    /// For use outside a batch. On a full disk even this can fail, and then the outcome goes to the log.
-    pub fn try_save(self, outcome: &Outcome, commits: Commits) -> Self {
-        transaction::catching(|| self.save(outcome, commits)).unwrap_or_else(|error| {
-            report::log(&format!("could not record ({}) {}", error.message, outcome.sentence()));
+    /// For use outside a batch. On a full disk even this can fail, and then the report goes to the log.
+    pub fn try_save(self, report: &Report, commits: Commits) -> Self {
+        transaction::catching(|| self.save(report, commits)).unwrap_or_else(|error| {
+            warn(format!("synapse_prune: could not record ({}) {}", error.message, report.sentence()), "");
             self
         })
     }
 
-    fn save_history(&mut self, sql: &Sql, outcome: &Outcome, commits: Commits) {
-        let driver = match commits {
-            Commits::Caller => "prune_now",
-            Commits::Procedure => "prune_all",
-            Commits::Worker => "worker",
-        };
+    pub fn save_history(&mut self, report: &Report, driver: &str) {
+        let sql = Sql::private();
         let id = sql.one(
-            "INSERT INTO synapse_prune.runs (task, id, driver, started_at, elapsed, status, rows_removed, detail)
+            "INSERT INTO synapse_prune.runs (task, id, driver, started_at, elapsed, status, rows_removed, detail, reason)
              VALUES ($1, coalesce($2, (SELECT max(id) + 1 FROM synapse_prune.runs WHERE task = $1), 1),
-                     $3, $4, make_interval(secs => $5), $6, $7, $8)
-             ON CONFLICT (task, id) DO UPDATE SET elapsed = excluded.elapsed, status = $6, rows_removed = $7, detail = $8
+                     $3, $4, make_interval(secs => $5), $6, $7, $8, $9)
+             ON CONFLICT (task, id) DO UPDATE
+             SET elapsed = excluded.elapsed, status = $6, rows_removed = $7, detail = $8, reason = $9
              RETURNING id",
             &[
-                &outcome.task,
+                &report.task,
                 &self.history_id,
                 &driver,
                 &self.started,
-                &outcome.elapsed.as_secs_f64(),
-                &outcome.status.name(),
-                &outcome.rows_removed,
-                &outcome.detail,
+                &report.elapsed.as_secs_f64(),
+                &report.status.name(),
+                &report.rows_removed,
+                &report.detail(),
+                &report.reason(),
             ],
         );
         if self.history_id.replace(id).is_none() {
             let oldest_kept = id - RUNS_KEPT_PER_TASK + 1;
-            sql.execute("DELETE FROM synapse_prune.runs WHERE task = $1 AND id < $2", &[&outcome.task, &oldest_kept]);
+            sql.execute("DELETE FROM synapse_prune.runs WHERE task = $1 AND id < $2", &[&report.task, &oldest_kept]);
         }
     }
 }
@@ -99,6 +108,7 @@ impl Record {
 /// A task's last recorded run.
 pub struct LastRun {
     pub status: String,
+    pub reason: Option<String>,
     pub detail: String,
     pub at: Moment,
     pub rows_removed: i64,
@@ -110,11 +120,21 @@ pub struct LastRun {
 }
 
 pub fn last(task: &str) -> Option<LastRun> {
-    let (status, detail, at, rows_removed, remaining, waits_until, total_rows_removed, last_progress) = Sql::private()
+    let (status, reason, detail, at, rows_removed, remaining, waits_until, total_rows_removed, last_progress) = Sql::private()
         .optional(
-            "SELECT status, detail, last_run, rows_removed, remaining, waits_until, total_rows_removed, last_progress
+            "SELECT status, reason, detail, last_run, rows_removed, remaining, waits_until, total_rows_removed, last_progress
              FROM synapse_prune.last_runs WHERE task = $1",
             &[&task],
         )?;
-    Some(LastRun { status, detail, at, rows_removed, remaining, waits_until, total_rows_removed, last_progress })
+    Some(LastRun {
+        status,
+        reason,
+        detail,
+        at,
+        rows_removed,
+        remaining,
+        waits_until,
+        total_rows_removed,
+        last_progress,
+    })
 }

@@ -3,34 +3,27 @@
 use std::time::{Duration, Instant};
 
 use super::record::Record;
-use super::{Outcome, Status, gates, pace};
+use super::{Report, gates, pace};
+use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::report::Code;
 use crate::pg::server;
-use crate::pg::transaction::{self, Caught, Commits};
+use crate::pg::transaction::{self, Commits};
 use crate::settings;
-use crate::tasks::{self, Batch, Halt, Mode, Next, Request, Spec, Tally, Task, space};
+use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, space};
 
 /// Long enough for the worker to finish a batch and give the task up to a SQL call.
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
 const TRIES_UNDER_CONTENTION: u32 = 4;
 const REST_UNDER_CONTENTION: Duration = Duration::from_millis(100);
+/// When this many items have cost a batch, the fault is not theirs.
+const MOST_ROLLBACKS: u32 = 100;
 /// A batch that removes nothing is recorded only this often.
 const RECORD_EVERY: Duration = Duration::from_secs(5);
 
-/// What the driver does next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Step {
-    /// Ask again, after at least this rest.
-    Again(Duration),
-    /// See [`Next::Poll`].
-    Poll(Duration),
-    Finished,
-}
-
 pub struct Run {
     pub spec: &'static Spec,
-    pub outcome: Outcome,
+    pub report: Report,
     /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
     pub is_brief: bool,
     /// See [`Batch::hurry`].
@@ -40,16 +33,19 @@ pub struct Run {
     runner_lock: Option<Lock>,
     sizes: Tally,
     counts: Tally,
+    /// As in `report`, with every item that has been set aside.
+    outcomes: Outcomes,
     record: Record,
     recorded_at: Instant,
     contended: u32,
+    rollbacks: u32,
 }
 
 impl Run {
     pub fn new(spec: &'static Spec, request: Request) -> Self {
         Self {
             spec,
-            outcome: Outcome::new(spec.name, Status::More, ""),
+            report: Report::new(spec.name, Status::More),
             is_brief: false,
             is_urgent: false,
             request,
@@ -57,9 +53,11 @@ impl Run {
             runner_lock: None,
             sizes: Tally::new(),
             counts: Tally::new(),
+            outcomes: Outcomes::default(),
             record: Record::begin(),
             recorded_at: Instant::now(),
             contended: 0,
+            rollbacks: 0,
         }
     }
 
@@ -77,46 +75,46 @@ impl Run {
     }
 
     /// Runs one batch, in one transaction.
-    pub fn advance(&mut self) -> Step {
-        server::check_for_interrupts();
+    pub fn advance(&mut self) -> Next {
         let start = Instant::now();
-        let step = self.request.commits.transaction(|| {
-            if let Err(halt) = self.enter() {
+        let next = self.request.commits.transaction(|| {
+            if let Err(outcome) = self.enter() {
                 // Not ours to record: we may not write, or another runner has the task.
-                return self.halt(halt);
+                self.add(outcome);
+                self.report.finish();
+                return Next::Done;
             }
-            let step = self.batch().unwrap_or_else(|halt| {
-                let step = self.halt(halt);
-                if step == Step::Finished {
-                    self.save();
+            let next = loop {
+                server::check_for_interrupts();
+                if let Some(next) = self.batch().map_or_else(|outcome| self.recover(outcome), Some) {
+                    break next;
                 }
-                step
-            });
+            };
             // The run's last commit flushes this one too. Meanwhile Synapse need not wait on our locks for the disk.
-            if step != Step::Finished && self.request.commits != Commits::Caller {
+            if next != Next::Done && self.request.commits != Commits::Caller {
                 transaction::commit_without_flush();
             }
-            step
+            next
         });
-        self.outcome.elapsed += start.elapsed();
-        step
+        self.report.elapsed += start.elapsed();
+        next
     }
 
     /// Ends the run, finished or not.
-    pub fn end(mut self) -> Outcome {
+    pub fn end(mut self) -> Report {
         self.task = None;
         if let Some(lock) = self.runner_lock {
-            if self.outcome.status == Status::More {
+            if self.report.status == Status::More {
                 self.request.commits.transaction(|| gates::check_install().map(|()| self.save()).is_ok());
             }
             if self.request.commits != Commits::Caller {
                 lock.release();
             }
         }
-        self.outcome
+        self.report
     }
 
-    fn enter(&mut self) -> Result<(), Halt> {
+    fn enter(&mut self) -> Result<(), Outcome> {
         gates::check_install()?;
         if self.request.is_dry_run() || self.runner_lock.is_some() {
             return Ok(());
@@ -125,54 +123,51 @@ impl Run {
         let lock = tasks::runner_lock(self.spec.name);
         // The caller's uncommitted work must keep others out too.
         let until = if self.request.commits == Commits::Caller { Until::TransactionEnds } else { Until::Released };
-        let patient = !self.request.by_worker() && self.request.mode == Mode::Prune;
-        if !(lock.try_acquire(until) || (patient && tasks::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
-            let detail = "Another runner is working on this task: a prune_all(), the background worker, \
-                          or a prune_now() whose transaction is still open.";
-            return Err(Halt::Waiting { detail: detail.into(), until: None });
+        let is_patient = !self.request.by_worker() && self.request.mode == Mode::Prune;
+        if !(lock.try_acquire(until) || (is_patient && tasks::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
+            return Err(reasons::other_runner());
         }
         self.runner_lock = Some(lock);
         Ok(())
     }
 
-    fn batch(&mut self) -> Result<Step, Halt> {
-        let spec = self.spec;
-        let batch_time = settings::BATCH_TIME.duration();
-        let batch = Batch::new(spec.name, &self.request, self.is_brief, &self.sizes, self.counts.clone());
-        let (mut outcome, mut record) = (self.outcome.clone(), None);
+    /// Has the task do a batch, and records it, in one subtransaction.
+    fn batch(&mut self) -> Result<Next, Outcome> {
+        let (spec, request) = (self.spec, &self.request);
+        let batch = Batch::new(spec.name, request, self.is_brief, &self.sizes, self.counts.clone(), &self.outcomes);
+        let (mut report, mut record) = (self.report.clone(), None);
         let meter = space::Meter::start();
-        let (step, ended) = transaction::attempt(|| {
-            if self.request.is_dry_run() {
+        let attempt = transaction::attempt(|| {
+            if request.is_dry_run() {
                 transaction::forbid_writes();
             }
-            gates::check_offline(&self.request)?;
+            gates::check_offline(request)?;
             let start = Instant::now();
             let progress = self.task.get_or_insert_with(|| (spec.start)(spec)).step(&batch)?;
             let ended = Instant::now();
-            let (step, status, until) = match progress.next {
-                Next::More => (Step::Again(Duration::ZERO), Status::More, None),
-                Next::Rest(rest) => (Step::Again(rest), Status::More, None),
-                Next::Poll(wait) => (Step::Poll(wait), Status::More, None),
-                Next::Done => (Step::Finished, Status::Done, None),
-                Next::Refused => (Step::Finished, Status::Refused, None),
-                Next::Failed => (Step::Finished, Status::Failed, None),
-                Next::Waiting { until } => (Step::Finished, Status::Waiting, until),
-            };
-            outcome.rows_removed += progress.rows_removed;
-            (outcome.status, outcome.until) = (status, until);
-            (outcome.remaining, outcome.detail) = (progress.remaining, progress.detail);
-            let is_due =
-                step == Step::Finished || progress.rows_removed != 0 || self.recorded_at.elapsed() > RECORD_EVERY;
-            if is_due && self.request.mode == Mode::Prune {
-                let so_far = Outcome { elapsed: outcome.elapsed + (ended - start), ..outcome.clone() };
-                record = Some(self.record.save(&so_far, self.request.commits));
+            batch.work_on(None);
+
+            report.rows_removed += progress.rows_removed;
+            report.remaining = progress.remaining;
+            report.summary = progress.detail;
+            batch.reported().into_iter().for_each(|outcome| report.outcomes.add(outcome));
+            if progress.next == Next::Done {
+                report.finish();
             }
-            Ok::<_, Halt>((step, ended))
-        })?;
+            let has_news = progress.next == Next::Done || progress.rows_removed != 0;
+            if (has_news || self.recorded_at.elapsed() > RECORD_EVERY) && is_recorded(request, &report) {
+                let so_far = Report { elapsed: report.elapsed + (ended - start), ..report.clone() };
+                record = Some(self.record.save(&so_far, request.commits));
+            }
+            Ok((progress.next, ended))
+        });
+        let (next, ended) = attempt.map_err(|outcome| blame(outcome, batch.item()))?;
+
         self.is_urgent = batch.is_urgent();
+        let reported = batch.reported();
         let (counts, work) = batch.finish();
         if let Some(work) = work {
-            let took = ended - work.began;
+            let (took, batch_time) = (ended - work.began, settings::BATCH_TIME.duration());
             let in_time = match self.is_brief {
                 true => pace::next_brief_size(work, took, batch_time),
                 false => pace::next_size(work.size, work.used, took, batch_time),
@@ -182,41 +177,58 @@ impl Run {
         if let Some(record) = record {
             (self.record, self.recorded_at) = (record, Instant::now());
         }
-        (self.outcome, self.counts, self.contended) = (outcome, counts, 0);
-        Ok(step)
+        (self.report, self.counts, self.contended) = (report, counts, 0);
+        reported.into_iter().for_each(|outcome| self.add(outcome));
+        Ok(next)
     }
 
-    fn halt(&mut self, halt: Halt) -> Step {
+    /// Decides what follows a batch that was rolled back. `None` means another at once, without the item at fault.
+    fn recover(&mut self, mut outcome: Outcome) -> Option<Next> {
         // What it remembers may have been rolled back.
         self.task = None;
-        (self.outcome.status, self.outcome.detail, self.outcome.until) = match halt {
-            Halt::Refused(refusal) => (Status::Refused, refusal.sentence(), None),
-            Halt::Waiting { detail, until } => (Status::Waiting, detail, until),
-            Halt::Failed(detail) => (Status::Failed, detail, None),
-            Halt::Error(error) if error.is_contention() => {
-                self.contended += 1;
-                if self.contended < TRIES_UNDER_CONTENTION && self.request.commits != Commits::Caller {
-                    return Step::Again(REST_UNDER_CONTENTION * self.contended);
-                }
-                (Status::Waiting, gates::describe_contention(), None)
+        if outcome.is_contention() {
+            self.contended += 1;
+            if self.contended < TRIES_UNDER_CONTENTION && self.request.commits != Commits::Caller {
+                return Some(Next::Rest(REST_UNDER_CONTENTION * self.contended));
             }
-            Halt::Error(error) => (Status::Failed, describe_error(&error), None),
-        };
-        Step::Finished
+            outcome = gates::name_lock_holder(outcome);
+        }
+        self.rollbacks += 1;
+        let is_new_item = outcome.item.as_ref().is_some_and(|item| !self.outcomes.is_set_aside(item));
+        self.add(outcome);
+        if is_new_item && self.rollbacks < MOST_ROLLBACKS {
+            return None;
+        }
+        self.report.summary.clear();
+        self.report.finish();
+        self.save();
+        Some(Next::Done)
+    }
+
+    fn add(&mut self, outcome: Outcome) {
+        self.outcomes.add(outcome);
+        self.report.outcomes = self.outcomes.abridged();
     }
 
     fn save(&mut self) {
-        if self.request.mode == Mode::Prune {
-            self.record = self.record.try_save(&self.outcome, self.request.commits);
+        if is_recorded(&self.request, &self.report) {
+            self.record = self.record.try_save(&self.report, self.request.commits);
         }
     }
 }
 
-fn describe_error(error: &Caught) -> String {
-    let advice = match error.code {
-        Code::ERRCODE_DISK_FULL => Some("Free some space; the next run goes on from the last commit."),
-        _ => error.hint.as_deref(),
-    };
-    let message = format!("The batch was rolled back: {}.", error.message);
-    [Some(message.as_str()), error.detail.as_deref(), advice].into_iter().flatten().collect::<Vec<_>>().join(" ")
+/// Upkeep leaves the task's status as it is, unless it fails.
+fn is_recorded(request: &Request, report: &Report) -> bool {
+    request.mode == Mode::Prune || (!request.is_dry_run() && report.status == Status::Failed)
+}
+
+/// Puts an error of the server's down to the item that was being worked on, unless any other could be next.
+fn blame(outcome: Outcome, item: Option<Item>) -> Outcome {
+    let Some((error, item)) = outcome.error.as_ref().zip(item) else { return outcome };
+    let is_general = matches!(error.code, Code::ERRCODE_DISK_FULL | Code::ERRCODE_OUT_OF_MEMORY);
+    let stops_removal = error.code == Code::ERRCODE_INDEX_CORRUPTED && matches!(item, Item::Room(_));
+    if is_general || stops_removal || (error.is_contention() && matches!(item, Item::Room(_))) {
+        return outcome;
+    }
+    outcome.blamed_on(item)
 }

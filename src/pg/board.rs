@@ -18,6 +18,7 @@ pub enum Phase {
     NotInstalled,
     Paused,
     NeedsUpdate,
+    ReadOnly,
     NoSlot,
     Crashed,
 }

@@ -21,7 +21,8 @@ pub fn required<T>(name: &str, value: Option<T>, hint: &str) -> T {
 }
 
 pub fn warn(message: impl Into<String>, hint: impl Into<String>) {
-    ErrorReport::new(Code::ERRCODE_WARNING, message.into(), "synapse_prune").set_hint(hint).report(Level::WARNING);
+    let (report, hint) = (ErrorReport::new(Code::ERRCODE_WARNING, message.into(), "synapse_prune"), hint.into());
+    if hint.is_empty() { report } else { report.set_hint(hint) }.report(Level::WARNING);
 }
 
 pub fn notice(message: impl Into<String>) {

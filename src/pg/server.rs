@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use pgrx::pg_sys;
 
-use super::Oid;
+use super::{Oid, Sql};
 
 /// Whether the postmaster is loading us from `shared_preload_libraries`, outside `pg_upgrade`.
 pub fn is_preloading() -> bool {
@@ -57,10 +57,22 @@ pub fn extension() -> Option<Oid> {
     Some(unsafe { pg_sys::get_extension_oid(c"synapse_prune".as_ptr(), true) }).filter(|oid| *oid != Oid::INVALID)
 }
 
-/// Other clients of this database, from the process array: unlike `pg_stat_activity`, it is never cached.
-pub fn other_clients() -> i64 {
-    // SAFETY: takes the lock that it needs.
-    i64::from(unsafe { pg_sys::CountDBConnections(database()) }) - 1
+/// The other clients of this database, each as a few words that identify it. Background workers are not clients.
+pub fn other_clients() -> Vec<String> {
+    activity().rows(
+        "SELECT format('process %s (%s)', pid, concat_ws(', ', 'user ' || pg_get_userbyid(usesysid),
+                       nullif(application_name, ''), 'from ' || host(client_addr)))
+         FROM pg_stat_get_activity(NULL)
+         WHERE datid = $1 AND backend_type = 'client backend' AND pid <> pg_backend_pid() ORDER BY backend_start",
+        &[&database()],
+    )
+}
+
+/// For statements on what other processes are doing now. The server would repeat its first answer in each transaction.
+pub fn activity() -> Sql {
+    // SAFETY: frees the copy, which no row of a result points into.
+    unsafe { pg_sys::pgstat_clear_snapshot() };
+    Sql::private()
 }
 
 /// A number that changes whenever a transaction in any database begins to write.

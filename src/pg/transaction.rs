@@ -67,7 +67,7 @@ pub fn as_procedure<T>(call: pg_sys::FunctionCallInfo, work: impl FnOnce() -> T)
 }
 
 /// An error that [`attempt`] has rolled back.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Caught {
     pub code: PgSqlErrorCode,
     pub message: String,
@@ -83,6 +83,11 @@ impl Caught {
             self.code,
             ERRCODE_LOCK_NOT_AVAILABLE | ERRCODE_T_R_DEADLOCK_DETECTED | ERRCODE_T_R_SERIALIZATION_FAILURE
         )
+    }
+
+    /// Five characters of six bits each, the first lowest.
+    pub fn sqlstate(&self) -> String {
+        (0..5).map(|place| char::from(b'0' + (self.code as i32 >> (6 * place) & 63) as u8)).collect()
     }
 
     pub fn raise(self) -> ! {
@@ -141,6 +146,16 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
 /// [`attempt`] for work that has no error of its own.
 pub fn catching<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
     attempt(|| Ok(work()))
+}
+
+/// Runs `work` in a subtransaction that is rolled back in any case, which undoes its writes and frees its locks.
+pub fn rolled_back<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
+    let mut value = None;
+    let ended = attempt::<(), Option<Caught>>(|| {
+        value = Some(work());
+        Err(None)
+    });
+    value.ok_or_else(|| ended.err().flatten().expect("work that gave no value has raised an error"))
 }
 
 /// Lets this transaction commit without waiting for its WAL to reach the disk. A crash may then undo it, but only

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Refusal, Synapse, state};
+use super::{Synapse, state};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Moment, server};
 use crate::words;
 
@@ -19,7 +20,7 @@ enum Visit {
 }
 
 /// Covers each group of the room that an event uses; with `before`, an event received before then.
-pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<String, Refusal> {
+pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<String, Outcome> {
     state::check_one_database(synapse)?;
     for table in ["state_groups", "state_groups_state", "state_group_edges", "event_to_state_groups", "events"] {
         synapse.require(table)?;
@@ -30,13 +31,11 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<
         &[&room, &MOST_GROUPS],
     );
     if size > MOST_GROUPS {
-        let cause = format!("The room has more than {}, which is the limit", words::count(MOST_GROUPS, "state group"));
-        return Err(Refusal::new(cause, "Compare smaller rooms instead."));
+        return Err(reasons::room_too_large(words::count(MOST_GROUPS, "state group")));
     }
-    let damaged = || Refusal::new("The room's state groups have a cycle, or one has two parents", "See prune_check().");
     let (mut used, mut edges, mut tops) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     let mut parent_of = HashMap::new();
-    let mut forked = false;
+    let mut forked = None;
     sql.for_each(
         "SELECT g.id, e.prev_state_group, EXISTS (
                   SELECT FROM $schema.event_to_state_groups r WHERE r.state_group = g.id AND ($2 IS NULL OR EXISTS (
@@ -48,7 +47,9 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<
         &[&room, &before.map(Moment::unix_ms)],
         |(group, parent, is_used): (i64, Option<i64>, bool)| {
             used.extend(is_used.then_some(group));
-            forked |= parent.is_some_and(|parent| parent_of.insert(group, parent).is_some());
+            if parent.is_some_and(|parent| parent_of.insert(group, parent).is_some()) {
+ forked = Some(group);
+}
         },
     );
     for mut group in used.iter().copied() {
@@ -93,8 +94,8 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<
             }
         }
     }
-    if forked || sums.len() != used.len() {
-        return Err(damaged());
+    if let Some(group) = forked.or_else(|| used.iter().copied().find(|group| !sums.contains_key(group))) {
+        return Err(reasons::damaged_group(room, group, "has two parents, or lies on a cycle"));
     }
     let mut digest = blake3::Hasher::new();
     for (group, sum) in sums {

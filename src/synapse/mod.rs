@@ -12,28 +12,12 @@ use std::ops::Deref;
 
 pub use table::Table;
 
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Oid, Sql, quote_identifier, server};
 use crate::settings;
 
 /// The newest `schema_version` whose source we have read: that of Synapse 1.163.
 pub const NEWEST_KNOWN_SCHEMA: i32 = 94;
-
-/// Why work would be unsafe here: the cause, then the remedy.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub cause: String,
-    pub remedy: String,
-}
-
-impl Refusal {
-    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { cause: cause.into(), remedy: remedy.into() }
-    }
-
-    pub fn sentence(&self) -> String {
-        format!("{}. {}", self.cause, self.remedy)
-    }
-}
 
 /// Synapse's tables in this database. Its statements run as their owner, and name them as `$schema.table`.
 pub struct Synapse {
@@ -53,7 +37,7 @@ impl Deref for Synapse {
 
 impl Synapse {
     /// Looks in the catalogue, never along a `search_path`.
-    pub fn locate() -> Result<Self, Refusal> {
+    pub fn locate() -> Result<Self, Outcome> {
         let wanted = settings::SCHEMA.get();
         let mut found: Vec<(String, Oid, Oid, bool)> = Sql::private().rows(
             "SELECT n.nspname::text, n.oid, c.relowner,
@@ -75,33 +59,20 @@ impl Synapse {
                 namespace: *namespace,
                 sql: Sql::as_role(*owner).in_schema(schema),
             }),
-            [] if wanted.is_empty() => Err(Refusal::new(
-                "This database has no Synapse tables",
-                "Connect to the database that homeserver.yaml names, and create the extension there.",
-            )),
-            [] => Err(Refusal::new(
-                format!("Schema {} has no Synapse tables", quote_identifier(&wanted)),
-                "Correct synapse_prune.schema, or leave it empty.",
-            )),
-            several => Err(Refusal::new(
-                format!(
-                    "Several schemas have Synapse tables: {}",
-                    several.iter().map(|found| found.0.as_str()).collect::<Vec<_>>().join(", ")
-                ),
-                "Set synapse_prune.schema to the one that Synapse uses.",
+            [] if wanted.is_empty() => Err(reasons::no_synapse()),
+            [] => Err(reasons::wrong_schema(quote_identifier(&wanted))),
+            several => Err(reasons::several_schemas(
+                several.iter().map(|found| found.0.as_str()).collect::<Vec<_>>().join(", "),
             )),
         }
     }
 
-    pub fn check_caller(&self, caller: Oid) -> Result<(), Refusal> {
+    pub fn check_caller(&self, caller: Oid) -> Result<(), Outcome> {
         if server::has_rights_of(caller, self.owner) {
             return Ok(());
         }
         let (caller, owner) = (server::role_name(caller), server::role_name(self.owner));
-        Err(Refusal::new(
-            format!("Role {caller} lacks the rights of {owner}, who owns Synapse's tables"),
-            format!("Connect as {owner} or as a superuser, or run GRANT {owner} TO {caller}."),
-        ))
+        Err(reasons::lacks_rights(caller, owner, "Synapse's tables"))
     }
 
     /// A table's name as an administrator would type it.
@@ -109,11 +80,10 @@ impl Synapse {
         format!("{}.{}", quote_identifier(&self.schema), quote_identifier(name))
     }
 
-    pub fn schema_version(&self) -> Result<i32, Refusal> {
+    pub fn schema_version(&self) -> Result<i32, Outcome> {
         self.require("schema_version")?;
-        self.optional("SELECT version FROM $schema.schema_version", &[]).ok_or_else(|| {
-            Refusal::new("Synapse's table schema_version is empty", "Let the restore or Synapse's first start finish.")
-        })
+        self.optional("SELECT version FROM $schema.schema_version", &[])
+            .ok_or_else(|| reasons::half_restored("Synapse's table schema_version is empty"))
     }
 
     /// The last value drawn from one of Synapse's sequences; `None` if this version has no such sequence.

@@ -3,9 +3,10 @@
 use rustc_hash::FxHashSet;
 
 use super::lookup::Lookup;
-use super::{NEWEST_KNOWN_SCHEMA, Refusal, Synapse, rooms};
+use super::{NEWEST_KNOWN_SCHEMA, Synapse, rooms};
 
-use crate::pg::{Sql, hooks, transaction};
+use crate::outcome::{Outcome, reasons};
+use crate::pg::{Sql, hooks, server};
 
 /// The schema of Synapse 1.124, which brought the deletion handshake.
 const HANDSHAKE_SCHEMA: i32 = 89;
@@ -42,7 +43,7 @@ pub const NEEDS: [Need; 10] = [
 ];
 
 /// The checks that read only the catalogue and Synapse's version. Cheap.
-pub fn check_schema(synapse: &Synapse) -> Result<(), Refusal> {
+pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     check_one_database(synapse)?;
     let version = synapse.schema_version()?;
     synapse.require("applied_schema_deltas")?;
@@ -55,10 +56,7 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Refusal> {
             // A newer Synapse may start from a full schema, and so never apply that delta.
             || (version > NEWEST_KNOWN_SCHEMA && synapse.table("state_groups_persisting").is_some()));
     if !has_handshake {
-        return Err(Refusal::new(
-            format!("Synapse's schema (version {version}) is too old: it has no handshake for deleting state groups"),
-            "Upgrade Synapse to 1.126 or later. The stream tasks work meanwhile.",
-        ));
+        return Err(reasons::old_synapse(version));
     }
     for need in &NEEDS {
         let table = synapse.require(need.table)?;
@@ -66,58 +64,33 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Refusal> {
         // We put rows of these tables back as we know them, so a further column would be lost.
         let extra = table.columns().iter().map(String::as_str).find(|column| !need.columns.contains(column));
         if let Some(column) = missing.or(extra.filter(|_| need.written)) {
-            return Err(unknown_schema(&format!("Column {column} of {} is not as we know it", table.name)));
+            return Err(reasons::missing_column(&table.name, column));
         }
         need.indexed.iter().try_for_each(|column| table.require_index(&[column]))?;
     }
     if let Some(table) = synapse.table("state_compressor_state") {
         table.readable()?;
         if !synapse.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]) {
-            return Err(Refusal::new(
-                format!("Synapse's role cannot read {}, which names groups that must stay", table.name),
-                "GRANT SELECT on it to that role, or drop it if you no longer run synapse_auto_compressor.",
-            ));
+            return Err(reasons::unreadable_compressor_table(&table.name, server::role_name(synapse.owner)));
         }
     }
     if version > NEWEST_KNOWN_SCHEMA { check_no_new_references(synapse) } else { Ok(()) }
 }
 
 /// Whether the tables that we change can take it, in this transaction.
-pub fn check_writable(synapse: &Synapse) -> Result<(), Refusal> {
+pub fn check_writable(synapse: &Synapse) -> Result<(), Outcome> {
     NEEDS.iter().filter(|need| need.written).try_for_each(|need| synapse.require(need.table)?.writable())
 }
 
-/// The check under locks must see what committed while we waited for them.
-pub fn check_isolation() -> Result<(), Refusal> {
-    if transaction::is_read_committed() || !hooks::guard("isolation_check") {
-        return Ok(());
-    }
-    Err(Refusal::new(
-        "This transaction's isolation level would hide Synapse's newest events from us",
-        "Call prune_now() at READ COMMITTED, or use CALL prune_all().",
-    ))
-}
-
-pub fn check_one_database(synapse: &Synapse) -> Result<(), Refusal> {
+pub fn check_one_database(synapse: &Synapse) -> Result<(), Outcome> {
     match ["events", "event_to_state_groups", "state_groups"].into_iter().find(|name| synapse.table(name).is_none()) {
-        Some(name) => Err(split(&format!("Table {} is missing", synapse.qualified(name)))),
+        Some(name) => Err(reasons::split_databases(format!("Table {} is missing", synapse.qualified(name)))),
         None => Ok(()),
     }
 }
 
-fn split(evidence: &str) -> Refusal {
-    Refusal::new(
-        format!("{evidence}, so Synapse seems to keep its state and its events in different databases"),
-        "We cannot tell from here which groups are in use. Take state_groups and compress out of synapse_prune.tasks.",
-    )
-}
-
-fn unknown_schema(cause: &str) -> Refusal {
-    Refusal::new(cause, "Upgrade synapse_prune to a release that knows this schema. Other tasks go on meanwhile.")
-}
-
 /// A Synapse newer than we know may refer to groups from a new place.
-fn check_no_new_references(synapse: &Synapse) -> Result<(), Refusal> {
+fn check_no_new_references(synapse: &Synapse) -> Result<(), Outcome> {
     let known: Vec<_> = NEEDS
         .iter()
         .flat_map(|need| need.columns.iter().map(|column| format!("{}.{column}", need.table)))
@@ -135,22 +108,14 @@ fn check_no_new_references(synapse: &Synapse) -> Result<(), Refusal> {
          ORDER BY 1",
         &[&synapse.namespace, &known, &synapse.qualified("state_groups")],
     );
-    suspect.map_or(Ok(()), |column| {
-        Err(unknown_schema(&format!("Synapse's schema is newer than we know, and {column} may refer to state groups")))
-    })
+    suspect.map_or(Ok(()), |column| Err(reasons::unknown_reference(column)))
 }
 
 /// The checks that read rows: a database that is half loaded, or a stale copy, makes live groups look like garbage.
-pub fn check_contents(synapse: &Synapse) -> Result<(), Refusal> {
+pub fn check_contents(synapse: &Synapse) -> Result<(), Outcome> {
     if !hooks::guard("contents_check") {
         return Ok(());
     }
-    let incomplete = |evidence: &str| {
-        Refusal::new(
-            format!("{evidence}, so a restore or port seems to be under way"),
-            "Let it finish and start Synapse. If none is running, see prune_check().",
-        )
-    };
     let (has_groups, has_heads, newest_used, newest_found): (bool, bool, i64, i64) = synapse.one(
         "WITH RECURSIVE newest(id, n) AS (
              SELECT max(state_group), 1 FROM $schema.event_to_state_groups
@@ -165,16 +130,16 @@ pub fn check_contents(synapse: &Synapse) -> Result<(), Refusal> {
         &[],
     );
     if newest_used > 0 && newest_found == 0 {
-        return Err(split("The newest groups that events use are all missing from state_groups"));
+        return Err(reasons::split_databases("The newest groups that events use are all missing from state_groups"));
     }
     if has_groups && newest_used == 0 {
-        return Err(incomplete("There are state groups, but event_to_state_groups is empty"));
+        return Err(reasons::half_restored("There are state groups, but event_to_state_groups is empty"));
     }
     if has_groups && !has_heads {
-        return Err(incomplete("There are state groups, but no room has a latest event"));
+        return Err(reasons::half_restored("There are state groups, but no room has a latest event"));
     }
     if let Some(sequence) = sequence_behind(synapse) {
-        return Err(incomplete(&format!("Sequence {sequence} is missing or behind its table")));
+        return Err(reasons::half_restored(format!("Sequence {sequence} is missing or behind its table")));
     }
     let sample: Vec<String> = synapse.rows(
         "SELECT DISTINCT room_id FROM $schema.event_forward_extremities ORDER BY room_id LIMIT $1",
@@ -182,7 +147,7 @@ pub fn check_contents(synapse: &Synapse) -> Result<(), Refusal> {
     );
     let damaged = rooms::damaged(synapse, &sample).len();
     if damaged * 2 > sample.len() {
-        return Err(incomplete(&format!(
+        return Err(reasons::half_restored(format!(
             "The latest state is incomplete in {damaged} of {} rooms tried",
             sample.len()
         )));
@@ -202,7 +167,7 @@ pub fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
 }
 
 /// Those of `ids`, which ascend, that are needed for their own sake.
-pub fn roots(synapse: &Synapse, lookup: &Lookup, ids: &[i64]) -> Result<FxHashSet<i64>, Refusal> {
+pub fn roots(synapse: &Synapse, lookup: &Lookup, ids: &[i64]) -> Result<FxHashSet<i64>, Outcome> {
     let mut roots = FxHashSet::from_iter(lookup.present("event_to_state_groups", "state_group", ids));
     if hooks::guard("persisting_is_root") {
         roots.extend(lookup.present("state_groups_persisting", "state_group", ids));

@@ -1,6 +1,7 @@
 //! What the catalogue says of one of Synapse's tables, and whether we may rely on it.
 
-use super::{Refusal, Synapse};
+use super::Synapse;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Oid, Sql, server};
 
 pub struct Table {
@@ -60,13 +61,8 @@ impl Synapse {
     }
 
     /// A table that must be there, and readable.
-    pub fn require(&self, name: &str) -> Result<Table, Refusal> {
-        let table = self.table(name).ok_or_else(|| {
-            Refusal::new(
-                format!("Table {} is missing, or is not a plain table", self.qualified(name)),
-                "Let any restore finish, and start Synapse once so that it completes its schema.",
-            )
-        })?;
+    pub fn require(&self, name: &str) -> Result<Table, Outcome> {
+        let table = self.table(name).ok_or_else(|| reasons::missing_table(self.qualified(name)))?;
         table.readable()?;
         Ok(table)
     }
@@ -86,51 +82,33 @@ impl Table {
         self.indexes.iter().any(|index| index.split(',').take(columns.len()).eq(columns.iter().copied()))
     }
 
-    pub fn require_index(&self, columns: &[&str]) -> Result<(), Refusal> {
+    pub fn require_index(&self, columns: &[&str]) -> Result<(), Outcome> {
         if self.has_index(columns) {
             return Ok(());
         }
         let (name, columns) = (&self.name, columns.join(", "));
-        Err(Refusal::new(
-            format!("Table {name} has no valid index on ({columns})"),
-            format!(
-                "Let any restore and Synapse's background updates finish; failing that, \
-                 CREATE INDEX CONCURRENTLY ON {name} ({columns})."
-            ),
-        ))
+        Err(reasons::missing_index(name, columns))
     }
 
     /// Whether what we read in it is the whole truth, and safe to read.
-    pub fn readable(&self) -> Result<(), Refusal> {
+    pub fn readable(&self) -> Result<(), Outcome> {
         let name = &self.name;
         if let Some((owner, expected)) = self.foreign_owner {
             let (owner, expected) = (server::role_name(owner), server::role_name(expected));
-            Err(Refusal::new(
-                format!("Table {name} belongs to {owner}, but Synapse's other tables belong to {expected}"),
-                "Give them all to Synapse's role with ALTER TABLE ... OWNER TO.",
-            ))
+            Err(reasons::foreign_owner(name, owner, expected))
         } else if self.row_security {
-            Err(Refusal::new(
-                format!("Row-level security on {name} could hide rows from us"),
-                format!("Run ALTER TABLE {name} DISABLE ROW LEVEL SECURITY."),
-            ))
+            Err(reasons::row_security(name))
         } else if self.has_children {
-            Err(Refusal::new(
-                format!("Other tables inherit from {name}"),
-                "Detach them with ALTER TABLE ... NO INHERIT; Synapse's own tables have no children.",
-            ))
+            Err(reasons::inheritance(name))
         } else if self.subscribed {
-            Err(Refusal::new(
-                format!("Table {name} is filled by a logical subscription, so it may lag behind Synapse"),
-                "Prune on the publisher, or drop the subscription once the move is complete.",
-            ))
+            Err(reasons::subscriber(name))
         } else {
             Ok(())
         }
     }
 
     /// Whether a DELETE or UPDATE can work: under a publication it needs a replica identity.
-    pub fn writable(&self) -> Result<(), Refusal> {
+    pub fn writable(&self) -> Result<(), Outcome> {
         let publication: Option<String> = Sql::private().optional(
             "SELECT p.pubname::text FROM pg_publication p, pg_class c
              WHERE c.oid = $1 AND (p.pubdelete OR p.pubupdate)
@@ -139,12 +117,7 @@ impl Table {
             &[&self.oid],
         );
         let name = &self.name;
-        publication.map_or(Ok(()), |publication| {
-            Err(Refusal::new(
-                format!("Publication {publication} has {name}, which has no replica identity and so takes no DELETE"),
-                format!("Take the table out of the publication, or run ALTER TABLE {name} REPLICA IDENTITY FULL."),
-            ))
-        })
+        publication.map_or(Ok(()), |publication| Err(reasons::published_without_key(publication, name)))
     }
 
     /// The length of the table's file, in blocks.

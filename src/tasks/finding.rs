@@ -1,6 +1,6 @@
 //! One row of `prune_check()`.
 
-use crate::synapse::Refusal;
+use crate::outcome::Outcome;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -39,7 +39,7 @@ impl Finding {
         Self { severity: Severity::Error, ..Self::warning(name, detail, hint) }
     }
 
-    pub fn refused(name: &'static str, refusal: Refusal) -> Self {
+    pub fn refused(name: &'static str, refusal: Outcome) -> Self {
         Self::error(name, refusal.cause + ".", refusal.remedy)
     }
 }

@@ -4,23 +4,27 @@ pub mod compress;
 mod finding;
 pub mod publications;
 pub mod reclaim;
-mod refusal;
 pub mod space;
 pub mod state_groups;
 pub mod streams;
 mod task;
 
 pub use finding::{Finding, Severity};
-pub use refusal::{OrRefuse, refuse};
-pub use task::{BRIEF_DIVISOR, Batch, Halt, Mode, Next, Progress, Request, Spec, Tally, Task, Work};
+pub use task::{BRIEF_DIVISOR, Batch, Mode, Next, Progress, Request, Spec, Tally, Task, Work};
 
 use std::time::Duration;
 
+use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{lock_wait, transaction};
+use crate::pg::{hooks, lock_wait, transaction};
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
     [streams::TASKS, state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
+}
+
+/// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.
+pub fn check_isolation(guard: &str) -> Result<(), Outcome> {
+    if transaction::is_read_committed() || !hooks::guard(guard) { Ok(()) } else { Err(reasons::isolation_level()) }
 }
 
 /// The lock that lets only one runner work on a task in this database.

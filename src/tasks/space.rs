@@ -3,7 +3,8 @@
 //! Even a DELETE takes room, for its WAL. Left alone, the server lets that grow to `max_wal_size`, so on a disk with
 //! less to spare we ask for checkpoints, after which the log reuses its files.
 
-use super::{Finding, Halt};
+use super::Finding;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::disk::{self, Wal};
 use crate::pg::{Sql, hooks, server};
 use crate::{settings, words};
@@ -15,17 +16,10 @@ const BATCH_SHARE: i64 = 16;
 const LEAST_BATCH_WAL: i64 = 256 << 10;
 
 /// Call before a batch locks, deletes or writes. `bytes` is what it will add to the data files, beyond its WAL.
-pub fn ensure(bytes: i64) -> Result<(), Halt> {
-    require(bytes).map_err(|detail| Halt::Waiting { detail, until: None })
-}
-
-/// [`ensure`], with sentences on what is lacking, what holds the space and what to do.
-pub fn require(bytes: i64) -> Result<(), String> {
-    shortage(bytes, true).map_or(Ok(()), |shortage| {
-        let holders = wal_holders().into_iter().map(|(holder, remedy)| format!("{holder} {remedy}"));
-        let sentences: Vec<_> = [shortage.sentence()].into_iter().chain(holders).chain([REMEDY.into()]).collect();
-        Err(sentences.join(" "))
-    })
+pub fn ensure(bytes: i64) -> Result<(), Outcome> {
+    let Some(shortage) = shortage(bytes, true) else { return Ok(()) };
+    let holders: String = wal_holders().into_iter().map(|(holder, remedy)| format!("{holder} {remedy} ")).collect();
+    Err(reasons::low_disk_space(shortage.cause(), holders))
 }
 
 /// For the watcher of another process's work, who must not wait for a checkpoint.
@@ -75,8 +69,6 @@ fn batch_wal(headroom: i64) -> i64 {
     (headroom / BATCH_SHARE).max(LEAST_BATCH_WAL)
 }
 
-const REMEDY: &str = "Free some space, or lower synapse_prune.min_free_space.";
-
 struct Shortage {
     place: &'static str,
     free: i64,
@@ -84,14 +76,14 @@ struct Shortage {
 }
 
 impl Shortage {
-    fn sentence(&self) -> String {
+    fn cause(&self) -> String {
         let (free, reserve) = (words::bytes(self.free), words::bytes(settings::MIN_FREE_SPACE.get()));
         let work = match self.needed {
             0 => String::new(),
             needed => format!(" plus the {} that the next step needs", words::bytes(needed)),
         };
         format!(
-            "The {} file system has {free} free, less than synapse_prune.min_free_space ({reserve}){work}.",
+            "The {} file system has {free} free, less than synapse_prune.min_free_space ({reserve}){work}",
             self.place
         )
     }
@@ -166,8 +158,9 @@ pub fn finding() -> Finding {
     };
     let (mut details, mut hints): (Vec<_>, Vec<_>) = wal_holders().into_iter().unzip();
     if free < settings::MIN_FREE_SPACE.get() {
-        details.insert(0, Shortage { place, free, needed: 0 }.sentence() + " Pruning waits.");
-        hints.push(REMEDY.into());
+        let outcome = reasons::low_disk_space(Shortage { place, free, needed: 0 }.cause(), "");
+        details.insert(0, format!("{}. Pruning waits.", outcome.cause));
+        hints.push(outcome.remedy);
         return Finding::warning(NAME, details.join(" "), hints.join(" "));
     }
     details.insert(0, format!("The {place} file system has {} free.", words::bytes(free)));

@@ -3,15 +3,20 @@
 //! A task does one bounded batch when asked, and says what is left. The engine runs each batch in a subtransaction,
 //! holds the task's runner lock for the whole run, and sizes batches by their time. Any batch may be the last, so a
 //! task keeps its progress in the database. After a batch that was rolled back, the engine starts a new task object.
+//!
+//! Whatever hinders a task is an [`Outcome`], and the worst of a run gives its status. A task can [`Batch::report`] one
+//! and go on, or return it to roll the batch back. If it is about an [`Item`], the engine sets that item aside for the
+//! rest of the run and starts another batch; otherwise the run ends.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::pg::transaction::{Caught, Commits};
-use crate::pg::{Moment, Oid, bgworker};
+use crate::outcome::{Item, Outcome, Outcomes, Status};
+use crate::pg::transaction::Commits;
+use crate::pg::{Oid, bgworker};
 use crate::settings;
-use crate::synapse::{Refusal, Synapse};
+use crate::synapse::Synapse;
 
 /// A brief batch aims for this fraction of `batch_time`.
 pub const BRIEF_DIVISOR: u32 = 20;
@@ -49,8 +54,8 @@ impl Spec {
 }
 
 pub trait Task {
-    /// `Err` rolls the batch back and ends the run. A batch with nothing to do must write nothing.
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt>;
+    /// A batch with nothing to do must write nothing.
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome>;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,7 +96,7 @@ pub struct Progress {
     pub rows_removed: i64,
     /// An estimate, in the same unit. If the budget cuts a dry run short, it is added to the count.
     pub remaining: Option<i64>,
-    /// Sentences for a person, about the whole run so far.
+    /// Sentences for a person, about what the whole run has done so far. The engine adds what has hindered it.
     pub detail: String,
     pub next: Next,
 }
@@ -103,38 +108,8 @@ pub enum Next {
     Rest(Duration),
     /// Another process works for us: ask again after this long. Meanwhile other tasks do only their upkeep.
     Poll(Duration),
+    /// The run has ended.
     Done,
-    /// As [`Halt::Refused`] and [`Halt::Failed`], but the batch commits: it has tidied up.
-    Refused,
-    Failed,
-    /// The worker comes back at `until` if that is before its next round.
-    Waiting {
-        until: Option<Moment>,
-    },
-}
-
-/// Why a batch was rolled back.
-pub enum Halt {
-    Refused(Refusal),
-    Waiting {
-        detail: String,
-        until: Option<Moment>,
-    },
-    Failed(String),
-    /// An error from the server. If somebody was in the way, the engine tries again a few times.
-    Error(Caught),
-}
-
-impl From<Refusal> for Halt {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Caught> for Halt {
-    fn from(error: Caught) -> Self {
-        Self::Error(error)
-    }
 }
 
 /// Numbers by name, which the engine keeps for the length of a run.
@@ -162,13 +137,23 @@ pub struct Batch<'a> {
     task: &'static str,
     sizes: &'a Tally,
     counts: RefCell<Tally>,
+    earlier: &'a Outcomes,
+    reported: RefCell<Vec<Outcome>>,
+    item: RefCell<Option<Item>>,
     work: Cell<Option<Work>>,
     is_urgent: Cell<bool>,
-    synapse: OnceCell<Result<Synapse, Refusal>>,
+    synapse: OnceCell<Result<Synapse, Outcome>>,
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(task: &'static str, request: &'a Request, is_brief: bool, sizes: &'a Tally, counts: Tally) -> Self {
+    pub fn new(
+        task: &'static str,
+        request: &'a Request,
+        is_brief: bool,
+        sizes: &'a Tally,
+        counts: Tally,
+        earlier: &'a Outcomes,
+    ) -> Self {
         Self {
             request,
             time: settings::BATCH_TIME.duration() / if is_brief { BRIEF_DIVISOR } else { 1 },
@@ -176,16 +161,19 @@ impl<'a> Batch<'a> {
             task,
             sizes,
             counts: counts.into(),
+            earlier,
+            reported: RefCell::default(),
+            item: RefCell::default(),
             work: Cell::default(),
             is_urgent: Cell::default(),
             synapse: OnceCell::new(),
         }
     }
 
-    pub fn synapse(&self) -> Result<&Synapse, Refusal> {
+    pub fn synapse(&self) -> Result<&Synapse, Outcome> {
         let locate =
             || Synapse::locate().and_then(|synapse| synapse.check_caller(self.request.caller).map(|()| synapse));
-        self.synapse.get_or_init(locate).as_ref().map_err(Refusal::clone)
+        self.synapse.get_or_init(locate).as_ref().map_err(Outcome::clone)
     }
 
     /// How many units of this kind of work fit in the batch: about `first` until one has been timed, and never
@@ -213,6 +201,33 @@ impl<'a> Batch<'a> {
 
     pub fn is_urgent(&self) -> bool {
         self.is_urgent.get()
+    }
+
+    /// Says what is in the way, unless the batch is rolled back. Its item, if it has one, is set aside.
+    pub fn report(&self, outcome: Outcome) {
+        self.reported.borrow_mut().push(outcome);
+    }
+
+    pub fn reported(&self) -> Vec<Outcome> {
+        self.reported.borrow().clone()
+    }
+
+    pub fn is_set_aside(&self, item: &Item) -> bool {
+        self.earlier.is_set_aside(item) || self.reported.borrow().iter().any(|each| each.item.as_ref() == Some(item))
+    }
+
+    /// Whether anything has been reported that keeps the run from ending as `done`.
+    pub fn is_hindered(&self) -> bool {
+        self.reported.borrow().iter().chain(self.earlier.worst()).any(|outcome| outcome.status > Status::Done)
+    }
+
+    /// Says which item an error of the server's is about from here on.
+    pub fn work_on(&self, item: Option<Item>) {
+        self.item.replace(item);
+    }
+
+    pub fn item(&self) -> Option<Item> {
+        self.item.borrow().clone()
     }
 
     /// Adds to a count of the run, unless the batch is rolled back. Returns the total.

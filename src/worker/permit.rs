@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::engine::record::Record;
-use crate::engine::{self, Install, Outcome, Status};
+use crate::engine::{self, Install, Report};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::Until;
 use crate::pg::transaction::Commits;
 use crate::pg::{Moment, Sql, server};
@@ -12,13 +13,8 @@ use crate::{settings, words};
 
 const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
 
-/// Why heavy work must wait, and when to ask again.
-pub struct Closed {
-    detail: String,
-    pub until: Moment,
-}
-
-pub fn mode_now(spec: &Spec) -> (Mode, Option<Closed>) {
+/// The mode, and why heavy work must wait if it must.
+pub fn mode_now(spec: &Spec) -> (Mode, Option<Outcome>) {
     if !settings::task_is_on(spec.name) {
         return (Mode::StandDown, None);
     }
@@ -28,13 +24,13 @@ pub fn mode_now(spec: &Spec) -> (Mode, Option<Closed>) {
     }
 }
 
-fn outside_hours() -> Option<Closed> {
+fn outside_hours() -> Option<Outcome> {
     let now = Moment::now().whole_second();
     let until = now + settings::work_hours().closed_for(now.second_of_day())?;
-    Some(Closed { detail: format!("It is outside synapse_prune.work_hours; the worker goes on at {until}."), until })
+    Some(reasons::outside_work_hours(until).until(Some(until)))
 }
 
-fn standby_lags() -> Option<Closed> {
+fn standby_lags() -> Option<Outcome> {
     let limit = settings::MAX_REPLICA_LAG.get();
     let standby: String = Commits::Worker.transaction(|| {
         Sql::as_role(server::current_role()).optional(
@@ -44,21 +40,15 @@ fn standby_lags() -> Option<Closed> {
             &[&limit],
         )
     })?;
-    let detail =
-        format!("Standby \"{standby}\" is more than {} behind (synapse_prune.max_replica_lag).", words::bytes(limit));
-    Some(Closed { detail, until: Moment::now() + RETRY_AFTER_LAG })
+    Some(reasons::standby_lags(standby, words::bytes(limit)).until(Some(Moment::now() + RETRY_AFTER_LAG)))
 }
 
-impl Closed {
-    /// Puts it into `prune_status`.
-    pub fn record(self, spec: &Spec) {
-        let outcome = Outcome { until: Some(self.until), ..Outcome::new(spec.name, Status::Waiting, self.detail) };
-        Commits::Worker.transaction(|| {
-            if matches!(engine::installed(), Install::Current)
-                && tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)
-            {
-                Record::begin().try_save(&outcome, Commits::Worker);
-            }
-        });
-    }
+/// Puts into `prune_status` why heavy work must wait.
+pub fn record_wait(spec: &Spec, wait: Outcome) {
+    Commits::Worker.transaction(|| {
+        let is_current = matches!(engine::installed(), Install::Current);
+        if is_current && tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
+            Record::begin().try_save(&Report::of(spec.name, wait), Commits::Worker);
+        }
+    });
 }

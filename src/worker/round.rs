@@ -2,15 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use super::permit::{self, Closed};
+use super::permit;
 use super::rest::Rest;
-use crate::engine::{self, Install, Run, Status, Step};
+use crate::engine::{self, Install, Run};
+use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::board::{self, Phase};
 use crate::pg::lock::Lock;
-use crate::pg::transaction::Commits;
+use crate::pg::transaction::{self, Commits};
 use crate::pg::{Moment, Oid, Sql, bgworker, hooks, report, server};
 use crate::settings;
-use crate::tasks::{self, Mode, Request, Spec};
+use crate::tasks::{self, Mode, Next, Request, Spec};
 
 /// A task with a backlog lets the others have a turn after this long, or after `interval` if that is shorter.
 const LONGEST_TURN: Duration = Duration::from_secs(30);
@@ -108,18 +109,19 @@ impl Worker {
             bgworker::show_activity(spec.name, true);
             let start = Instant::now();
             run.is_brief = self.rest.others_write() && !run.is_urgent;
-            let step = run.advance();
-            if !matches!(step, Step::Poll(_)) {
+            let next = run.advance();
+            if !matches!(next, Next::Poll(_)) {
                 self.rest.earn(start.elapsed(), run.is_urgent);
             }
-            match step {
-                Step::Finished => {
+            match next {
+                Next::Done => {
                     self.end_run(index);
                     return Ok(());
                 }
-                Step::Again(rest) => self.rest(rest)?,
+                Next::More => self.rest(Duration::ZERO)?,
+                Next::Rest(rest) => self.rest(rest)?,
                 // Watching another process costs next to nothing and must not be late, so what is owed can wait.
-                Step::Poll(wait) => {
+                Next::Poll(wait) => {
                     if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_chore") {
                         (0..self.slots.len()).filter(|&other| other != index).for_each(|other| self.tend(other));
                     }
@@ -129,18 +131,18 @@ impl Worker {
                 }
             }
             let turn_is_over = began.elapsed() >= LONGEST_TURN.min(settings::INTERVAL.duration());
-            if self.slots[index].run.is_none() || (turn_is_over && !matches!(step, Step::Poll(_))) {
+            if self.slots[index].run.is_none() || (turn_is_over && !matches!(next, Next::Poll(_))) {
                 return Ok(());
             }
         }
     }
 
-    fn begin_run(&mut self, index: usize, mode: Mode, closed: Option<Closed>) {
+    fn begin_run(&mut self, index: usize, mode: Mode, closed: Option<Outcome>) {
         let slot = &mut self.slots[index];
         slot.due = Moment::now() + settings::INTERVAL.duration();
         if let Some(closed) = closed {
-            slot.due = slot.due.min(closed.until);
-            closed.record(slot.spec);
+            slot.due = slot.due.min(closed.until.unwrap_or(slot.due));
+            permit::record_wait(slot.spec, closed);
         }
         if mode == Mode::Prune || slot.spec.has_upkeep {
             slot.start(mode);
@@ -158,7 +160,7 @@ impl Worker {
         }
         let Some(run) = slot.run.as_mut().filter(|run| run.mode() != Mode::Prune) else { return };
         run.is_brief = true;
-        if run.advance() == Step::Finished {
+        if run.advance() == Next::Done {
             self.end_run(index);
         }
         self.rest.earn(start.elapsed(), false);
@@ -168,14 +170,16 @@ impl Worker {
         let slot = &mut self.slots[index];
         let Some(run) = slot.run.take() else { return };
         let is_news = run.is_news();
-        let outcome = run.end();
+        let report = run.end();
         slot.due = slot.due.max(Moment::now() + STAY_AWAY);
-        if let Some(until) = outcome.until {
+        if let Some(until) = report.outcomes.until() {
             slot.due = slot.due.min(until.max(Moment::now() + STAY_AWAY));
         }
         // A first "done" is news to prune_status, but not to a reader of the log.
-        if is_news && (outcome.rows_removed != 0 || outcome.status != Status::Done) {
-            self.news.push(outcome.sentence());
+        if is_news && report.needs_attention() {
+            report::warn(format!("synapse_prune: database \"{}\": {}", database_name(), report.sentence()), "");
+        } else if is_news && (report.rows_removed != 0 || report.status != Status::Done) {
+            self.news.push(report.sentence());
         }
     }
 
@@ -201,11 +205,13 @@ impl Worker {
 
     fn log_news(&mut self) {
         if !self.news.is_empty() {
-            let database: String = Commits::Worker
-                .transaction(|| Sql::as_role(server::current_role()).one("SELECT current_database()::text", &[]));
-            report::log(&format!("database \"{database}\": {}", std::mem::take(&mut self.news).join(" | ")));
+            report::log(&format!("database \"{}\": {}", database_name(), std::mem::take(&mut self.news).join(" | ")));
         }
     }
+}
+
+fn database_name() -> String {
+    Commits::Worker.transaction(|| Sql::as_role(server::current_role()).one("SELECT current_database()::text", &[]))
 }
 
 fn may_stay() -> Result<(), Leave> {
@@ -213,13 +219,15 @@ fn may_stay() -> Result<(), Leave> {
     if hooks::guard("leave_database") && !Lock::database().is_free() {
         return Err(Phase::Resting);
     }
-    match Commits::Worker.transaction(engine::installed) {
-        Install::Absent => Err(Phase::NotInstalled),
-        Install::Outdated(refusal) => {
-            report::warn(format!("synapse_prune: the worker waits. {}", refusal.cause), refusal.remedy);
-            Err(Phase::NeedsUpdate)
-        }
-        Install::Current if !settings::ENABLED.get() => Err(Phase::Paused),
-        Install::Current => Ok(()),
-    }
+    let (install, is_read_only) = Commits::Worker.transaction(|| (engine::installed(), transaction::is_read_only()));
+    let (phase, outcome) = match install {
+        Install::Absent => return Err(Phase::NotInstalled),
+        Install::Outdated(outcome) => (Phase::NeedsUpdate, outcome),
+        Install::Current if !settings::ENABLED.get() => return Err(Phase::Paused),
+        Install::Current if is_read_only => (Phase::ReadOnly, reasons::read_only_database()),
+        Install::Current => return Ok(()),
+    };
+    let database = database_name();
+    report::warn(format!("synapse_prune: in \"{database}\" the worker waits. {}", outcome.cause), outcome.remedy);
+    Err(phase)
 }

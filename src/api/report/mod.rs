@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
 
+use crate::engine::Report;
 use crate::engine::drivers::{self, Choice};
-use crate::engine::{Outcome, Status};
+use crate::outcome::Status;
 use crate::pg::report::{bad_argument, required};
 use crate::pg::server;
 use crate::pg::transaction::Commits;
@@ -108,7 +109,7 @@ fn checked_budget(budget: Option<Interval>) -> Duration {
 }
 
 /// Dry runs of these tasks, whether they are on or not.
-fn dry_run(names: &[&str], room: Option<&str>, deadline: Instant) -> Vec<Outcome> {
+fn dry_run(names: &[&str], room: Option<&str>, deadline: Instant) -> Vec<Report> {
     let specs = tasks::all().filter(|spec| names.contains(&spec.name));
     let choices: Vec<_> = specs.map(|spec| Choice { spec, on: true }).collect();
     let (room, caller) = (room.map(str::to_owned), server::current_role());
@@ -117,10 +118,10 @@ fn dry_run(names: &[&str], room: Option<&str>, deadline: Instant) -> Vec<Outcome
 }
 
 /// The rows that a dry run would remove, if it could tell.
-fn counted(outcome: &Outcome) -> Option<i64> {
-    match outcome.status {
-        Status::Done | Status::Waiting => Some(outcome.rows_removed),
-        Status::More => outcome.remaining.map(|_| outcome.rows_removed),
+fn counted(run: &Report) -> Option<i64> {
+    match run.status {
+        Status::Done | Status::Waiting => Some(run.rows_removed),
+        Status::More => run.remaining.map(|_| run.rows_removed),
         Status::Off | Status::Refused | Status::Failed => None,
     }
 }

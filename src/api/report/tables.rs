@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::sizes::{self, Size};
 use super::{counted, dry_run};
-use crate::engine::{Outcome, Status};
+use crate::engine::Report;
+use crate::outcome::Status;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::{parts, survey};
@@ -30,14 +31,14 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
         }
     }
     let names: Vec<_> = rows_of_task.keys().copied().chain(["compress"]).collect();
-    let outcomes = dry_run(&names, None, deadline);
-    let outcome_of = |task: &str| outcomes.iter().find(|outcome| outcome.task == task);
+    let runs = dry_run(&names, None, deadline);
+    let run_of = |task: &str| runs.iter().find(|run| run.task == task);
     let covered = parts::table_names();
 
     let line = |size: Size| {
         let task = task_of(&size.relation);
-        let pruning = task.and_then(outcome_of);
-        let compression = outcome_of("compress").filter(|_| size.relation == ROWS);
+        let pruning = task.and_then(run_of);
+        let compression = run_of("compress").filter(|_| size.relation == ROWS);
         // A task counts the rows of all its tables together.
         let weight = task.map_or(0.0, |task| size.live_rows as f64 / rows_of_task[task].max(1) as f64);
         let prunable_rows = pruning.and_then(counted).map(|rows| (rows as f64 * weight).round() as i64);
@@ -60,11 +61,11 @@ fn task_of(table: &str) -> Option<&'static str> {
     if STATE_TABLES.contains(&table) { Some("state_groups") } else { streams::task_of(table) }
 }
 
-fn caveat(outcome: &Outcome) -> Option<String> {
-    let task = outcome.task;
-    match outcome.status {
-        Status::Refused | Status::Failed => Some(outcome.sentence()),
-        _ if outcome.rows_removed > 0 && !settings::task_is_on(task) => {
+fn caveat(run: &Report) -> Option<String> {
+    let task = run.task;
+    match run.status {
+        Status::Refused | Status::Failed => Some(run.sentence()),
+        _ if run.rows_removed > 0 && !settings::task_is_on(task) => {
             Some(format!("The task {task} is not in synapse_prune.tasks."))
         }
         Status::More => Some(format!("The budget cut the count of {task} short.")),

@@ -1,6 +1,7 @@
 //! The readers whose position Synapse keeps in the database. A position is the last id that was handled.
 
-use crate::synapse::{Refusal, Synapse};
+use crate::outcome::Outcome;
+use crate::synapse::Synapse;
 
 const DELTAS: &str = "current_state_delta_stream";
 const MAX_READERS_OF_A_KIND: i64 = 1000;
@@ -78,7 +79,7 @@ impl Consumer {
     }
 
     /// There are none if this release of Synapse lacks the consumer.
-    pub fn readers(&self, synapse: &Synapse) -> Result<Vec<Reader>, Refusal> {
+    pub fn readers(&self, synapse: &Synapse) -> Result<Vec<Reader>, Outcome> {
         let Self { name, table, column, .. } = *self;
         match synapse.table(table).filter(|found| found.has_column(column)) {
             Some(found) => found.readable()?,

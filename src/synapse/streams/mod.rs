@@ -11,7 +11,7 @@ mod rows;
 use std::time::Duration;
 
 pub use catalogue::{CACHE_TABLE, RECEIPT_LOGS, STREAMS, TABLES};
-pub use rows::{Damaged, Page, Row, Rows};
+pub use rows::{Page, Row, Rows};
 
 use crate::pg::DAY;
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{Rows, Stream};
-use crate::synapse::{Refusal, Synapse};
+use crate::outcome::Outcome;
+use crate::synapse::Synapse;
 
 /// No deployment comes near this; it bounds memory and probes.
 pub const MAX_WRITERS: usize = 1000;
@@ -12,7 +13,7 @@ const NEWEST_ROWS_READ: i64 = 1000;
 /// Each writer's last committed id, by its name.
 pub type Positions = BTreeMap<String, i64>;
 
-pub fn read(synapse: &Synapse, stream: &Stream) -> Result<Positions, Refusal> {
+pub fn read(synapse: &Synapse, stream: &Stream) -> Result<Positions, Outcome> {
     if stream.has_positions {
         synapse.require("stream_positions")?;
         let text = "SELECT instance_name, stream_id FROM $schema.stream_positions WHERE stream_name = $1 LIMIT $2";

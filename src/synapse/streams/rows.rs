@@ -6,9 +6,10 @@
 use std::collections::HashSet;
 
 use super::{Dating, StreamTable};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Fields, hooks};
 use crate::synapse::lookup::{Keys, Lookup};
-use crate::synapse::{Refusal, Synapse, Table};
+use crate::synapse::{Synapse, Table};
 
 const WRITER: &str = "coalesce(t.instance_name, 'master')";
 
@@ -27,9 +28,6 @@ pub struct Page {
     pub is_last: bool,
 }
 
-/// An index has led to a row that it should not have.
-pub struct Damaged(pub String);
-
 pub struct Rows<'a> {
     pub table: Table,
     pub described: &'static StreamTable,
@@ -39,7 +37,7 @@ pub struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     /// `None` if this release of Synapse lacks the table, or a column that we need.
-    pub fn open(synapse: &'a Synapse, described: &'static StreamTable) -> Result<Option<Self>, Refusal> {
+    pub fn open(synapse: &'a Synapse, described: &'static StreamTable) -> Result<Option<Self>, Outcome> {
         let Some(table) = synapse.table(described.name) else { return Ok(None) };
         let (mut dating, keys) = described.rule().map_or((Dating::Samples, &[][..]), |r| (r.dating, r.superseded_per));
         let mut needed = [&[described.id, "instance_name"], keys].concat();
@@ -102,18 +100,14 @@ impl<'a> Rows<'a> {
         Row { ordinal: self.described.stream.ordinal(id), writer, time }
     }
 
-    fn expect(&self, is_meant: bool) -> Result<(), Damaged> {
+    fn expect(&self, is_meant: bool) -> Result<(), Outcome> {
         if is_meant || !hooks::guard("stream_index") {
             return Ok(());
         }
-        let name = &self.table.name;
-        Err(Damaged(format!(
-            "An index of {name} led to a row that was not asked for, so it is damaged. The batch was rolled back. \
-             Run REINDEX TABLE CONCURRENTLY {name}, and check the other indexes with amcheck."
-        )))
+        Err(reasons::damaged_index(&self.table.name, "it led to a row that was not asked for"))
     }
 
-    pub fn first_after(&self, after: i64) -> Result<Option<Row>, Damaged> {
+    pub fn first_after(&self, after: i64) -> Result<Option<Row>, Outcome> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order LIMIT 1");
         let row = self.synapse.optional(&text, &[&low, &high]).map(|row| self.row(row));
@@ -122,7 +116,7 @@ impl<'a> Rows<'a> {
     }
 
     /// `size` rows, and the rest of the last one's id.
-    pub fn page(&self, after: i64, size: i64) -> Result<Page, Damaged> {
+    pub fn page(&self, after: i64, size: i64) -> Result<Page, Outcome> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint FROM $table WHERE $range ORDER BY $id $order OFFSET $3 - 1 LIMIT 1");
         let end = self.synapse.optional(&text, &[&low, &high, &size]).map(|id| self.described.stream.ordinal(id));
@@ -137,7 +131,7 @@ impl<'a> Rows<'a> {
     }
 
     /// The rows of these ordinals, which are in order.
-    pub fn at(&self, ordinals: &[i64]) -> Result<Vec<Row>, Damaged> {
+    pub fn at(&self, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         if ordinals.is_empty() {
             return Ok(Vec::new());
         }
@@ -145,12 +139,12 @@ impl<'a> Rows<'a> {
     }
 
     /// Deletes the rows of these ordinals, which are in order. Only a time in the row itself comes back.
-    pub fn delete(&self, ordinals: &[i64]) -> Result<Vec<Row>, Damaged> {
+    pub fn delete(&self, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let time = if matches!(self.dating, Dating::Column(_)) { "$time" } else { "NULL::bigint" };
         self.listed(&format!("DELETE FROM $table WHERE $id = ANY($1) RETURNING $id::bigint, $writer, {time}"), ordinals)
     }
 
-    fn listed(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Damaged> {
+    fn listed(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let mut rows = Vec::new();
         self.synapse.for_each(&self.sql(text), &[&self.ids(ordinals)], |row| rows.push(self.row(row)));
         self.expect(rows.iter().all(|row| ordinals.binary_search(&row.ordinal).is_ok()))?;

@@ -7,9 +7,10 @@ use super::queue::{self, ENOUGH_GROUPS, Room};
 use super::tables::{self, Tables};
 use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
 use super::{check_schema, rewrite};
+use crate::outcome::Outcome;
 use crate::pg::{Sql, server};
 use crate::synapse::{Synapse, rooms, state};
-use crate::tasks::{Batch, Halt, Next, Progress};
+use crate::tasks::{Batch, Next, Progress};
 use crate::words::count;
 
 /// State rows that compressing this room would save; `None` if that is not known by the deadline.
@@ -81,7 +82,7 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Halt> {
+    pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         if self.last_room.is_none() {
             state::check_contents(synapse)?;
         }
@@ -92,7 +93,9 @@ impl Estimate {
             if let Some(trial) = &mut self.trial {
                 match trial.advance(synapse, size, &mut self.counts) {
                     Ok(true) => {}
-                    Err(Unfit::Misindexed(id)) => return Err(rewrite::misindexed(id)),
+                    Err(Unfit::Misindexed(id)) => {
+                        return Err(rewrite::misindexed(synapse, crate::synapse::groups::ROWS, id));
+                    }
                     Ok(false) | Err(Unfit::TooLarge | Unfit::Damaged(_)) => self.trial = None,
                 }
             } else if let Some(room) = self.next_room(synapse, named) {

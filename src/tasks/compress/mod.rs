@@ -18,8 +18,9 @@ mod task;
 
 pub use estimate::saving;
 
-use super::{Batch, Finding, Halt, Progress, Spec, Task};
-use crate::synapse::{Refusal, Synapse, state};
+use super::{Batch, Finding, Progress, Spec, Task};
+use crate::outcome::Outcome;
+use crate::synapse::{Synapse, state};
 use crate::{settings, words};
 
 pub const TASKS: &[Spec] = &[Spec {
@@ -37,7 +38,7 @@ struct Compress {
 }
 
 impl Task for Compress {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let synapse = batch.synapse()?;
         if !std::mem::replace(&mut self.is_checked, true) {
             check_schema(synapse)?;
@@ -46,7 +47,7 @@ impl Task for Compress {
     }
 }
 
-fn check_schema(synapse: &Synapse) -> Result<(), Refusal> {
+fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     state::check_schema(synapse)?;
     synapse.require("state_groups")?.require_index(&["room_id"])
 }
@@ -61,7 +62,7 @@ pub fn findings() -> Vec<Finding> {
     if let Some((rooms, room, problem)) = queue::problems() {
         findings.push(Finding::warning(
             "compress_rooms",
-            format!("compress has left {} alone, such as {room}: {problem}.", words::count(rooms, "room")),
+            format!("compress has left {} alone, such as {room}. {problem}.", words::count(rooms, "room")),
             "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
         ));
     }

@@ -1,8 +1,8 @@
 //! Keeps out of the way of `synapse_auto_compressor`.
 
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Sql, hooks, server};
 use crate::synapse::Synapse;
-use crate::tasks::Halt;
 
 pub fn has_tables(synapse: &Synapse) -> bool {
     synapse.table("state_compressor_state").is_some()
@@ -10,7 +10,7 @@ pub fn has_tables(synapse: &Synapse) -> bool {
 
 /// The tool takes no lock and sets no `application_name`. But for as long as it runs, it keeps a connection whose last
 /// statement was on one of its own tables.
-pub fn check_absent(synapse: &Synapse) -> Result<(), Halt> {
+pub fn check_absent(synapse: &Synapse) -> Result<(), Outcome> {
     if !has_tables(synapse) || !hooks::guard("outside_compressor") {
         return Ok(());
     }
@@ -22,11 +22,5 @@ pub fn check_absent(synapse: &Synapse) -> Result<(), Halt> {
            AND query ~ 'state_compressor_(state|progress|total_progress)' AND query !~* '^\\s*drop\\s'",
         &[&server::database()],
     );
-    process.map_or(Ok(()), |process| {
-        let detail = format!(
-            "synapse_auto_compressor seems to be running: process {process} last used one of its tables. \
-             We go on once that connection has closed."
-        );
-        Err(Halt::Waiting { detail, until: None })
-    })
+    process.map_or(Ok(()), |process| Err(reasons::outside_compressor(process)))
 }

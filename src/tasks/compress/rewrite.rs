@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::{Forest, Group, Rewrite, Source, Window, checksums};
+use super::plan::{Forest, Group, Rewrite, Source, checksums};
 use super::tables::Tables;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::scan::Strength;
 use crate::pg::{Fields, hooks};
 use crate::synapse::Synapse;
 use crate::synapse::groups::{self, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
-use crate::tasks::Halt;
 
 const ROWS_PER_INSERT: usize = 10_000;
 
-pub enum Outcome {
+pub enum Attempt {
     Written,
     /// Somebody is removing one of the groups, or has just done so. Nothing was written.
     Locked,
@@ -21,7 +21,7 @@ pub enum Outcome {
     Stale,
 }
 
-pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> Result<Outcome, Halt> {
+pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> Result<Attempt, Outcome> {
     let synapse = tables.synapse;
     let ids: Vec<_> = rewrites.iter().map(|rewrite| rewrite.id).collect();
     let bases: BTreeSet<_> = rewrites.iter().filter_map(|rewrite| rewrite.base).collect();
@@ -32,10 +32,10 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
     // Synapse's writers take FOR KEY SHARE, which passes both. Its deleter and our sweep take FOR UPDATE.
     let mode = if hooks::guard("compress_weak_lock") { Strength::NoKeyUpdate } else { Strength::Update };
     if !(lock(synapse, &changed, mode) && lock(synapse, &Vec::from_iter(old_parents), Strength::KeyShare)) {
-        return Ok(Outcome::Locked);
+        return Ok(Attempt::Locked);
     }
     if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
-        return Ok(Outcome::Stale);
+        return Ok(Attempt::Stale);
     }
 
     if hooks::guard("write_base") {
@@ -49,7 +49,7 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
         verify(tables, forest, &ids)?;
     }
     hooks::pause("compress_written");
-    Ok(Outcome::Written)
+    Ok(Attempt::Written)
 }
 
 fn lock(synapse: &Synapse, ids: &[i64], strength: Strength) -> bool {
@@ -75,16 +75,6 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
     (read == stored || !hooks::guard("compress_edge_check")) && (are_empty || !hooks::guard("compress_empty_check"))
 }
 
-/// The row of the highest group wins, so a descendant with a lower id would see our rewrite.
-pub fn check_order(window: &Window) -> Result<(), Halt> {
-    window.inverted.filter(|_| hooks::guard("compress_order")).map_or(Ok(()), |child| {
-        Err(Halt::Failed(format!(
-            "State group {child} has a parent with a higher id, which Synapse never writes, so its room cannot be \
-             compressed safely. Compress the other rooms one by one, with the argument room."
-        )))
-    })
-}
-
 /// Whether the groups and their bases are still live and unmarked.
 fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
     let witnesses: Vec<_> = rewrites.iter().flat_map(|rewrite| &rewrite.witnesses).copied().collect();
@@ -95,7 +85,7 @@ fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
 }
 
 /// Removes the groups' rows and edges, and makes sure that those are the ones that we read.
-fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
+fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Outcome> {
     let lookup = Lookup::new(tables.synapse);
     let (mut rows, mut edges) = (Vec::<(i64, usize)>::new(), Vec::new());
     let count_row = |id, _: Fields| {
@@ -109,8 +99,12 @@ fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
         edges.push((id, row.get::<i64>(1)));
         true
     };
-    let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), count_row).map_err(misindexed)?;
-    let deleted_edges = lookup.delete(EDGES, &UPWARDS, Keys::Each(ids), note_edge).map_err(misindexed)?;
+    let deleted_rows = lookup
+        .delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), count_row)
+        .map_err(|id| misindexed(tables.synapse, ROWS, id))?;
+    let deleted_edges = lookup
+        .delete(EDGES, &UPWARDS, Keys::Each(ids), note_edge)
+        .map_err(|id| misindexed(tables.synapse, EDGES, id))?;
     let deleted = (deleted_rows + deleted_edges) as usize;
 
     let groups = ids.iter().map(|&id| (id, &forest.groups[&id]));
@@ -121,16 +115,12 @@ fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Halt> {
     if (deleted == met && read_rows.eq(rows) && read_edges.eq(edges)) || !hooks::guard("returning_check") {
         return Ok(());
     }
-    let detail =
-        "Another transaction changed rows that we were replacing. We gave way; the next run goes on from here.";
-    Err(Halt::Waiting { detail: detail.into(), until: None })
+    Err(reasons::room_busy(&tables.room.id, "another transaction changed rows that we were replacing")
+        .about(tables.item()))
 }
 
-pub fn misindexed(id: i64) -> Halt {
-    Halt::Failed(format!(
-        "An index confused state group {id} with another, so the batch was rolled back. Check the indexes of \
-         state_groups_state and state_group_edges with amcheck, and REINDEX them."
-    ))
+pub fn misindexed(synapse: &Synapse, table: &str, id: i64) -> Outcome {
+    reasons::damaged_index(synapse.qualified(table), format!("it confused state group {id} with another"))
 }
 
 fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
@@ -157,7 +147,7 @@ fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
 }
 
 /// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before.
-fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Halt> {
+fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Outcome> {
     let (lookup, mut stored, mut unknown) = (Lookup::new(tables.synapse), BTreeMap::<i64, Group>::new(), None);
     let chains = lookup
         .follow(EDGES, UPWARDS, ids, usize::MAX, |id, parent| stored.entry(id).or_default().add_parent(id, parent));
@@ -173,11 +163,7 @@ fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Halt>
     });
     let (before, after) = (checksums(&forest.groups, ids), checksums(&stored, ids));
     let differs = (0..ids.len()).find(|&at| before[at].is_none() || before[at] != after[at]);
-    unknown.or(differs.map(|at| ids[at])).map_or(Ok(()), |id| {
-        Err(Halt::Failed(format!(
-            "State group {id} of {} did not read back as it was before, so the batch was rolled back. Look for \
-             triggers or rules on Synapse's state tables and check their indexes; failing that, report this as a bug.",
-            tables.room.id
-        )))
-    })
+    unknown
+        .or(differs.map(|at| ids[at]))
+        .map_or(Ok(()), |id| Err(reasons::state_read_back_wrong(&tables.room.id, id).about(tables.item())))
 }

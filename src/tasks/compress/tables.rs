@@ -3,6 +3,7 @@
 use super::max_hops;
 use super::plan::{self, Facts, Forest, Group, Plan, Reader, Source, Unfit, Window};
 use super::queue::Room;
+use crate::outcome::Item;
 use crate::pg::hooks;
 use crate::synapse::Synapse;
 use crate::synapse::groups::{self, DOWNWARDS, EDGES, GROUPS, MARKS, REFERENCES, ROW_COLUMNS, ROWS, UPWARDS};
@@ -19,6 +20,10 @@ impl Tables<'_> {
         let window = reader.read(self, work.max(1) as usize)?;
         let plan = plan::plan(&reader.forest, &window, &self.heads(), max_hops())?;
         Ok((window, plan))
+    }
+
+    pub fn item(&self) -> Item {
+        Item::Room(self.room.id.clone())
     }
 
     /// The groups of the room's forward extremities.

@@ -1,16 +1,15 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
-use std::collections::BTreeMap;
-
 use super::outside;
 use super::plan::{Reader, Unfit};
 use super::queue::{self, Room};
-use super::rewrite::{self, Outcome};
+use super::rewrite::{self, Attempt};
 use super::tables::{self, Tables};
-use crate::pg::server;
+use crate::outcome::{Item, Outcome, reasons};
+use crate::pg::{hooks, server};
 use crate::synapse::rooms::{self, Health};
 use crate::synapse::{Synapse, state};
-use crate::tasks::{Batch, Halt, Next, Progress, space};
+use crate::tasks::{self, Batch, Next, Progress, space};
 use crate::words::{count, number};
 
 /// Batch sizes, in rows read. The largest bounds memory.
@@ -30,9 +29,8 @@ pub struct Work {
     remaining: Option<i64>,
     visit: Option<Visit>,
     has_visited: bool,
-    /// Rooms that stay in the queue for a later run, and why.
-    put_off: BTreeMap<String, &'static str>,
-    left_alone: Option<String>,
+    /// Rooms that stay in the queue for a later run.
+    put_off: Vec<String>,
 }
 
 struct Visit {
@@ -49,12 +47,12 @@ enum Turn {
     Again,
     RoomDone,
     PutOff(&'static str),
-    LeaveAlone(String),
+    LeaveAlone(Outcome),
 }
 
 impl Work {
-    pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Halt> {
-        state::check_isolation()?;
+    pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
+        tasks::check_isolation("isolation_check")?;
         let saved_before = batch.total("saved");
         let Some(highest) = tables::highest_id(synapse) else { return Ok(self.progress(batch, 0, false)) };
         // An id that has yet to be given out: Synapse's tables have been replaced by an older copy.
@@ -95,7 +93,7 @@ impl Work {
     }
 
     /// The checks that an idle round can do without.
-    fn prepare(&mut self, synapse: &Synapse) -> Result<(), Halt> {
+    fn prepare(&mut self, synapse: &Synapse) -> Result<(), Outcome> {
         if !std::mem::replace(&mut self.is_prepared, true) {
             state::check_writable(synapse)?;
             state::check_contents(synapse)?;
@@ -105,35 +103,41 @@ impl Work {
 
     /// Whether there is a room to work on.
     fn choose_room(&mut self, batch: &Batch) -> bool {
-        if self.visit.is_none() && self.put_off.len() < MAX_PUT_OFF {
+        while self.visit.is_none() && self.put_off.len() < MAX_PUT_OFF {
             let id = match &batch.request.room {
                 Some(named) => (!self.has_visited).then(|| named.clone()),
                 None => {
                     self.remaining.get_or_insert_with(|| queue::backlog().0);
-                    queue::next(self.put_off.keys().cloned().collect())
+                    queue::next(self.put_off.clone())
                 }
             };
             self.has_visited = true;
-            self.visit = id.map(|id| Visit::new(Room::load(&id)));
+            match id {
+                Some(id) if batch.is_set_aside(&Item::Room(id.clone())) => self.put_off.push(id),
+                Some(id) => self.visit = Some(Visit::new(Room::load(&id))),
+                None => break,
+            }
         }
         self.visit.is_some()
     }
 
     /// Does one window of the chosen room. Returns the work that it took.
-    fn advance(&mut self, batch: &Batch, synapse: &Synapse, mut work: i64) -> Result<i64, Halt> {
+    fn advance(&mut self, batch: &Batch, synapse: &Synapse, mut work: i64) -> Result<i64, Outcome> {
         let Some(mut visit) = self.visit.take() else { return Ok(0) };
         let before = visit.room.clone();
+        let item = Item::Room(before.id.clone());
+        batch.work_on(Some(item.clone()));
         let turn = visit.window(batch, synapse, &mut work)?;
+        batch.work_on(None);
         let room = &mut visit.room;
         match &turn {
             Turn::More => room.is_queued = true,
             Turn::Again => {}
-            Turn::PutOff(reason) => drop(self.put_off.insert(room.id.clone(), reason)),
+            Turn::PutOff(why) => batch.report(reasons::room_busy(&room.id, why).about(item)),
             Turn::RoomDone => (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, None),
-            Turn::LeaveAlone(problem) => {
-                batch.count("left alone", 1);
-                self.left_alone = Some(format!("{}: {problem}", room.id));
-                (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, Some(problem.clone()));
+            Turn::LeaveAlone(outcome) => {
+                batch.report(outcome.clone().about(item));
+                (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, Some(outcome.cause.clone()));
             }
         }
         if *room != before {
@@ -145,25 +149,14 @@ impl Work {
     }
 
     fn progress(&self, batch: &Batch, rows_removed: i64, has_more: bool) -> Progress {
-        let mut sentences = vec![match (batch.total("rewritten"), batch.total("saved")) {
-            (0, _) if has_more || !self.put_off.is_empty() => "No state group has been rewritten so far.".to_owned(),
-            (0, _) => "No state group needs rewriting.".to_owned(),
+        let is_done = !has_more && !batch.is_hindered();
+        let detail = match (batch.total("rewritten"), batch.total("saved")) {
+            (0, _) if is_done => "No state group needs rewriting.".to_owned(),
+            (0, _) => "No state group has been rewritten so far.".to_owned(),
             (groups, saved) => format!("Rewrote {}, which {}.", count(groups, "state group"), describe_saving(saved)),
-        }];
-        if let Some(example) = &self.left_alone {
-            sentences.push(format!("Left {} alone, such as {example}.", count(batch.total("left alone"), "room")));
-        }
-        if let Some((room, reason)) = self.put_off.first_key_value() {
-            let rooms = count(self.put_off.len() as i64, "room");
-            sentences.push(format!("Put off {rooms} until the next run, such as {room}: {reason}."));
-        }
-        let next = match (has_more, self.put_off.is_empty()) {
-            (true, _) => Next::More,
-            (false, true) => Next::Done,
-            (false, false) => Next::Waiting { until: None },
         };
-        let remaining = if next == Next::Done { Some(0) } else { self.remaining };
-        Progress { rows_removed, remaining, detail: sentences.join(" "), next }
+        let remaining = if is_done { Some(0) } else { self.remaining };
+        Progress { rows_removed, remaining, detail, next: if has_more { Next::More } else { Next::Done } }
     }
 }
 
@@ -180,14 +173,16 @@ impl Visit {
     }
 
     /// Reads, plans and rewrites one window, and moves `room` past it.
-    fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<Turn, Halt> {
+    fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<Turn, Outcome> {
         let tables = Tables { synapse, room: &self.room };
         let (window, plan) = match tables.plan_next(&mut self.reader, *work) {
             Ok(planned) => planned,
-            Err(Unfit::Misindexed(id)) => return Err(rewrite::misindexed(id)),
-            Err(Unfit::TooLarge) => return Ok(Turn::LeaveAlone("its state is too large to hold in memory".into())),
+            Err(Unfit::Misindexed(id)) => return Err(rewrite::misindexed(synapse, crate::synapse::groups::ROWS, id)),
+            Err(Unfit::TooLarge) => return Ok(Turn::LeaveAlone(reasons::state_too_large(&self.room.id))),
             // A chain that is deleted while we read it looks damaged too.
-            Err(Unfit::Damaged(id)) => return Ok(self.retry(Turn::LeaveAlone(format!("state group {id} is damaged")))),
+            Err(Unfit::Damaged(id)) => {
+                return Ok(self.retry(Turn::LeaveAlone(reasons::damaged_group(&self.room.id, id, "is damaged"))));
+            }
         };
         *work = window.work as i64;
         if !plan.rewrites.is_empty() {
@@ -196,14 +191,18 @@ impl Visit {
             }
             self.health.examine(synapse, [self.room.id.as_str()].into_iter());
             if self.health.is_damaged(&self.room.id) {
-                return Ok(Turn::LeaveAlone("its latest state is incomplete".into()));
+                return Ok(Turn::LeaveAlone(reasons::damaged_room(&self.room.id)));
             }
-            rewrite::check_order(&window)?;
+            // The row of the highest group wins, so a descendant with a lower id would see our rewrite.
+            if let Some(child) = window.inverted.filter(|_| hooks::guard("compress_order")) {
+                let fault = "has a parent there whose id is not lower, which Synapse never writes";
+                return Ok(Turn::LeaveAlone(reasons::damaged_group(&self.room.id, child, fault)));
+            }
             space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
             match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites)? {
-                Outcome::Written => {}
-                Outcome::Locked => return Ok(self.retry(Turn::PutOff("another transaction has locked its groups"))),
-                Outcome::Stale => return Ok(self.retry(Turn::PutOff("its groups keep changing"))),
+                Attempt::Written => {}
+                Attempt::Locked => return Ok(self.retry(Turn::PutOff("another transaction has locked its groups"))),
+                Attempt::Stale => return Ok(self.retry(Turn::PutOff("its groups keep changing"))),
             }
             batch.count("rewritten", plan.rewrites.len() as i64);
             batch.count("saved", plan.saving);

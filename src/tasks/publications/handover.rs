@@ -2,16 +2,16 @@
 
 use super::publication::{Publication, bind, check_isolation, check_kind_of, lock_as_owner, orphans};
 use super::store;
+use crate::outcome::OrRaise;
 use crate::pg::publishing::input;
 use crate::pg::publishing::locks::Access;
 use crate::pg::{Oid, Sql};
-use crate::tasks::OrRefuse;
 
 /// Returns how many of its tables have no shape.
 pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
-    check_isolation().or_refuse();
+    check_isolation().or_raise();
     let (sql, oid) = (Sql::private(), lock_as_owner(name, Access::Exclusive));
-    check_kind_of(oid, name).or_refuse();
+    check_kind_of(oid, name).or_raise();
     let id = Publication::find(oid).map_or_else(|| start_afresh(name, oid), |publication| publication.id);
     sql.execute(
         "INSERT INTO synapse_prune.publications VALUES ($1, $2, $3, $4)
@@ -39,7 +39,7 @@ fn start_afresh(name: &str, oid: Oid) -> i64 {
 
 /// Leaves the publication as it stands. Returns how many shapes it had.
 pub fn unmanage(name: &str) -> i64 {
-    check_isolation().or_refuse();
+    check_isolation().or_raise();
     let is_orphan = input::publication_named(name).is_none() && orphans().iter().any(|orphan| orphan.name == name);
     let managed = if is_orphan { None } else { Publication::find(lock_as_owner(name, Access::Exclusive)) };
     managed.map_or(0, |publication| store::forget(publication.id)) + forget_orphans_named(name)

@@ -93,12 +93,12 @@ fn row_of(table: &Table) -> Option<Row> {
             (State::Narrowing, Some(format!("After the linger it narrows to {}.", describe(to))))
         }
         Verdict::Widen { to, .. } => (State::Widening, Some(format!("The next run publishes {}.", describe(to)))),
-        Verdict::Withdraw => (State::Broken, Some("The next run takes it out of the publication.".into())),
+        Verdict::Withdraw(_) => (State::Broken, Some("The next run takes it out of the publication.".into())),
         Verdict::Blocked(refusal) if plan.published.is_some() => (State::Blocked, Some(refusal.sentence())),
         Verdict::Blocked(refusal) => (State::Blocked, Some(format!("It is not published. {}", refusal.sentence()))),
     };
     let shrinks_at = plan.shrinks_at();
-    let sentences: Vec<String> = plan.reasons.into_iter().chain(outlook).collect();
+    let sentences: Vec<String> = plan.notes.into_iter().chain(outlook).collect();
     let published = plan.published.unwrap_or_else(Cover::nothing);
     Some(Row {
         publication: table.publication.name.clone(),

@@ -5,10 +5,10 @@ use super::cover::Cover;
 use super::publication::MOST_FILTERS;
 use super::store;
 use super::table::Table;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::Moment;
 use crate::pg::publishing::SERVER_MAJOR;
 use crate::settings;
-use crate::synapse::Refusal;
 
 pub enum Verdict {
     /// What is published is what should be.
@@ -17,10 +17,10 @@ pub enum Verdict {
     Widen { to: Cover, has_gap: bool },
     /// After the linger. `None` takes the table out.
     Shrink { to: Option<Cover> },
-    /// Take it out now, because writes to it fail.
-    Withdraw,
+    /// Take it out now, because writes to it fail. If shapes use it, this is why they cannot be served.
+    Withdraw(Option<Outcome>),
     /// It needs a change that only a person can make possible.
-    Blocked(Refusal),
+    Blocked(Outcome),
 }
 
 pub struct Plan {
@@ -28,30 +28,30 @@ pub struct Plan {
     pub is_used: bool,
     pub verdict: Verdict,
     /// Sentences on why more or less is published than the shapes ask for.
-    pub reasons: Vec<String>,
+    pub notes: Vec<String>,
     pub lingering: Option<(Moment, bool)>,
 }
 
 impl Plan {
     pub fn make(table: &Table) -> Self {
         let (id, oid) = (table.publication.id, table.relation.oid);
-        let (published, is_used, mut reasons) = (table.published(), store::has_shapes(id, oid), Vec::new());
+        let (published, is_used, mut notes) = (table.published(), store::has_shapes(id, oid), Vec::new());
         let verdict = match &published {
             None if !is_used => Verdict::Settled,
             Some(published) if !is_used && table.breaks_writes(published) => {
-                reasons.push("What is published does not suit its replica identity, so writes to it fail.".into());
-                Verdict::Withdraw
+                notes.push("What is published does not suit its replica identity, so writes to it fail.".into());
+                Verdict::Withdraw(None)
             }
             Some(_) if !is_used => Verdict::Shrink { to: None },
             Some(_) if let Err(refusal) = table.check_identity() => {
-                reasons.push(refusal.sentence());
-                Verdict::Withdraw
+                notes.push(refusal.sentence());
+                Verdict::Withdraw(Some(refusal))
             }
-            _ => serve_shapes(table, published.as_ref().map(|published| &published.cover), &mut reasons)
+            _ => serve_shapes(table, published.as_ref().map(|published| &published.cover), &mut notes)
                 .unwrap_or_else(Verdict::Blocked),
         };
         let lingering = table.notes().lingering();
-        Self { published: published.map(|published| published.cover), is_used, verdict, reasons, lingering }
+        Self { published: published.map(|published| published.cover), is_used, verdict, notes, lingering }
     }
 
     /// When the linger ends, if the task has seen it begin.
@@ -62,27 +62,21 @@ impl Plan {
     }
 }
 
-fn serve_shapes(table: &Table, published: Option<&Cover>, reasons: &mut Vec<String>) -> Result<Verdict, Refusal> {
+fn serve_shapes(table: &Table, published: Option<&Cover>, notes: &mut Vec<String>) -> Result<Verdict, Outcome> {
     let (publication, whole) = (table.publication, Cover::default());
     if !publication.narrows() && published == Some(&whole) {
-        reasons.extend(table.fit(&whole).1);
+        notes.extend(table.fit(&whole).1);
         return Ok(Verdict::Settled);
     }
     // Before any of their text is parsed.
     if let Some(role) = store::stranger(publication, table.relation.oid) {
-        return Err(Refusal::new(
-            format!(
-                "shapes of {} were written by {role}, who lacks the publication owner's rights",
-                table.relation.name
-            ),
-            "Replace them with prune_shapes_sync(), or remove them.",
-        ));
+        return Err(reasons::untrusted_shapes(&table.relation.name, role));
     }
     let demand_under = |columns, filters| store::demand(publication.id, table.relation.oid, columns, filters);
     let (demand, hazard) = demand_under(publication.narrow_columns, publication.max_filters);
     let (wanted, why_more) = table.fit(&demand);
-    reasons.extend(hazard.filter(|_| SERVER_MAJOR >= 15).map(|hazard| format!("All rows are published: {hazard}.")));
-    reasons.extend(why_more);
+    notes.extend(hazard.filter(|_| SERVER_MAJOR >= 15).map(|hazard| format!("All rows are published: {hazard}.")));
+    notes.extend(why_more);
     let Some(published) = published else {
         table.check_kind()?;
         table.check_identity()?;

@@ -4,13 +4,12 @@ use std::collections::HashSet;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use crate::outcome::{Outcome, reasons};
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
-use crate::pg::{Oid, Sql, hooks, quote_identifier, server, transaction};
-use crate::synapse::Refusal;
-use crate::tasks::refuse;
-use crate::words;
+use crate::pg::{Oid, Sql, hooks, quote_identifier, server};
+use crate::{tasks, words};
 
 /// Each filter is evaluated for each changed row.
 pub const MOST_FILTERS: i32 = 256;
@@ -111,7 +110,7 @@ impl Publication {
         SERVER_MAJOR >= 15 && (self.narrow_columns || self.max_filters > 0)
     }
 
-    pub fn check_kind(&self) -> Result<(), Refusal> {
+    pub fn check_kind(&self) -> Result<(), Outcome> {
         if self.takes_tables_wholesale { Err(wholesale(&self.name)) } else { Ok(()) }
     }
 
@@ -119,8 +118,7 @@ impl Publication {
     pub fn open(name: &str, access: Access) -> Self {
         Self::find(lock_as_owner(name, access)).unwrap_or_else(|| {
             let call = format!("SELECT prune_publication_manage('{}')", name.replace('\'', "''"));
-            let cause = format!("publication {} is not managed", quote_identifier(name));
-            refuse(Refusal::new(cause, format!("Its owner can hand it over with {call}.")))
+            reasons::not_managed(quote_identifier(name), call).raise()
         })
     }
 
@@ -129,25 +127,18 @@ impl Publication {
     }
 }
 
-pub(super) fn check_isolation() -> Result<(), Refusal> {
-    if transaction::is_read_committed() || !hooks::guard("fresh_snapshot") {
-        return Ok(());
-    }
-    let cause = "this transaction's snapshot could hide changes to shapes and publications";
-    Err(Refusal::new(cause, "Use a transaction at READ COMMITTED."))
+pub(super) fn check_isolation() -> Result<(), Outcome> {
+    tasks::check_isolation("fresh_snapshot")
 }
 
 /// [`Publication::check_kind`], for one that may not be managed yet.
-pub(super) fn check_kind_of(oid: Oid, name: &str) -> Result<(), Refusal> {
+pub(super) fn check_kind_of(oid: Oid, name: &str) -> Result<(), Outcome> {
     let query = format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1");
     if Sql::private().optional(&query, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
 }
 
-fn wholesale(name: &str) -> Refusal {
-    Refusal::new(
-        format!("publication {} takes all tables, or all of a schema, so none can be left out", quote_identifier(name)),
-        "Use a publication that names its tables, or an empty one.",
-    )
+fn wholesale(name: &str) -> Outcome {
+    reasons::publishes_all_tables(quote_identifier(name))
 }
 
 pub(super) fn lock_as_owner(name: &str, access: Access) -> Oid {
@@ -158,11 +149,8 @@ pub(super) fn lock_as_owner(name: &str, access: Access) -> Oid {
     let caller = server::current_role();
     if !server::has_rights_of(caller, owner) {
         let (caller, owner) = (server::role_name(caller), server::role_name(owner));
-        fail(
-            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
-            format!("role {caller} lacks the rights of {owner}, who owns publication {}", quote_identifier(name)),
-            format!("Connect as {owner} or as a superuser, or run GRANT {owner} TO {caller}."),
-        );
+        let publication = format!("publication {}", quote_identifier(name));
+        reasons::lacks_rights(caller, owner, publication).raise_as(Code::ERRCODE_INSUFFICIENT_PRIVILEGE);
     }
     locks::registry(oid, access, patience());
     oid

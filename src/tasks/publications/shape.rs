@@ -6,12 +6,11 @@ use rustc_hash::FxHashMap;
 
 use super::cover::{Cover, Selection};
 use super::table::Table;
+use crate::outcome::{OrRaise, reasons};
 use crate::pg::publishing::{self, Filter};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::Caught;
 use crate::pg::{Moment, Oid, quote_identifier, server};
-use crate::synapse::Refusal;
-use crate::tasks::{OrRefuse, refuse};
 use crate::words;
 
 const MAX_ID_BYTES: usize = 255;
@@ -60,12 +59,9 @@ impl Request<'_> {
 
 /// Raises an error for the first request that cannot be served. All must be for this table.
 pub(super) fn check<'a>(table: &'a Table, requests: &[&'a Request<'a>]) -> Vec<Shape<'a>> {
-    table.check_kind().and_then(|()| table.check_identity()).or_refuse();
+    table.check_kind().and_then(|()| table.check_identity()).or_raise();
     if table.relation.is_partition && table.publication.via_root {
-        refuse(Refusal::new(
-            format!("{} is a partition, and this publication has publish_via_partition_root", table.relation.name),
-            "Add the shape for the partitioned table at the top, under whose name and filter changes are sent.",
-        ));
+        reasons::partition_via_root(&table.relation.name).raise();
     }
     let (mut places, mut texts, mut ids) = (FxHashMap::default(), Vec::new(), Vec::new());
     for (id, text) in requests.iter().filter_map(|request| Some((request.id, request.filter?))) {
@@ -104,10 +100,7 @@ fn columns(table: &Table, request: &Request, filter: Option<&Filter>) -> Selecti
             );
         };
         if !table.sends(column) {
-            refuse(Refusal::new(
-                format!("column {} of shape \"{id}\" is generated, and is not sent", quote_identifier(name)),
-                "Leave it out. From PostgreSQL 18, publish_generated_columns = stored sends stored ones.",
-            ));
+            reasons::generated_column(quote_identifier(name), id).raise();
         }
         columns.insert(name.to_owned());
     }

@@ -1,7 +1,6 @@
-//! What a run of the task has come to, as its status and its `detail`.
+//! What a run of the task has come to, for its `detail`.
 
 use crate::pg::Moment;
-use crate::tasks::Next;
 use crate::words;
 
 const MOST_NAMED: usize = 5;
@@ -13,11 +12,9 @@ pub struct Summary {
     pub narrowed: i64,
     pub widened: i64,
     pub lingering: i64,
-    pub busy: Vec<String>,
+    pub first_linger_ends: Option<Moment>,
+    pub busy: i64,
     pub not_ours: Vec<String>,
-    pub refusals: Vec<String>,
-    pub failures: Vec<String>,
-    come_back: Option<Moment>,
 }
 
 impl Summary {
@@ -26,23 +23,10 @@ impl Summary {
     }
 
     pub fn remaining(&self) -> i64 {
-        self.lingering + self.busy.len() as i64
+        self.lingering + self.busy
     }
 
-    pub fn come_back_at(&mut self, moment: Moment) {
-        self.come_back = Some(self.come_back.map_or(moment, |earlier| earlier.min(moment)));
-    }
-
-    pub fn ending(&self) -> Next {
-        match self.come_back {
-            _ if !self.failures.is_empty() => Next::Failed,
-            Some(until) => Next::Waiting { until: Some(until) },
-            None if !self.refusals.is_empty() => Next::Refused,
-            None => Next::Done,
-        }
-    }
-
-    pub fn describe(&self, is_dry_run: bool) -> String {
+    pub fn describe(&self, is_dry_run: bool, is_hindered: bool) -> String {
         let mut sentences = Vec::new();
         for (count, noun, done, to_do) in [
             (self.expired, "expired shape", "Removed", "Would remove"),
@@ -53,27 +37,13 @@ impl Summary {
             let verb = if is_dry_run { to_do } else { done };
             sentences.extend((count > 0).then(|| format!("{verb} {}.", words::count(count, noun))));
         }
-        if self.lingering > 0 {
-            let tables = words::count(self.lingering, "table");
-            sentences.push(format!("{tables} will shrink or go after synapse_prune.publication_linger."));
-        }
-        let some = |names: &[String]| {
-            let more = if names.len() > MOST_NAMED { " and more" } else { "" };
-            names[..names.len().min(MOST_NAMED)].join(", ") + more
-        };
-        if !self.busy.is_empty() {
-            sentences.push(format!("Passed over {}: in use by another transaction.", some(&self.busy)));
-        }
         if !self.not_ours.is_empty() {
-            sentences.push(format!("Left {} alone: the caller lacks the owner's rights.", some(&self.not_ours)));
+            let named = self.not_ours[..self.not_ours.len().min(MOST_NAMED)].join(", ");
+            let more = if self.not_ours.len() > MOST_NAMED { " and more" } else { "" };
+            sentences.push(format!("Left {named}{more} alone: the caller lacks the owner's rights."));
         }
-        sentences.extend(self.failures.iter().chain(&self.refusals).take(MOST_NAMED).cloned());
-        if sentences.is_empty() {
-            return match self.come_back {
-                Some(_) => "A restored or renamed publication is left alone for synapse_prune.publication_linger.",
-                None => "No managed publication has more than its shapes use.",
-            }
-            .into();
+        if sentences.is_empty() && !is_hindered {
+            return "No managed publication has more than its shapes use.".into();
         }
         sentences.join(" ")
     }

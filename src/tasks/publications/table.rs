@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 use super::cover::Cover;
 use super::notes::Notes;
 use super::publication::Publication;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::publishing::{self, Column, Generated, Identity, Relation, SERVER_MAJOR};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server};
-use crate::synapse::Refusal;
 
 pub struct Table<'a> {
     pub publication: &'a Publication,
@@ -76,50 +76,34 @@ impl<'a> Table<'a> {
             || (column.generated == Generated::Stored && self.publication.sends_stored_generated)
     }
 
-    pub fn check_kind(&self) -> Result<(), Refusal> {
-        self.tree().find(|relation| !relation.is_publishable).map_or(Ok(()), |relation| {
-            Err(Refusal::new(
-                format!("{} cannot be published", relation.name),
-                "Views, and system, foreign, temporary and unlogged tables, send no changes.",
-            ))
-        })
+    pub fn check_kind(&self) -> Result<(), Outcome> {
+        self.tree()
+            .find(|relation| !relation.is_publishable)
+            .map_or(Ok(()), |relation| Err(reasons::not_publishable(&relation.name)))
     }
 
     /// Whether writes go on when the whole table is published.
-    pub fn check_identity(&self) -> Result<(), Refusal> {
+    pub fn check_identity(&self) -> Result<(), Outcome> {
         for relation in self.guarded() {
             let name = &relation.name;
             if matches!(relation.identity, Identity::Missing) {
-                return Err(Refusal::new(
-                    format!("{name} has no replica identity, so publishing it makes UPDATE and DELETE on it fail"),
-                    format!("Give it a primary key, or run ALTER TABLE {name} REPLICA IDENTITY FULL."),
-                ));
+                return Err(reasons::no_replica_identity(name));
             }
             let is_unsent = |column: &&Column| is_in_identity(relation, &column.name) && !self.sends(column);
             if let Some(column) = relation.columns.iter().find(is_unsent).filter(|_| SERVER_MAJOR >= 18) {
-                return Err(Refusal::new(
-                    format!(
-                        "the replica identity of {name} has the unpublished generated column {}, so publishing it \
-                         makes UPDATE and DELETE on it fail",
-                        quote_identifier(&column.name)
-                    ),
-                    "Use an identity without it or, if it is stored, set publish_generated_columns = stored.",
-                ));
+                return Err(reasons::generated_identity(name, quote_identifier(&column.name)));
             }
         }
         Ok(())
     }
 
     /// Adding a table, or changing its filter or columns, takes its owner's rights. Dropping it does not.
-    pub fn check_owner(&self) -> Result<(), Refusal> {
+    pub fn check_owner(&self) -> Result<(), Outcome> {
         if server::has_rights_of(self.publication.owner, self.relation.owner) {
             return Ok(());
         }
         let (ours, theirs) = (server::role_name(self.publication.owner), server::role_name(self.relation.owner));
-        Err(Refusal::new(
-            format!("{ours}, who owns the publication, lacks the rights of {theirs}, who owns {}", self.relation.name),
-            format!("Give both one owner, or run GRANT {theirs} TO {ours}."),
-        ))
+        Err(reasons::owners_differ(ours, theirs, &self.relation.name))
     }
 
     pub fn breaks_writes(&self, published: &Published) -> bool {
@@ -136,25 +120,25 @@ impl<'a> Table<'a> {
 
     /// The least that can be published and includes `wanted`, with a sentence for each place where it is more.
     pub fn fit(&self, wanted: &Cover) -> (Cover, Vec<String>) {
-        let (mut cover, mut reasons) = (Cover::default(), Vec::new());
+        let (mut cover, mut notes) = (Cover::default(), Vec::new());
         if let Some(reason) = self.why_whole() {
             let was_asked = self.publication.narrow_columns || self.publication.max_filters > 0;
-            reasons.extend(was_asked.then(|| format!("Published whole: {reason}.")));
-            return (cover, reasons);
+            notes.extend(was_asked.then(|| format!("Published whole: {reason}.")));
+            return (cover, notes);
         }
         if let Some(columns) = wanted.columns.as_ref().filter(|_| self.publication.narrow_columns) {
             match self.fit_columns(columns) {
                 Ok(columns) => cover.columns = Some(columns),
-                Err(reason) => reasons.push(format!("All columns are published: {reason}.")),
+                Err(reason) => notes.push(format!("All columns are published: {reason}.")),
             }
         }
         if let Some(terms) = wanted.terms.as_ref().filter(|_| self.publication.max_filters > 0) {
             match self.fit_terms(terms) {
                 Ok(terms) => cover.terms = terms,
-                Err(reason) => reasons.push(format!("All rows are published: {reason}.")),
+                Err(reason) => notes.push(format!("All rows are published: {reason}.")),
             }
         }
-        (cover, reasons)
+        (cover, notes)
     }
 
     fn why_whole(&self) -> Option<&'static str> {

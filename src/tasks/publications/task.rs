@@ -8,9 +8,10 @@ use super::publication::{self, Publication};
 use super::store;
 use super::summary::Summary;
 use super::visit::{self, Visit, relock};
+use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{Moment, Oid, Sql, server, transaction};
-use crate::settings;
-use crate::tasks::{Batch, Halt, Next, Progress, Task, space};
+use crate::tasks::{Batch, Next, Progress, Task, space};
+use crate::{settings, words};
 
 const RETRY_BUSY_TABLE: Duration = Duration::from_secs(10);
 
@@ -27,7 +28,7 @@ pub struct Reconcile {
 }
 
 impl Task for Reconcile {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let before = self.summary.rows_removed();
         let mut jobs = match self.jobs.take() {
             Some(jobs) => jobs,
@@ -50,16 +51,20 @@ impl Task for Reconcile {
                 break;
             }
         }
-        let next = if jobs.is_empty() { self.summary.ending() } else { Next::More };
+        let next = if jobs.is_empty() { Next::Done } else { Next::More };
+        if jobs.is_empty() && self.summary.lingering > 0 {
+            let tables = words::count(self.summary.lingering, "table");
+            batch.report(reasons::lingering(tables).until(self.summary.first_linger_ends));
+        }
         let remaining = jobs.is_empty().then_some(self.summary.remaining());
         self.jobs = Some(jobs);
-        let detail = self.summary.describe(batch.request.is_dry_run());
+        let detail = self.summary.describe(batch.request.is_dry_run(), batch.is_hindered());
         Ok(Progress { rows_removed: self.summary.rows_removed() - before, remaining, detail, next })
     }
 }
 
 impl Reconcile {
-    fn survey(&mut self, batch: &Batch) -> Result<VecDeque<Job>, Halt> {
+    fn survey(&mut self, batch: &Batch) -> Result<VecDeque<Job>, Outcome> {
         let (request, mut expiries, mut visits) = (batch.request, VecDeque::new(), VecDeque::new());
         for orphan in publication::orphans().iter().filter(|orphan| orphan.was_dropped && !request.is_dry_run()) {
             space::ensure(0)?;
@@ -71,7 +76,7 @@ impl Reconcile {
                 continue;
             }
             if let Err(refusal) = publication.check_kind() {
-                self.summary.refusals.push(refusal.sentence());
+                batch.report(refusal);
                 continue;
             }
             if !request.is_dry_run() {
@@ -80,7 +85,8 @@ impl Reconcile {
                     publication.bind();
                     // A restore creates a publication first and adds its tables later: leave it time to.
                     if request.by_worker() {
-                        self.summary.come_back_at(Moment::now() + settings::PUBLICATION_LINGER.duration());
+                        let until = Moment::now() + settings::PUBLICATION_LINGER.duration();
+                        batch.report(reasons::restored_publication(publication.quoted()).until(Some(until)));
                         continue;
                     }
                 }
@@ -94,7 +100,7 @@ impl Reconcile {
     }
 
     /// Returns whether it wrote.
-    fn expire(&mut self, batch: &Batch, publication: Publication, jobs: &mut VecDeque<Job>) -> Result<bool, Halt> {
+    fn expire(&mut self, batch: &Batch, publication: Publication, jobs: &mut VecDeque<Job>) -> Result<bool, Outcome> {
         let due = store::count_expired(publication.id);
         if due == 0 || batch.request.is_dry_run() {
             self.summary.expired += due;
@@ -123,25 +129,23 @@ impl Reconcile {
         publication: Publication,
         oid: Oid,
         jobs: &mut VecDeque<Job>,
-    ) -> Result<bool, Halt> {
+    ) -> Result<bool, Outcome> {
         let mut has_locked = false;
         let work = || visit::table(&publication, oid, batch.request.is_dry_run(), &mut has_locked);
         // The frame is for its lock_timeout.
         let visit = transaction::attempt(|| Sql::as_role(batch.request.caller).in_frame(work));
-        let name = || {
-            let table: String = Sql::private().one("SELECT $1::regclass::text", &[&oid]);
-            format!("{table} in {}", publication.quoted())
-        };
+        let name = || -> String { Sql::private().one("SELECT $1::regclass::text", &[&oid]) };
         match visit {
             Ok(Visit::Left) => {}
             Ok(Visit::Lingers(until)) => {
                 self.summary.lingering += 1;
-                self.summary.come_back_at(until);
+                let first = self.summary.first_linger_ends.get_or_insert(until);
+                *first = until.min(*first);
             }
             Ok(Visit::Dropped) => self.summary.dropped += 1,
             Ok(Visit::Withdrawn(reason)) => {
                 self.summary.dropped += 1;
-                self.summary.refusals.push(reason);
+                batch.report(reason);
             }
             Ok(Visit::Narrowed) => self.summary.narrowed += 1,
             Ok(Visit::Widened) => {
@@ -151,15 +155,14 @@ impl Reconcile {
                     jobs.push_back(Job::Visit(publication, oid));
                 }
             }
-            Ok(Visit::Blocked(refusal)) => self.summary.refusals.push(refusal.sentence()),
-            Err(Halt::Error(error)) if error.is_contention() => {
-                self.summary.busy.push(name());
-                self.summary.come_back_at(Moment::now() + RETRY_BUSY_TABLE);
+            Ok(Visit::Blocked(refusal)) => batch.report(refusal),
+            Err(outcome) if outcome.is_contention() => {
+                self.summary.busy += 1;
+                let until = Moment::now() + RETRY_BUSY_TABLE;
+                batch.report(reasons::published_table_busy(name(), publication.quoted()).until(Some(until)));
             }
-            Err(Halt::Error(error)) => {
-                self.summary.failures.push(format!("Could not alter {}: {}.", name(), error.message))
-            }
-            Err(halt) => return Err(halt),
+            Err(outcome) if outcome.error.is_some() => batch.report(outcome.blamed_on(Item::Table(name()))),
+            Err(outcome) => return Err(outcome),
         }
         Ok(has_locked)
     }

@@ -7,11 +7,11 @@ use super::plan::{Plan, Verdict};
 use super::publication::Publication;
 use super::store;
 use super::table::Table;
+use crate::outcome::Outcome;
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::{Moment, Oid, Sql, hooks};
 use crate::settings;
-use crate::synapse::Refusal;
-use crate::tasks::{Halt, space};
+use crate::tasks::space;
 
 const PATIENCE: Duration = Duration::from_millis(50);
 
@@ -20,14 +20,14 @@ pub enum Visit {
     Left,
     Lingers(Moment),
     Dropped,
-    Withdrawn(String),
+    Withdrawn(Outcome),
     Narrowed,
     Widened,
-    Blocked(Refusal),
+    Blocked(Outcome),
 }
 
 /// Sets `has_locked` before it takes locks, so that the caller knows of them after an error too.
-pub fn table(publication: &Publication, oid: Oid, is_dry_run: bool, has_locked: &mut bool) -> Result<Visit, Halt> {
+pub fn table(publication: &Publication, oid: Oid, is_dry_run: bool, has_locked: &mut bool) -> Result<Visit, Outcome> {
     let table = Table::load(publication, oid);
     let plan = table.as_ref().map(Plan::make);
     if is_dry_run {
@@ -51,8 +51,8 @@ fn foresee(plan: Plan) -> Visit {
         Verdict::Settled => Visit::Left,
         Verdict::Widen { .. } => Visit::Widened,
         Verdict::Shrink { to: Some(_) } => Visit::Narrowed,
-        Verdict::Withdraw if plan.is_used => Visit::Withdrawn(plan.reasons.join(" ")),
-        Verdict::Shrink { to: None } | Verdict::Withdraw => Visit::Dropped,
+        Verdict::Withdraw(Some(refusal)) => Visit::Withdrawn(refusal),
+        Verdict::Shrink { to: None } | Verdict::Withdraw(None) => Visit::Dropped,
         Verdict::Blocked(refusal) => Visit::Blocked(refusal),
     }
 }
@@ -69,7 +69,7 @@ fn without_writing(publication: &Publication, table: Oid, plan: Plan) -> Option<
 }
 
 /// Decides again with adds locked out, and carries that out.
-fn act(publication: &Publication, oid: Oid) -> Result<Visit, Halt> {
+fn act(publication: &Publication, oid: Oid) -> Result<Visit, Outcome> {
     let notes = Notes { publication: publication.id, table: oid };
     if hooks::guard("membership_lock") {
         locks::membership(publication.oid, oid, Access::Exclusive, PATIENCE);
@@ -97,7 +97,7 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Halt> {
             }
         }
         // A repair is small, and too urgent to wait for free space.
-        Verdict::Widen { .. } | Verdict::Withdraw => {}
+        Verdict::Widen { .. } | Verdict::Withdraw(_) => {}
     }
     locks::definition(publication.oid, PATIENCE);
     let Some(table) = table.pin(PATIENCE) else { return Ok(Visit::Left) };
@@ -110,7 +110,7 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Halt> {
             return Ok(Visit::Lingers(Moment::now()));
         }
         Verdict::Shrink { to } => table.publish(true, to.as_ref()),
-        Verdict::Withdraw => table.publish(true, None),
+        Verdict::Withdraw(_) => table.publish(true, None),
         Verdict::Widen { to, has_gap } => {
             table.raise_barrier(Instant::now() + PATIENCE);
             table.publish(plan.published.is_some(), Some(to));

@@ -10,11 +10,11 @@ use super::publication::{MOST_FILTERS, Publication, check_isolation, patience};
 use super::shape::{self, Request, Shape};
 use super::store;
 use super::table::Table;
+use crate::outcome::OrRaise;
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, hooks, lock_wait};
-use crate::tasks::OrRefuse;
 
 /// For all the tables of one call. Short, because new writers queue behind us meanwhile.
 const BARRIER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -102,9 +102,9 @@ pub fn sync(publication: &str, requests: &[Request]) -> Synced {
 }
 
 fn open(name: &str, access: Access) -> Publication {
-    check_isolation().or_refuse();
+    check_isolation().or_raise();
     let publication = Publication::open(name, access);
-    publication.check_kind().or_refuse();
+    publication.check_kind().or_raise();
     publication
 }
 
@@ -142,7 +142,7 @@ fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
         });
         let pinned = explaining_timeouts(&table.relation.name, || table.pin(patience()));
         let table = pinned.unwrap_or_else(|| no_table(table.relation.oid));
-        table.check_kind().and_then(|()| table.check_identity()).or_refuse();
+        table.check_kind().and_then(|()| table.check_identity()).or_raise();
         let mut wanted = if *has_gap { Cover::default() } else { needed.clone() };
         let published = table.published().map(|published| published.cover);
         if published.as_ref().is_some_and(|published| published.includes(needed)) {

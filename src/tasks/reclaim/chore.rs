@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, Setback, Turn};
+use super::job::{Context, POLL, Turn};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::{Errand, ErrandState, PAGE_BYTES, Pace};
 use crate::pg::report::Code;
 use crate::pg::{Oid, Sql, hooks, transaction};
@@ -57,8 +58,8 @@ impl Chore {
             ErrandState::Starting => Ok(Some(POLL)),
             ErrandState::Running { .. } if self.kind != Kind::Drop && space::has_run_out() => {
                 self.errand = None;
-                let cause = space::require(0).err().unwrap_or_else(|| "Free some space, or lower it.".into());
-                Err(Setback::NoRoom(format!("{statement} was stopped at synapse_prune.min_free_space. {cause}")))
+                let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
+                Err(reasons::no_room(format!("{statement} was stopped at synapse_prune.min_free_space"), shortage))
             }
             // It has outrun the checkpoint. WAL files are reused but seldom removed, so stop while room is left.
             ErrandState::Running { .. }
@@ -72,20 +73,19 @@ impl Chore {
                 Ok(Some(if context.is_brief && !self.has_cut && !space::is_tight() { SLOW_POLL } else { POLL }))
             }
             ErrandState::Succeeded => Ok(None),
-            ErrandState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(Setback::NoRoom(format!(
-                "{statement} ran out of disk space: {message}. Free some; the next run goes on from here."
-            ))),
+            ErrandState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(reasons::no_room(
+                format!("{statement} ran out of disk space: {message}"),
+                "Free some; the next run goes on from here.",
+            )),
             ErrandState::Failed(Code::ERRCODE_QUERY_CANCELED | Code::ERRCODE_T_R_DEADLOCK_DETECTED, _)
-            | ErrandState::Interrupted => {
-                Err(Setback::Waiting(format!("{statement} was interrupted. The next run goes on from here.")))
-            }
-            ErrandState::Failed(_, message) => Err(Setback::Failed(format!("{statement} failed: {message}."))),
+            | ErrandState::Interrupted => Err(reasons::command_interrupted(statement)),
+            ErrandState::Failed(_, message) => Err(reasons::command_failed(statement, message)),
         }
     }
 
     fn start(&mut self, context: &Context) -> Turn {
         if self.kind != Kind::Drop {
-            space::require(0).map_err(Setback::NoRoom)?;
+            space::ensure(0)?;
         }
         self.least_wal_headroom = space::wal_headroom() / 2;
         let pace = match self.kind {
@@ -95,17 +95,13 @@ impl Chore {
         };
         self.errand = Errand::start(&self.statement, self.role, pace);
         if self.errand.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
-            return Err(Setback::Waiting(
-                "Vacuum and reindex need a background worker, and no slot is free. \
-                 Raise max_worker_processes and restart PostgreSQL."
-                    .into(),
-            ));
+            return Err(reasons::no_worker_slot());
         }
         Ok(Some(POLL))
     }
 
     /// Returns whether it is cutting off the end of a file.
-    fn watch(&self, pid: i32) -> Result<bool, Setback> {
+    fn watch(&self, pid: i32) -> Result<bool, Outcome> {
         let statement = &self.statement;
         let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
             Sql::private().one(
@@ -120,15 +116,11 @@ impl Chore {
         if let Some(waiter) = waiter.filter(|_| cutting.is_none() || waited > TIME_TO_MAKE_WAY.as_secs_f64())
             && hooks::guard("chore_gives_way")
         {
-            return Err(Setback::Waiting(format!(
-                "Process {waiter} was waiting for {statement}, so we stopped it. The next run goes on from here."
-            )));
+            return Err(reasons::command_gave_way(waiter, statement));
         }
         let worked = self.began.elapsed().as_secs_f64() - blocked;
         if let Some(blocker) = blocker.filter(|_| blocked > worked.max(LEAST_PATIENCE.as_secs_f64())) {
-            return Err(Setback::Waiting(format!(
-                "{statement} waited too long for the transaction of process {blocker}. The next run tries again."
-            )));
+            return Err(reasons::command_blocked(statement, blocker));
         }
         if let Some(table) = cutting {
             // Vacuum cuts off what it has checked as soon as someone waits. Being that someone keeps each cut small:

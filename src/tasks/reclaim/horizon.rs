@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, Setback, Turn};
+use super::job::{Context, POLL, Turn};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::pages::Watermark;
 use crate::pg::{Moment, Oid, Sql, server};
 use crate::tasks::Finding;
@@ -33,10 +34,8 @@ impl Settling {
             return Ok(Some(POLL));
         }
         *context.held_back = true;
-        Err(Setback::Waiting(holder.map_or_else(
-            || "An old snapshot kept vacuum from removing deleted rows. The next run goes on from here.".into(),
-            |holder| format!("{} {}", holder.sentence(), holder.remedy),
-        )))
+        Err(holder
+            .map_or_else(|| reasons::old_snapshot("A transaction", "The next run goes on from here."), Holder::outcome))
     }
 }
 
@@ -52,9 +51,9 @@ struct Holder {
 }
 
 impl Holder {
-    fn sentence(&self) -> String {
+    fn outcome(self) -> Outcome {
         let since = self.since.map(|since| format!(", open since {since},")).unwrap_or_default();
-        format!("{}{since} holds an old snapshot, so vacuum cannot remove deleted rows.", self.who)
+        reasons::old_snapshot(format!("{}{since}", self.who), self.remedy)
     }
 }
 
@@ -96,8 +95,8 @@ pub fn finding() -> Finding {
             || holder.age >= OLD_IN_TRANSACTIONS
             || holder.since.is_some_and(|since| Moment::now().since(since) >= OLD)
     };
-    match oldest_holder().filter(is_old) {
-        Some(holder) => Finding::warning(NAME, holder.sentence(), holder.remedy),
+    match oldest_holder().filter(is_old).map(Holder::outcome) {
+        Some(outcome) => Finding::warning(NAME, outcome.cause + ".", outcome.remedy),
         None => Finding::ok(NAME, format!("No snapshot has held vacuum back for {} or more.", words::duration(OLD))),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::outcome::Outcome;
 use crate::synapse::Synapse;
 use crate::tasks::Next;
 
@@ -15,8 +16,8 @@ pub trait Job {
     fn activity(&self) -> String;
 }
 
-/// What comes next; `None` when the work is finished.
-pub type Turn = Result<Option<Next>, Setback>;
+/// What comes next; `None` when the work is finished. After `Err` the run goes on with the other tables.
+pub type Turn = Result<Option<Next>, Outcome>;
 
 pub struct Context<'a> {
     pub synapse: &'a Synapse,
@@ -33,12 +34,4 @@ impl Context<'_> {
     pub fn patience(&self) -> Duration {
         Duration::from_secs(if self.by_worker { 15 } else { 3 })
     }
-}
-
-/// Why a job ends early, in sentences. The run goes on with the other tables.
-pub enum Setback {
-    /// Another job may yet make room.
-    NoRoom(String),
-    Waiting(String),
-    Failed(String),
 }

@@ -12,9 +12,10 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::job::{Context, Setback, Turn};
+use super::job::{Context, Turn};
 use super::parts::Part;
 use super::survey::Survey;
+use crate::outcome::reasons;
 use crate::pg::lock::Until;
 use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::maintenance::placement::{self, Place};
@@ -64,7 +65,7 @@ enum Undo {
 impl From<Caught> for Undo {
     fn from(error: Caught) -> Self {
         if error.is_contention() {
-            Self::InTheWay("Another transaction holds a lock on it or on its last rows".into())
+            Self::InTheWay("another transaction holds a lock on it or on its last rows".into())
         } else {
             Self::Error(error)
         }
@@ -109,7 +110,7 @@ impl Mover {
         if self.frontier <= self.goal {
             return Ok(None);
         }
-        space::require(0).map_err(Setback::NoRoom)?;
+        space::ensure(0)?;
         if space::headroom() < self.least_headroom {
             self.end = End::RoomIsShort;
             return Ok(None);
@@ -122,17 +123,14 @@ impl Mover {
             }
             Ok(Some(frontier)) => {
                 (self.frontier, self.held_up_since) = (frontier, None);
-                let is_alone = !context.by_worker && server::other_clients() <= 0;
+                let is_alone = !context.by_worker && server::other_clients().is_empty();
                 Ok(Some(if is_alone { Next::More } else { Next::Rest(SPACING.saturating_sub(began.elapsed())) }))
             }
             Err(Undo::InTheWay(_)) if self.held_up_since.get_or_insert(began).elapsed() < context.patience() => {
                 self.must_look_twice = true;
                 Ok(Some(Next::Rest(STAND_BACK)))
             }
-            Err(Undo::InTheWay(cause)) => Err(Setback::Waiting(format!(
-                "We stood back from moving rows of {}. {cause}. The next run goes on from here.",
-                part.table_name
-            ))),
+            Err(Undo::InTheWay(cause)) => Err(reasons::move_gave_way(&part.table_name, cause)),
             Err(Undo::Error(error)) => error.raise(),
         }
     }
@@ -143,7 +141,7 @@ impl Mover {
         // From here on, nobody can add a trigger or a rule.
         synapse.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", part.name), &[]);
         if let Some(obstacle) = part.obstacle() {
-            return Err(Undo::InTheWay(format!("Now {obstacle}")));
+            return Err(Undo::InTheWay(format!("now {obstacle}")));
         }
         check_no_purge(synapse)?;
         keep_other_tasks_out()?;
@@ -228,7 +226,7 @@ fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bo
 fn keep_other_tasks_out() -> Result<(), Undo> {
     let mut others = [streams::TASKS, state_groups::TASKS, compress::TASKS].into_iter().flatten();
     match others.find(|spec| spec.heavy && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)) {
-        Some(spec) => Err(Undo::InTheWay(format!("Another runner is working on the task {}", spec.name))),
+        Some(spec) => Err(Undo::InTheWay(format!("another runner is working on the task {}", spec.name))),
         None => Ok(()),
     }
 }
@@ -242,7 +240,7 @@ fn check_no_slow_writer(part: &Part) -> Result<(), Undo> {
         &[&server::database(), &part.oid, &SLOW.as_secs_f64()],
     );
     match writer.filter(|_| hooks::guard("slow_writer")) {
-        Some(pid) => Err(Undo::InTheWay(format!("A long transaction of process {pid} is writing to it"))),
+        Some(pid) => Err(Undo::InTheWay(format!("a long transaction of process {pid} is writing to it"))),
         None => Ok(()),
     }
 }
@@ -253,7 +251,7 @@ fn check_nobody_waits() -> Result<(), Undo> {
         &[],
     );
     match waiter.filter(|_| hooks::guard("move_gives_way")) {
-        Some(pid) => Err(Undo::InTheWay(format!("Process {pid} needed the same rows"))),
+        Some(pid) => Err(Undo::InTheWay(format!("process {pid} needed the same rows"))),
         None => Ok(()),
     }
 }

@@ -2,10 +2,11 @@
 
 use super::chore::{Chore, Kind};
 use super::horizon::Settling;
-use super::job::{Context, Job, POLL, Setback, Turn};
+use super::job::{Context, Job, POLL, Turn};
 use super::memo;
 use super::parts::{self, Part};
 use super::survey::{Surveyor, THOROUGH};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Oid, Sql, hooks};
 use crate::tasks::{Next, space};
 
@@ -30,14 +31,14 @@ impl Rebuild {
         Self { part, stage: Stage::Survey }
     }
 
-    fn is_due(&self) -> Result<bool, Setback> {
+    fn is_due(&self) -> Result<bool, Outcome> {
         let (survey, stubborn) = (Surveyor::new(THOROUGH).survey(&self.part), memo::recall(&self.part).stubborn);
         if !survey.is_worth(survey.slack - stubborn) {
             memo::keep(&self.part, &survey, stubborn);
             return Ok(false);
         }
-        space::require(survey.packed() * ROOM_FACTOR).map_err(|cause| {
-            Setback::NoRoom(format!("There is no room to rebuild index {}. {cause}", self.part.name))
+        space::ensure(survey.packed() * ROOM_FACTOR).map_err(|cause| {
+            reasons::no_room(format!("There is no room to rebuild index {}", self.part.name), cause.sentence())
         })?;
         Ok(true)
     }
@@ -133,11 +134,8 @@ impl Tidy {
 impl Job for Tidy {
     fn step(&mut self, context: &mut Context) -> Turn {
         if let Some(chore) = &mut self.0 {
-            match chore.step(context) {
-                Ok(None) => {}
-                // No other job may start while a leftover stands.
-                Err(Setback::NoRoom(sentence)) => return Err(Setback::Waiting(sentence)),
-                turn => return turn,
+            if let Some(next) = chore.step(context)? {
+                return Ok(Some(next));
             }
         } else if Self::is_rebuilding() {
             return Ok(Some(POLL));

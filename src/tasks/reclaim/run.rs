@@ -1,18 +1,19 @@
 //! One run of the task: plans, works through the jobs, and says what came of them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::job::{Context, Job, Setback};
+use super::job::{Context, Job};
 use super::mover;
 use super::parts::{Kind, Part};
 use super::plan::{Item, Plan};
 use super::rebuild::{Rebuild, Tidy};
 use super::shrink::Shrink;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Moment, report};
 use crate::synapse::Synapse;
-use crate::tasks::{Batch, Halt, Mode, Next, Progress, Task, space};
+use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
 use crate::words;
 
 const GIVEN_BACK: &str = "bytes given back";
@@ -31,9 +32,8 @@ pub struct Reclaim {
     held_back: bool,
     laps: u32,
     given_back_before_lap: i64,
-    no_room: Option<String>,
-    waits: BTreeSet<String>,
-    failures: BTreeSet<String>,
+    /// Not reported until the end, since another job may yet make room.
+    no_room: Option<Outcome>,
 }
 
 struct Current {
@@ -43,7 +43,7 @@ struct Current {
 }
 
 impl Task for Reclaim {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, request) = (batch.synapse()?, batch.request);
         if request.commits == Commits::Caller {
             let detail = if request.mode == Mode::StandDown { String::new() } else { forecast(synapse) };
@@ -63,9 +63,8 @@ impl Task for Reclaim {
         };
         let Some(item) = queue.pop_front() else { return self.end_lap(batch) };
         if mover::is_purging(synapse) {
-            let wait = "Synapse is deleting a room or purging its history; we stand back until it has finished.";
-            self.waits.insert(wait.into());
-            return self.conclude(batch, Some(Moment::now() + RETRY_AFTER_PURGE));
+            batch.report(reasons::purge_under_way().until(Some(Moment::now() + RETRY_AFTER_PURGE)));
+            return Ok(self.conclude(batch));
         }
         let subject = Some((item.part.clone(), item.part.table_bytes()));
         let job: Box<dyn Job> = match item.part.kind {
@@ -118,50 +117,46 @@ impl Reclaim {
                 batch.count(GIVEN_BACK, before - after);
             }
         }
-        let sentences = match turn {
-            Ok(_) => None,
-            Err(Setback::NoRoom(sentence)) => {
-                self.no_room = Some(sentence);
-                None
+        match turn {
+            Ok(_) => {}
+            Err(outcome) if subject.is_some() && ["no_room", "low_disk_space"].contains(&outcome.reason) => {
+                self.no_room = Some(outcome);
             }
-            Err(Setback::Waiting(sentence)) => Some((&mut self.waits, sentence)),
-            Err(Setback::Failed(sentence)) => Some((&mut self.failures, sentence)),
-        };
-        if let Some((sentences, sentence)) = sentences {
-            sentences.insert(sentence);
-            // Whatever stopped this job would stop the table's others. Without tidying, leftovers would pile up.
-            let queue = self.queue.get_or_insert_default();
-            queue.retain(|item| subject.as_ref().is_some_and(|(part, _)| part.table != item.part.table));
+            Err(outcome) => {
+                batch.report(outcome);
+                // Whatever stopped this job would stop the table's others. Without tidying, leftovers would pile up.
+                let queue = self.queue.get_or_insert_default();
+                queue.retain(|item| subject.as_ref().is_some_and(|(part, _)| part.table != item.part.table));
+            }
         }
         progress(detail, Next::More)
     }
 
-    fn end_lap(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn end_lap(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         self.laps += 1;
         let before = std::mem::replace(&mut self.given_back_before_lap, batch.total(GIVEN_BACK));
         // The first try may also have failed only for want of a checkpoint.
         let has_hope = self.laps == 1 || self.given_back_before_lap > before;
-        if self.no_room.is_some() && has_hope && self.laps < MAX_LAPS && space::require(0).is_ok() {
+        if self.no_room.is_some() && has_hope && self.laps < MAX_LAPS && space::ensure(0).is_ok() {
             (self.plan, self.queue, self.no_room) = (None, None, None);
             return Ok(progress("Trying again what lacked room.".into(), Next::More));
         }
-        self.conclude(batch, None)
+        Ok(self.conclude(batch))
     }
 
-    fn conclude(&mut self, batch: &Batch, until: Option<Moment>) -> Result<Progress, Halt> {
-        self.waits.extend(self.no_room.take());
-        let is_done = self.waits.is_empty() && self.failures.is_empty();
+    fn conclude(&mut self, batch: &Batch) -> Progress {
+        self.no_room.take().into_iter().for_each(|outcome| batch.report(outcome));
+        let is_done = !batch.is_hindered();
         let result = given_back(batch);
         if let Some(result) = result.as_ref().filter(|_| batch.request.by_worker()) {
             report::log(&format!("reclaim: {result}"));
         }
         let result = result.or_else(|| is_done.then(|| NOTHING.into()));
         let notes = self.plan.iter().flat_map(|plan| &plan.notes);
-        let detail = join(result.iter().chain(&self.failures).chain(&self.waits).chain(notes));
-        if !self.failures.is_empty() {
-            return Err(Halt::Failed(detail));
+        Progress {
+            remaining: is_done.then_some(0),
+            ..progress(words::sentences(result.iter().chain(notes)), Next::Done)
         }
-        Ok(progress(detail, if is_done { Next::Done } else { Next::Waiting { until } }))
     }
 }
 
@@ -177,16 +172,12 @@ fn forecast(synapse: &Synapse) -> String {
             words::bytes(bytes)
         ),
     };
-    join([&verdict].into_iter().chain(&plan.notes))
+    words::sentences([&verdict].into_iter().chain(&plan.notes))
 }
 
 fn given_back(batch: &Batch) -> Option<String> {
     let bytes = batch.total(GIVEN_BACK);
     (bytes > 0).then(|| format!("Gave {} back to the file system.", words::bytes(bytes)))
-}
-
-fn join<'a>(sentences: impl Iterator<Item = &'a String>) -> String {
-    sentences.map(|sentence| sentence.trim_end()).collect::<Vec<_>>().join(" ")
 }
 
 fn progress(detail: String, next: Next) -> Progress {

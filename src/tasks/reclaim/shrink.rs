@@ -2,11 +2,12 @@
 
 use super::chore::{Chore, Kind};
 use super::horizon::Settling;
-use super::job::{Context, Job, Setback, Turn};
+use super::job::{Context, Job, Turn};
 use super::memo;
 use super::mover::{End, Mover};
 use super::parts::Part;
 use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
+use crate::outcome::reasons;
 use crate::pg::maintenance::PAGE_BYTES;
 use crate::tasks::{Next, space};
 use crate::words;
@@ -57,12 +58,7 @@ impl Shrink {
             return Ok(None);
         }
         let name = &self.part.table_name;
-        let in_use = || {
-            Setback::Waiting(format!(
-                "Vacuum could not cut off the end of {name}: other transactions kept using the table. \
-                 The next run tries again."
-            ))
-        };
+        let in_use = || reasons::table_in_use(name);
         let mut is_final = !self.may_move;
         match self.last_pass {
             None if is_final && survey.is_worth(survey.empty_end) && self.part.may_truncate() => return Err(in_use()),
@@ -74,8 +70,12 @@ impl Shrink {
                 }
             }
             Some((from, _, End::RoomIsShort)) if survey.pages() >= from => {
-                let cause = space::require(i64::from(survey.least_cut()) * PAGE_BYTES).err().unwrap_or_default();
-                return Err(Setback::NoRoom(format!("There is too little room to move rows of {name}. {cause}")));
+                let cause =
+                    space::ensure(i64::from(survey.least_cut()) * PAGE_BYTES).err().map(|outcome| outcome.sentence());
+                return Err(reasons::no_room(
+                    format!("There is too little room to move rows of {name}"),
+                    cause.unwrap_or_default(),
+                ));
             }
             Some((.., End::Disturbed)) => {
                 self.misses += 1;

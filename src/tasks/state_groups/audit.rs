@@ -6,9 +6,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::graph::GroupSet;
+use crate::outcome::{Outcome, reasons};
+use crate::synapse::Synapse;
 use crate::synapse::groups;
 use crate::synapse::lookup::Lookup;
-use crate::synapse::{Refusal, Synapse};
 use crate::tasks::Batch;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -53,7 +54,7 @@ impl Cursor {
     pub const START: Self = Self { source: Source::References, block: 0 };
 
     /// Scans some blocks for rows that keep one of `due` alive unseen.
-    pub fn scan(self, batch: &Batch, synapse: &Synapse, due: &GroupSet) -> Result<Scanned, Refusal> {
+    pub fn scan(self, batch: &Batch, synapse: &Synapse, due: &GroupSet) -> Result<Scanned, Outcome> {
         let (table, group, row) = self.source.names();
         let length = synapse.require(table)?.blocks();
         let size =
@@ -119,14 +120,10 @@ impl HiddenRow {
         )
     }
 
-    pub fn sentence(&self, synapse: &Synapse) -> String {
+    pub fn outcome(&self, synapse: &Synapse) -> Outcome {
         let (table, column, _) = self.source.names();
-        let table = synapse.qualified(table);
-        format!(
-            "The index on {table} ({column}) is damaged: it hides a row that needs state group {}. Nothing more is \
-             removed until you run REINDEX TABLE CONCURRENTLY {table}. Check the other indexes with pg_amcheck.",
-            self.group
-        )
+        let evidence = format!("that on ({column}) hides a row that needs state group {}", self.group);
+        reasons::damaged_index(synapse.qualified(table), evidence)
     }
 }
 

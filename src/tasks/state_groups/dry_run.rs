@@ -4,10 +4,11 @@ use std::collections::HashSet;
 
 use super::find::{self, Search};
 use super::graph::GroupSet;
+use crate::outcome::Outcome;
 use crate::pg::Moment;
 use crate::synapse::rooms::Health;
 use crate::synapse::state;
-use crate::tasks::{Batch, Halt, Next, Progress};
+use crate::tasks::{Batch, Next, Progress};
 use crate::{settings, words};
 
 #[derive(Default)]
@@ -20,7 +21,7 @@ pub struct Count {
 }
 
 impl Count {
-    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let synapse = batch.synapse()?;
         if self.next.is_none() {
             state::check_schema(synapse)?;

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use super::graph::{self, GroupSet};
+use crate::outcome::Outcome;
 use crate::pg::Sql;
 use crate::synapse::groups::{self, EDGES, MARKS, ROWS};
 use crate::synapse::lookup::Lookup;
 use crate::synapse::rooms::Health;
-use crate::synapse::{Refusal, Synapse, state};
+use crate::synapse::{Synapse, state};
 use crate::tasks::Batch;
 
 /// Tables in which a group that no longer exists can leave rows behind.
@@ -42,7 +43,7 @@ pub struct Search<'a> {
 
 impl Search<'_> {
     /// Looks at ids from `highest` downwards, and not below `lowest`.
-    pub fn page(self, batch: &Batch, lowest: i64, highest: i64) -> Result<Page, Refusal> {
+    pub fn page(self, batch: &Batch, lowest: i64, highest: i64) -> Result<Page, Outcome> {
         let size = batch.size("looking for unreferenced groups", 2000, 50_000);
         let mut ids = self.existing(batch.request.room.as_deref(), lowest, highest, size);
         let mut end = if ids.len() as i64 == size { ids[ids.len() - 1] } else { lowest };

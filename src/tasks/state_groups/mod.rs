@@ -34,7 +34,8 @@ mod upkeep;
 
 use std::time::Duration;
 
-use super::{Batch, Finding, Halt, Progress, Spec, Task};
+use super::{Batch, Finding, Progress, Spec, Task};
+use crate::outcome::Outcome;
 use crate::{settings, words};
 
 pub const NAME: &str = "state_groups";
@@ -51,7 +52,7 @@ struct StateGroups {
 }
 
 impl Task for StateGroups {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         if batch.request.is_dry_run() { self.dry.step(batch) } else { self.real.step(batch) }
     }
 }

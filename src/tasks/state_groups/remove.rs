@@ -2,12 +2,12 @@
 //! damaged index can lead a correct DELETE to a live row: here each row itself must name the group and its room.
 
 use super::quarantine::{self, Group};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Fields, Moment, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
-use crate::tasks::Halt;
 
 #[derive(Default)]
 pub struct Removed {
@@ -33,7 +33,7 @@ impl Removal<'_> {
         table: &str,
         columns: &[&str],
         mut take: impl FnMut(&mut Group, Fields) -> bool,
-    ) -> Result<i64, Halt> {
+    ) -> Result<i64, Outcome> {
         let (mut at, checks) = (0, hooks::guard("returning_check"));
         let keys = if table == ROWS { Keys::Bulky(&self.ids) } else { Keys::Each(&self.ids) };
         let deleted = self.lookup.delete(table, columns, keys, |id, row| {
@@ -45,11 +45,8 @@ impl Removal<'_> {
             take(group, row) || !checks
         });
         deleted.map_err(|id| {
-            let table = self.synapse.qualified(table);
-            Halt::Failed(format!(
-                "Deleting state group {id} from {table} led to a row of another group or room, so the batch was \
-                 rolled back. An index may be damaged: run REINDEX TABLE CONCURRENTLY {table}."
-            ))
+            let evidence = format!("deleting state group {id} led to a row of another group or room");
+            reasons::damaged_index(self.synapse.qualified(table), evidence)
         })
     }
 }
@@ -61,7 +58,7 @@ fn is_in_room(group: &mut Group, row: Fields) -> bool {
 }
 
 /// `doomed` gives each group with its room.
-pub fn groups(synapse: &Synapse, mut doomed: Vec<(i64, Option<String>)>) -> Result<Removed, Halt> {
+pub fn groups(synapse: &Synapse, mut doomed: Vec<(i64, Option<String>)>) -> Result<Removed, Outcome> {
     if doomed.is_empty() {
         return Ok(Removed::default());
     }

@@ -2,9 +2,10 @@
 
 use super::cycle::Counts;
 use super::ledger::Pending;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Moment, Sql};
 use crate::synapse::Synapse;
-use crate::tasks::{Batch, Next};
+use crate::tasks::Batch;
 use crate::words;
 
 const GROUP: &str = "state group";
@@ -20,7 +21,7 @@ pub fn detail(batch: &Batch, sentences: impl IntoIterator<Item = String>) -> Str
         did("leftovers", |groups| format!("Cleared what was left of {groups}.")),
     ];
     let all: Vec<_> = done.into_iter().flatten().chain(sentences).collect();
-    if all.is_empty() { "No state group is unreferenced.".into() } else { all.join(" ") }
+    if all.is_empty() && !batch.is_hindered() { "No state group is unreferenced.".into() } else { all.join(" ") }
 }
 
 /// The rows of so many groups: by this run's average, or else by the planner's statistics.
@@ -43,40 +44,35 @@ pub fn rows_of(batch: &Batch, synapse: &Synapse, groups: i64) -> i64 {
 }
 
 /// What stands in the way when a cycle ends. `postponed` has the groups that are due, and when their audit is.
-pub fn obstacles(counts: Counts, pending: Option<Pending>, postponed: Option<(i64, Moment)>) -> (Next, Vec<String>) {
-    let (mut sentences, mut until) = (Vec::new(), None);
+pub fn obstacles(
+    counts: Counts,
+    pending: Option<Pending>,
+    postponed: Option<(i64, Moment)>,
+) -> (Vec<Outcome>, Vec<String>) {
+    let (mut waits, mut sentences) = (Vec::new(), Vec::new());
     if let Some((groups, at)) = postponed {
-        sentences.push(format!("{} will be checked and removed at {at}.", words::count(groups, GROUP)));
-        until = Some(at);
+        waits.push(reasons::check_postponed(words::count(groups, GROUP), at).until(Some(at)));
     }
     if let Some(Pending { groups, first_marked, all_due, lacks_witness }) = pending {
         let marked = format!("{} {} marked", words::count(groups, GROUP), if groups == 1 { "is" } else { "are" });
         if all_due > Moment::now() {
             let condition = if lacks_witness { ", once Synapse has stored another event" } else { "" };
-            sentences.push(format!("{marked}, and can go after {all_due}{condition}."));
-            until = until.or(Some(all_due));
+            waits.push(reasons::grace_period(marked, all_due, condition).until(Some(all_due)));
         } else {
-            sentences.push(format!(
-                "{marked}, but Synapse has stored no event since {first_marked}; send a message in any room, \
-                 or stop Synapse and use offline => true."
-            ));
+            waits.push(reasons::no_new_event(marked, first_marked));
         }
     }
     if counts.locked > 0 {
-        sentences.push(format!(
-            "Left {} for the next run: another transaction holds locks there.",
-            words::count(counts.locked, GROUP)
-        ));
+        waits.push(reasons::groups_locked(words::count(counts.locked, GROUP)));
     }
     if counts.met_purge {
-        sentences.push("Left rooms that Synapse is purging or deleting for the next run.".into());
+        waits.push(reasons::purge_under_way());
     }
-    let next = if sentences.is_empty() { Next::Done } else { Next::Waiting { until } };
     if counts.above_ceiling > 0 {
         sentences.push(format!(
             "Kept {} newer than any that an event uses, until the state of some room next changes.",
             words::count(counts.above_ceiling, GROUP)
         ));
     }
-    (next, sentences)
+    (waits, sentences)
 }

@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
 use super::ledger::{self, Chunk, Entry, Ledger};
 use super::remove;
+use crate::outcome::Outcome;
 use crate::pg::hooks;
 use crate::pg::scan::Strength;
 use crate::synapse::groups::{self, GROUPS, MARKS, ROWS};
 use crate::synapse::lookup::Lookup;
 use crate::synapse::rooms::{self, Health};
-use crate::synapse::{Refusal, Synapse, state};
-use crate::tasks::{Batch, Halt};
+use crate::synapse::{Synapse, state};
+use crate::tasks::Batch;
 
 /// A batch is sized in state rows. The rest of the work on a group costs about as much as this many.
 const ROWS_PER_GROUP: i64 = 12;
@@ -65,7 +66,7 @@ struct Locks {
 
 impl Sweep<'_> {
     /// Sweeps from `cursor` on, within the chunks up to `through`.
-    pub fn run(mut self, cursor: Cursor, through: i64) -> Result<Swept, Halt> {
+    pub fn run(mut self, cursor: Cursor, through: i64) -> Result<Swept, Outcome> {
         let (chunks, mut candidates, next) = self.choose(cursor, through);
         self.screen(&mut candidates)?;
         hooks::pause("sweep_chosen");
@@ -133,7 +134,7 @@ impl Sweep<'_> {
     }
 
     /// Sorts out, before any lock is taken, the groups that cannot go: a lock on a live group would stall its room.
-    fn screen(&mut self, candidates: &mut [Candidate]) -> Result<(), Refusal> {
+    fn screen(&mut self, candidates: &mut [Candidate]) -> Result<(), Outcome> {
         let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
         let roots = if self.ledger.offline { FxHashSet::default() } else { state::roots(self.synapse, &lookup, &ids)? };
         let mut rooms = groups::rooms(&lookup, &ids);
@@ -173,7 +174,7 @@ impl Sweep<'_> {
     }
 
     /// In one new snapshot, taken after the locks.
-    fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<Suspect>, Refusal> {
+    fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<Suspect>, Outcome> {
         let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
         let roots =
             if hooks::guard("recheck") { state::roots(self.synapse, &lookup, &ids)? } else { FxHashSet::default() };

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
 use super::restore;
+use crate::outcome::Outcome;
 use crate::pg::{Moment, Sql, hooks};
 use crate::settings;
-use crate::synapse::{Refusal, Synapse};
+use crate::synapse::Synapse;
 use crate::tasks::Batch;
 
 /// Past this many groups, a SQL call too checks the quarantine only as often as the worker does.
@@ -22,7 +23,7 @@ const PARCEL_COST: i32 = 20;
 /// thousandth of the time. Parcels not checked since `all_since` are checked in any case.
 ///
 /// Parcels are dropped oldest first, since a group can come back only with its ancestors, which are in later ones.
-pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> Result<bool, Refusal> {
+pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> Result<bool, Outcome> {
     let (sql, now) = (Sql::private(), Moment::now());
     let writes: i64 = sql.one(
         "SELECT pg_stat_get_tuples_inserted($1) + pg_stat_get_tuples_updated($1)",

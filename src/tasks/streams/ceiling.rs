@@ -1,21 +1,21 @@
 //! The highest ordinal that may go: nothing that a hold keeps, or that a consumer has yet to read.
 
 use super::holds;
-use crate::pg::{Moment, hooks};
+use crate::outcome::{Outcome, reasons};
+use crate::pg::hooks;
+use crate::synapse::Synapse;
 use crate::synapse::streams::StreamTable;
 use crate::synapse::streams::consumers::{CONSUMERS, Reader};
-use crate::synapse::{Refusal, Synapse};
 
 #[derive(Clone)]
 pub struct Ceiling {
     pub ordinal: i64,
-    /// A sentence that names who sets it.
-    pub reason: String,
-    pub until: Option<Moment>,
+    /// Who sets it.
+    pub outcome: Option<Outcome>,
 }
 
 impl Ceiling {
-    pub const NONE: Self = Self { ordinal: i64::MAX, reason: String::new(), until: None };
+    pub const NONE: Self = Self { ordinal: i64::MAX, outcome: None };
 
     pub fn lower(self, other: Self) -> Self {
         if other.ordinal < self.ordinal { other } else { self }
@@ -24,18 +24,17 @@ impl Ceiling {
     pub fn of_holds(table: &StreamTable) -> Self {
         let of_hold = |hold: holds::Hold| Self {
             ordinal: table.stream.ordinal(hold.stream_id),
-            reason: format!(
-                "The hold \"{}\" keeps the rows of {} after {} until {}.",
-                hold.name, table.stream.name, hold.stream_id, hold.expires_at
+            outcome: Some(
+                reasons::held(hold.name, table.stream.name, hold.stream_id, hold.expires_at)
+                    .until(Some(hold.expires_at)),
             ),
-            until: Some(hold.expires_at),
         };
         let holds = holds::on(table.stream).into_iter().filter(|_| hooks::guard("stream_holds"));
         holds.map(of_hold).fold(Self::NONE, Self::lower)
     }
 
     /// Of the consumers that are `costly` to ask, or of the others.
-    pub fn of_consumers(synapse: &Synapse, table: &StreamTable, costly: bool) -> Result<Self, Refusal> {
+    pub fn of_consumers(synapse: &Synapse, table: &StreamTable, costly: bool) -> Result<Self, Outcome> {
         let mut lowest = Self::NONE;
         for consumer in CONSUMERS.iter().filter(|each| each.reads == table.name && each.is_costly() == costly) {
             let readers = consumer.readers(synapse)?.into_iter().filter(|_| hooks::guard("stream_consumers"));
@@ -49,8 +48,7 @@ impl Ceiling {
         Self {
             // One id can stand for a batch of events, which the reader may be in the middle of.
             ordinal: position.map_or(0, |id| id.saturating_sub(1)),
-            reason: format!("The consumer \"{name}\" {state}; see prune_consumers."),
-            until: None,
+            outcome: Some(reasons::slow_consumer(name, state)),
         }
     }
 }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::holds;
+use crate::outcome::Outcome;
 use crate::pg::Moment;
+use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, RECEIPT_LOGS, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
-use crate::synapse::{Refusal, Synapse};
 use crate::tasks::Finding;
 use crate::{settings, words};
 
@@ -60,7 +61,7 @@ fn tables(synapse: &Synapse) -> Vec<Finding> {
     let streams = streams.map(|table| Rows::open(synapse, table)?.map_or(Ok(()), |rows| rows.table.writable()));
     let logs = RECEIPT_LOGS.iter().filter(|log| settings::task_is_on(log.name));
     let logs = logs.filter_map(|log| synapse.table(log.name)).map(|table| table.readable().and(table.writable()));
-    let mut refusals: Vec<Refusal> = streams.chain(logs).filter_map(Result::err).collect();
+    let mut refusals: Vec<Outcome> = streams.chain(logs).filter_map(Result::err).collect();
     refusals.dedup_by(|a, b| a.cause == b.cause);
     if refusals.is_empty() {
         return vec![Finding::ok("stream_tables", "The stream tasks that are on can prune their tables.")];

@@ -7,9 +7,10 @@ use super::choice::{self, Choice};
 use super::history::History;
 use super::losses::Losses;
 use super::neighbours;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
 use crate::synapse::streams::{Row, Rows, Rule};
-use crate::tasks::{Batch, Halt, space};
+use crate::tasks::{Batch, space};
 
 /// How many rows past the stop are searched for the writers of carried rows.
 const LOOK_AHEAD: i64 = 1000;
@@ -24,7 +25,7 @@ pub struct Ground<'a> {
 
 impl Ground<'_> {
     /// The rest to take first, if any.
-    pub fn before_deleting(&self) -> Result<Option<Duration>, Halt> {
+    pub fn before_deleting(&self) -> Result<Option<Duration>, Outcome> {
         if self.batch.request.is_dry_run() {
             return Ok(None);
         }
@@ -48,15 +49,14 @@ impl Ground<'_> {
         choice::choose(candidates, &later_writers, is_spare)
     }
 
-    pub fn remove(&self, mut candidates: Vec<Row>, ordinals: &[i64]) -> Result<(i64, Losses), Halt> {
+    pub fn remove(&self, mut candidates: Vec<Row>, ordinals: &[i64]) -> Result<(i64, Losses), Outcome> {
         candidates.retain(|row| ordinals.binary_search(&row.ordinal).is_ok());
         if self.batch.request.is_dry_run() || ordinals.is_empty() {
             return Ok((candidates.len() as i64, Losses::new()));
         }
         let deleted = self.rows.delete(ordinals)?;
         if deleted.len() > candidates.len() || deleted.iter().any(|row| self.age.of(row) == Verdict::Young) {
-            let name = &self.rows.table.name;
-            return Err(Halt::Failed(format!("Rows of {name} changed as we removed them; the batch was rolled back.")));
+            return Err(reasons::rows_changed(&self.rows.table.name));
         }
         let (count, mut losses) = (deleted.len() as i64, Losses::new());
         for row in deleted {

@@ -6,9 +6,10 @@
 
 use std::time::Duration;
 
-use crate::pg::{Moment, Sql, hooks, transaction};
-use crate::synapse::Refusal;
+use crate::outcome::Outcome;
+use crate::pg::{Moment, Sql, hooks};
 use crate::synapse::streams::Stream;
+use crate::tasks;
 
 const WAIT_FOR_BATCH: Duration = Duration::from_secs(60);
 
@@ -19,18 +20,12 @@ pub struct Hold {
 }
 
 /// A snapshot taken before the lock would hide what the other side has just committed.
-pub fn require_fresh_snapshots() -> Result<(), Refusal> {
-    if transaction::is_read_committed() || !hooks::guard("stream_isolation") {
-        return Ok(());
-    }
-    Err(Refusal::new(
-        "At this isolation level we would not see what others commit meanwhile",
-        "Use BEGIN ISOLATION LEVEL READ COMMITTED.",
-    ))
+pub fn require_fresh_snapshots() -> Result<(), Outcome> {
+    tasks::check_isolation("stream_isolation")
 }
 
 /// Keeps new holds out until this transaction ends.
-pub(super) fn freeze() -> Result<(), Refusal> {
+pub(super) fn freeze() -> Result<(), Outcome> {
     require_fresh_snapshots()?;
     if hooks::guard("hold_lock") {
         Sql::private().execute("LOCK synapse_prune.stream_holds IN SHARE MODE", &[]);

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::Halt;
 use super::bookmark::Bookmark;
+use crate::outcome::Outcome;
 use crate::pg::Sql;
 use crate::synapse::Synapse;
-use crate::synapse::streams::{CACHE_TABLE, Damaged, Rows, Stream, StreamTable};
+use crate::synapse::streams::{CACHE_TABLE, Rows, Stream, StreamTable};
 
 /// Stands for the writers of rows that Synapse removed before we saw them.
 pub(super) const ANY_WRITER: &str = "";
@@ -38,7 +38,7 @@ pub fn recorded(stream: &Stream, writer: Option<&str>) -> Option<i64> {
 }
 
 /// As [`recorded`], but also with what Synapse has removed since our last run.
-pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Result<Option<i64>, Halt> {
+pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Result<Option<i64>, Outcome> {
     let on_record = recorded(stream, writer);
     if stream.name == CACHE_TABLE.stream.name
         && let Some(rows) = Rows::open(synapse, CACHE_TABLE)?
@@ -51,7 +51,7 @@ pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Resu
 }
 
 /// How far Synapse's own job may have got in the cache table, going by the rows that we left and that are gone.
-pub(super) fn by_synapse(rows: &Rows, bookmark: &Bookmark, head: i64) -> Result<Option<i64>, Damaged> {
+pub(super) fn by_synapse(rows: &Rows, bookmark: &Bookmark, head: i64) -> Result<Option<i64>, Outcome> {
     let before_next = rows.first_after(bookmark.passed)?.map_or(head, |next| next.ordinal - 1);
     if before_next > bookmark.passed && before_next >= FIRST_ID {
         return Ok(Some(before_next));

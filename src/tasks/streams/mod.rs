@@ -21,8 +21,8 @@ mod walk;
 
 pub use findings::findings;
 
-use super::{Halt, Spec};
-use crate::synapse::streams::{Damaged, RECEIPT_LOGS, TABLES};
+use super::Spec;
+use crate::synapse::streams::{RECEIPT_LOGS, TABLES};
 
 const fn opt_in(spec: Spec) -> Spec {
     Spec { on_by_default: false, ..spec }
@@ -48,12 +48,6 @@ pub fn pruned_tables() -> Vec<&'static str> {
     let mut names: Vec<_> = streams.chain(RECEIPT_LOGS.iter().map(|log| log.name)).collect();
     names.dedup();
     names
-}
-
-impl From<Damaged> for Halt {
-    fn from(damaged: Damaged) -> Self {
-        Self::Failed(damaged.0)
-    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::pg::{Sql, hooks, server};
+use crate::pg::{hooks, server};
 
 const REST: Duration = Duration::from_secs(1);
 pub const DETAIL: &str = "Making way for another transaction on the same rows, such as Synapse's own clean-up.";
@@ -32,11 +32,9 @@ pub fn rest_needed(table: &'static str) -> Option<Duration> {
 }
 
 fn is_somebody_there(table: &str) -> bool {
-    let sql = Sql::private();
-    sql.execute("SELECT pg_stat_clear_snapshot()", &[]);
     // The job may fail without ever waiting for us, so it is also known by its statements.
     let statements = format!(r"^\s*(SELECT stream_id|SELECT invalidation_ts|DELETE) FROM {table}\s+(WHERE|ORDER)");
-    sql.one(
+    server::activity().one(
         "SELECT EXISTS (
              SELECT FROM pg_stat_get_activity(NULL)
              WHERE datid = $1 AND pid <> pg_backend_pid() AND xact_start > clock_timestamp() - interval '1 minute'

@@ -3,32 +3,26 @@
 use std::time::Duration;
 
 use super::history::History;
+use crate::outcome::Outcome;
 use crate::pg::{Sql, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::positions::{self, Positions};
 use crate::synapse::streams::{STREAMS, Stream};
-use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task};
+use crate::tasks::{Batch, Next, Progress, Spec, Task};
 use crate::words;
 
-#[derive(Default)]
-struct Sampler {
-    /// The first stream's trouble. A halt rolls its batch back, so it is reported by the batch after.
-    trouble: Option<Halt>,
-}
+struct Sampler;
 
 pub fn start(_: &'static Spec) -> Box<dyn Task> {
-    Box::new(Sampler::default())
+    Box::new(Sampler)
 }
 
 impl Task for Sampler {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
-        if let Some(halt) = self.trouble.take() {
-            return Err(halt);
-        }
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, writes) = (batch.synapse()?, !batch.request.is_dry_run());
         let (mut lacking, mut writers) = (Vec::new(), 0);
         for &stream in STREAMS {
-            let Some(history) = self.attempt(|| Ok(History::load(synapse, stream))) else { continue };
+            let Some(history) = attempt(batch, || Ok(History::load(synapse, stream))) else { continue };
             let Some(mut history) = history else {
                 lacking.push(stream.name);
                 continue;
@@ -36,7 +30,7 @@ impl Task for Sampler {
             if writes {
                 history.sample(Duration::ZERO);
             }
-            if let Some(now) = self.attempt(|| Ok(positions::read(synapse, stream)?)) {
+            if let Some(now) = attempt(batch, || positions::read(synapse, stream)) {
                 writers += now.len() as i64;
                 if writes {
                     record(stream, now);
@@ -48,29 +42,13 @@ impl Task for Sampler {
         if !lacking.is_empty() {
             detail += &format!(" Passed over what this Synapse lacks: {}.", lacking.join(", "));
         }
-        let next = if self.trouble.is_some() { Next::More } else { Next::Done };
-        Ok(Progress { rows_removed: 0, remaining: Some(0), detail, next })
+        Ok(Progress { rows_removed: 0, remaining: Some(0), detail, next: Next::Done })
     }
 }
 
-impl Sampler {
-    fn attempt<T>(&mut self, read: impl FnOnce() -> Result<T, Halt>) -> Option<T> {
-        match transaction::attempt(read) {
-            Ok(value) => Some(value),
-            Err(halt) => {
-                self.trouble.get_or_insert(match halt {
-                    // The engine would try a batch that met a lock again, and this one commits.
-                    Halt::Error(error) if error.is_contention() => Halt::Waiting {
-                        detail: "Another transaction has locked a stream's table. The other streams were sampled."
-                            .into(),
-                        until: None,
-                    },
-                    other => other,
-                });
-                None
-            }
-        }
-    }
+/// One stream's trouble must not keep the others from being sampled.
+fn attempt<T>(batch: &Batch, read: impl FnOnce() -> Result<T, Outcome>) -> Option<T> {
+    transaction::attempt(read).map_err(|outcome| batch.report(outcome)).ok()
 }
 
 fn recorded(stream: &Stream) -> Positions {
@@ -95,7 +73,7 @@ fn record(stream: &Stream, now: Positions) {
 }
 
 /// Each writer's position now, or the last one seen if Synapse has dropped the writer.
-pub fn known(synapse: &Synapse, stream: &Stream) -> Result<Positions, Halt> {
+pub fn known(synapse: &Synapse, stream: &Stream) -> Result<Positions, Outcome> {
     let mut known = recorded(stream);
     let text = "SELECT writer, max(ordinal) FROM synapse_prune.stream_losses
                 WHERE stream = $1 AND writer <> '' GROUP BY writer";

@@ -5,9 +5,10 @@
 
 use super::bookmark::Bookmark;
 use super::neighbours;
+use crate::outcome::Outcome;
 use crate::pg::{DAY, Moment, hooks};
 use crate::synapse::streams::{RECEIPT_LOGS, ReceiptLog};
-use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task, space};
+use crate::tasks::{Batch, Next, Progress, Spec, Task, space};
 use crate::{settings, words};
 
 const NO_STREAM: &str = "";
@@ -23,12 +24,12 @@ pub fn start(spec: &'static Spec) -> Box<dyn Task> {
     Box::new(Pass { log, place: None })
 }
 
-fn done(rows_removed: i64, detail: String) -> Result<Progress, Halt> {
+fn done(rows_removed: i64, detail: String) -> Result<Progress, Outcome> {
     Ok(Progress { rows_removed, remaining: Some(0), detail, next: Next::Done })
 }
 
 impl Task for Pass {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, ReceiptLog { name, time, least_retention, .. }) = (batch.synapse()?, self.log);
         let Some(table) = synapse.table(name).filter(|table| table.has_column(time)) else {
             return done(0, format!("Passed over {name}: this Synapse lacks it."));

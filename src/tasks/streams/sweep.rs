@@ -3,8 +3,8 @@
 //! Each row is checked as it is met, and the pass is rolled back at the first that may not go. That is rare, since
 //! the range's last rows are known to be old; the walk then takes the same range row by row.
 
-use super::Halt;
 use super::losses::Losses;
+use crate::outcome::Outcome;
 use crate::pg::transaction::{self, Caught};
 use crate::synapse::streams::Rows;
 use crate::synapse::streams::positions::MAX_WRITERS;
@@ -33,7 +33,7 @@ impl Sweep {
     }
 
     /// The number of rows removed and each writer's last; `None` if a row in the range may not go.
-    pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Halt> {
+    pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Outcome> {
         let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
         let losses = self.writers.iter().filter_map(last).collect();
         let sweep = || rows.sweep(self.after, self.end, self.cutoff, only_count).ok_or(None);

@@ -7,27 +7,27 @@ use super::ground::Ground;
 use super::history::History;
 use super::neighbours;
 use super::walk::{Stop, Walk};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::Moment;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
-use crate::tasks::{Batch, Halt, Next, Progress, Spec, Task};
+use crate::tasks::{Batch, Next, Progress, Spec, Task};
 use crate::{settings, words};
 
 struct StreamTask {
     /// The last is the one being walked.
     tables: Vec<&'static StreamTable>,
     walk: Option<Walk>,
-    /// What the walks that have ended had to say, and what they wait for.
+    /// What the walks that have ended had to say.
     notes: Vec<String>,
-    waits: Vec<Option<Moment>>,
 }
 
 pub fn start(spec: &'static Spec) -> Box<dyn Task> {
     let tables = TABLES.iter().rev().filter(|table| table.rule().is_some_and(|rule| rule.task == spec.name)).collect();
-    Box::new(StreamTask { tables, walk: None, notes: Vec::new(), waits: Vec::new() })
+    Box::new(StreamTask { tables, walk: None, notes: Vec::new() })
 }
 
 impl Task for StreamTask {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let mut removed = 0;
         while let Some(&table) = self.tables.last() {
             let (by_table, unfinished) = self.step_in(batch, table)?;
@@ -39,17 +39,14 @@ impl Task for StreamTask {
             self.walk = None;
         }
         self.notes.dedup();
-        let (next, remaining) = match self.waits.as_slice() {
-            [] => (Next::Done, Some(0)),
-            waits => (Next::Waiting { until: waits.iter().flatten().min().copied() }, None),
-        };
-        Ok(Progress { rows_removed: removed, remaining, detail: self.notes.join(" "), next })
+        let remaining = (!batch.is_hindered()).then_some(0);
+        Ok(Progress { rows_removed: removed, remaining, detail: self.notes.join(" "), next: Next::Done })
     }
 }
 
 impl StreamTask {
     /// The rows removed, and what to report unless the walk has ended.
-    fn step_in(&mut self, batch: &Batch, table: &'static StreamTable) -> Result<(i64, Option<Progress>), Halt> {
+    fn step_in(&mut self, batch: &Batch, table: &'static StreamTable) -> Result<(i64, Option<Progress>), Outcome> {
         let (synapse, rule) = (batch.synapse()?, table.rule().expect("a task has only tables with a rule"));
         let (Some(rows), Some(mut history)) = (Rows::open(synapse, table)?, History::load(synapse, table.stream))
         else {
@@ -91,13 +88,13 @@ impl StreamTask {
             None => stop,
         };
         match stop {
-            Stop::Held(ceiling) => self.wait(ceiling.reason, ceiling.until),
+            Stop::Held(ceiling) => ceiling.outcome.into_iter().for_each(|outcome| batch.report(outcome)),
             Stop::At(row, verdict @ (Verdict::Undated | Verdict::FromTheFuture)) => {
                 if !is_dry_run && history.first_covering(row.ordinal).is_none() {
                     history.sample(Duration::ZERO);
                 }
-                let (note, until) = describe_undated(table, &row, verdict, &history, retention);
-                if awaits_sample || has_times { self.wait(note, until) } else { self.notes.push(note) }
+                let wait = describe_undated(table, &row, verdict, &history, retention);
+                if awaits_sample || has_times { batch.report(wait) } else { self.notes.push(wait.sentence()) }
             }
             Stop::At(..) | Stop::End => self.notes.push(describe_rest(table, retention)),
         }
@@ -105,11 +102,6 @@ impl StreamTask {
             self.notes.push("Synapse itself removes these rows after 7d, whatever the retention.".into());
         }
         Ok((stride.removed, None))
-    }
-
-    fn wait(&mut self, note: String, until: Option<Moment>) {
-        self.notes.push(note);
-        self.waits.push(until);
     }
 }
 
@@ -125,13 +117,12 @@ fn describe_undated(
     verdict: Verdict,
     history: &History,
     retention: Duration,
-) -> (String, Option<Moment>) {
+) -> Outcome {
     let fault = if verdict == Verdict::Undated { "has no time" } else { "has a time in the future" };
     let subject = format!("Row {} of {} {fault}", table.stream.id(row.ordinal), table.name);
     if row.ordinal > history.head {
-        let sequence = table.stream.sequence;
-        return (format!("{subject}, and {sequence} has not reached it. Synapse corrects that when it starts."), None);
+        return reasons::row_beyond_sequence(subject, table.stream.sequence);
     }
     let until = history.first_covering(row.ordinal).map_or_else(Moment::now, |sample| sample.at) + retention;
-    (format!("{subject}, so a sample of the sequence dates it: pruning goes on from there after {until}."), Some(until))
+    reasons::undated_rows(subject, until).until(Some(until))
 }

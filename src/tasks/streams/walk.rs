@@ -9,10 +9,10 @@ use super::ground::Ground;
 use super::losses::{self, Losses};
 use super::sweep::Sweep;
 use super::{holds, neighbours};
+use crate::outcome::Outcome;
 use crate::pg::{DAY, hooks};
 use crate::synapse::streams::positions::MAX_WRITERS;
-use crate::synapse::streams::{CACHE_TABLE, Damaged, Dating, Page, Row, Rows};
-use crate::tasks::Halt;
+use crate::synapse::streams::{CACHE_TABLE, Dating, Page, Row, Rows};
 
 /// When a batch's fixed cost alone exceeds `batch_time`, smaller batches than these would only crawl.
 const SMALLEST_PAGE: i64 = 200;
@@ -61,7 +61,7 @@ pub struct Walk {
 
 impl Walk {
     /// Goes on from the bookmark, but now and then from the bottom: a row can commit late, or be superseded later.
-    pub fn begin(Ground { batch, rows, history, .. }: &Ground) -> Result<Self, Damaged> {
+    pub fn begin(Ground { batch, rows, history, .. }: &Ground) -> Result<Self, Outcome> {
         let table = rows.described;
         let stored = Bookmark::load(table.stream.name, table.name).unwrap_or_default();
         let fresh = Bookmark::at_the_bottom(history.head);
@@ -84,7 +84,7 @@ impl Walk {
         })
     }
 
-    pub fn step(&mut self, ground: &mut Ground) -> Result<Stride, Halt> {
+    pub fn step(&mut self, ground: &mut Ground) -> Result<Stride, Outcome> {
         let first = ground.rows.first_after(self.place.passed)?;
         ground.age.vouched = ground.age.vouched.max(self.vouched);
         if matches!(ground.rule.dating, Dating::Column(_))
@@ -113,7 +113,7 @@ impl Walk {
     }
 
     /// Looks past a run of rows that have no time. False if it needs another batch.
-    fn find_next_date(&mut self, ground: &mut Ground) -> Result<bool, Damaged> {
+    fn find_next_date(&mut self, ground: &mut Ground) -> Result<bool, Outcome> {
         let after = self.place.passed.max(self.place.undated_to);
         let mut page = Page { rows: Vec::from_iter(ground.rows.first_after(after)?), is_last: true };
         if page.rows.iter().any(|row| row.time.is_none()) {
@@ -128,7 +128,7 @@ impl Walk {
         Ok(page.is_last || !dated.is_empty())
     }
 
-    fn ceiling(&mut self, Ground { batch, rows, .. }: &Ground) -> Result<Ceiling, Halt> {
+    fn ceiling(&mut self, Ground { batch, rows, .. }: &Ground) -> Result<Ceiling, Outcome> {
         let (synapse, table) = (batch.synapse()?, rows.described);
         let costly = match self.costly_consumers.take() {
             Some(known) => known,
@@ -143,7 +143,7 @@ impl Walk {
         Ok(ceiling)
     }
 
-    fn sweep(&mut self, ground: &Ground, after: i64, ceiling: &Ceiling) -> Result<Option<Stride>, Halt> {
+    fn sweep(&mut self, ground: &Ground, after: i64, ceiling: &Ceiling) -> Result<Option<Stride>, Outcome> {
         if self.sweep_after.is_none_or(|from| after < from) {
             return Ok(None);
         }
@@ -167,7 +167,7 @@ impl Walk {
         Ok(Some(self.finish(ground, removed, losses, None)))
     }
 
-    fn take_page(&mut self, ground: &Ground, page: Page, ceiling: Ceiling) -> Result<Stride, Halt> {
+    fn take_page(&mut self, ground: &Ground, page: Page, ceiling: Ceiling) -> Result<Stride, Outcome> {
         let Ground { rows, age, .. } = ground;
         let old = age.old_prefix(&page.rows);
         let free = page.rows[..old].partition_point(|row| row.ordinal <= ceiling.ordinal);
@@ -216,7 +216,7 @@ impl Walk {
         Ok(self.finish(ground, removed, losses, stop))
     }
 
-    fn move_past(&mut self, rows: &Rows, end: i64) -> Result<(), Damaged> {
+    fn move_past(&mut self, rows: &Rows, end: i64) -> Result<(), Outcome> {
         self.place.passed = rows.first_after(end)?.map_or(end, |next| next.ordinal - 1);
         Ok(())
     }
@@ -246,7 +246,7 @@ impl Walk {
     }
 
     /// The old ids that are left, found by bisection, at the density met so far.
-    pub fn remaining(&mut self, Ground { rows, age, history, .. }: &Ground) -> Result<Option<i64>, Damaged> {
+    pub fn remaining(&mut self, Ground { rows, age, history, .. }: &Ground) -> Result<Option<i64>, Outcome> {
         let walked = self.origin.map_or(0, |origin| self.place.passed - origin);
         if walked <= 0 {
             return Ok(None);

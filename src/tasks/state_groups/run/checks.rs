@@ -1,23 +1,24 @@
 //! What a run repeats between its stages: the refusals and the upkeep. And how it leaves when it must not go on.
 
 use super::{Report, Step, more};
-use crate::synapse::{Refusal, state};
+use crate::outcome::Outcome;
+use crate::synapse::state;
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
 use crate::tasks::state_groups::{audit, upkeep};
-use crate::tasks::{Halt, Mode, Next};
+use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
     /// A report if that took the batch, or if the run must end.
-    pub(super) fn check_and_tend(&mut self) -> Result<Option<Report>, Halt> {
+    pub(super) fn check_and_tend(&mut self) -> Result<Option<Report>, Outcome> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
         if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
             // Without a usable table of marks, their leases are left to run out.
             let marks = synapse.require("state_groups_pending_deletion");
             if marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_err() {
-                return Err(refusal.into());
+                return Err(refusal);
             }
-            return Ok(Some(self.refuse(&refusal)));
+            return Ok(Some(self.refuse(refusal)));
         }
         let all_since = self.cycle.open.as_ref().filter(|_| !request.by_worker()).map(|open| open.began);
         if upkeep::tend_quarantine(batch, synapse, all_since)? {
@@ -45,20 +46,20 @@ impl Step<'_> {
 
     /// Synapse's deleter would act on our marks once their leases ran out, so we take them back before we stop.
     pub(super) fn leave(&mut self) -> Report {
-        let (ending, sentence) = self.run.leaving.clone().expect("set by the caller");
+        self.batch.report(self.run.leaving.clone().expect("set by the caller"));
         self.cycle.open = None;
         let is_over = !self.release(Release::All) || Ledger { offline: true }.size() == 0;
-        (if is_over { ending } else { Next::More }, vec![sentence])
+        (if is_over { Next::Done } else { Next::More }, Vec::new())
     }
 
-    fn refuse(&mut self, refusal: &Refusal) -> Report {
-        self.run.leaving = Some((Next::Refused, refusal.sentence()));
+    fn refuse(&mut self, refusal: Outcome) -> Report {
+        self.run.leaving = Some(refusal);
         self.leave()
     }
 
     pub(super) fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Report {
         self.cycle.alarm = Some(hidden);
-        self.run.leaving = Some((Next::Failed, hidden.sentence(self.synapse)));
+        self.run.leaving = Some(hidden.outcome(self.synapse));
         self.leave()
     }
 
@@ -67,6 +68,6 @@ impl Step<'_> {
         if std::mem::replace(&mut self.run.contents_checked, true) {
             return None;
         }
-        state::check_contents(self.synapse).err().map(|refusal| self.refuse(&refusal))
+        state::check_contents(self.synapse).err().map(|refusal| self.refuse(refusal))
     }
 }

@@ -11,10 +11,11 @@ use super::cycle::{Counts, Cycle, Open, Stage};
 use super::graph::GroupSet;
 use super::ledger::{self, Ledger};
 use super::summary;
+use crate::outcome::Outcome;
 use crate::pg::Moment;
+use crate::synapse::Synapse;
 use crate::synapse::rooms::Health;
-use crate::synapse::{Synapse, state};
-use crate::tasks::{Batch, Halt, Mode, Next, Progress};
+use crate::tasks::{self, Batch, Mode, Next, Progress};
 
 /// In a long run, the refusals and the upkeep are repeated this often.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ pub struct Run {
     batches_unchecked: u32,
     contents_checked: bool,
     /// The run is taking back its marks, and will then end so.
-    leaving: Option<(Next, String)>,
+    leaving: Option<Outcome>,
     members: Option<GroupSet>,
     audited: Option<GroupSet>,
     health: Health,
@@ -51,9 +52,9 @@ fn more(sentence: impl Into<String>) -> Report {
 }
 
 impl Run {
-    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Halt> {
+    pub fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (request, synapse) = (batch.request, batch.synapse()?);
-        state::check_isolation()?;
+        tasks::check_isolation("isolation_check")?;
         let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
         let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
         let (next, sentences) = step.advance()?;
@@ -64,8 +65,8 @@ impl Run {
             step.cycle.save(request);
         }
         let remaining = match (next, &request.room) {
-            (Next::Done, _) => Some(0),
-            (Next::More | Next::Waiting { .. }, None) if step.cycle.pass.is_none() => {
+            (Next::Done, _) if !batch.is_hindered() => Some(0),
+            (_, None) if step.run.leaving.is_none() && step.cycle.pass.is_none() => {
                 Some(summary::rows_of(batch, synapse, ledger.size()))
             }
             _ => None,
@@ -76,7 +77,7 @@ impl Run {
 
 impl Step<'_> {
     /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
-    fn advance(&mut self) -> Result<Report, Halt> {
+    fn advance(&mut self) -> Result<Report, Outcome> {
         if self.run.leaving.is_some() {
             return Ok(self.leave());
         }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Report, Step, more};
+use crate::outcome::{Outcome, reasons};
 use crate::pg::{Moment, hooks, report};
 use crate::synapse::rooms;
 use crate::tasks::state_groups::audit::{self, Scanned};
@@ -11,7 +12,7 @@ use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
 use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
-use crate::tasks::{Halt, Next, space};
+use crate::tasks::{Next, space};
 use crate::words;
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
@@ -34,7 +35,7 @@ impl Step<'_> {
         (top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1))
     }
 
-    pub(super) fn find(&mut self) -> Result<Report, Halt> {
+    pub(super) fn find(&mut self) -> Result<Report, Outcome> {
         if self.cycle.pass.is_none() {
             self.cycle.pass = self.begin_pass();
         }
@@ -108,7 +109,7 @@ impl Step<'_> {
         more(AUDITING)
     }
 
-    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Halt> {
+    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Outcome> {
         let (ledger, start) = (self.ledger, Instant::now());
         let due = self.run.audited.get_or_insert_with(|| ledger.members(through));
         let scanned = if hooks::guard("audit") { cursor.scan(self.batch, self.synapse, due)? } else { Scanned::All };
@@ -125,7 +126,7 @@ impl Step<'_> {
         Ok(more(AUDITING))
     }
 
-    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Report, Halt> {
+    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Report, Outcome> {
         if let Some(report) = self.check_contents() {
             return Ok(report);
         }
@@ -165,32 +166,26 @@ impl Step<'_> {
             let in_room = counts.found - counts.settled;
             pending = pending.filter(|_| in_room > 0).map(|pending| ledger::Pending { groups: in_room, ..pending });
         }
-        let (next, mut sentences) = summary::obstacles(counts, pending, postponed);
+        let (mut waits, mut sentences) = summary::obstacles(counts, pending, postponed);
         sentences.extend(self.cycle.damage.clone());
 
         let pass_can_go_on = self.cycle.pass.is_some() && self.ledger.size() < ledger::CAPACITY;
         // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
         let overtaken =
-            next == Next::Done && counts.behind_child > 0 && counts.above_ceiling == 0 && request.room.is_none();
+            waits.is_empty() && counts.behind_child > 0 && counts.above_ceiling == 0 && request.room.is_none();
         let still_purging = counts.met_purge && !rooms::under_purge(self.synapse).is_empty();
         let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
         if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
             return (Next::More, sentences);
         }
-        if next != Next::Done {
-            return (next, sentences);
+        if waits.is_empty() && self.cycle.pass.is_some() {
+            waits.push(reasons::too_many_marked(words::count(ledger::CAPACITY, "group")));
         }
-        if self.cycle.pass.is_some() {
-            sentences.push(format!(
-                "No more can be marked until some of the {} marked now have gone.",
-                words::count(ledger::CAPACITY, "group")
-            ));
-            return (Next::Waiting { until: None }, sentences);
+        if waits.is_empty() && request.by_worker() {
+            let owed = self.cycle.full_pass_owed(find::references_deleted(self.synapse));
+            waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
         }
-        let owed = self.cycle.full_pass_owed(find::references_deleted(self.synapse)).filter(|_| request.by_worker());
-        sentences.extend(
-            owed.map(|at| format!("Older groups may have become garbage; the worker looks at all of them at {at}.")),
-        );
-        (owed.map_or(Next::Done, |at| Next::Waiting { until: Some(at) }), sentences)
+        waits.into_iter().for_each(|wait| self.batch.report(wait));
+        (Next::Done, sentences)
     }
 }

@@ -1,0 +1,205 @@
+//! The one type that says what came of some work, from the check that finds a hindrance to the user who reads of it.
+//!
+//! Each function in [`reasons`] makes one kind of [`Outcome`]. Its name is the stable code that users see.
+
+pub mod reasons;
+
+use std::collections::HashSet;
+
+use crate::pg::Moment;
+use crate::pg::report::{Code, fail};
+use crate::pg::transaction::Caught;
+use crate::words;
+
+/// Past this many outcomes with one reason, the others are only counted.
+const SHOWN_PER_REASON: usize = 3;
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Off,
+    Done,
+    More,
+    Waiting,
+    Refused,
+    Failed,
+}
+
+impl Status {
+    pub const ALL: [Self; 6] = [Self::Done, Self::More, Self::Waiting, Self::Off, Self::Refused, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::More => "more",
+            Self::Waiting => "waiting",
+            Self::Off => "off",
+            Self::Refused => "refused",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// What can be set aside while the rest of a task goes on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Item {
+    Room(String),
+    /// With its indexes. The name has its schema, and is quoted.
+    Table(String),
+}
+
+impl std::fmt::Display for Item {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Room(room) => write!(formatter, "room {room}"),
+            Self::Table(table) => write!(formatter, "table {table}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// What the run's status becomes, unless something worse happens.
+    pub status: Status,
+    pub reason: &'static str,
+    /// Without one, it concerns the whole task.
+    pub item: Option<Item>,
+    /// A sentence without its full stop.
+    pub cause: String,
+    /// Whole sentences, or nothing.
+    pub remedy: String,
+    /// The server's own error, with its SQLSTATE and detail.
+    pub error: Option<Caught>,
+    /// When it is worth trying again, if that is known.
+    pub until: Option<Moment>,
+}
+
+impl Outcome {
+    pub fn about(self, item: Item) -> Self {
+        Self { item: Some(item), ..self }
+    }
+
+    /// For a cause that does not name the item.
+    pub fn blamed_on(self, item: Item) -> Self {
+        Self { cause: format!("Set {item} aside. {}", self.cause), ..self }.about(item)
+    }
+
+    pub fn until(self, until: Option<Moment>) -> Self {
+        Self { until, ..self }
+    }
+
+    /// Somebody else was in the way, and the same work may succeed later.
+    pub fn is_contention(&self) -> bool {
+        self.error.as_ref().is_some_and(Caught::is_contention)
+    }
+
+    pub fn sentence(&self) -> String {
+        let detail = self.error.as_ref().and_then(|error| error.detail.as_deref());
+        words::sentences([format!("{}.", self.cause).as_str(), detail.unwrap_or_default(), &self.remedy])
+    }
+
+    /// For the SQL calls that have no status to put it in.
+    pub fn raise(self) -> ! {
+        match self.error {
+            Some(error) => error.raise(),
+            None => self.raise_as(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+        }
+    }
+
+    pub fn raise_as(self, code: Code) -> ! {
+        fail(code, self.cause, self.remedy)
+    }
+}
+
+impl From<Caught> for Outcome {
+    fn from(error: Caught) -> Self {
+        let outcome = match error.code {
+            _ if error.is_contention() => reasons::rows_locked(),
+            Code::ERRCODE_DISK_FULL => reasons::disk_full(&error.message),
+            _ => reasons::server_error(&error.message, error.sqlstate(), error.hint.as_deref().unwrap_or_default()),
+        };
+        Self { error: Some(error), ..outcome }
+    }
+}
+
+pub trait OrRaise<T> {
+    fn or_raise(self) -> T;
+}
+
+impl<T> OrRaise<T> for Result<T, Outcome> {
+    fn or_raise(self) -> T {
+        self.unwrap_or_else(|outcome| outcome.raise())
+    }
+}
+
+/// All that has hindered one run.
+#[derive(Clone, Default)]
+pub struct Outcomes {
+    /// Worst first.
+    shown: Vec<Outcome>,
+    omitted: i64,
+    set_aside: HashSet<Item>,
+}
+
+impl Outcomes {
+    pub fn add(&mut self, outcome: Outcome) {
+        let is_new_item = outcome.item.clone().is_some_and(|item| self.set_aside.insert(item));
+        let alike: Vec<_> = self.shown.iter().filter(|shown| shown.reason == outcome.reason).collect();
+        if alike.iter().any(|shown| shown.cause == outcome.cause && shown.item == outcome.item) {
+            return;
+        }
+        if alike.len() >= SHOWN_PER_REASON {
+            self.omitted += i64::from(is_new_item || outcome.item.is_none());
+            return;
+        }
+        let place = self.shown.partition_point(|shown| shown.status >= outcome.status);
+        self.shown.insert(place, outcome);
+    }
+
+    pub fn worst(&self) -> Option<&Outcome> {
+        self.shown.first()
+    }
+
+    pub fn has_other_than(&self, status: Status) -> bool {
+        self.shown.iter().any(|outcome| outcome.status != status)
+    }
+
+    pub fn is_set_aside(&self, item: &Item) -> bool {
+        self.set_aside.contains(item)
+    }
+
+    /// The soonest time at which one of them is worth trying again.
+    pub fn until(&self) -> Option<Moment> {
+        self.shown.iter().filter_map(|outcome| outcome.until).min()
+    }
+
+    /// The same without its list of items, which can be long.
+    pub fn abridged(&self) -> Self {
+        Self { shown: self.shown.clone(), omitted: self.omitted, set_aside: HashSet::new() }
+    }
+
+    pub fn sentences(&self) -> String {
+        let mut sentences: Vec<_> = self.shown.iter().map(Outcome::sentence).collect();
+        if self.omitted > 0 {
+            sentences.push(format!("The same goes for {} more.", words::number(self.omitted)));
+        }
+        words::sentences(sentences)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_worst_comes_first_and_many_alike_are_counted() {
+        let mut outcomes = Outcomes::default();
+        for room in ["a", "a", "b", "c", "d", "d", "e"] {
+            outcomes.add(reasons::damaged_room(room).about(Item::Room(room.into())));
+        }
+        outcomes.add(reasons::disk_full("no room"));
+        assert_eq!(outcomes.worst().map(|worst| worst.reason), Some("disk_full"));
+        assert!(outcomes.is_set_aside(&Item::Room("e".into())));
+        assert!(outcomes.sentences().ends_with("The same goes for 2 more."));
+    }
+}

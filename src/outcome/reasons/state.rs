@@ -1,0 +1,68 @@
+//! Reasons of the tasks `state_groups` and `compress`.
+
+reasons! {
+    Refused split_databases(evidence)
+        "{evidence}, so Synapse seems to keep its state and its events in different databases",
+        "We cannot tell from here which groups are in use. Take state_groups and compress out of synapse_prune.tasks.";
+    Refused old_synapse(version)
+        "Synapse's schema (version {version}) is too old: it has no handshake for deleting state groups",
+        "Upgrade Synapse to 1.126 or later. The stream tasks work meanwhile.";
+    Refused half_restored(evidence)
+        "{evidence}, so a restore or port seems to be under way",
+        "Let it finish and start Synapse. If none is running, see prune_check().";
+    Refused missing_column(table, column)
+        "Table {table} lacks the column {column}",
+        "Upgrade synapse_prune to a release that knows this schema. Other tasks go on meanwhile.";
+    Refused unknown_reference(column)
+        "Column {column} may refer to state groups, and we do not know it",
+        "If it is yours, drop it or its foreign key, or move its table to another schema. \
+         If it is Synapse's, upgrade synapse_prune.";
+    Refused unreadable_compressor_table(table, role)
+        "Synapse's role cannot read {table}, which names groups that must stay",
+        "Run GRANT SELECT ON {table} TO {role}, or drop it if you no longer run synapse_auto_compressor.";
+    Refused room_too_large(limit)
+        "The room has more than {limit}, which is the limit",
+        "Compare smaller rooms instead.";
+
+    Waiting grace_period(marked, due, condition)
+        "{marked}, and can go after {due}{condition}",
+        "";
+    Waiting no_new_event(marked, since)
+        "{marked}, but Synapse has stored no event since {since}",
+        "Send a message in any room, or stop Synapse and use offline => true.";
+    Waiting check_postponed(groups, at)
+        "{groups} will be checked and removed at {at}",
+        "";
+    Waiting search_postponed(at)
+        "Older groups may have become garbage; the worker looks at all of them at {at}",
+        "";
+    Waiting too_many_marked(groups)
+        "No more can be marked until some of the {groups} marked now have gone",
+        "";
+    Waiting groups_locked(groups)
+        "Left {groups} for the next run: another transaction holds locks there",
+        "";
+    Waiting room_busy(room, why)
+        "Put off room {room}: {why}",
+        "The next run goes on from here.";
+    Waiting purge_under_way()
+        "Synapse is deleting a room or purging its history",
+        "We stand back until it has finished.";
+    Waiting outside_compressor(process)
+        "synapse_auto_compressor seems to be running: process {process} last used one of its tables",
+        "We go on once that connection has closed.";
+
+    Done damaged_room(room)
+        "Left the damaged room {room} alone: its latest state is incomplete",
+        "See prune_check().";
+    Done damaged_group(room, group, fault)
+        "Left room {room} alone: state group {group} {fault}",
+        "See prune_check(thorough => true).";
+    Done state_too_large(room)
+        "Left room {room} alone: its state is too large to hold in memory",
+        "";
+
+    Failed state_read_back_wrong(room, group)
+        "State group {group} of {room} did not read back as it was before, so the batch was rolled back",
+        "Look for triggers or rules on Synapse's state tables and check their indexes; failing that, report this as a bug.";
+}

@@ -1,0 +1,19 @@
+//! Reasons of the stream tasks.
+
+reasons! {
+    Waiting held(hold, stream, position, until)
+        "The hold \"{hold}\" keeps the rows of {stream} after {position} until {until}",
+        "";
+    Waiting slow_consumer(consumer, state)
+        "The consumer \"{consumer}\" {state}",
+        "See prune_consumers.";
+    Waiting undated_rows(row, until)
+        "{row}, so a sample of the sequence dates it: pruning goes on from there after {until}",
+        "";
+    Waiting row_beyond_sequence(row, sequence)
+        "{row}, and {sequence} has not reached it",
+        "Synapse corrects that when it starts.";
+    Failed rows_changed(table)
+        "Rows of {table} changed as we removed them, so the batch was rolled back",
+        "If this happens again, look for a trigger or a rule on the table.";
+}
