@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::pg::Moment;
-use crate::synapse::{Synapse, rooms, state};
+use crate::synapse::{Synapse, state};
 use crate::tasks::{Finding, Severity};
 use crate::words;
 
@@ -122,13 +122,11 @@ impl Fault {
 }
 
 fn damaged_rooms(synapse: &Synapse, thorough: bool) -> Finding {
-    let all: Vec<String> = synapse.rows(
-        "SELECT DISTINCT room_id FROM $schema.event_forward_extremities ORDER BY 1 LIMIT $1",
-        &[&(!thorough).then_some(MOST_ROOMS)],
-    );
+    let all = synapse.main().rooms_with_heads((!thorough).then_some(MOST_ROOMS));
     let scope =
         if !thorough && all.len() as i64 == MOST_ROOMS { format!(" There are more; {PARTIAL}") } else { String::new() };
-    let (damaged, tried) = (rooms::damaged(synapse, &all), words::count(all.len() as i64, "room"));
+    let damaged: Vec<_> = all.iter().map(String::as_str).filter(|room| synapse.is_damaged(room)).collect();
+    let tried = words::count(all.len() as i64, "room");
     if damaged.is_empty() {
         return Finding::ok("damaged_rooms", format!("The latest state is whole in {tried}.{scope}"));
     }

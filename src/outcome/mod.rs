@@ -116,6 +116,10 @@ impl From<Caught> for Outcome {
         let outcome = match error.code {
             _ if error.is_contention() => reasons::rows_locked(),
             Code::ERRCODE_DISK_FULL => reasons::disk_full(&error.message),
+            Code::ERRCODE_INDEX_CORRUPTED => {
+                let remedy = error.hint.clone().unwrap_or_else(|| "REINDEX it.".into());
+                Self { cause: error.message.clone(), remedy, ..reasons::damaged_index("", "") }
+            }
             _ => reasons::server_error(&error.message, error.sqlstate(), error.hint.as_deref().unwrap_or_default()),
         };
         Self { error: Some(error), ..outcome }

@@ -25,7 +25,7 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<
     for table in ["state_groups", "state_groups_state", "state_group_edges", "event_to_state_groups", "events"] {
         synapse.require(table)?;
     }
-    let sql = synapse.in_one_snapshot();
+    let sql = synapse.sql.in_one_snapshot();
     let size: i64 = sql.one(
         "SELECT count(*) FROM (SELECT FROM $schema.state_groups WHERE room_id = $1 LIMIT $2 + 1) g",
         &[&room, &MOST_GROUPS],

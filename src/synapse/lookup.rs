@@ -1,9 +1,10 @@
 //! Reads, locks and deletes the rows of many ids at once, by [`Scan`]. Everything read through one [`Lookup`] is of
-//! one snapshot. In each call the first of `columns` is the key, and `ids` ascend.
+//! one snapshot, taken after the tables were locked. In each call the first of `columns` is the key, and `ids` ascend.
 
 use rustc_hash::FxHashSet;
 
 use super::Synapse;
+use crate::outcome::reasons;
 use crate::pg::report::{Code, fail};
 use crate::pg::scan::{self, Access, Place, Scan, Snapshot, Strength};
 use crate::pg::{Fields, hooks};
@@ -38,7 +39,12 @@ enum Then {
 }
 
 impl<'a> Lookup<'a> {
-    pub fn new(synapse: &'a Synapse) -> Self {
+    /// A snapshot from before a table's lock would show it empty, if it was rewritten while we waited.
+    pub fn new(synapse: &'a Synapse, tables: &[&str]) -> Self {
+        let ids = tables.iter().filter_map(|table| synapse.table_id(table));
+        for table in ids.filter(|_| hooks::guard("lock_before_snapshot")) {
+            scan::lock_for_reading(table);
+        }
         Self { synapse, snapshot: Snapshot::take() }
     }
 
@@ -76,10 +82,22 @@ impl<'a> Lookup<'a> {
 
     /// Visits each row with the key that led to it, until `visit` returns false. Returns whether it never did.
     pub fn rows(&self, table: &str, columns: &[&str], keys: Keys, mut visit: impl FnMut(i64, Fields) -> bool) -> bool {
-        self.walk(table, columns, Access::Read, keys, |scan, id| match scan.row().map(|row| visit(id, row)) {
-            Some(false) => Then::Stop,
-            _ => Then::NextEntry,
+        let checks_key = hooks::guard("returning_check");
+        self.walk(table, columns, Access::Read, keys, |scan, id| {
+            let Some(row) = scan.row() else { return Then::NextEntry };
+            if checks_key {
+                self.check_key(table, id, row);
+            }
+            if visit(id, row) { Then::NextEntry } else { Then::Stop }
         })
+    }
+
+    /// An index scan does not compare a row with its key, so a damaged index can lead a correct DELETE to a live row.
+    fn check_key(&self, table: &str, key: i64, row: Fields) {
+        if row.get::<Option<i64>>(0) != Some(key) {
+            let evidence = format!("looking for {key} led to another row");
+            reasons::damaged_index(self.synapse.qualified(table), evidence).raise_as(Code::ERRCODE_INDEX_CORRUPTED);
+        }
     }
 
     /// Starts at `ids`, in any order, and follows each row from its first column to its second. Returns the ids reached,
@@ -124,9 +142,8 @@ impl<'a> Lookup<'a> {
         locked
     }
 
-    /// Deletes the rows of these keys, and returns their number. An index scan does not compare a row with its key, so
-    /// this does. The error is the key of the first row that differs or that `is_meant` rejects: the caller must then
-    /// roll back.
+    /// Deletes the rows of these keys, and returns their number. The error is the key of the first row that
+    /// `is_meant` rejects: the caller must then roll back.
     pub fn delete(
         &self,
         table: &str,
@@ -135,9 +152,15 @@ impl<'a> Lookup<'a> {
         mut is_meant: impl FnMut(i64, Fields) -> bool,
     ) -> Result<i64, i64> {
         let (mut deleted, mut for_sql, mut rejected) = (0, Vec::new(), None);
-        let trusts_index = !hooks::guard("returning_check");
+        let checks_key = hooks::guard("returning_check");
         self.walk(table, columns, Access::Delete, keys, |scan, id| {
-            match scan.row().map(|row| (trusts_index || row.get::<i64>(0) == id) && is_meant(id, row)) {
+            let verdict = scan.row().map(|row| {
+                if checks_key {
+                    self.check_key(table, id, row);
+                }
+                is_meant(id, row)
+            });
+            match verdict {
                 Some(false) => {
                     rejected = Some(id);
                     return Then::Stop;
@@ -151,6 +174,7 @@ impl<'a> Lookup<'a> {
         if rejected.is_none() && !for_sql.is_empty() {
             deleted = self
                 .synapse
+                .sql
                 .execute(&format!("DELETE FROM ONLY $schema.{table} WHERE ctid = ANY ($1::tid[])"), &[&for_sql]);
             if deleted != for_sql.len() as i64 && hooks::guard("all_deleted") {
                 let hint = "If this happens again, look for a trigger or a rule on the table.";
@@ -165,10 +189,10 @@ impl<'a> Lookup<'a> {
     }
 
     fn scanning<T>(&self, table: &str, columns: &[&str], access: Access, work: impl FnOnce(&mut Scan) -> T) -> T {
-        let Some(table) = scan::table_id(table, self.synapse.namespace) else {
+        let Some(table) = self.synapse.table_id(table) else {
             fail(Code::ERRCODE_UNDEFINED_TABLE, format!("table {table} is gone"), "Let Synapse's migration finish.")
         };
-        self.synapse.in_frame(|| work(&mut Scan::open(table, columns, access, &self.snapshot)))
+        self.synapse.sql.in_frame(|| work(&mut Scan::open(table, columns, access, &self.snapshot)))
     }
 
     /// Visits the index entries of these keys. Returns false if `visit` stopped it.

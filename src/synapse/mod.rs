@@ -1,19 +1,26 @@
-//! All that we assume about Synapse's schema, and the checks of it.
+//! The one door to Synapse's tables: all that we assume about them, the checks of it, and every statement on them.
+//!
+//! A task asks [`StateStore`], [`MainStore`] or [`streams`] for facts and changes in Synapse's terms.
 
+pub mod audit;
 pub mod digest;
 pub mod groups;
-pub mod lookup;
-pub mod rooms;
+mod liveness;
+mod lookup;
+mod main_store;
 pub mod state;
+pub mod state_store;
 pub mod streams;
 mod table;
 
 use std::ops::Deref;
 
+pub use main_store::MainStore;
+pub use state_store::StateStore;
 pub use table::Table;
 
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Oid, Sql, quote_identifier, server};
+use crate::pg::{Oid, Sql, quote_identifier, scan, server};
 use crate::settings;
 
 /// The newest `schema_version` whose source we have read: that of Synapse 1.163.
@@ -67,6 +74,18 @@ impl Synapse {
         }
     }
 
+    pub fn state(&self) -> StateStore<'_> {
+        StateStore { synapse: self }
+    }
+
+    pub fn main(&self) -> MainStore<'_> {
+        MainStore { synapse: self }
+    }
+
+    fn table_id(&self, name: &str) -> Option<Oid> {
+        scan::table_id(name, self.namespace)
+    }
+
     pub fn check_caller(&self, caller: Oid) -> Result<(), Outcome> {
         if server::has_rights_of(caller, self.owner) {
             return Ok(());
@@ -82,7 +101,8 @@ impl Synapse {
 
     pub fn schema_version(&self) -> Result<i32, Outcome> {
         self.require("schema_version")?;
-        self.optional("SELECT version FROM $schema.schema_version", &[])
+        self.sql
+            .optional("SELECT version FROM $schema.schema_version", &[])
             .ok_or_else(|| reasons::half_restored("Synapse's table schema_version is empty"))
     }
 
@@ -93,6 +113,6 @@ impl Synapse {
             &[&name, &self.namespace],
         );
         let name = quote_identifier(name);
-        exists.then(|| self.one(&format!("SELECT last_value - (NOT is_called)::int FROM $schema.{name}"), &[]))
+        exists.then(|| self.sql.one(&format!("SELECT last_value - (NOT is_called)::int FROM $schema.{name}"), &[]))
     }
 }

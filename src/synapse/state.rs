@@ -1,15 +1,14 @@
-//! Whether this database's state tables are fit to be changed, and what counts as a root in them.
+//! Whether this database's state tables are fit to be changed.
 
-use rustc_hash::FxHashSet;
-
-use super::lookup::Lookup;
-use super::{NEWEST_KNOWN_SCHEMA, Synapse, rooms};
+use super::state_store::ascending;
+use super::{NEWEST_KNOWN_SCHEMA, Synapse};
 
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Sql, hooks, server};
+use crate::pg::{Sql, hooks};
 
 /// The schema of Synapse 1.124, which brought the deletion handshake.
 const HANDSHAKE_SCHEMA: i32 = 89;
+const SAMPLED_GROUPS: usize = 10;
 const SAMPLED_ROOMS: i64 = 15;
 
 /// A table that we rely on: the columns that we use, and those that we search by.
@@ -48,7 +47,7 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     let version = synapse.schema_version()?;
     synapse.require("applied_schema_deltas")?;
     let has_handshake = version >= HANDSHAKE_SCHEMA
-        && (synapse.one(
+        && (synapse.sql.one(
             "SELECT EXISTS (SELECT FROM $schema.applied_schema_deltas
                             WHERE version = 89 AND file = '89/01_state_groups_deletion.sql')",
             &[],
@@ -68,18 +67,24 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
         }
         need.indexed.iter().try_for_each(|column| table.require_index(&[column]))?;
     }
-    if let Some(table) = synapse.table("state_compressor_state") {
-        table.readable()?;
-        if !synapse.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]) {
-            return Err(reasons::unreadable_compressor_table(&table.name, server::role_name(synapse.owner)));
-        }
-    }
+    synapse.state().outside_compressor_heads(&[])?;
     if version > NEWEST_KNOWN_SCHEMA { check_no_new_references(synapse) } else { Ok(()) }
 }
 
 /// Whether the tables that we change can take it, in this transaction.
 pub fn check_writable(synapse: &Synapse) -> Result<(), Outcome> {
     NEEDS.iter().filter(|need| need.written).try_for_each(|need| synapse.require(need.table)?.writable())
+}
+
+/// What work on one room needs besides.
+pub fn check_room_index(synapse: &Synapse) -> Result<(), Outcome> {
+    synapse.require("state_groups")?.require_index(&["room_id"])
+}
+
+/// Whether we can still take our marks back, when [`check_schema`] or [`check_writable`] has refused.
+pub fn can_release_marks(synapse: &Synapse) -> bool {
+    let marks = synapse.require("state_groups_pending_deletion");
+    marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_ok()
 }
 
 pub fn check_one_database(synapse: &Synapse) -> Result<(), Outcome> {
@@ -116,36 +121,22 @@ pub fn check_contents(synapse: &Synapse) -> Result<(), Outcome> {
     if !hooks::guard("contents_check") {
         return Ok(());
     }
-    let (has_groups, has_heads, newest_used, newest_found): (bool, bool, i64, i64) = synapse.one(
-        "WITH RECURSIVE newest(id, n) AS (
-             SELECT max(state_group), 1 FROM $schema.event_to_state_groups
-           UNION ALL
-             SELECT (SELECT max(state_group) FROM $schema.event_to_state_groups WHERE state_group < newest.id), n + 1
-             FROM newest WHERE id IS NOT NULL AND n < 10)
-         SELECT (SELECT max(id) FROM $schema.state_groups) IS NOT NULL,
-                (SELECT max(room_id) FROM $schema.event_forward_extremities) IS NOT NULL,
-                count(id),
-                count((SELECT 1 FROM $schema.state_groups g WHERE g.id = newest.id LIMIT 1))
-         FROM newest",
-        &[],
-    );
-    if newest_used > 0 && newest_found == 0 {
+    let has_groups = synapse.state().highest_id().is_some();
+    let newest_used = ascending(synapse.used_groups_downwards().take(SAMPLED_GROUPS));
+    let sample = synapse.main().rooms_with_heads(Some(SAMPLED_ROOMS));
+    if !newest_used.is_empty() && synapse.state().view().existing(&newest_used).is_empty() {
         return Err(reasons::split_databases("The newest groups that events use are all missing from state_groups"));
     }
-    if has_groups && newest_used == 0 {
+    if has_groups && newest_used.is_empty() {
         return Err(reasons::half_restored("There are state groups, but event_to_state_groups is empty"));
     }
-    if has_groups && !has_heads {
+    if has_groups && sample.is_empty() {
         return Err(reasons::half_restored("There are state groups, but no room has a latest event"));
     }
     if let Some(sequence) = sequence_behind(synapse) {
         return Err(reasons::half_restored(format!("Sequence {sequence} is missing or behind its table")));
     }
-    let sample: Vec<String> = synapse.rows(
-        "SELECT DISTINCT room_id FROM $schema.event_forward_extremities ORDER BY room_id LIMIT $1",
-        &[&SAMPLED_ROOMS],
-    );
-    let damaged = rooms::damaged(synapse, &sample).len();
+    let damaged = sample.iter().filter(|room| synapse.is_damaged(room)).count();
     if damaged * 2 > sample.len() {
         return Err(reasons::half_restored(format!(
             "The latest state is incomplete in {damaged} of {} rooms tried",
@@ -160,48 +151,9 @@ pub fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
         .into_iter()
         .find(|(sequence, table, column)| {
             // The table first: the sequence may move on between the two reads.
-            let highest: Option<i64> = synapse.one(&format!("SELECT max({column})::bigint FROM $schema.{table}"), &[]);
+            let highest: Option<i64> =
+                synapse.sql.one(&format!("SELECT max({column})::bigint FROM $schema.{table}"), &[]);
             synapse.sequence_value(sequence).is_none_or(|value| Some(value) < highest)
         })
         .map(|(sequence, ..)| sequence)
-}
-
-/// Those of `ids`, which ascend, that are needed for their own sake.
-pub fn roots(synapse: &Synapse, lookup: &Lookup, ids: &[i64]) -> Result<FxHashSet<i64>, Outcome> {
-    let mut roots = FxHashSet::from_iter(lookup.present("event_to_state_groups", "state_group", ids));
-    if hooks::guard("persisting_is_root") {
-        roots.extend(lookup.present("state_groups_persisting", "state_group", ids));
-    }
-    if let Some(table) = synapse.table("state_compressor_state") {
-        // It may have appeared since the schema was checked.
-        table.readable()?;
-        let heads = "SELECT current_head FROM $schema.state_compressor_state WHERE current_head = ANY ($1)";
-        roots.extend(synapse.planned_freely().rows::<i64>(heads, &[&ids.to_vec()]));
-    }
-    Ok(roots)
-}
-
-/// The highest existing group that an event uses. Groups above it look just like live groups whose events are
-/// kept in another database.
-pub fn ceiling(synapse: &Synapse) -> i64 {
-    let highest = synapse.optional(
-        "SELECT state_group FROM $schema.event_to_state_groups r
-         WHERE EXISTS (SELECT FROM $schema.state_groups WHERE id = r.state_group OFFSET 0)
-         ORDER BY state_group DESC LIMIT 1",
-        &[],
-    );
-    highest.unwrap_or(i64::MIN)
-}
-
-/// The position of the newest event that has a state group. One that is newer than a mark is its witness: it proves
-/// that Synapse writes its references here.
-pub fn newest_witness(synapse: &Synapse) -> i64 {
-    let newest = synapse.optional(
-        "SELECT stream_ordering::bigint FROM $schema.events e
-         WHERE stream_ordering IS NOT NULL
-           AND EXISTS (SELECT FROM $schema.event_to_state_groups WHERE event_id = e.event_id OFFSET 0)
-         ORDER BY e.stream_ordering DESC LIMIT 1",
-        &[],
-    );
-    newest.unwrap_or(i64::MIN)
 }

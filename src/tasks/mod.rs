@@ -4,6 +4,7 @@ pub mod compress;
 mod finding;
 pub mod publications;
 pub mod reclaim;
+mod room_health;
 pub mod space;
 pub mod state_groups;
 pub mod streams;

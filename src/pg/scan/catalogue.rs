@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
-use crate::pg::Oid;
+use crate::pg::{Oid, Sql};
 
 /// A whole, ascending B-tree that leads with this int8 column, and that the planner too would trust now.
 ///
@@ -39,4 +39,15 @@ pub fn table_id(name: &str, schema: Oid) -> Option<Oid> {
     let name = CString::new(name).ok()?;
     // SAFETY: a catalogue lookup.
     Some(unsafe { pg_sys::get_relname_relid(name.as_ptr(), schema) }).filter(|id| *id != Oid::INVALID)
+}
+
+/// Until the (sub)transaction ends. Waits only briefly.
+pub fn lock_for_reading(table: Oid) {
+    let mode = pg_sys::AccessShareLock as _;
+    // SAFETY: both take any id.
+    unsafe {
+        if !pg_sys::ConditionalLockRelationOid(table, mode) {
+            Sql::private().in_frame(|| pg_sys::LockRelationOid(table, mode));
+        }
+    }
 }

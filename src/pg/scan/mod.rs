@@ -14,7 +14,7 @@ use std::ffi::CString;
 use std::ptr::null_mut;
 
 use catalogue::open_index;
-pub use catalogue::table_id;
+pub use catalogue::{lock_for_reading, table_id};
 pub use change::Strength;
 pub use pages::Place;
 use pgrx::pg_sys;

@@ -199,7 +199,7 @@ impl<'a> Rows<'a> {
     pub fn sweep(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> Option<i64> {
         let Dating::Column(time) = self.dating else { return None };
         let (lookup, (low, high), checks) =
-            (Lookup::new(self.synapse), self.bounds(after, end), hooks::guard("stream_sweep"));
+            (Lookup::new(self.synapse, &[self.described.name]), self.bounds(after, end), hooks::guard("stream_sweep"));
         let (table, columns, keys) = (self.described.name, [self.described.id, time], Keys::Between(low, high));
         let mut met = 0;
         let mut is_meant = |_, row: Fields| {
@@ -207,7 +207,7 @@ impl<'a> Rows<'a> {
             !checks || row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff)
         };
         if only_count {
-            lookup.rows(table, &columns, keys, |id, row| row.get::<i64>(0) == id && is_meant(id, row)).then_some(met)
+            lookup.rows(table, &columns, keys, &mut is_meant).then_some(met)
         } else {
             lookup.delete(table, &columns, keys, is_meant).ok()
         }

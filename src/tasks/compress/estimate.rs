@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
+use super::check_schema;
 use super::plan::{Reader, Unfit};
 use super::queue::{self, ENOUGH_GROUPS, Room};
-use super::tables::{self, Tables};
+use super::tables::Tables;
 use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
-use super::{check_schema, rewrite};
 use crate::outcome::Outcome;
-use crate::pg::{Sql, server};
-use crate::synapse::{Synapse, rooms, state};
+use crate::pg::server;
+use crate::synapse::{Synapse, state};
 use crate::tasks::{Batch, Next, Progress};
 use crate::words::count;
 
@@ -62,7 +62,7 @@ impl Trial {
         counts.groups += window.range.len() as i64;
         counts.work += window.work as i64;
         let must_examine = !plan.rewrites.is_empty() && !std::mem::replace(&mut self.is_examined, true);
-        if must_examine && !rooms::damaged(synapse, std::slice::from_ref(&self.room.id)).is_empty() {
+        if must_examine && synapse.is_damaged(&self.room.id) {
             return Ok(false);
         }
         counts.rewritten += plan.rewrites.len() as i64;
@@ -93,9 +93,6 @@ impl Estimate {
             if let Some(trial) = &mut self.trial {
                 match trial.advance(synapse, size, &mut self.counts) {
                     Ok(true) => {}
-                    Err(Unfit::Misindexed(id)) => {
-                        return Err(rewrite::misindexed(synapse, crate::synapse::groups::ROWS, id));
-                    }
                     Ok(false) | Err(Unfit::TooLarge | Unfit::Damaged(_)) => self.trial = None,
                 }
             } else if let Some(room) = self.next_room(synapse, named) {
@@ -124,10 +121,7 @@ impl Estimate {
     fn next_room(&self, synapse: &Synapse, named: Option<&str>) -> Option<String> {
         match named {
             Some(room) => self.last_room.is_none().then(|| room.to_owned()),
-            None => synapse.one(
-                "SELECT min(room_id) FROM $schema.state_groups WHERE room_id > $1",
-                &[&self.last_room.as_deref().unwrap_or_default()],
-            ),
+            None => synapse.state().room_after(self.last_room.as_deref().unwrap_or_default()),
         }
     }
 }
@@ -135,14 +129,12 @@ impl Estimate {
 /// Roughly how many groups the whole dry run has to plan.
 fn groups_to_do(synapse: &Synapse, named: Option<&str>) -> i64 {
     if let Some(room) = named {
-        let count = "SELECT count(*) FROM $schema.state_groups WHERE room_id = $1";
-        return synapse.one::<i64>(count, &[&room]) - Room::load(room).done_groups;
+        return synapse.state().count_groups_in(room) - Room::load(room).done_groups;
     }
-    let highest = tables::highest_id(synapse).unwrap_or(0);
+    let highest = synapse.state().highest_id().unwrap_or(0);
     if let Some(surveyed) = queue::surveyed_through() {
         return queue::backlog().1 + (highest - surveyed);
     }
-    let table = synapse.table("state_groups").map(|table| table.oid);
-    let analyzed = "SELECT reltuples::bigint FROM pg_class WHERE oid = $1 AND reltuples > 0";
-    Sql::private().optional(analyzed, &[&table]).unwrap_or(highest)
+    let [groups, _] = synapse.state().estimated_size();
+    groups.unwrap_or(highest)
 }

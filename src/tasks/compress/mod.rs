@@ -9,7 +9,6 @@
 //! while we move that group deeper can lie past `max_hops` until the room's next visit. That costs time, not state.
 
 mod estimate;
-mod outside;
 mod plan;
 mod queue;
 mod rewrite;
@@ -49,7 +48,7 @@ impl Task for Compress {
 
 fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     state::check_schema(synapse)?;
-    synapse.require("state_groups")?.require_index(&["room_id"])
+    state::check_room_index(synapse)
 }
 
 fn max_hops() -> usize {
@@ -66,7 +65,7 @@ pub fn findings() -> Vec<Finding> {
             "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
         ));
     }
-    if queue::has_begun() && Synapse::locate().is_ok_and(|synapse| outside::has_tables(&synapse)) {
+    if queue::has_begun() && Synapse::locate().is_ok_and(|synapse| synapse.state().has_outside_compressor_tables()) {
         findings.push(Finding::warning(
             "outside_compressor",
             "compress has run here, and the tables of synapse_auto_compressor are still there.",

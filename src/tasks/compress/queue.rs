@@ -6,8 +6,6 @@ use super::max_hops;
 use super::plan::Reader;
 use crate::pg::Sql;
 use crate::synapse::Synapse;
-use crate::synapse::groups::{EDGES, GROUPS};
-use crate::synapse::lookup::{Keys, Lookup};
 
 /// Before any id.
 const START: i64 = -1;
@@ -132,10 +130,7 @@ pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
             })
             .collect();
     // The snapshots are taken to be as large as the middle one.
-    let sizes: Vec<i64> = synapse.rows(
-        "SELECT (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = middle) FROM unnest($1) middle",
-        &[&middles],
-    );
+    let sizes = synapse.state().count_rows(middles);
     let sql = Sql::private();
     sql.execute(
         "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued)
@@ -166,14 +161,11 @@ struct New {
 }
 
 fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, New> {
-    let (lookup, mut ids, mut rooms) = (Lookup::new(synapse), Vec::new(), Vec::new());
-    lookup.rows(GROUPS, &["id", "room_id"], Keys::Between(after.saturating_add(1), i64::MAX), |id, row| {
-        ids.push(id);
-        rooms.push(row.text(1).into_owned());
-        (ids.len() as i64) < limit
-    });
-    let (deltas, mut by_room) = (lookup.present(EDGES, "state_group", &ids), BTreeMap::<_, New>::new());
-    for (id, room) in ids.into_iter().zip(rooms) {
+    let view = synapse.state().view();
+    let groups = view.groups_after(after, limit as usize);
+    let deltas = view.having_parent(&groups.iter().map(|(id, _)| *id).collect::<Vec<_>>());
+    let mut by_room = BTreeMap::<_, New>::new();
+    for (id, room) in groups {
         let new = by_room.entry(room).or_default();
         (new.last, new.groups) = (id, new.groups + 1);
         new.snapshots.extend(deltas.binary_search(&id).is_err().then_some(id));
@@ -189,11 +181,7 @@ fn forget_deleted_rooms(synapse: &Synapse) -> String {
          WHERE room_id > (SELECT tidied_through FROM synapse_prune.compress_survey) ORDER BY room_id LIMIT $1",
         &[&TIDIED_AT_ONCE],
     );
-    let gone: Vec<String> = synapse.rows(
-        "SELECT room FROM unnest($1) room
-         WHERE NOT EXISTS (SELECT FROM $schema.state_groups WHERE room_id = room OFFSET 0)",
-        &[&rooms],
-    );
+    let gone = synapse.state().rooms_without_groups(&rooms);
     sql.execute("DELETE FROM synapse_prune.compress_rooms WHERE room_id = ANY ($1)", &[&gone]);
     rooms.get(TIDIED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
 }

@@ -5,13 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::plan::{Forest, Group, Rewrite, Source, checksums};
 use super::tables::Tables;
 use crate::outcome::{Outcome, reasons};
+use crate::pg::hooks;
 use crate::pg::scan::Strength;
-use crate::pg::{Fields, hooks};
 use crate::synapse::Synapse;
-use crate::synapse::groups::{self, EDGES, GROUPS, ROW_COLUMNS, ROWS, UPWARDS};
-use crate::synapse::lookup::{Keys, Lookup};
-
-const ROWS_PER_INSERT: usize = 10_000;
 
 pub enum Attempt {
     Written,
@@ -39,9 +35,7 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
     }
 
     if hooks::guard("write_base") {
-        // After a mere lock, Synapse's deleter would go on with a snapshot that lacks our edge. A write makes it retry.
-        let touch = "UPDATE $schema.state_groups SET event_id = event_id WHERE id = ANY ($1)";
-        synapse.execute(touch, &[&Vec::from_iter(bases)]);
+        synapse.state().touch(Vec::from_iter(bases));
     }
     delete(tables, forest, &ids)?;
     insert(tables, forest, rewrites);
@@ -53,7 +47,7 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
 }
 
 fn lock(synapse: &Synapse, ids: &[i64], strength: Strength) -> bool {
-    Lookup::new(synapse).lock(GROUPS, "id", ids, strength) == ids || !hooks::guard("compress_lock")
+    synapse.state().lock_groups(ids, strength) == ids || !hooks::guard("compress_lock")
 }
 
 /// We read a chain in several statements. If Synapse's deleter took part of it in between, we pieced together a wrong
@@ -66,10 +60,9 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
     }
     let read: Vec<_> = chains.iter().filter_map(|id| Some((*id, forest.groups[id].parent?))).collect();
     let empty: Vec<_> = chains.iter().copied().filter(|id| forest.groups[id].rows.is_empty()).collect();
-    let lookup = Lookup::new(synapse);
-    let are_empty = empty.is_empty()
-        || (lookup.present(GROUPS, "id", &empty) == empty && lookup.present(ROWS, "state_group", &empty).is_empty());
-    let mut stored = groups::edges(&lookup, &Vec::from_iter(chains));
+    let view = synapse.state().view();
+    let are_empty = empty.is_empty() || (view.existing(&empty) == empty && view.having_rows(&empty).is_empty());
+    let mut stored = view.edges(&Vec::from_iter(chains));
     // Until one of its background updates has run, Synapse can have an edge twice.
     stored.dedup();
     (read == stored || !hooks::guard("compress_edge_check")) && (are_empty || !hooks::guard("compress_empty_check"))
@@ -86,76 +79,36 @@ fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
 
 /// Removes the groups' rows and edges, and makes sure that those are the ones that we read.
 fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Outcome> {
-    let lookup = Lookup::new(tables.synapse);
-    let (mut rows, mut edges) = (Vec::<(i64, usize)>::new(), Vec::new());
-    let count_row = |id, _: Fields| {
-        match rows.last_mut() {
-            Some((group, count)) if *group == id => *count += 1,
-            _ => rows.push((id, 1)),
-        }
-        true
-    };
-    let note_edge = |id, row: Fields| {
-        edges.push((id, row.get::<i64>(1)));
-        true
-    };
-    let deleted_rows = lookup
-        .delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), count_row)
-        .map_err(|id| misindexed(tables.synapse, ROWS, id))?;
-    let deleted_edges = lookup
-        .delete(EDGES, &UPWARDS, Keys::Each(ids), note_edge)
-        .map_err(|id| misindexed(tables.synapse, EDGES, id))?;
-    let deleted = (deleted_rows + deleted_edges) as usize;
-
+    let mut cleared = tables.synapse.state().clear(ids);
     let groups = ids.iter().map(|&id| (id, &forest.groups[&id]));
     let read_rows = groups.clone().map(|(id, group)| (id, group.rows.len())).filter(|&(_, rows)| rows > 0);
     let read_edges = groups.filter_map(|(id, group)| Some((id, group.parent?)));
-    let met = rows.iter().map(|(_, count)| count).sum::<usize>() + edges.len();
-    edges.dedup();
-    if (deleted == met && read_rows.eq(rows) && read_edges.eq(edges)) || !hooks::guard("returning_check") {
+    cleared.edges.dedup();
+    let is_as_read = cleared.deleted_all && read_rows.eq(cleared.rows) && read_edges.eq(cleared.edges);
+    if is_as_read || !hooks::guard("returning_check") {
         return Ok(());
     }
     Err(reasons::room_busy(&tables.room.id, "another transaction changed rows that we were replacing")
         .about(tables.item()))
 }
 
-pub fn misindexed(synapse: &Synapse, table: &str, id: i64) -> Outcome {
-    reasons::damaged_index(synapse.qualified(table), format!("it confused state group {id} with another"))
-}
-
 fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
-    let (children, parents): (Vec<_>, Vec<_>) =
-        rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.base?))).unzip();
-    tables.synapse.execute(
-        "INSERT INTO $schema.state_group_edges (state_group, prev_state_group) SELECT * FROM unnest($1, $2)",
-        &[&children, &parents],
-    );
-    let mut rows = rewrites.iter().flat_map(|rewrite| rewrite.rows.iter().map(|&entry| (rewrite.id, entry))).peekable();
-    while rows.peek().is_some() {
-        let (ids, kinds, state_keys, events): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = (rows.by_ref().take(ROWS_PER_INSERT))
-            .map(|(id, entry)| {
-                let [kind, state_key, event] = forest.text(entry);
-                (id, kind, state_key, event)
-            })
-            .collect();
-        tables.synapse.execute(
-            "INSERT INTO $schema.state_groups_state (room_id, state_group, type, state_key, event_id)
-             SELECT $1, * FROM unnest($2, $3, $4, $5)",
-            &[&tables.room.id, &ids, &kinds, &state_keys, &events],
-        );
-    }
+    let state = tables.synapse.state();
+    state.insert_edges(rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.base?))));
+    let rows = rewrites.iter().flat_map(|rewrite| rewrite.rows.iter().map(|&entry| (rewrite.id, forest.text(entry))));
+    state.insert_rows(&tables.room.id, rows);
 }
 
 /// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before.
 fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Outcome> {
-    let (lookup, mut stored, mut unknown) = (Lookup::new(tables.synapse), BTreeMap::<i64, Group>::new(), None);
-    let chains = lookup
-        .follow(EDGES, UPWARDS, ids, usize::MAX, |id, parent| stored.entry(id).or_default().add_parent(id, parent));
+    let (view, mut stored, mut unknown) = (tables.synapse.state().view(), BTreeMap::<i64, Group>::new(), None);
+    let chains = view.ancestors(ids, usize::MAX, |id, parent| stored.entry(id).or_default().add_parent(id, parent));
     for &id in &chains {
         stored.entry(id).or_default();
     }
-    lookup.rows(ROWS, &ROW_COLUMNS, Keys::Bulky(&chains), |id, row| {
-        match forest.known_entry(&row.text(2), &row.text(3), &row.text(4)) {
+    view.for_each_row(&chains, |id, row| {
+        let [kind, state_key, event] = row.entry();
+        match forest.known_entry(&kind, &state_key, &event) {
             Some(entry) => stored.entry(id).or_default().rows.push(entry),
             None => unknown = Some(id),
         }

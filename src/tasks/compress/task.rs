@@ -1,13 +1,11 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
-use super::outside;
 use super::plan::{Reader, Unfit};
 use super::queue::{self, Room};
 use super::rewrite::{self, Attempt};
-use super::tables::{self, Tables};
+use super::tables::Tables;
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{hooks, server};
-use crate::synapse::rooms::{self, Health};
 use crate::synapse::{Synapse, state};
 use crate::tasks::{self, Batch, Next, Progress, space};
 use crate::words::{count, number};
@@ -36,7 +34,7 @@ pub struct Work {
 struct Visit {
     room: Room,
     reader: Reader,
-    health: Health,
+    is_examined: bool,
     failures: u32,
 }
 
@@ -54,9 +52,9 @@ impl Work {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         tasks::check_isolation("isolation_check")?;
         let saved_before = batch.total("saved");
-        let Some(highest) = tables::highest_id(synapse) else { return Ok(self.progress(batch, 0, false)) };
+        let Some(highest) = synapse.state().highest_id() else { return Ok(self.progress(batch, 0, false)) };
         // An id that has yet to be given out: Synapse's tables have been replaced by an older copy.
-        let is_ours = |&id: &i64| id <= highest || Some(id) <= synapse.sequence_value("state_group_id_seq");
+        let is_ours = |&id: &i64| id <= highest || Some(id) <= synapse.state().last_id_drawn();
         let surveyed = queue::surveyed_through().filter(is_ours).unwrap_or_else(|| {
             *self = Self::default();
             queue::start_again()
@@ -76,7 +74,7 @@ impl Work {
         let (mut used, mut has_more) = (0, self.choose_room(batch));
         if has_more {
             self.prepare(synapse)?;
-            outside::check_absent(synapse)?;
+            synapse.state().keep_outside_compressor_out()?;
         }
         // A retry is not left to the next batch: a run that is one batch long would never get past it.
         while has_more && (used < size || self.visit.as_ref().is_some_and(|visit| visit.failures > 0)) {
@@ -86,7 +84,7 @@ impl Work {
         }
         if used > 0 {
             // It may have started meanwhile.
-            outside::check_absent(synapse)?;
+            synapse.state().keep_outside_compressor_out()?;
         }
         batch.used(used);
         Ok(self.progress(batch, batch.total("saved") - saved_before, has_more))
@@ -169,7 +167,7 @@ pub fn describe_saving(rows: i64) -> String {
 
 impl Visit {
     fn new(room: Room) -> Self {
-        Self { reader: room.reader(), room, health: Health::default(), failures: 0 }
+        Self { reader: room.reader(), room, is_examined: false, failures: 0 }
     }
 
     /// Reads, plans and rewrites one window, and moves `room` past it.
@@ -177,7 +175,6 @@ impl Visit {
         let tables = Tables { synapse, room: &self.room };
         let (window, plan) = match tables.plan_next(&mut self.reader, *work) {
             Ok(planned) => planned,
-            Err(Unfit::Misindexed(id)) => return Err(rewrite::misindexed(synapse, crate::synapse::groups::ROWS, id)),
             Err(Unfit::TooLarge) => return Ok(Turn::LeaveAlone(reasons::state_too_large(&self.room.id))),
             // A chain that is deleted while we read it looks damaged too.
             Err(Unfit::Damaged(id)) => {
@@ -186,11 +183,11 @@ impl Visit {
         };
         *work = window.work as i64;
         if !plan.rewrites.is_empty() {
-            if rooms::under_purge(synapse).contains(&self.room.id) {
+            if synapse.main().rooms_under_purge().contains(&self.room.id) {
                 return Ok(Turn::PutOff("Synapse is purging it"));
             }
-            self.health.examine(synapse, [self.room.id.as_str()].into_iter());
-            if self.health.is_damaged(&self.room.id) {
+            let was_examined = std::mem::replace(&mut self.is_examined, true);
+            if !was_examined && hooks::guard("head_check") && synapse.is_damaged(&self.room.id) {
                 return Ok(Turn::LeaveAlone(reasons::damaged_room(&self.room.id)));
             }
             // The row of the highest group wins, so a descendant with a lower id would see our rewrite.

@@ -21,7 +21,7 @@ use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::maintenance::placement::{self, Place};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, hooks, server};
-use crate::synapse::{Synapse, rooms};
+use crate::synapse::Synapse;
 use crate::tasks::{self, Next, compress, space, state_groups, streams};
 
 /// Pages emptied between two looks at the clock and at who waits.
@@ -181,7 +181,7 @@ impl Mover {
 }
 
 pub fn is_purging(synapse: &Synapse) -> bool {
-    synapse.require("worker_read_write_locks").is_ok() && !rooms::under_purge(synapse).is_empty()
+    synapse.require("worker_read_write_locks").is_ok() && !synapse.main().rooms_under_purge().is_empty()
 }
 
 fn check_no_purge(synapse: &Synapse) -> Result<(), Undo> {

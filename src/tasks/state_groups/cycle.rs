@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{audit, sweep};
+use super::sweep;
 use crate::pg::{DAY, Moment, Sql};
+use crate::synapse::audit;
 use crate::tasks::Request;
 
 /// Well within a lease: the longest that marked groups wait for a pass to end, or for the next audit.
@@ -27,8 +28,8 @@ pub struct Cycle {
     pub last_audit: Option<Timing>,
     /// While this stays hidden, nothing is marked or removed.
     pub alarm: Option<audit::HiddenRow>,
-    /// The damaged rooms that the last full pass met.
-    pub damage: Option<String>,
+    /// One of those that the last full pass met.
+    pub damaged_room: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -9,7 +9,8 @@ use super::find::Dead;
 use super::graph::GroupSet;
 use crate::pg::{DAY, Moment, Sql, hooks, server, transaction};
 use crate::settings;
-use crate::synapse::{Synapse, state};
+use crate::synapse::Synapse;
+use crate::synapse::state_store::Mark;
 
 /// Bounds memory: marking pauses here until the sweep has made room.
 pub const CAPACITY: i64 = 16_000_000;
@@ -75,7 +76,7 @@ impl Ledger {
     /// Marks `dead`, which descend, and records them. Offline it only records them.
     pub fn add(self, synapse: &Synapse, dead: &[Dead]) {
         let sql = Sql::private();
-        let witness = (!self.offline).then(|| synapse.sequence_value("events_stream_seq")).flatten();
+        let witness = (!self.offline).then(|| synapse.main().last_event_position()).flatten();
         for chunk in dead.chunks(CHUNK_GROUPS) {
             // Leases rise from chunk to chunk, so that if they ever run out Synapse too removes children first.
             // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
@@ -109,7 +110,7 @@ impl Ledger {
         let grace =
             if self.offline || !hooks::guard("grace") { Duration::ZERO } else { settings::STATE_GRACE.duration() };
         let (now, newest_witness) =
-            (Moment::now(), if hooks::guard("witness") { state::newest_witness(synapse) } else { i64::MAX });
+            (Moment::now(), if hooks::guard("witness") { synapse.main().newest_event_with_state() } else { i64::MAX });
         let (through, groups, first, last, highest_witness): (_, Option<i64>, Option<Moment>, Option<Moment>, Option<i64>) =
             Sql::private().one(
                 "SELECT max(id) FILTER (WHERE due), sum(size) FILTER (WHERE NOT due), min(at) FILTER (WHERE NOT due),
@@ -161,34 +162,21 @@ impl Chunk {
 /// Gives each existing group a mark unless it has one, and returns the marks' numbers.
 fn mark(synapse: &Synapse, dead: &[Dead], lease: i64) -> Vec<Option<i64>> {
     let lease = if hooks::guard("lease") { lease } else { 0 };
-    let mut ids: Vec<_> = dead.iter().filter(|dead| dead.exists).map(|dead| dead.id).collect();
-    let mut marks = rustc_hash::FxHashMap::default();
-    marks.extend(synapse.rows::<(i64, i64)>(
-        "INSERT INTO $schema.state_groups_pending_deletion (state_group, insertion_ts)
-         SELECT unnest($1), $2 ON CONFLICT (state_group) DO NOTHING RETURNING state_group, sequence_number",
-        &[&ids, &lease],
-    ));
-    ids.retain(|id| !marks.contains_key(id));
-    marks.extend(synapse.rows::<(i64, i64)>(
-        "SELECT state_group, sequence_number FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1)",
-        &[&ids],
-    ));
+    let ids: Vec<_> = dead.iter().filter(|dead| dead.exists).map(|dead| dead.id).collect();
+    let marks = synapse.state().mark(&ids, lease);
     dead.iter().map(|dead| marks.get(&dead.id).copied()).collect()
 }
 
-/// Takes back those marks of `entries` that are still ours. One that is locked is being made Synapse's.
+/// Takes back those marks of `entries` that are still ours.
 pub fn release_marks(synapse: &Synapse, entries: &[Entry]) {
-    let (ids, marks): (Vec<_>, Vec<_>) = entries.iter().filter_map(|entry| Some((entry.id, entry.mark?))).unzip();
-    if !ids.is_empty() && hooks::guard("release") {
-        synapse.execute(
-            "DELETE FROM $schema.state_groups_pending_deletion WHERE ctid = ANY (ARRAY(
-               SELECT ours.ctid FROM (SELECT unnest($1), unnest($2)) entry(id, mark), LATERAL (
-                 SELECT ctid FROM $schema.state_groups_pending_deletion
-                 WHERE state_group = entry.id AND sequence_number = entry.mark AND insertion_ts + 0 > $3
-                 FOR UPDATE SKIP LOCKED) ours))",
-            &[&ids, &marks, &Moment::now().unix_ms()],
-        );
+    let marks = marks_of(entries);
+    if !marks.is_empty() && hooks::guard("release") {
+        synapse.state().release(&marks);
     }
+}
+
+fn marks_of(entries: &[Entry]) -> Vec<Mark> {
+    entries.iter().filter_map(|entry| Some(Mark { group: entry.id, sequence_number: entry.mark? })).collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,10 +5,10 @@
 //! 1. [`find`] walks the ids downwards. Each dead group gets a mark in Synapse's table of pending deletions, with a
 //!    lease that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
 //!    that it takes up again.
-//! 2. Once the grace period is over and Synapse has stored an event since, [`audit`] reads the references without
+//! 2. Once the grace period is over and Synapse has stored an event since, [`crate::synapse::audit`] reads the references without
 //!    their indexes.
-//! 3. [`sweep`] locks each group and its mark without waiting, checks both again in a new snapshot, and has
-//!    [`remove`] delete it into the [`quarantine`].
+//! 3. [`sweep`] locks each group and its mark without waiting, checks both again in a new snapshot, and moves
+//!    it into the [`quarantine`].
 //!
 //! Each of Synapse's steps locks the group's row or writes the mark's. If it is first, we skip the group or see the
 //! change; if we are, it retries and finds the group gone before it has written a reference. One race remains: a
@@ -16,14 +16,12 @@
 //!
 //! The decisions are in [`graph`], which needs no server.
 
-mod audit;
 mod cycle;
 mod dry_run;
 mod find;
 mod graph;
 mod ledger;
 mod quarantine;
-mod remove;
 pub mod restore;
 mod run;
 #[cfg(test)]

@@ -1,38 +1,20 @@
 //! Removed groups, kept compressed for `synapse_prune.quarantine`. A row is a parcel: the groups of one batch.
 //!
-//! Format 1 is a `Vec<Group>` in postcard's encoding, in one zstd frame with a checksum.
+//! Format 1 is a `Vec<StoredGroup>` in postcard's encoding, in one zstd frame with a checksum.
 
 use std::io::{BufWriter, Write};
-
-use serde::{Deserialize, Serialize};
 
 use super::graph::GroupSet;
 use crate::pg::report::{self, Code};
 use crate::pg::{Moment, Sql};
+use crate::synapse::state_store::StoredGroup;
 
 const FORMAT: i16 = 1;
 const ZSTD_LEVEL: i32 = 1;
 /// A little more than a row takes in a parcel: an event id is 32 random bytes.
 pub const BYTES_PER_ROW: i64 = 60;
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Group {
-    pub id: i64,
-    pub room: Option<String>,
-    /// `state_groups.event_id`; `None` if the group's own row was gone already.
-    pub label: Option<String>,
-    pub parents: Vec<i64>,
-    /// Type, state key and event id.
-    pub rows: Vec<(String, String, String)>,
-}
-
-impl Group {
-    pub fn is_empty(&self) -> bool {
-        self.label.is_none() && self.parents.is_empty() && self.rows.is_empty()
-    }
-}
-
-pub fn store(mut groups: Vec<Group>) {
+pub fn store(mut groups: Vec<StoredGroup>) {
     if groups.is_empty() {
         return;
     }
@@ -61,7 +43,7 @@ pub fn members_from(parcel: i64) -> impl Iterator<Item = (i64, GroupSet)> {
     pages.flatten().map(|(id, groups)| (id, GroupSet::from_bytes(&groups)))
 }
 
-pub fn open(parcel: i64) -> Vec<Group> {
+pub fn open(parcel: i64) -> Vec<StoredGroup> {
     let (format, payload): (i16, Vec<u8>) =
         Sql::private().one("SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
     decode(&payload).filter(|_| format == FORMAT).unwrap_or_else(|| {
@@ -76,7 +58,7 @@ pub fn open(parcel: i64) -> Vec<Group> {
 }
 
 /// Leaves only these groups in the parcel.
-pub fn rewrite(parcel: i64, groups: &[Group]) {
+pub fn rewrite(parcel: i64, groups: &[StoredGroup]) {
     if groups.is_empty() {
         Sql::private().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
     } else {
@@ -87,11 +69,11 @@ pub fn rewrite(parcel: i64, groups: &[Group]) {
     }
 }
 
-fn ids(groups: &[Group]) -> GroupSet {
+fn ids(groups: &[StoredGroup]) -> GroupSet {
     groups.iter().map(|group| group.id).collect()
 }
 
-fn encode(groups: &[Group]) -> Vec<u8> {
+fn encode(groups: &[StoredGroup]) -> Vec<u8> {
     let compress = || -> Result<_, Box<dyn std::error::Error>> {
         let mut encoder = zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
         encoder.include_checksum(true)?;
@@ -102,7 +84,7 @@ fn encode(groups: &[Group]) -> Vec<u8> {
     compress().expect("compressing in memory cannot fail")
 }
 
-fn decode(payload: &[u8]) -> Option<Vec<Group>> {
+fn decode(payload: &[u8]) -> Option<Vec<StoredGroup>> {
     postcard::from_bytes(&zstd::decode_all(payload).ok()?).ok()
 }
 
@@ -110,9 +92,9 @@ fn decode(payload: &[u8]) -> Option<Vec<Group>> {
 mod tests {
     use super::*;
 
-    fn sample() -> Vec<Group> {
+    fn sample() -> Vec<StoredGroup> {
         let rows = vec![("t".into(), String::new(), "$é".into())];
-        vec![Group { id: 300, room: Some("!r".into()), label: None, parents: vec![7], rows }]
+        vec![StoredGroup { id: 300, room: Some("!r".into()), label: None, parents: vec![7], rows }]
     }
 
     #[test]

@@ -3,18 +3,13 @@
 //! A parent is removed no earlier than its children, so parcels in reverse order put parents first.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use super::graph::GroupSet;
-use super::quarantine::{self, Group};
+use super::quarantine::{self};
 use crate::pg::{Moment, Sql, report, server};
-use crate::synapse::groups;
-use crate::synapse::lookup::Lookup;
-use crate::synapse::{Synapse, rooms};
+use crate::synapse::Synapse;
+use crate::synapse::state_store::{StoredGroup, ascending};
 use crate::words;
-
-/// Longer than usual, since giving up helps nobody here; still below the default `deadlock_timeout`.
-const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Numbers of groups.
 #[derive(Clone, Copy, Default)]
@@ -55,9 +50,7 @@ pub(super) struct Needed {
 }
 
 pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
-    let (lookup, ids) = (Lookup::new(synapse), groups::ascending(quarantine::members(parcel).descending().into_iter()));
-    let mut needed = lookup.present(groups::REFERENCES, "state_group", &ids);
-    needed.extend(lookup.present(groups::EDGES, "prev_state_group", &ids));
+    let needed = synapse.referred_to(&ascending(quarantine::members(parcel).descending()));
     let example = *needed.first()?;
     let mut wanted: GroupSet = needed.into_iter().collect();
     let mut parcels = Vec::new();
@@ -103,38 +96,22 @@ pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
 
 fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> Restored {
     server::check_for_interrupts();
-    let sql = synapse.with_lock_timeout(LOCK_TIMEOUT);
     let (mut wanted, mut left): (Vec<_>, Vec<_>) =
         quarantine::open(parcel).into_iter().partition(|group| is_wanted(group.id));
     wanted.sort_unstable_by_key(|group| group.id);
 
     // The lock holds a deletion of the room off until we have committed.
     let named: HashSet<_> = wanted.iter().filter_map(|group| group.room.as_deref()).collect();
-    let existing =
-        sql.rows("SELECT room_id FROM $schema.rooms WHERE room_id = ANY ($1) FOR KEY SHARE", &[&Vec::from_iter(named)]);
-    let existing = HashSet::<String>::from_iter(existing);
-    let open_rooms = &existing - &rooms::under_purge(synapse);
-    let present: Vec<i64> = sql.rows(
-        "SELECT u.id FROM unnest($1) u(id)
-         WHERE EXISTS (SELECT FROM $schema.state_groups WHERE id = u.id OFFSET 0)
-            OR EXISTS (SELECT FROM $schema.state_groups_state WHERE state_group = u.id OFFSET 0)
-            OR EXISTS (SELECT FROM $schema.state_group_edges WHERE state_group = u.id OFFSET 0)",
-        &[&wanted.iter().map(|group| group.id).collect::<Vec<_>>()],
-    );
-    let present: GroupSet = present.into_iter().collect();
-    let is_possible =
-        |group: &Group| !present.contains(group.id) && group.room.as_ref().is_none_or(|room| open_rooms.contains(room));
-    // A write, not a lock: it makes Synapse's deleter start again, and so see the new child.
-    let parents = sql.rows(
-        "UPDATE $schema.state_groups SET room_id = room_id WHERE id = ANY ($1) RETURNING id",
-        &[&wanted
-            .iter()
-            .filter(|group| is_possible(group))
-            .flat_map(|group| &group.parents)
-            .copied()
-            .collect::<Vec<_>>()],
-    );
-    let mut available: GroupSet = parents.into_iter().collect();
+    let existing = synapse.main().lock_rooms(Vec::from_iter(named));
+    let open_rooms = &existing - &synapse.main().rooms_under_purge();
+    let (view, ids) = (synapse.state().view(), ascending(wanted.iter().map(|group| group.id)));
+    let present: GroupSet =
+        [view.existing(&ids), view.having_rows(&ids), view.having_parent(&ids)].concat().into_iter().collect();
+    let is_possible = |group: &StoredGroup| {
+        !present.contains(group.id) && group.room.as_ref().is_none_or(|room| open_rooms.contains(room))
+    };
+    let parents = wanted.iter().filter(|group| is_possible(group)).flat_map(|group| &group.parents);
+    let mut available: GroupSet = synapse.state().touch(parents.copied().collect()).into_keys().collect();
 
     let (mut back, mut restored) = (Vec::new(), Restored::default());
     for group in wanted {
@@ -152,34 +129,8 @@ fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> R
     }
     if !back.is_empty() {
         quarantine::rewrite(parcel, &left);
-        restored.back = insert(&sql, &back);
+        synapse.state().put_back(&Vec::from_iter(&back));
+        restored.back = back.iter().filter(|group| group.label.is_some()).count() as i64;
     }
     restored
-}
-
-fn insert(sql: &Sql, groups: &[Group]) -> i64 {
-    let edges = groups.iter().flat_map(|group| group.parents.iter().map(|parent| (group.id, *parent)));
-    let (children, parents): (Vec<_>, Vec<_>) = edges.unzip();
-    sql.execute(
-        "INSERT INTO $schema.state_group_edges (state_group, prev_state_group) SELECT unnest($1), unnest($2)",
-        &[&children, &parents],
-    );
-    let rows = groups.iter().flat_map(|group| {
-        let in_group = |(kind, key, event): &'_ (String, String, String)| {
-            (group.id, group.room.as_deref(), kind.clone(), key.clone(), event.clone())
-        };
-        group.rows.iter().map(in_group)
-    });
-    let (ids, rooms, kinds, keys, events): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) = rows.collect();
-    sql.execute(
-        "INSERT INTO $schema.state_groups_state (state_group, room_id, type, state_key, event_id)
-         SELECT unnest($1), unnest($2), unnest($3), unnest($4), unnest($5)",
-        &[&ids, &rooms, &kinds, &keys, &events],
-    );
-    let own_rows = groups.iter().filter_map(|group| Some((group.id, group.room.as_deref(), group.label.as_deref()?)));
-    let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = own_rows.collect();
-    sql.execute(
-        "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), unnest($2), unnest($3)",
-        &[&ids, &rooms, &labels],
-    )
 }

@@ -3,7 +3,7 @@
 use super::cycle::Counts;
 use super::ledger::Pending;
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Moment, Sql};
+use crate::pg::Moment;
 use crate::synapse::Synapse;
 use crate::tasks::Batch;
 use crate::words;
@@ -29,15 +29,9 @@ pub fn rows_of(batch: &Batch, synapse: &Synapse, groups: i64) -> i64 {
     if groups == 0 {
         return 0;
     }
-    let tuples = |table| {
-        let oid = synapse.table(table).map(|table| table.oid);
-        Sql::private()
-            .optional::<f64>("SELECT reltuples::float8 FROM pg_class WHERE oid = $1", &[&oid])
-            .unwrap_or(0.0)
-            .max(1.0)
-    };
+    let [all_groups, all_rows] = synapse.state().estimated_size().map(|count| count.unwrap_or(1) as f64);
     let per_group = match batch.total("groups") {
-        0 => 2.0 + tuples("state_groups_state") / tuples("state_groups"),
+        0 => 2.0 + all_rows / all_groups,
         removed => batch.total("rows") as f64 / removed as f64,
     };
     (groups as f64 * per_group) as i64

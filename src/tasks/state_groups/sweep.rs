@@ -1,4 +1,4 @@
-//! One batch of the sweep: lock, check again, and remove what is still dead.
+//! One batch of the sweep: lock, check again, and remove what is still dead. `docs/safety.md` has the protocol.
 
 use std::collections::HashSet;
 
@@ -7,22 +7,22 @@ use serde::{Deserialize, Serialize};
 
 use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
 use super::ledger::{self, Chunk, Entry, Ledger};
-use super::remove;
+use super::quarantine;
 use crate::outcome::Outcome;
 use crate::pg::hooks;
 use crate::pg::scan::Strength;
-use crate::synapse::groups::{self, GROUPS, MARKS, ROWS};
-use crate::synapse::lookup::Lookup;
-use crate::synapse::rooms::{self, Health};
-use crate::synapse::{Synapse, state};
+use crate::settings;
+use crate::synapse::Synapse;
+use crate::synapse::state_store::{Removed, StateView, ascending};
 use crate::tasks::Batch;
+use crate::tasks::room_health::RoomHealth;
 
 /// A batch is sized in state rows. The rest of the work on a group costs about as much as this many.
 const ROWS_PER_GROUP: i64 = 12;
 /// Bounds memory, unless a single group is larger.
 pub const MOST_ROWS: i64 = 50_000;
 
-/// The next entry to look at.
+/// The next entry of the ledger to look at.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
     chunk: i64,
@@ -37,27 +37,30 @@ pub struct Sweep<'a> {
     pub batch: &'a Batch<'a>,
     pub synapse: &'a Synapse,
     pub ledger: Ledger,
+    /// All the groups in the ledger.
     pub members: &'a mut GroupSet,
-    pub health: &'a mut Health,
+    pub health: &'a mut RoomHealth,
 }
 
 pub struct Swept {
     pub next: Option<Cursor>,
     pub verdicts: Vec<Verdict>,
-    pub removed: remove::Removed,
+    pub removed: Removed,
 }
 
 /// A ledger entry of this batch.
 struct Candidate {
     entry: Entry,
     chunk: i64,
-    witnessed: bool,
+    /// Synapse has stored an event here since the group was marked.
+    has_witness: bool,
+    /// `None` if only its rows, edges or mark are left.
     room: Option<String>,
-    keep: bool,
+    must_stay: bool,
     obstacle: Option<Obstacle>,
 }
 
-#[derive(Default)]
+/// The groups on whose rows we hold locks.
 struct Locks {
     groups: FxHashSet<i64>,
     marks: FxHashSet<i64>,
@@ -70,26 +73,23 @@ impl Sweep<'_> {
         let (chunks, mut candidates, next) = self.choose(cursor, through);
         self.screen(&mut candidates)?;
         hooks::pause("sweep_chosen");
+
         let locks = self.lock(&candidates);
         let suspects = self.check_again(&candidates, &locks)?;
         let verdicts = graph::judge(&suspects, self.members);
         hooks::pause("sweep_checked");
+        let removed = self.remove(&with_verdict(&candidates, &verdicts, |verdict| verdict == Verdict::Remove))?;
 
-        let with = |wanted: fn(Verdict) -> bool| {
-            candidates
-                .iter()
-                .zip(&verdicts)
-                .filter(move |(_, verdict)| wanted(**verdict))
-                .map(|(candidate, _)| candidate)
-        };
-        let doomed =
-            with(|verdict| verdict == Verdict::Remove).map(|doomed| (doomed.entry.id, doomed.room.clone())).collect();
-        let removed = remove::groups(self.synapse, doomed)?;
-        let released: Vec<_> = with(|verdict| verdict >= Verdict::Restart).map(|released| released.entry).collect();
-        ledger::release_marks(self.synapse, &released);
-        let gone: GroupSet = with(|verdict| !matches!(verdict, Verdict::Defer(_))).map(|gone| gone.entry.id).collect();
-        chunks.iter().for_each(|chunk| chunk.drop_entries(&gone));
-        self.members.remove_all(&gone);
+        // A deferred group keeps its mark and its entry, for a later sweep.
+        let released =
+            with_verdict(&candidates, &verdicts, |verdict| matches!(verdict, Verdict::Restart | Verdict::Live));
+        ledger::release_marks(self.synapse, &released.iter().map(|candidate| candidate.entry).collect::<Vec<_>>());
+        let settled = with_verdict(&candidates, &verdicts, |verdict| !matches!(verdict, Verdict::Defer(_)));
+        let settled: GroupSet = settled.iter().map(|candidate| candidate.entry.id).collect();
+        for chunk in chunks {
+            chunk.drop_entries(&settled);
+        }
+        self.members.remove_all(&settled);
         Ok(Swept { next, verdicts, removed })
     }
 
@@ -97,118 +97,167 @@ impl Sweep<'_> {
     fn choose(&self, cursor: Cursor, through: i64) -> (Vec<Chunk>, Vec<Candidate>, Option<Cursor>) {
         let size = self.batch.size("removing groups", 4000, MOST_ROWS);
         let most = (size / ROWS_PER_GROUP).max(1) as usize;
-        let newest_witness = if hooks::guard("ceiling") { state::newest_witness(self.synapse) } else { i64::MAX };
+        let newest_event = self.synapse.main().newest_event_with_state();
+
         let (mut chunks, mut candidates, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
         let mut from = cursor.chunk;
         while candidates.len() <= most
             && let Some(chunk) = self.ledger.first_chunk(from, through)
         {
-            let witnessed = chunk.witness.unwrap_or(i64::MAX - 1) < newest_witness;
-            // Offline, a group can be in two chunks: one with marks and one without.
-            let ahead = |entry: &&Entry| (chunk.id > cursor.chunk || entry.id <= cursor.group) && seen.insert(entry.id);
-            candidates.extend(chunk.entries.iter().filter(ahead).map(|&entry| Candidate {
-                entry,
-                chunk: chunk.id,
-                witnessed,
-                room: None,
-                keep: false,
-                obstacle: None,
-            }));
+            let has_witness = chunk.witness.is_some_and(|position| position < newest_event);
+            for &entry in &chunk.entries {
+                let is_ahead = chunk.id > cursor.chunk || entry.id <= cursor.group;
+                // Offline, a group can be in two chunks: one with marks and one without.
+                if is_ahead && seen.insert(entry.id) {
+                    let chunk = chunk.id;
+                    candidates.push(Candidate {
+                        entry,
+                        chunk,
+                        has_witness,
+                        room: None,
+                        must_stay: false,
+                        obstacle: None,
+                    });
+                }
+            }
             from = chunk.id + 1;
             chunks.push(chunk);
         }
+
         let ids: Vec<_> = candidates.iter().take(most).map(|candidate| candidate.entry.id).collect();
-        let fitting = Lookup::new(self.synapse).fitting(ROWS, "state_group", &ids, size);
+        let fitting = self.synapse.state().view().fitting(&ids, size);
         let taken = fitting.max(1).min(ids.len());
         if fitting == ids.len() {
             self.batch.used(size * taken as i64 / most as i64);
         }
-        let rest_of_ledger =
-            || self.ledger.first_chunk(from, through).map(|chunk| Cursor { chunk: chunk.id, ..Cursor::START });
-        let next = candidates
-            .get(taken)
-            .map(|next| Cursor { chunk: next.chunk, group: next.entry.id })
-            .or_else(rest_of_ledger);
+        let next = match candidates.get(taken) {
+            Some(next) => Some(Cursor { chunk: next.chunk, group: next.entry.id }),
+            None => self.ledger.first_chunk(from, through).map(|chunk| Cursor { chunk: chunk.id, ..Cursor::START }),
+        };
         candidates.truncate(taken);
         (chunks, candidates, next)
     }
 
     /// Sorts out, before any lock is taken, the groups that cannot go: a lock on a live group would stall its room.
     fn screen(&mut self, candidates: &mut [Candidate]) -> Result<(), Outcome> {
-        let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
-        let roots = if self.ledger.offline { FxHashSet::default() } else { state::roots(self.synapse, &lookup, &ids)? };
-        let mut rooms = groups::rooms(&lookup, &ids);
-        self.health.examine(self.synapse, rooms.values().map(String::as_str));
-        let (purging, ceiling): (HashSet<_>, _) = (rooms::under_purge(self.synapse), state::ceiling(self.synapse));
-        let only_room = self.batch.request.room.as_ref();
+        let (view, ids) = (self.synapse.state().view(), ids_of(candidates.iter()));
+        let roots = if self.ledger.offline { FxHashSet::default() } else { self.synapse.roots(&view, &ids)? };
+        let mut rooms = view.rooms(&ids);
+        let purging = self.synapse.main().rooms_under_purge();
+        let ceiling = self.synapse.ceiling();
         for candidate in candidates {
-            let room = rooms.remove(&candidate.entry.id);
-            candidate.keep =
-                roots.contains(&candidate.entry.id) || room.as_ref().is_some_and(|room| self.health.is_damaged(room));
-            candidate.obstacle = match &room {
-                _ if only_room.is_some() && room.as_ref() != only_room => Some(Obstacle::OtherRoom),
-                Some(room) if purging.contains(room) => Some(Obstacle::Purge),
-                Some(_) if !candidate.witnessed && candidate.entry.id > ceiling => Some(Obstacle::Ceiling),
-                _ => None,
-            };
-            candidate.room = room;
+            candidate.room = rooms.remove(&candidate.entry.id);
+            candidate.obstacle = self.obstacle(candidate, &purging, ceiling);
+            let examined_room = candidate.room.as_ref().filter(|_| candidate.obstacle.is_none());
+            let is_damaged = examined_room.is_some_and(|room| self.health.is_damaged(self.batch, self.synapse, room));
+            candidate.must_stay = is_damaged || roots.contains(&candidate.entry.id);
         }
         Ok(())
     }
 
+    fn obstacle(&self, candidate: &Candidate, purging: &HashSet<String>, ceiling: i64) -> Option<Obstacle> {
+        let only_room = &self.batch.request.room;
+        if only_room.is_some() && candidate.room != *only_room {
+            return Some(Obstacle::OtherRoom);
+        }
+        if purging.contains(candidate.room.as_ref()?) {
+            return Some(Obstacle::Purge);
+        }
+        let may_be_used_elsewhere = !candidate.has_witness && candidate.entry.id > ceiling;
+        if may_be_used_elsewhere && hooks::guard("ceiling") {
+            return Some(Obstacle::Ceiling);
+        }
+        None
+    }
+
     /// Groups first and then marks, the order that Synapse uses. Whatever somebody holds is left out.
     fn lock(&self, candidates: &[Candidate]) -> Locks {
-        let wanted = ids(candidates.iter().filter(|candidate| !candidate.keep && candidate.obstacle.is_none()));
-        let lookup = Lookup::new(self.synapse);
-        let lock = |guard, table, column, ids: &[i64], strength| -> FxHashSet<i64> {
-            let locked = if hooks::guard(guard) { lookup.lock(table, column, ids, strength) } else { ids.to_vec() };
-            locked.into_iter().collect()
-        };
-        let groups = lock("lock_group", GROUPS, "id", &wanted, Strength::Update);
-        let marks = lock("lock_mark", MARKS, "state_group", &wanted, Strength::Update);
+        let state = self.synapse.state();
+        let wanted = ids_of(candidates.iter().filter(|candidate| !candidate.must_stay && candidate.obstacle.is_none()));
+        let groups = locked("lock_group", &wanted, |ids| state.lock_groups(ids, Strength::Update));
+        let marks = locked("lock_mark", &wanted, |ids| state.lock_marks(ids));
+
         // Synapse's deleter locks a parent before it rewrites the children. A stronger lock would stall a live room.
-        let parents =
-            groups::edges(&lookup, &wanted).into_iter().map(|(_, parent)| parent).filter(|id| !groups.contains(id));
-        let parents = lock("lock_parent", GROUPS, "id", &groups::ascending(parents), Strength::KeyShare);
+        let parents = state.view().edges(&wanted).into_iter().map(|(_, parent)| parent);
+        let parents = ascending(parents.filter(|parent| !groups.contains(parent)));
+        let parents = locked("lock_parent", &parents, |ids| state.lock_groups(ids, Strength::KeyShare));
         Locks { groups, marks, parents }
     }
 
-    /// In one new snapshot, taken after the locks.
+    /// Reads all that decides a removal once more, in snapshots taken after the locks.
     fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<Suspect>, Outcome> {
-        let (lookup, ids) = (Lookup::new(self.synapse), ids(candidates.iter()));
-        let roots =
-            if hooks::guard("recheck") { state::roots(self.synapse, &lookup, &ids)? } else { FxHashSet::default() };
-        let mut children =
-            if hooks::guard("child_check") { groups::children(&lookup, &ids) } else { FxHashMap::default() };
-        let (marks, checks_marks) =
-            (groups::marks(&lookup, &ids), hooks::guard("sequence_number") && !self.ledger.offline);
-        let mut unlocked = groups::edges(&lookup, &ids);
-        unlocked.retain(|(_, parent)| !locks.groups.contains(parent) && !locks.parents.contains(parent));
-        let busy_parents = lookup.present(GROUPS, "id", &groups::ascending(unlocked.iter().map(|edge| edge.1)));
-        unlocked.retain(|(_, parent)| busy_parents.binary_search(parent).is_ok());
+        let (view, ids) = (self.synapse.state().view(), ids_of(candidates.iter()));
+        let (mut roots, mut children) = (FxHashSet::default(), FxHashMap::default());
+        if hooks::guard("recheck") {
+            roots = self.synapse.roots(&view, &ids)?;
+        }
+        if hooks::guard("child_check") {
+            children = view.children(&ids);
+        }
+        let needs_mark = !self.ledger.offline && hooks::guard("sequence_number");
+        let marks = view.marks(&ids);
+        let with_busy_parent = with_busy_parent(&view, &ids, locks);
+        let reappeared = view.existing(&ids_of(candidates.iter().filter(|candidate| candidate.room.is_none())));
 
-        let reappeared =
-            lookup.present(GROUPS, "id", &self::ids(candidates.iter().filter(|candidate| candidate.room.is_none())));
-
-        let suspect = |candidate: &Candidate| {
+        let mut suspects = Vec::with_capacity(candidates.len());
+        for candidate in candidates {
             let (id, exists) = (candidate.entry.id, candidate.room.is_some());
             let mark = marks.get(&id).copied();
-            Suspect {
+            let mark_is_unchanged = mark.is_some() && mark == candidate.entry.mark;
+            let holds_group = if exists { locks.groups.contains(&id) } else { reappeared.binary_search(&id).is_err() };
+            let holds_mark = mark.is_none() || locks.marks.contains(&id);
+            let holds_parents = !with_busy_parent.contains(&id);
+            suspects.push(Suspect {
                 id,
                 exists,
-                is_root: roots.contains(&id) || candidate.keep,
-                mark_holds: !checks_marks || (mark.is_some() && mark == candidate.entry.mark),
-                locked: if exists { locks.groups.contains(&id) } else { reappeared.binary_search(&id).is_err() }
-                    && (mark.is_none() || locks.marks.contains(&id))
-                    && unlocked.binary_search_by_key(&id, |edge| edge.0).is_err(),
+                is_root: roots.contains(&id) || candidate.must_stay,
+                mark_holds: mark_is_unchanged || !needs_mark,
+                locked: holds_group && holds_mark && holds_parents,
                 obstacle: candidate.obstacle,
                 children: children.remove(&id).unwrap_or_default(),
-            }
-        };
-        Ok(candidates.iter().map(suspect).collect())
+            });
+        }
+        Ok(suspects)
+    }
+
+    /// Deletes the groups, and keeps them in quarantine.
+    fn remove(&self, doomed: &[&Candidate]) -> Result<Removed, Outcome> {
+        if doomed.is_empty() {
+            return Ok(Removed::default());
+        }
+        let mut groups: Vec<_> =
+            doomed.iter().map(|candidate| (candidate.entry.id, candidate.room.as_deref())).collect();
+        groups.sort_unstable();
+        let keeps_copy = settings::QUARANTINE.get() > 0 && hooks::guard("quarantine");
+        let mut removed = self.synapse.state().remove(&groups, keeps_copy)?;
+        quarantine::store(std::mem::take(&mut removed.copy));
+        Ok(removed)
     }
 }
 
-fn ids<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> Vec<i64> {
-    groups::ascending(candidates.map(|candidate| candidate.entry.id))
+/// Those of `ids` whose parent exists, but could not be locked.
+fn with_busy_parent(view: &StateView, ids: &[i64], locks: &Locks) -> FxHashSet<i64> {
+    let mut edges = view.edges(ids);
+    edges.retain(|(_, parent)| !locks.groups.contains(parent) && !locks.parents.contains(parent));
+    let busy = view.existing(&ascending(edges.iter().map(|(_, parent)| *parent)));
+    edges.retain(|(_, parent)| busy.binary_search(parent).is_ok());
+    edges.into_iter().map(|(child, _)| child).collect()
+}
+
+/// The ids that `lock` could lock. Without the guard, a test pretends to have locked them all.
+fn locked(guard: &str, ids: &[i64], lock: impl FnOnce(&[i64]) -> Vec<i64>) -> FxHashSet<i64> {
+    FxHashSet::from_iter(if hooks::guard(guard) { lock(ids) } else { ids.to_vec() })
+}
+
+fn with_verdict<'a>(
+    candidates: &'a [Candidate],
+    verdicts: &[Verdict],
+    test: fn(Verdict) -> bool,
+) -> Vec<&'a Candidate> {
+    let passing = candidates.iter().zip(verdicts).filter(|(_, verdict)| test(**verdict));
+    passing.map(|(candidate, _)| candidate).collect()
+}
+
+fn ids_of<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> Vec<i64> {
+    ascending(candidates.map(|candidate| candidate.entry.id))
 }

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
 use super::restore;
-use crate::outcome::Outcome;
 use crate::pg::{Moment, Sql, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
@@ -23,12 +22,9 @@ const PARCEL_COST: i32 = 20;
 /// thousandth of the time. Parcels not checked since `all_since` are checked in any case.
 ///
 /// Parcels are dropped oldest first, since a group can come back only with its ancestors, which are in later ones.
-pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> Result<bool, Outcome> {
+pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> bool {
     let (sql, now) = (Sql::private(), Moment::now());
-    let writes: i64 = sql.one(
-        "SELECT pg_stat_get_tuples_inserted($1) + pg_stat_get_tuples_updated($1)",
-        &[&synapse.require("event_to_state_groups")?.oid],
-    );
+    let writes = synapse.references_written();
     let due: Vec<(i64, i32, bool)> = sql.rows(
         "SELECT id, size, removed_at <= $4 - kept FROM synapse_prune.quarantine,
                 (SELECT sum(greatest(size, $6)), make_interval(secs => $1)
@@ -48,7 +44,7 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
         ],
     );
     if due.is_empty() {
-        return Ok(false);
+        return false;
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
     let (began, mut ancestors) = (Instant::now(), Ancestors::default());
@@ -73,7 +69,7 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
         }
     }
     batch.used(used);
-    Ok(true)
+    true
 }
 
 /// The parcels that hold ancestors of groups which are in use and could not be restored yet.

@@ -46,8 +46,6 @@ pub enum Unfit {
     TooLarge,
     /// The state of this group is not well defined.
     Damaged(i64),
-    /// An index gave another group's row for this group.
-    Misindexed(i64),
 }
 
 #[derive(Default)]

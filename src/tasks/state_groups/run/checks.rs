@@ -2,10 +2,10 @@
 
 use super::{Report, Step, more};
 use crate::outcome::Outcome;
-use crate::synapse::state;
+use crate::synapse::{audit, state};
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
-use crate::tasks::state_groups::{audit, upkeep};
+use crate::tasks::state_groups::upkeep;
 use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
@@ -14,14 +14,13 @@ impl Step<'_> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
         if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
             // Without a usable table of marks, their leases are left to run out.
-            let marks = synapse.require("state_groups_pending_deletion");
-            if marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_err() {
+            if !state::can_release_marks(synapse) {
                 return Err(refusal);
             }
             return Ok(Some(self.refuse(refusal)));
         }
         let all_since = self.cycle.open.as_ref().filter(|_| !request.by_worker()).map(|open| open.began);
-        if upkeep::tend_quarantine(batch, synapse, all_since)? {
+        if upkeep::tend_quarantine(batch, synapse, all_since) {
             return Ok(Some(more("Checking the quarantine.")));
         }
         if self.release(if request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale }) {

@@ -14,7 +14,7 @@ use super::summary;
 use crate::outcome::Outcome;
 use crate::pg::Moment;
 use crate::synapse::Synapse;
-use crate::synapse::rooms::Health;
+use crate::tasks::room_health::RoomHealth;
 use crate::tasks::{self, Batch, Mode, Next, Progress};
 
 /// In a long run, the refusals and the upkeep are repeated this often.
@@ -31,7 +31,7 @@ pub struct Run {
     leaving: Option<Outcome>,
     members: Option<GroupSet>,
     audited: Option<GroupSet>,
-    health: Health,
+    health: RoomHealth,
 }
 
 /// One batch of a run.

@@ -4,15 +4,14 @@ use std::time::{Duration, Instant};
 
 use super::{Report, Step, more};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Moment, hooks, report};
-use crate::synapse::rooms;
-use crate::tasks::state_groups::audit::{self, Scanned};
+use crate::pg::{Moment, report};
+use crate::synapse::audit::{self, Scanned};
 use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing};
 use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
 use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
-use crate::tasks::{Next, space};
+use crate::tasks::{Next, room_health, space};
 use crate::words;
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
@@ -25,11 +24,11 @@ impl Step<'_> {
     }
 
     fn begin_pass(&mut self) -> Option<Pass> {
-        let purges = find::references_deleted(self.synapse);
-        let top = find::id_range(self.synapse).1;
+        let purges = self.synapse.main().references_deleted();
+        let top = self.synapse.state().highest_id().unwrap_or(0);
         let pass = |lowest| Pass { next: i64::MAX, lowest, top, cost: Duration::ZERO };
         if !self.batch.request.by_worker() || self.cycle.full_pass_is_due(Moment::now(), purges) {
-            (self.cycle.purges_seen, self.cycle.needs_full_pass, self.cycle.damage) = (purges, false, None);
+            (self.cycle.purges_seen, self.cycle.needs_full_pass, self.cycle.damaged_room) = (purges, false, None);
             return Some(pass(i64::MIN));
         }
         (top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1))
@@ -48,7 +47,7 @@ impl Step<'_> {
         if members.len() >= ledger::CAPACITY {
             return Ok(self.after_finding());
         }
-        let purging = rooms::under_purge(synapse);
+        let purging = synapse.main().rooms_under_purge();
         let search = Search { synapse, known: members, health: &mut self.run.health, purging, ceiling: i64::MAX };
         let mut page = search.page(batch, pass.lowest, pass.next)?;
         let found = page.dead.len() as i64;
@@ -61,7 +60,7 @@ impl Step<'_> {
         }
 
         self.cycle.needs_full_pass |= page.skipped_for_purge;
-        self.cycle.damage = self.run.health.sentence().or(self.cycle.damage.take());
+        self.cycle.damaged_room = self.cycle.damaged_room.take().or(self.run.health.example().cloned());
         let (open, full) = (self.open(), pass.lowest == i64::MIN);
         open.full = full;
         open.counts.found += found;
@@ -71,7 +70,7 @@ impl Step<'_> {
         self.cycle.pass = page.next.map(|next| Pass { next, ..pass });
         match page.next {
             Some(next) if !is_overdue => {
-                let percent = (100.0 * find::share_done(find::id_range(synapse), next)).floor();
+                let percent = (100.0 * find::share_done(synapse, next)).floor();
                 return Ok(more(format!(
                     "Looked at {percent}% of the groups, and found {} unreferenced.",
                     words::number(found)
@@ -112,7 +111,9 @@ impl Step<'_> {
     pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Outcome> {
         let (ledger, start) = (self.ledger, Instant::now());
         let due = self.run.audited.get_or_insert_with(|| ledger.members(through));
-        let scanned = if hooks::guard("audit") { cursor.scan(self.batch, self.synapse, due)? } else { Scanned::All };
+        let size = self.batch.size(cursor.activity(), 256, 2048);
+        let (scanned, blocks) = cursor.scan(self.synapse, size, |group| due.contains(group))?;
+        self.batch.used(blocks);
         let cost = cost + start.elapsed();
         self.open().stage = match scanned {
             Scanned::Found(hidden) => return Ok(self.raise_alarm(hidden)),
@@ -143,7 +144,7 @@ impl Step<'_> {
         batch.count("groups", swept.removed.groups);
         batch.count("leftovers", swept.removed.leftovers);
         self.cycle.needs_full_pass |= with(Verdict::Restart) > 0;
-        self.cycle.damage = self.run.health.sentence().or(self.cycle.damage.take());
+        self.cycle.damaged_room = self.cycle.damaged_room.take().or(self.run.health.example().cloned());
         let counts = &mut self.open().counts;
         counts.settled += with(Verdict::Remove) + with(Verdict::Restart) + with(Verdict::Live);
         counts.locked += with(Verdict::Defer(Obstacle::Lock));
@@ -166,14 +167,14 @@ impl Step<'_> {
             let in_room = counts.found - counts.settled;
             pending = pending.filter(|_| in_room > 0).map(|pending| ledger::Pending { groups: in_room, ..pending });
         }
-        let (mut waits, mut sentences) = summary::obstacles(counts, pending, postponed);
-        sentences.extend(self.cycle.damage.clone());
+        let (mut waits, sentences) = summary::obstacles(counts, pending, postponed);
+        self.cycle.damaged_room.iter().for_each(|room| room_health::report(self.batch, room));
 
         let pass_can_go_on = self.cycle.pass.is_some() && self.ledger.size() < ledger::CAPACITY;
         // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
         let overtaken =
             waits.is_empty() && counts.behind_child > 0 && counts.above_ceiling == 0 && request.room.is_none();
-        let still_purging = counts.met_purge && !rooms::under_purge(self.synapse).is_empty();
+        let still_purging = counts.met_purge && !self.synapse.main().rooms_under_purge().is_empty();
         let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
         if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
             return (Next::More, sentences);
@@ -182,7 +183,7 @@ impl Step<'_> {
             waits.push(reasons::too_many_marked(words::count(ledger::CAPACITY, "group")));
         }
         if waits.is_empty() && request.by_worker() {
-            let owed = self.cycle.full_pass_owed(find::references_deleted(self.synapse));
+            let owed = self.cycle.full_pass_owed(self.synapse.main().references_deleted());
             waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
         }
         waits.into_iter().for_each(|wait| self.batch.report(wait));

@@ -1,0 +1,66 @@
+//! Questions that need both stores: which groups are in use, and whether a room's latest state is whole.
+
+use rustc_hash::FxHashSet;
+
+use super::Synapse;
+use super::groups::{EDGES, REFERENCES};
+use super::state_store::StateView;
+use crate::outcome::Outcome;
+use crate::pg::{Sql, hooks, server};
+
+impl Synapse {
+    /// Those of `ids`, which ascend, that are needed for their own sake.
+    ///
+    /// The references are read after `view` was taken. Synapse commits a reference before it deletes its row in
+    /// `state_groups_persisting`, so in this order one of the two is always seen.
+    pub fn roots(&self, view: &StateView, ids: &[i64]) -> Result<FxHashSet<i64>, Outcome> {
+        let mut roots = FxHashSet::default();
+        if hooks::guard("persisting_is_root") {
+            roots.extend(view.persisting(ids));
+        }
+        roots.extend(self.main().referenced(ids));
+        roots.extend(self.state().outside_compressor_heads(ids)?);
+        Ok(roots)
+    }
+
+    /// The highest existing group that an event uses. Groups above it look just like live groups whose events are
+    /// kept in another database.
+    pub fn ceiling(&self) -> i64 {
+        let exists = |id: &i64| !self.state().view().existing(&[*id]).is_empty();
+        self.used_groups_downwards().find(exists).unwrap_or(i64::MIN)
+    }
+
+    /// Those of `ids` that an event or an edge refers to.
+    pub fn referred_to(&self, ids: &[i64]) -> Vec<i64> {
+        let mut found = self.main().referenced(ids);
+        found.extend(self.state().view().children(ids).into_keys());
+        found
+    }
+
+    /// A count that changes when references or edges are written, as far as the statistics have heard of it.
+    pub fn references_written(&self) -> i64 {
+        Sql::private().one(
+            "SELECT coalesce(sum(pg_stat_get_tuples_inserted(id) + pg_stat_get_tuples_updated(id)), 0)::bigint
+             FROM unnest($1) id",
+            &[&[REFERENCES, EDGES].map(|table| self.table_id(table)).to_vec()],
+        )
+    }
+
+    pub(super) fn used_groups_downwards(&self) -> impl Iterator<Item = i64> {
+        let main = self.main();
+        std::iter::successors(main.referenced_below(i64::MAX), move |id| main.referenced_below(*id))
+    }
+
+    /// The head check: whether a forward extremity has no state group, or one whose chain has a missing link, or whose
+    /// state lacks `m.room.create`.
+    pub fn is_damaged(&self, room: &str) -> bool {
+        let is_whole = |head: Option<i64>| {
+            server::check_for_interrupts();
+            let Some(head) = head else { return false };
+            let view = self.state().view();
+            let chain = view.ancestors(&[head], usize::MAX, |_, _| {});
+            view.existing(&chain) == chain && self.state().has_create_event(&chain)
+        };
+        !self.main().heads(room).into_iter().all(is_whole)
+    }
+}

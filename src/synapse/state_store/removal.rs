@@ -1,0 +1,128 @@
+//! Deletes whole groups, and puts them back.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{StateRow, StateStore};
+use crate::outcome::{Outcome, reasons};
+use crate::pg::{Fields, Moment, hooks};
+use crate::synapse::groups::{EDGES, GROUP_COLUMNS, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
+use crate::synapse::lookup::Keys;
+
+/// Longer than usual, since giving up helps nobody here; still below the default `deadlock_timeout`.
+pub const RESTORE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// All that the store holds of one group. The quarantine keeps it, so its fields and their order are a stored format.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StoredGroup {
+    pub id: i64,
+    pub room: Option<String>,
+    /// `state_groups.event_id`; `None` if the group's own row was gone already.
+    pub label: Option<String>,
+    pub parents: Vec<i64>,
+    /// Type, state key and event id.
+    pub rows: Vec<(String, String, String)>,
+}
+
+#[derive(Default)]
+pub struct Removed {
+    pub groups: i64,
+    /// Groups that were gone already, but had left rows, edges or a mark.
+    pub leftovers: i64,
+    /// In all of Synapse's tables, without our own marks.
+    pub rows: i64,
+    /// Empty unless a copy was asked for.
+    pub copy: Vec<StoredGroup>,
+}
+
+impl StateStore<'_> {
+    /// Deletes groups that the caller has locked and checked, each given with its room. After `Err` it must roll back.
+    /// The order suits any foreign key between these tables.
+    pub fn remove(&self, doomed: &[(i64, Option<&str>)], keeps_copy: bool) -> Result<Removed, Outcome> {
+        let ids: Vec<_> = doomed.iter().map(|(id, _)| *id).collect();
+        let new =
+            |&(id, room): &(i64, Option<&str>)| StoredGroup { id, room: room.map(Into::into), ..Default::default() };
+        let mut groups: Vec<_> = doomed.iter().map(new).collect();
+        let mut was_met = vec![false; ids.len()];
+        let lookup = self.view().0;
+        // `take` keeps what it needs of a row, and says whether the row is of the group's room.
+        let mut delete = |table, columns: &[&str], keys, take: &mut dyn FnMut(&mut StoredGroup, Fields) -> bool| {
+            let mut place = 0;
+            let deleted = lookup.delete(table, columns, keys, |id, row| {
+                while ids[place] < id {
+                    place += 1;
+                }
+                was_met[place] = true;
+                take(&mut groups[place], row)
+            });
+            deleted.map_err(|id| {
+                let evidence = format!("deleting state group {id} led to a row of another group or room");
+                reasons::damaged_index(self.synapse.qualified(table), evidence)
+            })
+        };
+
+        let checks_room = hooks::guard("returning_check");
+        let rows =
+            delete(ROWS, &ROW_COLUMNS[..if keeps_copy { 5 } else { 2 }], Keys::Bulky(&ids), &mut |group, row| {
+                let row = StateRow(row);
+                if keeps_copy {
+                    let [kind, state_key, event] = row.entry();
+                    group.rows.push((kind.into(), state_key.into(), event.into()));
+                }
+                // Of a group that no longer exists, only its rows tell the room.
+                let room = row.room();
+                *group.room.get_or_insert_with(|| room.to_string()) == room || !checks_room
+            })?;
+        let edges = delete(EDGES, &UPWARDS, Keys::Each(&ids), &mut |group, row| {
+            group.parents.push(row.get(1));
+            true
+        })?;
+        let (now, mut synapses_marks) = (Moment::now().unix_ms(), 0);
+        delete(MARKS, &["state_group", "insertion_ts"], Keys::Each(&ids), &mut |_, row| {
+            synapses_marks += i64::from(row.get::<i64>(1) <= now);
+            true
+        })?;
+        let own_rows = delete(GROUPS, &GROUP_COLUMNS, Keys::Each(&ids), &mut |group, row| {
+            group.label = Some(row.text(2).into());
+            group.room.as_deref() == Some(&row.text(1))
+        })?;
+
+        let leftovers = groups.iter().zip(was_met).filter(|(group, was_met)| *was_met && group.label.is_none()).count();
+        groups.retain(|group| {
+            keeps_copy && (group.label.is_some() || !group.parents.is_empty() || !group.rows.is_empty())
+        });
+        let rows = rows + edges + own_rows + synapses_marks;
+        Ok(Removed { groups: own_rows, leftovers: leftovers as i64, rows, copy: groups })
+    }
+
+    /// Writes the rows of these groups, in any order, without changing them. Unlike a lock, that makes Synapse's
+    /// deleter start again, and so see a child that we add. Returns the room and the label of each that exists.
+    pub fn touch(&self, ids: Vec<i64>) -> FxHashMap<i64, (String, String)> {
+        let query =
+            "UPDATE $schema.state_groups SET room_id = room_id WHERE id = ANY ($1) RETURNING id, room_id, event_id";
+        let touched = self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT).rows(query, &[&ids]);
+        touched.into_iter().map(|(id, room, label)| (id, (room, label))).collect()
+    }
+
+    /// Puts back groups of which nothing is there.
+    pub fn put_back(&self, groups: &[&StoredGroup]) {
+        let sql = self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT);
+        let edges = groups.iter().flat_map(|group| group.parents.iter().map(|parent| (group.id, *parent)));
+        self.insert_edges(edges);
+        for same_room in groups.chunk_by(|a, b| a.room == b.room) {
+            let rows = same_room
+                .iter()
+                .flat_map(|group| group.rows.iter().map(|(kind, key, event)| (group.id, [kind.as_str(), key, event])));
+            self.insert_rows(same_room[0].room.as_deref().unwrap_or_default(), rows);
+        }
+        let own_rows =
+            groups.iter().filter_map(|group| Some((group.id, group.room.as_deref(), group.label.as_deref()?)));
+        let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = own_rows.collect();
+        sql.execute(
+            "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), unnest($2), unnest($3)",
+            &[&ids, &rooms, &labels],
+        );
+    }
+}

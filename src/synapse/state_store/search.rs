@@ -1,0 +1,116 @@
+//! Lists and counts groups. Nothing is removed or rewritten on these answers alone.
+
+use super::StateStore;
+use crate::pg::{Moment, Sql};
+use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROWS};
+
+impl StateStore<'_> {
+    /// The lowest and the highest id of a group.
+    pub fn id_range(&self) -> Option<(i64, i64)> {
+        let (lowest, highest): (Option<i64>, Option<i64>) =
+            self.sql().one("SELECT min(id), max(id) FROM $schema.state_groups", &[]);
+        lowest.zip(highest)
+    }
+
+    pub fn highest_id(&self) -> Option<i64> {
+        self.sql().one("SELECT max(id) FROM $schema.state_groups", &[])
+    }
+
+    /// The last id given out, whose group may not have committed yet.
+    pub fn last_id_drawn(&self) -> Option<i64> {
+        self.synapse.sequence_value("state_group_id_seq")
+    }
+
+    /// The highest `limit` ids in this range, highest first.
+    pub fn ids_between(&self, lowest: i64, highest: i64, limit: i64) -> Vec<i64> {
+        self.sql().one(
+            "SELECT ARRAY(SELECT id FROM $schema.state_groups WHERE id BETWEEN $1 AND $2 ORDER BY id DESC LIMIT $3)",
+            &[&lowest, &highest, &limit],
+        )
+    }
+
+    /// The room's lowest `limit` ids above `after`, in order. It reads the whole room, and no other.
+    pub fn ids_in_room(&self, room: &str, after: i64, limit: Option<i64>) -> Vec<i64> {
+        self.sql().one(
+            "SELECT ARRAY(SELECT id FROM (SELECT id FROM $schema.state_groups WHERE room_id = $1 OFFSET 0) room
+                          WHERE id > $2 ORDER BY id LIMIT $3)",
+            &[&room, &after, &limit],
+        )
+    }
+
+    /// The same, but it reads all rooms' groups from `after` on, until it has found `limit`.
+    pub fn later_ids_in_room(&self, room: &str, after: i64, limit: i64) -> Vec<i64> {
+        self.sql().rows(
+            "SELECT id FROM (SELECT id, room_id FROM $schema.state_groups WHERE id > $2 ORDER BY id OFFSET 0) later
+             WHERE room_id = $1 ORDER BY id LIMIT $3",
+            &[&room, &after, &limit],
+        )
+    }
+
+    /// The ids, within `gaps` between existing groups, that still have rows, edges or a mark. `gaps` are low and high
+    /// ends, highest first. There is a list for each table, highest first and of at most `limit`.
+    pub fn leftovers(&self, gaps: &(Vec<i64>, Vec<i64>), limit: i64) -> [Vec<i64>; 3] {
+        [ROWS, EDGES, MARKS].map(|table| {
+            let query = format!(
+                "SELECT ARRAY(SELECT state_group FROM (SELECT unnest($1), unnest($2)) gap(low, high), LATERAL (
+                                SELECT DISTINCT state_group FROM $schema.{table}
+                                WHERE state_group BETWEEN gap.low AND gap.high ORDER BY state_group DESC) found
+                              LIMIT $3)"
+            );
+            self.sql().one(&query, &[&gaps.0, &gaps.1, &limit])
+        })
+    }
+
+    /// The room with groups that comes next by its id.
+    pub fn room_after(&self, room: &str) -> Option<String> {
+        self.sql().one("SELECT min(room_id) FROM $schema.state_groups WHERE room_id > $1", &[&room])
+    }
+
+    pub fn rooms_without_groups(&self, rooms: &[String]) -> Vec<String> {
+        self.sql().rows(
+            "SELECT room FROM unnest($1) room
+             WHERE NOT EXISTS (SELECT FROM $schema.state_groups WHERE room_id = room OFFSET 0)",
+            &[&rooms.to_vec()],
+        )
+    }
+
+    pub fn count_groups_in(&self, room: &str) -> i64 {
+        self.sql().one("SELECT count(*) FROM $schema.state_groups WHERE room_id = $1", &[&room])
+    }
+
+    /// The number of state rows of each group, which may be in any order.
+    pub fn count_rows(&self, ids: Vec<Option<i64>>) -> Vec<i64> {
+        self.sql().rows(
+            "SELECT (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = wanted) FROM unnest($1) wanted",
+            &[&ids],
+        )
+    }
+
+    /// The rows that removing these groups would count: all but our own marks.
+    pub fn count_removable_rows(&self, ids: &[i64]) -> i64 {
+        self.sql().one(
+            "SELECT (SELECT count(*) FROM $schema.state_groups WHERE id = ANY ($1))
+                  + (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = ANY ($1))
+                  + (SELECT count(*) FROM $schema.state_group_edges WHERE state_group = ANY ($1))
+                  + (SELECT count(*) FILTER (WHERE insertion_ts <= $2)
+                     FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1))",
+            &[&ids.to_vec(), &Moment::now().unix_ms()],
+        )
+    }
+
+    /// The groups and the state rows in all, by the planner's statistics.
+    pub fn estimated_size(&self) -> [Option<i64>; 2] {
+        let query = "SELECT reltuples::bigint FROM pg_class WHERE oid = $1 AND reltuples > 0";
+        [GROUPS, ROWS].map(|table| Sql::private().optional(query, &[&self.synapse.table_id(table)]))
+    }
+
+    /// Whether one of these groups has the room's `m.room.create` among its own rows.
+    pub fn has_create_event(&self, ids: &[i64]) -> bool {
+        self.sql().one(
+            "SELECT EXISTS (SELECT FROM unnest($1) wanted WHERE EXISTS (
+                              SELECT FROM $schema.state_groups_state
+                              WHERE state_group = wanted AND type = 'm.room.create' AND state_key = '' OFFSET 0))",
+            &[&ids.to_vec()],
+        )
+    }
+}
