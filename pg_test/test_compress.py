@@ -247,14 +247,14 @@ def test_a_damaged_room_is_left_alone_and_reported(db, damage):
     damaged, sound = Room(db, 250, "!a:example.org"), Room(db, 250, "!b:example.org")
     db.execute(DAMAGE[damage], {"group": damaged.groups[150]})
     dry, outcome = db.prune(TASK, dry_run=True), db.prune(TASK)
-    assert outcome.status == "done" and f"Left 1 room alone, such as {damaged.room}" in outcome.detail
+    assert outcome.status == "done" and f"room {damaged.room} alone" in outcome.detail
     assert (damaged.is_compressed(), sound.is_compressed(), dry.rows_removed) == (False, True, outcome.rows_removed)
     assert damaged.room in db.value("SELECT detail FROM prune_check() WHERE name = 'compress_rooms'")
     assert_writes_nothing(db)
 
 
 @pytest.mark.guard("compress_order")
-def test_a_child_older_than_its_parent_stops_it(db):
+def test_a_child_older_than_its_parent_costs_its_room(db):
     room = Room(db, 200)
     child = db.value("SELECT nextval('state_group_id_seq')")
     room.grow(50, "CASE WHEN n > 200 THEN n - 1 END")
@@ -265,7 +265,7 @@ def test_a_child_older_than_its_parent_stops_it(db):
     state, outcome = state_of(db, child), db.prune(TASK)
     with no_harm():
         assert state_of(db, child) == state
-    assert outcome.status == "failed" and f"State group {child}" in outcome.detail and not room.is_compressed()
+    assert outcome.status == "done" and f"state group {child}" in outcome.detail and not room.is_compressed()
 
 
 def test_odd_text_and_repeated_rows_survive(db):

@@ -1,5 +1,7 @@
 """Tables with dead space, for the tests of reclaim."""
 
+import psycopg
+
 from pg_test.support import templates
 from pg_test.support.cluster import Cluster
 from pg_test.support.database import Database
@@ -46,7 +48,11 @@ def last_run(db: Database) -> tuple[str, str]:
 
 def reclaim(db: Database) -> tuple[str, str]:
     """Status and detail."""
-    db.execute("CALL prune_all('{reclaim}')")
+    try:
+        db.execute("CALL prune_all('{reclaim}')")
+    except psycopg.Error as error:
+        if error.diag.message_primary != "task reclaim failed":
+            raise
     return last_run(db)
 
 
