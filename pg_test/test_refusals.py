@@ -27,7 +27,7 @@ SCHEMAS = {
     "row security": ("ALTER TABLE event_to_state_groups ENABLE ROW LEVEL SECURITY", "DISABLE ROW LEVEL SECURITY"),
     "inheritance": ("CREATE TABLE more () INHERITS (event_to_state_groups)", "NO INHERIT"),
     "publication": ("CREATE PUBLICATION p FOR TABLE state_group_edges", "REPLICA IDENTITY FULL"),
-    "further column": ("ALTER TABLE state_groups ADD epoch int", "Upgrade synapse_prune"),
+    "further column": ("ALTER TABLE state_groups ADD epoch int", "could not put its values back"),
     "new reference": (
         "UPDATE schema_version SET version = 999; ALTER TABLE rooms ADD join_state_group bigint",
         "rooms.join_state_group may refer to state groups",

@@ -1,12 +1,15 @@
 //! `prune_undo()`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
 
-use crate::outcome::OrRaise;
+use crate::engine::Report;
+use crate::engine::record::Record;
+use crate::outcome::{OrRaise, Status};
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
+use crate::pg::{Moment, server};
 use crate::synapse::state;
 use crate::tasks::state_groups::{self, restore};
 use crate::{engine, tasks, words};
@@ -29,13 +32,22 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
             "Cancel the prune_all(), or end the transaction that called prune_now(), and try again.",
         );
     }
-    let restored = restore::undo(&synapse, since.into());
+    let (mut record, began, since) = (Record::begin(), Instant::now(), Moment::from(since));
+    let restored = synapse.state().writing(|| restore::undo(&synapse, since));
+
+    let mut summary = format!("Restored {} removed since {since}.", words::count(restored.back, "state group"));
     let left = restored.purged + restored.stuck;
     if left > 0 {
-        report::notice(format!(
-            "{} stayed in quarantine: the room is gone or under purge, or Synapse has deleted the parent",
+        let message = format!(
+            "{} stayed in quarantine: the room is gone or under purge, Synapse has deleted the parent, \
+             or a constraint refuses the rows",
             words::count(left, "state group")
-        ));
+        );
+        summary += &format!(" {message}.");
+        report::notice(message);
     }
+    report::log(&format!("prune_undo() by {}: {summary}", server::role_name(server::current_role())));
+    let run = Report { summary, elapsed: began.elapsed(), ..Report::new(state_groups::NAME, Status::Done) };
+    record.save_history(&run, "prune_undo");
     restored.back
 }

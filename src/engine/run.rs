@@ -6,7 +6,6 @@ use super::record::Record;
 use super::{Report, gates, pace};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::report::Code;
 use crate::pg::server;
 use crate::pg::transaction::{self, Commits};
 use crate::settings;
@@ -224,11 +223,13 @@ fn is_recorded(request: &Request, report: &Report) -> bool {
 
 /// Puts an error of the server's down to the item that was being worked on, unless any other could be next.
 fn blame(outcome: Outcome, item: Option<Item>) -> Outcome {
-    let Some((error, item)) = outcome.error.as_ref().zip(item) else { return outcome };
-    let is_general = matches!(error.code, Code::ERRCODE_DISK_FULL | Code::ERRCODE_OUT_OF_MEMORY);
-    let stops_removal = error.code == Code::ERRCODE_INDEX_CORRUPTED && matches!(item, Item::Room(_));
-    if is_general || stops_removal || (error.is_contention() && matches!(item, Item::Room(_))) {
-        return outcome;
+    let is_at_fault = match (&outcome.error, &item) {
+        (Some(error), Some(Item::Table(_))) => error.is_about_rows() || error.is_contention(),
+        (Some(error), Some(Item::Room(_))) => error.is_about_rows(),
+        _ => false,
+    };
+    match item.filter(|_| is_at_fault) {
+        Some(item) => outcome.blamed_on(item),
+        None => outcome,
     }
-    outcome.blamed_on(item)
 }

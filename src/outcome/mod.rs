@@ -93,6 +93,11 @@ impl Outcome {
         self.error.as_ref().is_some_and(Caught::is_contention)
     }
 
+    /// Whether other rows might have fared better.
+    pub fn is_about_rows(&self) -> bool {
+        self.error.as_ref().is_none_or(Caught::is_about_rows)
+    }
+
     pub fn sentence(&self) -> String {
         let detail = self.error.as_ref().and_then(|error| error.detail.as_deref());
         words::sentences([format!("{}.", self.cause).as_str(), detail.unwrap_or_default(), &self.remedy])

@@ -88,7 +88,9 @@ impl Sub<Duration> for Moment {
 /// In the session's time zone, rounded up to the second, so that "after" this time is true.
 impl fmt::Display for Moment {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rounded = self.0.saturating_add((1_000_000 - self.0.rem_euclid(1_000_000)) % 1_000_000);
+        let is_infinite = self.0 == i64::MIN;
+        let to_next_second = if is_infinite { 0 } else { (1_000_000 - self.0.rem_euclid(1_000_000)) % 1_000_000 };
+        let rounded = self.0.saturating_add(to_next_second);
         // SAFETY: takes any value, and returns a static buffer that is copied before the next call.
         let text = unsafe { CStr::from_ptr(pg_sys::timestamptz_to_str(rounded)) };
         formatter.write_str(&text.to_string_lossy())

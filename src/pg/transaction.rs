@@ -85,6 +85,13 @@ impl Caught {
         )
     }
 
+    /// Whether other rows might have fared better.
+    pub fn is_about_rows(&self) -> bool {
+        use PgSqlErrorCode::*;
+        !self.is_contention()
+            && !matches!(self.code, ERRCODE_DISK_FULL | ERRCODE_OUT_OF_MEMORY | ERRCODE_INDEX_CORRUPTED)
+    }
+
     /// Five characters of six bits each, the first lowest.
     pub fn sqlstate(&self) -> String {
         (0..5).map(|place| char::from(b'0' + (self.code as i32 >> (6 * place) & 63) as u8)).collect()
@@ -95,7 +102,7 @@ impl Caught {
         if let Some(detail) = self.detail {
             report = report.set_detail(detail);
         }
-        if let Some(hint) = self.hint {
+        if let Some(hint) = self.hint.filter(|hint| !hint.is_empty()) {
             report = report.set_hint(hint);
         }
         report.report(PgLogLevel::ERROR);

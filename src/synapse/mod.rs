@@ -2,6 +2,7 @@
 //!
 //! A task asks [`StateStore`], [`MainStore`] or [`streams`] for facts and changes in Synapse's terms.
 
+mod additions;
 pub mod audit;
 pub mod digest;
 pub mod groups;
@@ -13,8 +14,10 @@ pub mod state_store;
 pub mod streams;
 mod table;
 
+use std::cell::OnceCell;
 use std::ops::Deref;
 
+pub use additions::Additions;
 pub use main_store::MainStore;
 pub use state_store::StateStore;
 pub use table::Table;
@@ -32,6 +35,7 @@ pub struct Synapse {
     pub owner: Oid,
     pub namespace: Oid,
     sql: Sql,
+    state_additions: OnceCell<Additions>,
 }
 
 impl Deref for Synapse {
@@ -65,6 +69,7 @@ impl Synapse {
                 owner: *owner,
                 namespace: *namespace,
                 sql: Sql::as_role(*owner).in_schema(schema),
+                state_additions: OnceCell::new(),
             }),
             [] if wanted.is_empty() => Err(reasons::no_synapse()),
             [] => Err(reasons::wrong_schema(quote_identifier(&wanted))),

@@ -41,7 +41,7 @@ pub const NEEDS: [Need; 10] = [
     need("worker_read_write_locks", &["lock_name", "lock_key", "write_lock", "last_renewed_ts"], &[], false),
 ];
 
-/// The checks that read only the catalogue and Synapse's version. Cheap.
+/// Whether we can read the stores, and so also put groups back. Reads only the catalogue and Synapse's version.
 pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     check_one_database(synapse)?;
     let version = synapse.schema_version()?;
@@ -59,16 +59,12 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     }
     for need in &NEEDS {
         let table = synapse.require(need.table)?;
-        let missing = need.columns.iter().copied().find(|column| !table.has_column(column));
-        // We put rows of these tables back as we know them, so a further column would be lost.
-        let extra = table.columns().iter().map(String::as_str).find(|column| !need.columns.contains(column));
-        if let Some(column) = missing.or(extra.filter(|_| need.written)) {
+        if let Some(column) = need.columns.iter().find(|column| !table.has_column(column)) {
             return Err(reasons::missing_column(&table.name, column));
         }
         need.indexed.iter().try_for_each(|column| table.require_index(&[column]))?;
     }
-    synapse.state().outside_compressor_heads(&[])?;
-    if version > NEWEST_KNOWN_SCHEMA { check_no_new_references(synapse) } else { Ok(()) }
+    Ok(())
 }
 
 /// Whether the tables that we change can take it, in this transaction.
@@ -94,30 +90,59 @@ pub fn check_one_database(synapse: &Synapse) -> Result<(), Outcome> {
     }
 }
 
-/// A Synapse newer than we know may refer to groups from a new place.
-fn check_no_new_references(synapse: &Synapse) -> Result<(), Outcome> {
-    let known: Vec<_> = NEEDS
-        .iter()
-        .flat_map(|need| need.columns.iter().map(|column| format!("{}.{column}", need.table)))
-        .chain(["ex_outlier_stream.state_group".to_owned()])
-        .collect();
-    let suspect: Option<String> = Sql::private().planned_freely().optional(
-        "SELECT c.relname || '.' || a.attname
-         FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
-         WHERE c.relnamespace = $1 AND c.relkind IN ('r', 'p') AND c.relname || '.' || a.attname <> ALL ($2)
-           AND (a.attname ~ 'state_?group|(^|_)sgs?(_|$)'
-                OR (a.attname ~ 'group' OR c.relname ~ 'state_group' AND c.relname <> 'state_groups_persisting')
-                   AND a.atttypid = ANY ('{int4, int8, _int4, _int8}'::regtype[])
-                OR EXISTS (SELECT FROM pg_constraint k WHERE k.conrelid = c.oid AND a.attnum = ANY (k.conkey)
-                           AND k.confrelid = to_regclass($3)))
-         ORDER BY 1",
-        &[&synapse.namespace, &known, &synapse.qualified("state_groups")],
-    );
-    suspect.map_or(Ok(()), |column| Err(reasons::unknown_reference(column)))
+/// Whether removing or rewriting a group could lose something that we do not know of.
+fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
+    synapse.state().outside_compressor_heads(&[])?;
+    let mut known: Vec<_> = vec!["state_compressor_state.current_head".to_owned()];
+    for need in &NEEDS {
+        known.extend(need.columns.iter().map(|column| format!("{}.{column}", need.table)));
+    }
+    for need in NEEDS.iter().filter(|need| need.written) {
+        let table = synapse.require(need.table)?;
+        let additions = table.additions();
+        let extra = additions.data_columns.iter().find(|column| !need.columns.contains(&column.as_str()));
+        if let Some(column) = extra.filter(|_| hooks::guard("extra_column")) {
+            return Err(reasons::extra_column(&table.name, column));
+        }
+        if let Some(column) = additions.referring_columns.iter().find(|column| !known.contains(column)) {
+            return Err(reasons::unknown_reference(column));
+        }
+    }
+    // Synapse goes on adding to a schema version for months, so the newest one that we know is not known whole.
+    if synapse.schema_version()? >= NEWEST_KNOWN_SCHEMA && hooks::guard("unknown_reference") {
+        known.push("ex_outlier_stream.state_group".to_owned());
+        if let Some(column) = column_named_like_a_group(synapse, known) {
+            return Err(reasons::unknown_reference(column));
+        }
+    }
+    Ok(())
 }
 
-/// The checks that read rows: a database that is half loaded, or a stale copy, makes live groups look like garbage.
+/// Leaves out keys that fill themselves, and the outside compressor's notes of how far it has got.
+fn column_named_like_a_group(synapse: &Synapse, known: Vec<String>) -> Option<String> {
+    Sql::private().optional(
+        "SELECT c.relname || '.' || a.attname
+         FROM pg_class c, LATERAL (SELECT attname, atttypid FROM pg_attribute
+                                   WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) a
+         WHERE c.relnamespace = $1 AND c.relkind IN ('r', 'p') AND c.relname !~ '^state_compressor_'
+           AND (a.attname ~ 'state_?group|(^|_)sgs?(_|$)'
+                OR (a.attname ~ 'group' OR c.relname ~ 'state_group' AND c.relname <> 'state_groups_persisting')
+                   AND a.atttypid = ANY ('{int4, int8, _int4, _int8}'::regtype[]))
+           AND CASE WHEN c.relname || '.' || a.attname <> ALL ($2)
+                    THEN pg_get_serial_sequence(c.oid::regclass::text, a.attname) IS NULL END
+         ORDER BY 1",
+        &[&synapse.namespace, &known],
+    )
+}
+
+/// What must hold, beyond [`check_schema`], before a group is marked, removed or rewritten.
 pub fn check_contents(synapse: &Synapse) -> Result<(), Outcome> {
+    check_additions(synapse)?;
+    check_rows(synapse)
+}
+
+/// A database that is half loaded, or a stale copy, makes live groups look like garbage.
+fn check_rows(synapse: &Synapse) -> Result<(), Outcome> {
     if !hooks::guard("contents_check") {
         return Ok(());
     }

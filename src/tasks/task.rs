@@ -9,7 +9,7 @@
 //! rest of the run and starts another batch; otherwise the run ends.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use crate::outcome::{Item, Outcome, Outcomes, Status};
@@ -139,6 +139,8 @@ pub struct Batch<'a> {
     counts: RefCell<Tally>,
     earlier: &'a Outcomes,
     reported: RefCell<Vec<Outcome>>,
+    /// The items of `reported`.
+    set_aside: RefCell<HashSet<Item>>,
     item: RefCell<Option<Item>>,
     work: Cell<Option<Work>>,
     is_urgent: Cell<bool>,
@@ -163,6 +165,7 @@ impl<'a> Batch<'a> {
             counts: counts.into(),
             earlier,
             reported: RefCell::default(),
+            set_aside: RefCell::default(),
             item: RefCell::default(),
             work: Cell::default(),
             is_urgent: Cell::default(),
@@ -205,6 +208,7 @@ impl<'a> Batch<'a> {
 
     /// Says what is in the way, unless the batch is rolled back. Its item, if it has one, is set aside.
     pub fn report(&self, outcome: Outcome) {
+        self.set_aside.borrow_mut().extend(outcome.item.clone());
         self.reported.borrow_mut().push(outcome);
     }
 
@@ -213,7 +217,7 @@ impl<'a> Batch<'a> {
     }
 
     pub fn is_set_aside(&self, item: &Item) -> bool {
-        self.earlier.is_set_aside(item) || self.reported.borrow().iter().any(|each| each.item.as_ref() == Some(item))
+        self.earlier.is_set_aside(item) || self.set_aside.borrow().contains(item)
     }
 
     /// Whether anything has been reported that keeps the run from ending as `done`.

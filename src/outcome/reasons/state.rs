@@ -13,6 +13,10 @@ reasons! {
     Refused missing_column(table, column)
         "Table {table} lacks the column {column}",
         "Upgrade synapse_prune to a release that knows this schema. Other tasks go on meanwhile.";
+    Refused extra_column(table, column)
+        "Column {column} of {table} is not Synapse's as we know it, and we could not put its values back",
+        "If it is yours, drop it: a column that fills itself, such as a bigserial key, does no harm. \
+         If it is Synapse's, upgrade synapse_prune.";
     Refused unknown_reference(column)
         "Column {column} may refer to state groups, and we do not know it",
         "If it is yours, drop it or its foreign key, or move its table to another schema. \
@@ -58,6 +62,12 @@ reasons! {
     Done damaged_group(room, group, fault)
         "Left room {room} alone: state group {group} {fault}",
         "See prune_check(thorough => true).";
+    Done odd_state_row(group, table)
+        "State group {group} has a row in {table} that names another room",
+        "If the group's other rows belong with it, correct that row's room_id; otherwise delete the row.";
+    Done cannot_put_back(message)
+        "We could not bring them back from quarantine: {message}",
+        "Validate or drop that constraint, or drop that trigger or rule.";
     Done state_too_large(room)
         "Left room {room} alone: its state is too large to hold in memory",
         "";

@@ -14,11 +14,11 @@ pub(super) use removal::RESTORE_LOCK_TIMEOUT;
 pub use removal::{Removed, StoredGroup};
 pub use view::{StateRow, StateView};
 
-use super::Synapse;
-use super::groups::{GROUPS, MARKS};
+use super::groups::{EDGES, GROUPS, MARKS, ROWS};
 use super::lookup::Lookup;
-use crate::pg::Sql;
+use super::{Additions, Synapse};
 use crate::pg::scan::Strength;
+use crate::pg::{Sql, hooks};
 
 #[derive(Clone, Copy)]
 pub struct StateStore<'a> {
@@ -28,6 +28,33 @@ pub struct StateStore<'a> {
 impl StateStore<'_> {
     fn sql(&self) -> &Sql {
         &self.synapse.sql
+    }
+
+    /// Of all the tables that we write.
+    pub(super) fn additions(&self) -> &Additions {
+        self.synapse.state_additions.get_or_init(|| {
+            let tables = [GROUPS, ROWS, EDGES, MARKS].into_iter().filter_map(|table| self.synapse.table_id(table));
+            Additions::of(&tables.collect::<Vec<_>>())
+        })
+    }
+
+    /// Every write goes inside this. The server allows no deferred check in a statement that runs as another role, so
+    /// meanwhile each is made at the end of its statement. After an error, the rollback puts that right.
+    pub fn writing<T>(&self, work: impl FnOnce() -> T) -> T {
+        let constraints = &self.additions().deferrable;
+        let set = |name: &str, mode: &str| {
+            if hooks::guard("immediate_constraints") {
+                self.sql().planned_freely().execute(&format!("SET CONSTRAINTS {name} {mode}"), &[]);
+            }
+        };
+        for (name, _) in constraints {
+            set(name, "IMMEDIATE");
+        }
+        let result = work();
+        for (name, _) in constraints.iter().filter(|(_, is_deferred)| *is_deferred) {
+            set(name, "DEFERRED");
+        }
+        result
     }
 
     /// Locks these groups without waiting. Returns those that it has locked.

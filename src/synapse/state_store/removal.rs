@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{StateRow, StateStore};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Fields, Moment, hooks};
+use crate::pg::report::{Code, fail};
+use crate::pg::{Fields, Moment, hooks, transaction};
 use crate::synapse::groups::{EDGES, GROUP_COLUMNS, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::Keys;
 
@@ -57,10 +58,7 @@ impl StateStore<'_> {
                 was_met[place] = true;
                 take(&mut groups[place], row)
             });
-            deleted.map_err(|id| {
-                let evidence = format!("deleting state group {id} led to a row of another group or room");
-                reasons::damaged_index(self.synapse.qualified(table), evidence)
-            })
+            deleted.map_err(|id| reasons::odd_state_row(id, self.synapse.qualified(table)))
         };
 
         let checks_room = hooks::guard("returning_check");
@@ -93,36 +91,53 @@ impl StateStore<'_> {
         groups.retain(|group| {
             keeps_copy && (group.label.is_some() || !group.parents.is_empty() || !group.rows.is_empty())
         });
+        if self.additions().may_refuse_old_rows() && hooks::guard("rehearse_undo") {
+            self.rehearse(&groups)?;
+        }
         let rows = rows + edges + own_rows + synapses_marks;
         Ok(Removed { groups: own_rows, leftovers: leftovers as i64, rows, copy: groups })
     }
 
-    /// Writes the rows of these groups, in any order, without changing them. Unlike a lock, that makes Synapse's
-    /// deleter start again, and so see a child that we add. Returns the room and the label of each that exists.
-    pub fn touch(&self, ids: Vec<i64>) -> FxHashMap<i64, (String, String)> {
-        let query =
-            "UPDATE $schema.state_groups SET room_id = room_id WHERE id = ANY ($1) RETURNING id, room_id, event_id";
-        let touched = self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT).rows(query, &[&ids]);
-        touched.into_iter().map(|(id, room, label)| (id, (room, label))).collect()
+    /// Never remove what we could not put back.
+    fn rehearse(&self, groups: &[StoredGroup]) -> Result<(), Outcome> {
+        match transaction::rolled_back(|| self.put_back(&Vec::from_iter(groups))) {
+            Ok(()) => Ok(()),
+            Err(error) if error.is_contention() => Err(error.into()),
+            Err(error) => Err(reasons::cannot_put_back(error.message)),
+        }
     }
 
-    /// Puts back groups of which nothing is there.
+    /// Writes the rows of these groups, in any order, without changing them. Unlike a lock, that makes Synapse's
+    /// deleter start again, and so see a child that we add. Returns the label of each that exists.
+    pub fn touch(&self, ids: Vec<i64>) -> FxHashMap<i64, String> {
+        let query = "UPDATE $schema.state_groups SET room_id = room_id WHERE id = ANY ($1) RETURNING id, event_id";
+        self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT).rows(query, &[&ids]).into_iter().collect()
+    }
+
+    /// Puts these groups, whose ids ascend, in the place of whatever is there of them. Raises an error unless every
+    /// row goes in. The order suits any foreign key between these tables.
     pub fn put_back(&self, groups: &[&StoredGroup]) {
-        let sql = self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT);
-        let edges = groups.iter().flat_map(|group| group.parents.iter().map(|parent| (group.id, *parent)));
-        self.insert_edges(edges);
+        let ids: Vec<_> = groups.iter().map(|group| group.id).collect();
+        self.clear(&ids);
+        let existing = self.view().existing(&ids);
+        let missing = groups.iter().filter(|group| existing.binary_search(&group.id).is_err());
+        let own_rows = missing.filter_map(|group| Some((group.id, group.room.as_deref(), group.label.as_deref()?)));
+        let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = own_rows.collect();
+        let mut inserted = self.sql().execute(
+            "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), unnest($2), unnest($3)",
+            &[&ids, &rooms, &labels],
+        );
+        inserted +=
+            self.insert_edges(groups.iter().flat_map(|group| group.parents.iter().map(|parent| (group.id, *parent))));
         for same_room in groups.chunk_by(|a, b| a.room == b.room) {
             let rows = same_room
                 .iter()
                 .flat_map(|group| group.rows.iter().map(|(kind, key, event)| (group.id, [kind.as_str(), key, event])));
-            self.insert_rows(same_room[0].room.as_deref().unwrap_or_default(), rows);
+            inserted += self.insert_rows(same_room[0].room.as_deref().unwrap_or_default(), rows);
         }
-        let own_rows =
-            groups.iter().filter_map(|group| Some((group.id, group.room.as_deref(), group.label.as_deref()?)));
-        let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = own_rows.collect();
-        sql.execute(
-            "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), unnest($2), unnest($3)",
-            &[&ids, &rooms, &labels],
-        );
+        let expected = ids.len() + groups.iter().map(|group| group.parents.len() + group.rows.len()).sum::<usize>();
+        if inserted != expected as i64 {
+            fail(Code::ERRCODE_TRIGGERED_DATA_CHANGE_VIOLATION, "a trigger or a rule kept rows out", "");
+        }
     }
 }

@@ -42,7 +42,10 @@ impl Task for Compress {
         if !std::mem::replace(&mut self.is_checked, true) {
             check_schema(synapse)?;
         }
-        if batch.request.is_dry_run() { self.estimate.step(batch, synapse) } else { self.work.step(batch, synapse) }
+        if batch.request.is_dry_run() {
+            return self.estimate.step(batch, synapse);
+        }
+        synapse.state().writing(|| self.work.step(batch, synapse))
     }
 }
 

@@ -89,6 +89,7 @@ pub enum Obstacle {
     /// A descendant has been deferred.
     Child,
     OtherRoom,
+    SetAside,
     Ceiling,
     Purge,
     Lock,

@@ -51,7 +51,10 @@ struct StateGroups {
 
 impl Task for StateGroups {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        if batch.request.is_dry_run() { self.dry.step(batch) } else { self.real.step(batch) }
+        if batch.request.is_dry_run() {
+            return self.dry.step(batch);
+        }
+        batch.synapse()?.state().writing(|| self.real.step(batch))
     }
 }
 

@@ -33,19 +33,22 @@ pub fn members(parcel: i64) -> GroupSet {
     )
 }
 
-/// This parcel and each later one, with its members.
-pub fn members_from(parcel: i64) -> impl Iterator<Item = (i64, GroupSet)> {
+/// Each parcel, with its members.
+pub fn all_members() -> impl Iterator<Item = (i64, GroupSet)> {
     let page = |from: i64| -> Option<Vec<(i64, Vec<u8>)>> {
         let query = "SELECT id, groups FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
         Some(Sql::private().rows(query, &[&from])).filter(|rows| !rows.is_empty())
     };
-    let pages = std::iter::successors(page(parcel), move |rows| page(rows.last()?.0 + 1));
+    let pages = std::iter::successors(page(0), move |rows| page(rows.last()?.0 + 1));
     pages.flatten().map(|(id, groups)| (id, GroupSet::from_bytes(&groups)))
 }
 
+/// Nothing, if the parcel has been emptied.
 pub fn open(parcel: i64) -> Vec<StoredGroup> {
-    let (format, payload): (i16, Vec<u8>) =
-        Sql::private().one("SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
+    let query = "SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1";
+    let Some((format, payload)) = Sql::private().optional::<(i16, Vec<u8>)>(query, &[&parcel]) else {
+        return Vec::new();
+    };
     decode(&payload).filter(|_| format == FORMAT).unwrap_or_else(|| {
         report::fail(
             Code::ERRCODE_DATA_CORRUPTED,

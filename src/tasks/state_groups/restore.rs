@@ -1,12 +1,13 @@
 //! Puts quarantined groups back: on request, or because something refers to one.
 //!
-//! A parent is removed no earlier than its children, so parcels in reverse order put parents first.
+//! A parent is removed no earlier than its children, so parcels in reverse order put parents first. Where another
+//! tool has upset that order, a further pass makes up for it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::graph::GroupSet;
 use super::quarantine::{self};
-use crate::pg::{Moment, Sql, report, server};
+use crate::pg::{Moment, Sql, report, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::state_store::{StoredGroup, ascending};
 use crate::words;
@@ -17,18 +18,8 @@ pub struct Restored {
     pub back: i64,
     /// Their room is gone.
     pub purged: i64,
-    /// Their room is under purge, or their parent is gone.
+    /// Their room is under purge, their parent is gone, or a constraint or trigger keeps them out.
     pub stuck: i64,
-}
-
-impl std::iter::Sum for Restored {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| Self {
-            back: sum.back + part.back,
-            purged: sum.purged + part.purged,
-            stuck: sum.stuck + part.stuck,
-        })
-    }
 }
 
 /// Restores the groups removed at or after `since`.
@@ -38,32 +29,36 @@ pub fn undo(synapse: &Synapse, since: Moment) -> Restored {
          WHERE id >= (SELECT min(id) FROM synapse_prune.quarantine WHERE removed_at >= $1) ORDER BY id DESC",
         &[&since],
     );
-    parcels.into_iter().map(|parcel| restore(synapse, parcel, |_| true)).sum()
+    restore_all(synapse, &parcels, |_| true)
 }
 
 /// The groups of a parcel that an event or an edge refers to, with their ancestors.
 pub(super) struct Needed {
     example: i64,
     wanted: GroupSet,
-    /// Where they are, in order.
-    pub parcels: Vec<i64>,
+    /// Where they are.
+    pub parcels: BTreeSet<i64>,
 }
 
 pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
     let needed = synapse.referred_to(&ascending(quarantine::members(parcel).descending()));
     let example = *needed.first()?;
     let mut wanted: GroupSet = needed.into_iter().collect();
-    let mut parcels = Vec::new();
-    for (later, members) in quarantine::members_from(parcel) {
-        if members.intersects(&wanted) {
-            let mut groups = quarantine::open(later);
+    let (mut parcels, mut known) = (BTreeSet::new(), 0);
+    while known < wanted.len() {
+        known = wanted.len();
+        for (holder, members) in quarantine::all_members() {
+            if !members.intersects(&wanted) {
+                continue;
+            }
+            let mut groups = quarantine::open(holder);
             groups.sort_unstable_by_key(|group| std::cmp::Reverse(group.id));
             for group in groups {
                 if wanted.contains(group.id) {
                     group.parents.into_iter().for_each(|parent| wanted.insert(parent));
                 }
             }
-            parcels.push(later);
+            parcels.insert(holder);
         }
     }
     Some(Needed { example, wanted, parcels })
@@ -72,8 +67,7 @@ pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
 /// Restores what is [`needed`] of a parcel.
 pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
     let Some(Needed { example, wanted, parcels }) = needed(synapse, parcel) else { return Restored::default() };
-    let restored: Restored =
-        parcels.into_iter().rev().map(|parcel| restore(synapse, parcel, |id| wanted.contains(id))).sum();
+    let restored = restore_all(synapse, &Vec::from_iter(parcels.into_iter().rev()), |id| wanted.contains(id));
     if restored.stuck > 0 {
         report::warn(
             format!(
@@ -94,43 +88,110 @@ pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
     restored
 }
 
-fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool) -> Restored {
-    server::check_for_interrupts();
-    let (mut wanted, mut left): (Vec<_>, Vec<_>) =
-        quarantine::open(parcel).into_iter().partition(|group| is_wanted(group.id));
-    wanted.sort_unstable_by_key(|group| group.id);
+fn restore_all(synapse: &Synapse, parcels: &[i64], is_wanted: impl Fn(i64) -> bool) -> Restored {
+    let mut back = 0;
+    loop {
+        let mut pass = Restored { back, ..Restored::default() };
+        for &parcel in parcels {
+            server::check_for_interrupts();
+            restore(synapse, parcel, &is_wanted, &mut pass);
+        }
+        if pass.stuck == 0 || pass.back == back {
+            return pass;
+        }
+        back = pass.back;
+    }
+}
 
-    // The lock holds a deletion of the room off until we have committed.
-    let named: HashSet<_> = wanted.iter().filter_map(|group| group.room.as_deref()).collect();
-    let existing = synapse.main().lock_rooms(Vec::from_iter(named));
-    let open_rooms = &existing - &synapse.main().rooms_under_purge();
-    let (view, ids) = (synapse.state().view(), ascending(wanted.iter().map(|group| group.id)));
-    let present: GroupSet =
-        [view.existing(&ids), view.having_rows(&ids), view.having_parent(&ids)].concat().into_iter().collect();
-    let is_possible = |group: &StoredGroup| {
-        !present.contains(group.id) && group.room.as_ref().is_none_or(|room| open_rooms.contains(room))
-    };
-    let parents = wanted.iter().filter(|group| is_possible(group)).flat_map(|group| &group.parents);
-    let mut available: GroupSet = synapse.state().touch(parents.copied().collect()).into_keys().collect();
+/// What is still there of a group gives way to our copy. Another tool may have written rows or an edge for it after
+/// it had gone, and only the copy is known to be whole.
+fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool, counts: &mut Restored) {
+    let mut groups = quarantine::open(parcel);
+    groups.sort_unstable_by_key(|group| group.id);
+    let wanted = in_open_rooms(synapse, groups.iter().filter(|group| is_wanted(group.id)).collect(), counts);
 
-    let (mut back, mut restored) = (Vec::new(), Restored::default());
+    let state = synapse.state();
+    let existing =
+        state.touch(wanted.iter().flat_map(|group| group.parents.iter().chain([&group.id])).copied().collect());
+    let (view, ids) = (state.view(), ascending(wanted.iter().map(|group| group.id)));
+    let having_content: GroupSet = view.having_rows(&ids).into_iter().chain(view.having_parent(&ids)).collect();
+
+    let mut available: HashSet<i64> = existing.keys().copied().collect();
+    let mut possible = Vec::new();
     for group in wanted {
-        if is_possible(&group) && group.parents.iter().all(|&parent| available.contains(parent)) {
-            available.insert(group.id);
-            back.push(group);
-        } else {
-            match group.room.as_ref().filter(|_| group.label.is_some() && !present.contains(group.id)) {
-                Some(room) if existing.contains(room) => restored.stuck += 1,
-                Some(_) => restored.purged += 1,
-                None => {}
+        let label_now = existing.get(&group.id);
+        let has_content = having_content.contains(group.id);
+        let has_parents = group.parents.iter().all(|parent| available.contains(parent));
+        match &group.label {
+            // A copy of leftovers is no better than whatever is there.
+            None if label_now.is_some() || has_content || !has_parents => {}
+            // The sequence was set back, and the id is now another group's.
+            Some(label) if label_now.is_some_and(|now| now != label) => drop(available.remove(&group.id)),
+            // It has come back by other means, on another parent.
+            Some(_) if !has_parents && label_now.is_some() && has_content => {}
+            Some(_) if !has_parents => counts.stuck += 1,
+            _ => {
+                available.insert(group.id);
+                possible.push(group);
             }
-            left.push(group);
         }
     }
-    if !back.is_empty() {
-        quarantine::rewrite(parcel, &left);
-        synapse.state().put_back(&Vec::from_iter(&back));
-        restored.back = back.iter().filter(|group| group.label.is_some()).count() as i64;
+
+    let back = put_back(synapse, &possible);
+    for group in possible.iter().filter(|group| group.label.is_some()) {
+        *(if back.contains(group.id) { &mut counts.back } else { &mut counts.stuck }) += 1;
     }
-    restored
+    if back.len() > 0 {
+        groups.retain(|group| !back.contains(group.id));
+        quarantine::rewrite(parcel, &groups);
+    }
+}
+
+/// Those whose room exists and is not being purged. It cannot be deleted until we have committed.
+fn in_open_rooms<'a>(
+    synapse: &Synapse,
+    mut groups: Vec<&'a StoredGroup>,
+    counts: &mut Restored,
+) -> Vec<&'a StoredGroup> {
+    let named: HashSet<_> = groups.iter().filter_map(|group| group.room.as_deref()).collect();
+    let existing = synapse.main().lock_rooms(Vec::from_iter(named));
+    let purging = synapse.main().rooms_under_purge();
+    groups.retain(|group| {
+        let Some(room) = &group.room else { return true };
+        let (exists, is_under_purge) = (existing.contains(room), purging.contains(room));
+        if group.label.is_some() {
+            counts.purged += i64::from(!exists);
+            counts.stuck += i64::from(exists && is_under_purge);
+        }
+        exists && !is_under_purge
+    });
+    groups
+}
+
+/// Returns those that went in. A constraint added since may refuse one, which then costs only it and its descendants.
+fn put_back(synapse: &Synapse, groups: &[&StoredGroup]) -> GroupSet {
+    let attempt = |groups: &[&StoredGroup]| match transaction::catching(|| synapse.state().put_back(groups)) {
+        Err(error) if !error.is_about_rows() => error.raise(),
+        result => result,
+    };
+    if groups.is_empty() || attempt(groups).is_ok() {
+        return groups.iter().map(|group| group.id).collect();
+    }
+    let (mut back, mut refused) = (GroupSet::default(), GroupSet::default());
+    for group in groups {
+        if group.parents.iter().any(|parent| refused.contains(*parent)) {
+            refused.insert(group.id);
+        } else if let Err(error) = attempt(&[group]) {
+            if refused.len() == 0 {
+                report::warn(
+                    format!("synapse_prune: state group {} cannot be restored: {}", group.id, error.message),
+                    "",
+                );
+            }
+            refused.insert(group.id);
+        } else {
+            back.insert(group.id);
+        }
+    }
+    back
 }

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
 use super::ledger::{self, Chunk, Entry, Ledger};
 use super::quarantine;
-use crate::outcome::Outcome;
-use crate::pg::hooks;
+use crate::outcome::{Item, Outcome};
 use crate::pg::scan::Strength;
+use crate::pg::{hooks, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::{Removed, StateView, ascending};
@@ -74,11 +74,7 @@ impl Sweep<'_> {
         self.screen(&mut candidates)?;
         hooks::pause("sweep_chosen");
 
-        let locks = self.lock(&candidates);
-        let suspects = self.check_again(&candidates, &locks)?;
-        let verdicts = graph::judge(&suspects, self.members);
-        hooks::pause("sweep_checked");
-        let removed = self.remove(&with_verdict(&candidates, &verdicts, |verdict| verdict == Verdict::Remove))?;
+        let (verdicts, removed) = self.remove_dead(&mut candidates)?;
 
         // A deferred group keeps its mark and its entry, for a later sweep.
         let released =
@@ -91,6 +87,57 @@ impl Sweep<'_> {
         }
         self.members.remove_all(&settled);
         Ok(Swept { next, verdicts, removed })
+    }
+
+    /// Locks, checks again and removes. If some rows make that fail, it sets their rooms aside and starts again.
+    fn remove_dead(&self, candidates: &mut [Candidate]) -> Result<(Vec<Verdict>, Removed), Outcome> {
+        loop {
+            let mut verdicts = Vec::new();
+            let attempt = transaction::attempt(|| {
+                let locks = self.lock(candidates);
+                let suspects = self.check_again(candidates, &locks)?;
+                verdicts = graph::judge(&suspects, self.members);
+                hooks::pause("sweep_checked");
+                self.remove(&with_verdict(candidates, &verdicts, |verdict| verdict == Verdict::Remove))
+            });
+            let failure = match attempt {
+                Ok(removed) => return Ok((verdicts, removed)),
+                Err(failure) => failure,
+            };
+            let doomed = with_verdict(candidates, &verdicts, |verdict| verdict == Verdict::Remove);
+            let at_fault = if failure.is_about_rows() { self.find_faulty(doomed)? } else { FxHashSet::default() };
+            if at_fault.is_empty() {
+                return Err(failure);
+            }
+            for candidate in candidates.iter_mut().filter(|candidate| at_fault.contains(&candidate.entry.id)) {
+                candidate.obstacle = Some(Obstacle::SetAside);
+            }
+        }
+    }
+
+    /// Tries to remove each leftover by itself, or failing that each room, and rolls every try back. Reports those that
+    /// fail, and returns their groups. Leftovers come first, since they can be what makes a room fail.
+    fn find_faulty(&self, mut doomed: Vec<&Candidate>) -> Result<FxHashSet<i64>, Outcome> {
+        doomed.sort_by_key(|candidate| &candidate.room);
+        let (mut at_fault, mut has_faulty_leftover) = (FxHashSet::default(), false);
+        for part in doomed.chunk_by(|a, b| a.room.is_some() && a.room == b.room) {
+            let room = part[0].room.clone();
+            if room.is_some() && has_faulty_leftover {
+                break;
+            }
+            let trial = transaction::rolled_back(|| self.remove(part)).unwrap_or_else(|error| Err(error.into()));
+            let Err(failure) = trial else { continue };
+            if !failure.is_about_rows() {
+                return Err(failure);
+            }
+            has_faulty_leftover = room.is_none();
+            self.batch.report(match room {
+                Some(room) => failure.blamed_on(Item::Room(room)),
+                None => Outcome { cause: format!("Kept what is left of deleted groups. {}", failure.cause), ..failure },
+            });
+            at_fault.extend(part.iter().map(|candidate| candidate.entry.id));
+        }
+        Ok(at_fault)
     }
 
     /// The next entries, as many as have about a batch's worth of rows, and where the batch after them starts.
@@ -160,8 +207,12 @@ impl Sweep<'_> {
         if only_room.is_some() && candidate.room != *only_room {
             return Some(Obstacle::OtherRoom);
         }
-        if purging.contains(candidate.room.as_ref()?) {
+        let room = candidate.room.as_ref()?;
+        if purging.contains(room) {
             return Some(Obstacle::Purge);
+        }
+        if self.batch.is_set_aside(&Item::Room(room.clone())) {
+            return Some(Obstacle::SetAside);
         }
         let may_be_used_elsewhere = !candidate.has_witness && candidate.entry.id > ceiling;
         if may_be_used_elsewhere && hooks::guard("ceiling") {

@@ -1,0 +1,86 @@
+//! What a table carries beyond its rows: columns, keys, triggers, rules and constraints, Synapse's own or an
+//! administrator's. They are read here alone, for every task, for undo and for the doctor.
+
+use super::Table;
+use crate::pg::{Oid, Sql};
+
+/// `pg_trigger.tgtype`.
+const ON_INSERT: i32 = 1 << 2;
+const ON_UPDATE: i32 = 1 << 4;
+
+/// Names are quoted where SQL needs it.
+#[derive(Default)]
+pub struct Additions {
+    /// Columns that would not get a value of their own kind again if a row were deleted and put back: all but those
+    /// that are generated, or filled by a sequence or a function.
+    pub data_columns: Vec<String>,
+    pub generated_columns: Vec<String>,
+    /// Triggers, other than those of keys, and rules. Each with its kind, as `trigger audit`.
+    pub on_insert: Vec<String>,
+    pub on_update: Vec<String>,
+    /// Old rows may break these.
+    pub not_valid: Vec<String>,
+    /// The columns of other tables that have a foreign key to this one, as `table.column`.
+    pub referring_columns: Vec<String>,
+    /// Constraints that a write here may check only at commit, with their schemas, and whether they do so by default.
+    pub deferrable: Vec<(String, bool)>,
+}
+
+impl Table {
+    pub fn additions(&self) -> Additions {
+        Additions::of(&[self.oid])
+    }
+}
+
+impl Additions {
+    /// Of these tables together.
+    pub(super) fn of(tables: &[Oid]) -> Self {
+        let found: Vec<(String, String)> = Sql::private().rows(
+            "SELECT kind, name FROM unnest($1) t(id), LATERAL (
+                 SELECT CASE WHEN attgenerated <> '' THEN 'generated' ELSE 'data' END, quote_ident(attname)
+                 FROM pg_attribute
+                 WHERE attrelid = t.id AND attnum > 0 AND NOT attisdropped AND attidentity = ''
+                   AND (attgenerated <> '' OR NOT EXISTS (
+                        SELECT FROM pg_attrdef WHERE (adrelid, adnum) = (attrelid, attnum)
+                          AND pg_get_expr(adbin, adrelid) ~ '^([a-z_.]+[(]|[(]+[a-z_.]+[(]|CURRENT_|LOCAL)' OFFSET 0))
+               UNION ALL
+                 SELECT event, format('trigger %I', tgname)
+                 FROM pg_trigger, (VALUES ('insert', $2), ('update', $3)) e(event, bit)
+                 WHERE tgrelid = t.id AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & bit <> 0
+               UNION ALL
+                 SELECT CASE ev_type WHEN '2' THEN 'update' ELSE 'insert' END, format('rule %I', rulename)
+                 FROM pg_rewrite WHERE ev_class = t.id AND ev_type IN ('2', '3')
+               UNION ALL
+                 SELECT 'not valid', quote_ident(conname) FROM pg_constraint WHERE conrelid = t.id AND NOT convalidated
+               UNION ALL
+                 SELECT DISTINCT 'referring', format('%I.%I', relname, attname)
+                 FROM pg_trigger g JOIN pg_constraint k ON k.oid = tgconstraint JOIN pg_class c ON c.oid = conrelid
+                 JOIN pg_attribute ON attrelid = conrelid AND attnum = conkey[1]
+                 WHERE tgrelid = t.id AND confrelid = t.id
+               UNION ALL
+                 SELECT DISTINCT CASE WHEN condeferred THEN 'deferred' ELSE 'deferrable' END,
+                        format('%s.%I', connamespace::regnamespace, conname)
+                 FROM pg_trigger JOIN pg_constraint k ON k.oid = tgconstraint WHERE tgrelid = t.id AND condeferrable
+             ) addition(kind, name)",
+            &[&tables.to_vec(), &ON_INSERT, &ON_UPDATE],
+        );
+        let mut additions = Self::default();
+        for (kind, name) in found {
+            match kind.as_str() {
+                "data" => additions.data_columns.push(name),
+                "generated" => additions.generated_columns.push(name),
+                "insert" => additions.on_insert.push(name),
+                "update" => additions.on_update.push(name),
+                "not valid" => additions.not_valid.push(name),
+                "referring" => additions.referring_columns.push(name),
+                _ => additions.deferrable.push((name, kind == "deferred")),
+            }
+        }
+        additions
+    }
+
+    /// Whether a row that is in the table now might not be let in again.
+    pub fn may_refuse_old_rows(&self) -> bool {
+        !self.on_insert.is_empty() || !self.not_valid.is_empty()
+    }
+}
