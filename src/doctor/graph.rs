@@ -91,6 +91,13 @@ pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
             "Let any restore finish, then start Synapse, which moves it on or says how.",
         ),
     });
+    findings.push(match synapse.damaged_index(lowest.unwrap_or(i64::MIN), thorough) {
+        Some(damage) => Finding::refused("damaged_indexes", damage),
+        None if thorough => {
+            Finding::ok("damaged_indexes", "The indexes by which state groups are read match their tables.")
+        }
+        None => Finding::ok("damaged_indexes", format!("Where two indexes serve state groups, they agree. {PARTIAL}")),
+    });
     findings.push(match state::check_contents(synapse) {
         Ok(()) => Finding::ok("contents", "The state tables belong to these events."),
         Err(refusal) => Finding::refused("contents", refusal),

@@ -7,7 +7,8 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::Synapse;
-use super::groups::{EDGES, REFERENCES};
+use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, UPWARDS};
+use super::lookup::Lookup;
 use super::state_store::ascending;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
@@ -130,5 +131,21 @@ impl HiddenRow {
         let (table, column, _) = self.source.names();
         let evidence = format!("that on ({column}) hides a row that needs state group {}", self.group);
         reasons::damaged_index(synapse.qualified(table), evidence)
+    }
+}
+
+impl Synapse {
+    /// Compares the indexes by which groups are read with each other, from this id up. With `against_table` it also
+    /// reads the whole tables, and so finds a damaged index that has no twin.
+    pub fn damaged_index(&self, lowest: i64, against_table: bool) -> Option<Outcome> {
+        let keys = [
+            (GROUPS, "id"),
+            (ROWS, "state_group"),
+            (EDGES, UPWARDS[0]),
+            (EDGES, UPWARDS[1]),
+            (REFERENCES, "state_group"),
+        ];
+        let lookup = Lookup::new(self, &keys.map(|(table, _)| table));
+        keys.into_iter().find_map(|(table, column)| lookup.compare_indexes(table, column, lowest, against_table))
     }
 }

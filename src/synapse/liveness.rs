@@ -3,7 +3,8 @@
 use rustc_hash::FxHashSet;
 
 use super::Synapse;
-use super::groups::{EDGES, REFERENCES};
+use super::groups::{DOWNWARDS, EDGES, REFERENCES};
+use super::lookup::Lookup;
 use super::state_store::StateView;
 use crate::outcome::Outcome;
 use crate::pg::{Sql, hooks, server};
@@ -30,11 +31,11 @@ impl Synapse {
         self.used_groups_downwards().find(exists).unwrap_or(i64::MIN)
     }
 
-    /// Those of `ids` that an event or an edge refers to.
+    /// Those of `ids`, which ascend, that an event or an edge refers to, by any index.
     pub fn referred_to(&self, ids: &[i64]) -> Vec<i64> {
-        let mut found = self.main().referenced(ids);
-        found.extend(self.state().view().children(ids).into_keys());
-        found
+        let lookup = Lookup::new(self, &[REFERENCES, EDGES]);
+        let columns = [(REFERENCES, "state_group"), (EDGES, DOWNWARDS[0])];
+        columns.into_iter().flat_map(|(table, column)| lookup.present_in_any_index(table, column, ids)).collect()
     }
 
     /// A count that changes when references or edges are written, as far as the statistics have heard of it.

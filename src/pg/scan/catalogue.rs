@@ -7,32 +7,32 @@ use pgrx::pg_sys;
 
 use crate::pg::{Oid, Sql};
 
-/// A whole, ascending B-tree that leads with this int8 column, and that the planner too would trust now.
-///
-/// # Safety
-/// `table` must be open and locked.
-pub(super) unsafe fn open_index(table: pg_sys::Relation, column: i16) -> Option<pg_sys::Relation> {
+/// The whole, ascending B-trees that lead with this int8 column, and that the planner too would trust now. They stay
+/// locked, and so in place, until the (sub)transaction ends.
+pub fn usable_indexes(table: Oid, column: &str) -> Vec<Oid> {
+    let (mut usable, lock) = (Vec::new(), pg_sys::AccessShareLock as i32);
     // SAFETY: the table's lock keeps its indexes from being dropped, and each is read only while it is open.
     unsafe {
-        let list = pg_sys::RelationGetIndexList(table).as_ref()?;
-        for cell in std::slice::from_raw_parts(list.elements, list.length as usize) {
+        let relation = pg_sys::table_open(table, lock);
+        let column = pg_sys::get_attnum(table, CString::new(column).unwrap_or_default().as_ptr());
+        let list = pg_sys::RelationGetIndexList(relation).as_ref();
+        for cell in list.map_or(&[][..], |list| std::slice::from_raw_parts(list.elements, list.length as usize)) {
             let id = cell.oid_value;
-            let index = pg_sys::index_open(id, pg_sys::AccessShareLock as i32);
+            let index = pg_sys::index_open(id, lock);
             let (form, born) = (&*(*index).rd_index, pg_sys::HeapTupleHeaderGetXmin((*(*index).rd_indextuple).t_data));
-            if (*(*index).rd_rel).relam == pg_sys::BTREE_AM_OID
+            let is_usable = (*(*index).rd_rel).relam == pg_sys::BTREE_AM_OID
                 && form.indisvalid
                 && (!form.indcheckxmin || pg_sys::TransactionIdPrecedes(born, pg_sys::TransactionXmin))
                 && *form.indkey.values.as_ptr() == column
                 && (*(*index).rd_opfamily, *(*index).rd_opcintype) == (pg_sys::INTEGER_BTREE_FAM_OID, pg_sys::INT8OID)
                 && *(*index).rd_indoption as u32 & pg_sys::INDOPTION_DESC == 0
-                && pg_sys::heap_attisnull((*index).rd_indextuple, pg_sys::Anum_pg_index_indpred as i32, null_mut())
-            {
-                return Some(index);
-            }
-            pg_sys::index_close(index, pg_sys::AccessShareLock as i32);
+                && pg_sys::heap_attisnull((*index).rd_indextuple, pg_sys::Anum_pg_index_indpred as i32, null_mut());
+            usable.extend(is_usable.then_some(id));
+            pg_sys::index_close(index, if is_usable { pg_sys::NoLock as i32 } else { lock });
         }
-        None
+        pg_sys::table_close(relation, pg_sys::NoLock as i32);
     }
+    usable
 }
 
 pub fn table_id(name: &str, schema: Oid) -> Option<Oid> {

@@ -13,14 +13,12 @@ mod snapshot;
 use std::ffi::CString;
 use std::ptr::null_mut;
 
-use catalogue::open_index;
-pub use catalogue::{lock_for_reading, table_id};
+pub use catalogue::{lock_for_reading, table_id, usable_indexes};
 pub use change::Strength;
-pub use pages::Place;
+pub use pages::HeapTid;
 use pgrx::pg_sys;
 pub use snapshot::Snapshot;
 
-use super::report::{Code, fail};
 use super::values::Cell;
 use super::{Fields, Oid, hooks, server};
 
@@ -59,8 +57,9 @@ enum Position {
 }
 
 impl<'a> Scan<'a> {
-    /// The first of `columns` is the key. Checks the current role's rights, and waits for the table's lock.
-    pub fn open(table: Oid, columns: &[&str], access: Access, snapshot: &'a Snapshot) -> Self {
+    /// The first of `columns` is the key, and `index` one of its [`usable_indexes`].
+    /// Checks the current role's rights, and waits for the table's lock.
+    pub fn open(table: Oid, index: Oid, columns: &[&str], access: Access, snapshot: &'a Snapshot) -> Self {
         let (lock, right) = match access {
             Access::Read => (pg_sys::AccessShareLock, pg_sys::ACL_SELECT),
             Access::Lock => (pg_sys::RowShareLock, pg_sys::ACL_UPDATE),
@@ -84,10 +83,8 @@ impl<'a> Scan<'a> {
             let numbers: Vec<_> = columns.iter().map(number).collect();
             assert!(numbers.iter().all(|number| *number > 0), "one of these columns is missing: {columns:?}");
             let cell = |number: &i16| Cell { datum: 0.into(), is_null: true, oid: pg_sys::get_atttype(table, *number) };
-            let index = open_index(relation, numbers[0]).unwrap_or_else(|| {
-                let cause = format!("no ascending index on the bigint column {} can be used now", columns[0]);
-                fail(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, cause, "See prune_check(), and try again.")
-            });
+            assert!(usable_indexes(table, columns[0]).contains(&index), "the index cannot be used");
+            let index = pg_sys::index_open(index, pg_sys::AccessShareLock as i32);
             #[cfg(not(feature = "pg18"))]
             let scan = pg_sys::index_beginscan(relation, index, snapshot.0, 2, 0);
             #[cfg(feature = "pg18")]

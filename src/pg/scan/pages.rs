@@ -10,9 +10,9 @@ use crate::pg::server;
 
 /// Where an index entry points: block and offset, in one number that sorts quickly.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place(u64);
+pub struct HeapTid(u64);
 
-impl Place {
+impl HeapTid {
     fn block(self) -> u32 {
         (self.0 >> 16) as u32
     }
@@ -23,17 +23,17 @@ impl Place {
 }
 
 impl Scan<'_> {
-    pub fn entry(&self) -> Place {
+    pub fn entry(&self) -> HeapTid {
         assert!(self.at == Position::AtEntry);
         // SAFETY: the scan is at an entry.
         let (block, offset) = itemptr::item_pointer_get_both(unsafe { (*self.scan).xs_heaptid });
-        Place(u64::from(block) << 16 | u64::from(offset))
+        HeapTid(u64::from(block) << 16 | u64::from(offset))
     }
 
     /// Stops at the visible row of each earlier [`Self::entry`] of this scan, in the table's order, until `visit`
     /// returns false. If it never did, returns the number of entries whose rows nobody can see any more. The index then
     /// goes on from where it was.
-    pub fn revisit(&mut self, places: &mut [Place], mut visit: impl FnMut(&mut Self) -> bool) -> Option<usize> {
+    pub fn revisit(&mut self, places: &mut [HeapTid], mut visit: impl FnMut(&mut Self) -> bool) -> Option<usize> {
         places.sort_unstable();
         let (mut rows, mut dead) = (Vec::new(), 0);
         let goes_on = places.chunk_by(|a, b| a.block() == b.block()).all(|page| {
@@ -55,7 +55,7 @@ impl Scan<'_> {
     }
 
     /// Pins the page of these places, and adds their visible rows. Returns the number that are dead to all.
-    fn read_page(&mut self, places: &[Place], rows: &mut Vec<pg_sys::HeapTupleData>) -> usize {
+    fn read_page(&mut self, places: &[HeapTid], rows: &mut Vec<pg_sys::HeapTupleData>) -> usize {
         let (table, block, mut dead) = (self.table, places[0].block(), 0);
         // SAFETY: the pin is ours until the next page, and visibility is judged under the page's lock. The search
         // checks each offset against the page.

@@ -13,6 +13,17 @@ impl Snapshot {
             Self(pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot()))
         }
     }
+
+    /// Lets the statements of `work` see this snapshot, if they are [`crate::pg::Sql::in_one_snapshot`].
+    pub fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: it is registered. If `work` raises an error, the abort of the (sub)transaction pops it.
+        unsafe {
+            pg_sys::PushActiveSnapshot(self.0);
+            let result = work();
+            pg_sys::PopActiveSnapshot();
+            result
+        }
+    }
 }
 
 impl Drop for Snapshot {

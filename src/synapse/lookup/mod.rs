@@ -1,41 +1,28 @@
 //! Reads, locks and deletes the rows of many ids at once, by [`Scan`]. Everything read through one [`Lookup`] is of
 //! one snapshot, taken after the tables were locked. In each call the first of `columns` is the key, and `ids` ascend.
+//!
+//! Where several indexes lead with the key, any of them may be the damaged one, and Synapse may read through another
+//! than we do. So each is asked, and they must agree.
+
+mod walk;
 
 use rustc_hash::FxHashSet;
+pub use walk::Keys;
+use walk::{Then, walk_keys, walk_runs};
 
 use super::Synapse;
-use crate::outcome::reasons;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::report::{Code, fail};
-use crate::pg::scan::{self, Access, Place, Scan, Snapshot, Strength};
-use crate::pg::{Fields, hooks};
+use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
+use crate::pg::{Fields, Oid, Sql, hooks};
 
-/// Ids this close share a descent of the tree.
-const NEAR: i64 = 16;
-/// After passing over this many entries, a new descent is cheaper.
-const MOST_SKIPPED: u32 = 48;
-/// Beside this many ids, one more descent costs little.
-const MANY: usize = 128;
-/// With this many dead index entries, an id is worth a second pass that marks them.
-const MANY_DEAD: usize = 4096;
 const COUNTED_AT_ONCE: usize = 64;
+/// Few enough bits that no table's sum overflows.
+const CHECKSUM_MASK: i64 = (1 << 24) - 1;
 
 pub struct Lookup<'a> {
     synapse: &'a Synapse,
     snapshot: Snapshot,
-}
-
-#[derive(Clone, Copy)]
-pub enum Keys<'a> {
-    Each(&'a [i64]),
-    /// Where an id can have thousands of rows. They are visited in the table's order, so each page once.
-    Bulky(&'a [i64]),
-    Between(i64, i64),
-}
-
-enum Then {
-    NextEntry,
-    NextKey,
-    Stop,
 }
 
 impl<'a> Lookup<'a> {
@@ -50,20 +37,57 @@ impl<'a> Lookup<'a> {
 
     /// Those of `ids` that the table has.
     pub fn present(&self, table: &str, column: &str, ids: &[i64]) -> Vec<i64> {
-        let mut found = Vec::new();
-        self.walk(table, &[column], Access::Read, Keys::Each(ids), |scan, id| {
-            if !scan.is_visible() {
-                return Then::NextEntry;
-            }
-            found.push(id);
-            Then::NextKey
+        let mut answers = self.present_by_index(table, column, ids);
+        self.require_agreement(table, &answers);
+        answers.swap_remove(0).1
+    }
+
+    /// The same, for when a damaged index must not stop us: one index's word is enough.
+    pub fn present_in_any_index(&self, table: &str, column: &str, ids: &[i64]) -> Vec<i64> {
+        self.present_by_index(table, column, ids).into_iter().flat_map(|(_, found)| found).collect()
+    }
+
+    fn present_by_index(&self, table: &str, column: &str, ids: &[i64]) -> Vec<(Oid, Vec<i64>)> {
+        self.with_indexes(table, column, |table, indexes| {
+            self.ask_each(table, indexes, column, |scan| {
+                let mut found = Vec::new();
+                walk_runs(scan, ids, &mut |scan, id| {
+                    if !scan.is_visible() {
+                        return Then::NextEntry;
+                    }
+                    found.push(id);
+                    Then::NextKey
+                });
+                found
+            })
+        })
+    }
+
+    /// Reads all rows from `lowest` up through each index, and if `against_table` without one. Returns the damage.
+    pub fn compare_indexes(&self, table: &str, column: &str, lowest: i64, against_table: bool) -> Option<Outcome> {
+        let answers = self.with_indexes(table, column, |table, indexes| {
+            let indexes = if against_table || indexes.len() > 1 { indexes } else { &[] };
+            self.ask_each(table, indexes, column, |scan| checksum(scan, Keys::Between(lowest, i64::MAX)))
         });
-        found
+        if !against_table {
+            return self.disagreement(table, &answers);
+        }
+        // Naming ctid keeps the planner from an index-only scan.
+        let query = format!(
+            "SELECT count(ctid), coalesce(sum({column} & {CHECKSUM_MASK}), 0)::bigint FROM $schema.{table} WHERE {column} + 0 >= $1"
+        );
+        let truth: (i64, i64) =
+            self.snapshot.lend(|| self.synapse.sql.planned_freely().in_one_snapshot().one(&query, &[&lowest]));
+        let (index, _) = answers.iter().find(|(_, answer)| *answer != truth)?;
+        Some(reasons::damaged_index(
+            self.synapse.qualified(table),
+            format!("{} disagrees with the table", index_name(*index)),
+        ))
     }
 
     /// How many of `ids`, which may be in any order, have at most `entries` index entries together.
     pub fn fitting(&self, table: &str, column: &str, ids: &[i64], entries: i64) -> usize {
-        self.scanning(table, &[column], Access::Read, |scan| {
+        self.scanning(table, &[column], Access::Read, None, |scan| {
             let mut left = entries;
             let mut fit = |ids: &[i64]| {
                 let (mut ids, mut count) = (ids.to_vec(), 0);
@@ -112,7 +136,7 @@ impl<'a> Lookup<'a> {
     ) -> Vec<i64> {
         let mut seen = FxHashSet::default();
         let mut reached: Vec<_> = ids.iter().copied().filter(|id| seen.insert(*id)).collect();
-        self.scanning(table, &columns, Access::Read, |scan| {
+        self.scanning(table, &columns, Access::Read, None, |scan| {
             let mut done = 0;
             while done < reached.len() && reached.len() < limit {
                 let from = reached[done];
@@ -127,6 +151,9 @@ impl<'a> Lookup<'a> {
             }
         });
         reached.sort_unstable();
+        self.with_indexes(table, columns[0], |id, indexes| {
+            self.compare_twins(table, id, indexes, columns[0], &reached)
+        });
         reached
     }
 
@@ -188,11 +215,64 @@ impl<'a> Lookup<'a> {
         rejected.map_or(Ok(deleted), Err)
     }
 
-    fn scanning<T>(&self, table: &str, columns: &[&str], access: Access, work: impl FnOnce(&mut Scan) -> T) -> T {
-        let Some(table) = self.synapse.table_id(table) else {
-            fail(Code::ERRCODE_UNDEFINED_TABLE, format!("table {table} is gone"), "Let Synapse's migration finish.")
+    /// Gives `work` the table's id, and the indexes that lead with the column: at least one.
+    fn with_indexes<T>(&self, table: &str, column: &str, work: impl FnOnce(Oid, &[Oid]) -> T) -> T {
+        let Some(id) = self.synapse.table_id(table) else {
+            reasons::missing_table(self.synapse.qualified(table)).raise()
         };
-        self.synapse.sql.in_frame(|| work(&mut Scan::open(table, columns, access, &self.snapshot)))
+        self.synapse.sql.in_frame(|| {
+            let mut indexes = scan::usable_indexes(id, column);
+            if indexes.is_empty() {
+                reasons::missing_index(self.synapse.qualified(table), column).raise();
+            }
+            if !hooks::guard("twin_indexes") {
+                indexes.truncate(1);
+            }
+            work(id, &indexes)
+        })
+    }
+
+    fn ask_each<T>(&self, table: Oid, indexes: &[Oid], column: &str, ask: impl Fn(&mut Scan) -> T) -> Vec<(Oid, T)> {
+        let open = |index| Scan::open(table, index, &[column], Access::Read, &self.snapshot);
+        indexes.iter().map(|&index| (index, ask(&mut open(index)))).collect()
+    }
+
+    fn compare_twins(&self, name: &str, table: Oid, indexes: &[Oid], column: &str, ids: &[i64]) {
+        if indexes.len() > 1 {
+            self.require_agreement(
+                name,
+                &self.ask_each(table, indexes, column, |scan| checksum(scan, Keys::Each(ids))),
+            );
+        }
+    }
+
+    fn require_agreement<T: PartialEq>(&self, table: &str, answers: &[(Oid, T)]) {
+        if let Some(damage) = self.disagreement(table, answers) {
+            damage.raise_as(Code::ERRCODE_INDEX_CORRUPTED);
+        }
+    }
+
+    fn disagreement<T: PartialEq>(&self, table: &str, answers: &[(Oid, T)]) -> Option<Outcome> {
+        let pair = answers.windows(2).find(|pair| pair[0].1 != pair[1].1)?;
+        let evidence = format!("{} and {} disagree", index_name(pair[0].0), index_name(pair[1].0));
+        Some(reasons::damaged_index(self.synapse.qualified(table), evidence))
+    }
+
+    /// Scans by the first index, once all have agreed on `compared`.
+    fn scanning<T>(
+        &self,
+        table: &str,
+        columns: &[&str],
+        access: Access,
+        compared: Option<&[i64]>,
+        work: impl FnOnce(&mut Scan) -> T,
+    ) -> T {
+        self.with_indexes(table, columns[0], |id, indexes| {
+            if let Some(ids) = compared {
+                self.compare_twins(table, id, indexes, columns[0], ids);
+            }
+            work(&mut Scan::open(id, indexes[0], columns, access, &self.snapshot))
+        })
     }
 
     /// Visits the index entries of these keys. Returns false if `visit` stopped it.
@@ -204,80 +284,28 @@ impl<'a> Lookup<'a> {
         keys: Keys,
         mut visit: impl FnMut(&mut Scan, i64) -> Then,
     ) -> bool {
-        self.scanning(table, columns, access, |scan| match keys {
-            Keys::Between(low, high) => {
-                scan.seek(low, high);
-                while let Some(key) = scan.next_key() {
-                    if matches!(visit(scan, key), Then::Stop) {
-                        return false;
-                    }
-                }
-                true
-            }
-            Keys::Each(ids) => walk_runs(scan, ids, &mut visit),
-            Keys::Bulky(ids) => walk_bulky(scan, ids, &mut visit),
-        })
+        // Whoever asks for a range acts only on the rows that it gets, and not on the absence of others.
+        let compared = match keys {
+            Keys::Each(ids) | Keys::Bulky(ids) => Some(ids),
+            Keys::Between(..) => None,
+        };
+        self.scanning(table, columns, access, compared, |scan| walk_keys(scan, keys, &mut visit))
     }
 }
 
-fn walk_bulky(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
-    let (mut key, mut places, mut littered) = (0, Vec::new(), Vec::new());
-    let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<Place>| {
-        let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
-        littered.extend((dead >= Some(MANY_DEAD)).then_some(key));
-        places.clear();
-        dead.is_some()
-    };
-    let mut gather = |scan: &mut Scan, next| {
-        let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
-        let goes_on = last == next || visit_all(scan, last, &mut places);
-        places.push(place);
-        if goes_on { Then::NextEntry } else { Then::Stop }
-    };
-    let is_whole = walk_runs(scan, ids, &mut gather) && visit_all(scan, key, &mut places);
-    // Only a scan that goes from each entry straight to its row marks the dead ones, which later scans then skip.
-    walk_runs(scan, &littered, &mut |scan, _| {
-        scan.is_visible();
+fn index_name(index: Oid) -> String {
+    Sql::private().one("SELECT $1::regclass::text", &[&index])
+}
+
+/// The number of rows that the index leads to, and a sum of their keys.
+fn checksum(scan: &mut Scan, keys: Keys) -> (i64, i64) {
+    let (mut rows, mut sum) = (0, 0);
+    walk_keys(scan, keys, &mut |scan, key| {
+        if scan.is_visible() {
+            rows += 1;
+            sum += key & CHECKSUM_MASK;
+        }
         Then::NextEntry
     });
-    is_whole
-}
-
-fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
-    assert!(ids.is_sorted());
-    // A small table, such as that of the marks, often has nothing in the whole span.
-    if ids.len() >= MANY {
-        scan.seek(ids[0], ids[ids.len() - 1]);
-        if scan.next_key().is_none() {
-            return true;
-        }
-    }
-    ids.chunk_by(|a, b| b.saturating_sub(*a) <= NEAR).all(|run| walk_run(scan, run, visit))
-}
-
-fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
-    let (last, mut skipped) = (wanted[wanted.len() - 1], 0);
-    scan.seek(wanted[0], last);
-    while let Some(key) = scan.next_key() {
-        while wanted.first().is_some_and(|id| *id < key) {
-            wanted = &wanted[1..];
-        }
-        match wanted.first() {
-            None => break,
-            Some(&id) if id == key => {
-                skipped = 0;
-                match visit(scan, key) {
-                    Then::NextEntry => {}
-                    Then::NextKey => wanted = &wanted[1..],
-                    Then::Stop => return false,
-                }
-            }
-            Some(&id) if skipped == MOST_SKIPPED => {
-                skipped = 0;
-                scan.seek(id, last);
-            }
-            Some(_) => skipped += 1,
-        }
-    }
-    true
+    (rows, sum)
 }

@@ -1,0 +1,104 @@
+//! Takes a scan to the index entries of many keys, in as few descents of the tree as pay.
+
+use crate::pg::scan::{HeapTid, Scan};
+
+/// Ids this close share a descent of the tree.
+const NEAR: i64 = 16;
+/// After passing over this many entries, a new descent is cheaper.
+const MOST_SKIPPED: u32 = 48;
+/// Beside this many ids, one more descent costs little.
+const MANY: usize = 128;
+/// With this many dead index entries, an id is worth a second pass that marks them.
+const MANY_DEAD: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub enum Keys<'a> {
+    Each(&'a [i64]),
+    /// Where an id can have thousands of rows. They are visited in the table's order, so each page once.
+    Bulky(&'a [i64]),
+    Between(i64, i64),
+}
+
+pub enum Then {
+    NextEntry,
+    NextKey,
+    Stop,
+}
+
+pub fn walk_keys(scan: &mut Scan, keys: Keys, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    match keys {
+        Keys::Between(low, high) => {
+            scan.seek(low, high);
+            while let Some(key) = scan.next_key() {
+                if matches!(visit(scan, key), Then::Stop) {
+                    return false;
+                }
+            }
+            true
+        }
+        Keys::Each(ids) => walk_runs(scan, ids, visit),
+        Keys::Bulky(ids) => walk_bulky(scan, ids, visit),
+    }
+}
+
+fn walk_bulky(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    let (mut key, mut places, mut littered) = (0, Vec::new(), Vec::new());
+    let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<HeapTid>| {
+        let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
+        littered.extend((dead >= Some(MANY_DEAD)).then_some(key));
+        places.clear();
+        dead.is_some()
+    };
+    let mut gather = |scan: &mut Scan, next| {
+        let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
+        let goes_on = last == next || visit_all(scan, last, &mut places);
+        places.push(place);
+        if goes_on { Then::NextEntry } else { Then::Stop }
+    };
+    let is_whole = walk_runs(scan, ids, &mut gather) && visit_all(scan, key, &mut places);
+    // Only a scan that goes from each entry straight to its row marks the dead ones, which later scans then skip.
+    walk_runs(scan, &littered, &mut |scan, _| {
+        scan.is_visible();
+        Then::NextEntry
+    });
+    is_whole
+}
+
+pub fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    assert!(ids.is_sorted());
+    // A small table, such as that of the marks, often has nothing in the whole span.
+    if ids.len() >= MANY {
+        scan.seek(ids[0], ids[ids.len() - 1]);
+        if scan.next_key().is_none() {
+            return true;
+        }
+    }
+    ids.chunk_by(|a, b| b.saturating_sub(*a) <= NEAR).all(|run| walk_run(scan, run, visit))
+}
+
+fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    let (last, mut skipped) = (wanted[wanted.len() - 1], 0);
+    scan.seek(wanted[0], last);
+    while let Some(key) = scan.next_key() {
+        while wanted.first().is_some_and(|id| *id < key) {
+            wanted = &wanted[1..];
+        }
+        match wanted.first() {
+            None => break,
+            Some(&id) if id == key => {
+                skipped = 0;
+                match visit(scan, key) {
+                    Then::NextEntry => {}
+                    Then::NextKey => wanted = &wanted[1..],
+                    Then::Stop => return false,
+                }
+            }
+            Some(&id) if skipped == MOST_SKIPPED => {
+                skipped = 0;
+                scan.seek(id, last);
+            }
+            Some(_) => skipped += 1,
+        }
+    }
+    true
+}
