@@ -40,6 +40,11 @@ impl Lock {
         Self::object(server::database(), pg_sys::ExtensionRelationId, extension, 0, pg_sys::AccessShareLock)
     }
 
+    /// Conflicts with creating anything in this schema, and with nothing that reads or writes rows.
+    pub fn schema(schema: Oid) -> Self {
+        Self::object(server::database(), pg_sys::NamespaceRelationId, schema, 0, pg_sys::AccessExclusiveLock)
+    }
+
     /// Conflicts with dropping, renaming, moving and copying this database.
     pub fn database() -> Self {
         Self::object(Oid::INVALID, pg_sys::DatabaseRelationId, server::database(), 0, pg_sys::RowExclusiveLock)

@@ -24,6 +24,9 @@ reasons! {
     Refused unreadable_compressor_table(table, role)
         "Synapse's role cannot read {table}, which names groups that must stay",
         "Run GRANT SELECT ON {table} TO {role}, or drop it if you no longer run synapse_auto_compressor.";
+    Refused activity_hidden(process)
+        "With track_activities off we cannot tell whether process {process} is synapse_auto_compressor",
+        "Turn track_activities on, or drop that tool's tables if you no longer run it.";
     Refused room_too_large(limit)
         "The room has more than {limit}, which is the limit",
         "Compare smaller rooms instead.";
@@ -52,6 +55,9 @@ reasons! {
     Waiting purge_under_way()
         "Synapse is deleting a room or purging its history",
         "We stand back until it has finished.";
+    Waiting schema_in_use()
+        "Another transaction is creating something in Synapse's schema, or is pruning state groups",
+        "We gave way; the next run goes on from here.";
     Waiting outside_compressor(process)
         "synapse_auto_compressor seems to be running: process {process} last used one of its tables",
         "We go on once that connection has closed.";

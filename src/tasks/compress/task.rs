@@ -82,10 +82,6 @@ impl Work {
             used += self.advance(batch, synapse, (size - used).max(size / 4))?;
             has_more = self.choose_room(batch);
         }
-        if used > 0 {
-            // It may have started meanwhile.
-            synapse.state().keep_outside_compressor_out()?;
-        }
         batch.used(used);
         Ok(self.progress(batch, batch.total("saved") - saved_before, has_more))
     }

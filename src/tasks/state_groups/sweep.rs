@@ -70,6 +70,7 @@ struct Locks {
 impl Sweep<'_> {
     /// Sweeps from `cursor` on, within the chunks up to `through`.
     pub fn run(mut self, cursor: Cursor, through: i64) -> Result<Swept, Outcome> {
+        self.synapse.state().keep_outside_compressor_out()?;
         let (chunks, mut candidates, next) = self.choose(cursor, through);
         self.screen(&mut candidates)?;
         hooks::pause("sweep_chosen");
