@@ -191,13 +191,12 @@ def test_a_nightly_call_removes_what_the_last_one_marked(fixture_db):
     assert fixture_db.prune(TASK).status == "done" and fixture_db.oracle().clean
 
 
-@pytest.mark.parametrize(("change", "witness"), [(LEASE_ENDING, False), ("cluster = cluster + 1", True)])
-def test_marks_that_cannot_be_trusted_start_their_grace_again(fixture_db, change, witness):
+def test_marks_that_pg_upgrade_has_carried_over_start_their_grace_again(fixture_db):
     db = fixture_db
     before = db.oracle()
     db.prune(TASK)
-    pass_grace(db, witness=witness)
-    db.execute(f"UPDATE synapse_prune.ledger SET {change}")
+    pass_grace(db)
+    db.execute("UPDATE synapse_prune.ledger SET cluster = cluster + 1")
     outcome = db.prune(TASK)
     assert outcome.status == "waiting" and "can go after" in outcome.detail and db.oracle() == before
 

@@ -278,7 +278,7 @@ def test_lease_runs_out(db, scene, synapse):
     leases = "SELECT count(DISTINCT insertion_ts) FROM state_groups_pending_deletion WHERE state_group = ANY (%s)"
     assert db.value(leases, [chain]) == 2
 
-    db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 26 * 3600 * 1000")
+    db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 46 * 86400000::bigint")
     db.execute("ALTER TABLE state_groups_state ADD CONSTRAINT no_new_snapshot CHECK (false) NOT VALID")
     synapse.do("run_deleter")
     assert db.oracle().clean and scene.graph.marked() == []

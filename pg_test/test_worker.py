@@ -112,18 +112,6 @@ def test_beside_other_writers_its_batches_are_brief_unless_it_may_take_all_the_t
     assert (first_batch_beside_a_writer(db) <= BRIEF_GROUPS) == is_brief
 
 
-@pytest.mark.guard("hurry")
-def test_it_takes_whole_batches_before_its_leases_run_out(new_cluster):
-    cluster = new_cluster(**QUICK | {"prune_enabled": False, "prune_duty_cycle": 99, "prune_batch_time": "1min"})
-    db = backlog_in(cluster)
-    db.execute("SET synapse_prune.state_grace = '1h'")
-    assert db.prune_until_settled(TASK).status == "waiting"
-    db.execute("UPDATE synapse_prune.ledger SET lease_ms = lease_ms - 14 * 3600 * 1000")
-    cluster.reload(prune_enabled=True)
-    with no_harm():
-        assert first_batch_beside_a_writer(db) > BRIEF_GROUPS
-
-
 def test_its_step_shows_in_pg_stat_activity(new_cluster):
     cluster = new_cluster(**QUICK)
     db = fixture_in(cluster, extension=False)

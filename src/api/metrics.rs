@@ -63,7 +63,8 @@ const PARTS: &[Part] = &[
             ("state_groups_quarantined", "Removed state groups that prune_undo() can bring back."),
             ("quarantine_bytes", "The size of the quarantine on disk."),
         ],
-        query: "SELECT '{}'::text[], ARRAY[(SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger),
+        query: "SELECT '{}'::text[], ARRAY[(SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger
+                                            WHERE lease_ms > extract(epoch FROM now()) * 1000),
                                            (SELECT coalesce(sum(size), 0) FROM synapse_prune.quarantine),
                                            pg_total_relation_size('synapse_prune.quarantine')]",
     },

@@ -25,8 +25,8 @@ pub struct Run {
     pub report: Report,
     /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
     pub is_brief: bool,
-    /// See [`Batch::hurry`].
-    pub is_urgent: bool,
+    /// See [`Batch::need_upkeep_within`].
+    pub upkeep_within: Option<Duration>,
     request: Request,
     task: Option<Box<dyn Task>>,
     runner_lock: Option<Lock>,
@@ -46,7 +46,7 @@ impl Run {
             spec,
             report: Report::new(spec.name, Status::More),
             is_brief: false,
-            is_urgent: false,
+            upkeep_within: None,
             request,
             task: None,
             runner_lock: None,
@@ -160,9 +160,9 @@ impl Run {
             }
             Ok((progress.next, ended))
         });
+        self.upkeep_within = batch.upkeep_within();
         let (next, ended) = attempt.map_err(|outcome| blame(outcome, batch.item()))?;
 
-        self.is_urgent = batch.is_urgent();
         let reported = batch.reported();
         let (counts, work) = batch.finish();
         if let Some(work) = work {

@@ -30,6 +30,10 @@ pub struct Entry {
     pub last_round: Option<Moment>,
     /// The past means at once.
     pub next_round: Moment,
+    /// If a task needs its upkeep sooner than that.
+    pub next_upkeep: Option<Moment>,
+    /// The worker that is running was started for a round, and not for upkeep alone.
+    pub is_round: bool,
 }
 
 struct Board([Entry; CAPACITY]);

@@ -32,7 +32,12 @@ pub const NEEDS: [Need; 10] = [
     need("state_groups", &["id", "room_id", "event_id"], &["id"], true),
     need("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"], true),
     need("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"], true),
-    need("state_groups_pending_deletion", &["sequence_number", "state_group", "insertion_ts"], &["state_group"], true),
+    need(
+        "state_groups_pending_deletion",
+        &["sequence_number", "state_group", "insertion_ts"],
+        &["state_group", "insertion_ts"],
+        true,
+    ),
     need("state_groups_persisting", &["state_group"], &["state_group"], false),
     need("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"], false),
     need("events", &["event_id", "stream_ordering"], &["stream_ordering"], false),

@@ -143,7 +143,7 @@ pub struct Batch<'a> {
     set_aside: RefCell<HashSet<Item>>,
     item: RefCell<Option<Item>>,
     work: Cell<Option<Work>>,
-    is_urgent: Cell<bool>,
+    upkeep_within: Cell<Option<Duration>>,
     synapse: OnceCell<Result<Synapse, Outcome>>,
 }
 
@@ -168,7 +168,7 @@ impl<'a> Batch<'a> {
             set_aside: RefCell::default(),
             item: RefCell::default(),
             work: Cell::default(),
-            is_urgent: Cell::default(),
+            upkeep_within: Cell::default(),
             synapse: OnceCell::new(),
         }
     }
@@ -197,13 +197,13 @@ impl<'a> Batch<'a> {
         self.work.set(self.work.get().map(|work| Work { used: units, ..work }));
     }
 
-    /// Says that a deadline is near, so that the worker takes its whole duty cycle even beside other writers.
-    pub fn hurry(&self) {
-        self.is_urgent.set(true);
+    /// Has the worker come back for the task's upkeep this soon, however long `interval` is.
+    pub fn need_upkeep_within(&self, time: Option<Duration>) {
+        self.upkeep_within.set(time);
     }
 
-    pub fn is_urgent(&self) -> bool {
-        self.is_urgent.get()
+    pub fn upkeep_within(&self) -> Option<Duration> {
+        self.upkeep_within.get()
     }
 
     /// Says what is in the way, unless the batch is rolled back. Its item, if it has one, is set aside.

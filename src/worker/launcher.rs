@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crate::pg::bgworker::{self, Child, ChildState};
-use crate::pg::board::{self, Phase};
+use crate::pg::board::{self, Entry, Phase};
 use crate::pg::transaction::Commits;
 use crate::pg::{Moment, Oid, report, server};
 use crate::{settings, words};
@@ -43,7 +43,7 @@ pub fn main(no_database: Oid) {
         let most_overdue = wanted
             .iter()
             .filter(|(id, _)| !one_is_fresh && known[id].worker.is_none())
-            .filter_map(|(id, name)| Some((board::read(*id)?.next_round, *id, name)))
+            .filter_map(|(id, name)| Some((next_start(board::read(*id)?), *id, name)))
             .min_by_key(|(due, ..)| *due);
         match most_overdue {
             Some((due, id, name)) if due <= Moment::now() => {
@@ -56,10 +56,19 @@ pub fn main(no_database: Oid) {
     }
 }
 
+fn next_start(entry: Entry) -> Moment {
+    entry.next_upkeep.map_or(entry.next_round, |upkeep| upkeep.min(entry.next_round))
+}
+
 impl Database {
     fn start(&mut self, id: Oid, name: &str) {
-        let next_round = Moment::now() + settings::INTERVAL.duration();
-        board::update(id, |entry| (entry.phase, entry.next_round) = (Phase::Working, next_round));
+        let (now, interval) = (Moment::now(), settings::INTERVAL.duration());
+        board::update(id, |entry| {
+            (entry.phase, entry.next_upkeep, entry.is_round) = (Phase::Working, None, entry.next_round <= now);
+            if entry.is_round {
+                entry.next_round = now + interval;
+            }
+        });
         self.worker = Child::start(bgworker::describe("synapse_prune worker", "synapse_prune_worker", id))
             .map(|child| (child, Instant::now()));
         if self.worker.is_none() {

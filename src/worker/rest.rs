@@ -19,14 +19,11 @@ const QUIET_AFTER: Duration = Duration::from_secs(5);
 pub struct Rest {
     /// What the duty cycle asks for, and has not been taken yet.
     pub owed: Duration,
-    is_urgent: bool,
     quiet_for: Duration,
 }
 
 impl Rest {
-    /// Urgent work gets no longer rests for the sake of other writers.
-    pub fn earn(&mut self, busy: Duration, is_urgent: bool) {
-        self.is_urgent = is_urgent;
+    pub fn earn(&mut self, busy: Duration) {
         self.owed += rest_after(busy, settings::DUTY_CYCLE.get());
     }
 
@@ -50,7 +47,7 @@ impl Rest {
     }
 
     fn count(&mut self, slept: Duration, is_busy: bool) {
-        self.owed = self.owed.saturating_sub(if is_busy && !self.is_urgent { slept / BUSY_DIVISOR } else { slept });
+        self.owed = self.owed.saturating_sub(if is_busy { slept / BUSY_DIVISOR } else { slept });
         self.quiet_for = if is_busy { Duration::ZERO } else { self.quiet_for + slept };
     }
 }
@@ -77,8 +74,5 @@ mod tests {
         assert_eq!((rest.owed, rest.quiet_for), (2 * SLICE, SLICE));
         rest.count(BUSY_DIVISOR * SLICE, true);
         assert_eq!((rest.owed, rest.quiet_for), (SLICE, Duration::ZERO));
-        rest.is_urgent = true;
-        rest.count(SLICE, true);
-        assert_eq!(rest.owed, Duration::ZERO);
     }
 }

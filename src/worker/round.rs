@@ -25,13 +25,14 @@ struct Slot {
     spec: &'static Spec,
     run: Option<Run>,
     due: Moment,
-    /// When its upkeep last began while another task had the turn.
-    tended: Moment,
+    upkeep_due: Moment,
+    /// It has asked for that time, which may be before the next round.
+    needs_upkeep: bool,
 }
 
 impl Slot {
-    fn new(spec: &'static Spec) -> Self {
-        Self { spec, run: None, due: Moment::default(), tended: Moment::default() }
+    fn new(spec: &'static Spec, due: Moment) -> Self {
+        Self { spec, run: None, due, upkeep_due: Moment::default(), needs_upkeep: false }
     }
 
     fn start(&mut self, mode: Mode) {
@@ -52,7 +53,8 @@ type Leave = Phase;
 
 pub fn main(database: Oid) {
     bgworker::connect(database);
-    let slots = tasks::all().map(Slot::new).collect();
+    let later_round = board::read(database).filter(|entry| !entry.is_round).map(|entry| entry.next_round);
+    let slots = tasks::all().map(|spec| Slot::new(spec, later_round.unwrap_or_default())).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
@@ -65,7 +67,9 @@ pub fn main(database: Oid) {
         Err(Phase::Resting) => now + STAY_AWAY,
         Err(_) => now + settings::INTERVAL.duration(),
     };
+    let next_upkeep = worker.slots.iter().filter(|slot| slot.needs_upkeep).map(|slot| slot.upkeep_due).min();
     board::update(database, |entry| {
+        entry.next_upkeep = next_upkeep;
         entry.phase = result.err().unwrap_or(Phase::Resting);
         // A reload or CREATE EXTENSION during the round has asked for another at once.
         if entry.next_round != Moment::default() {
@@ -86,7 +90,9 @@ impl Worker {
                 backlog |= self.slots[index].run.is_some();
             }
             let now = Moment::now();
-            board::update(server::database(), |entry| entry.last_round = Some(now));
+            board::update(server::database(), |entry| {
+                entry.last_round = entry.is_round.then_some(now).or(entry.last_round)
+            });
             if !backlog {
                 return Ok(());
             }
@@ -97,6 +103,9 @@ impl Worker {
     fn take_turn(&mut self, index: usize) -> Result<(), Leave> {
         let (began, spec) = (Instant::now(), self.slots[index].spec);
         if self.slots[index].run.is_none() && self.slots[index].due > Moment::now() {
+            while self.tend(index) {
+                self.rest(Duration::ZERO)?;
+            }
             return Ok(());
         }
         loop {
@@ -108,10 +117,10 @@ impl Worker {
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
             bgworker::show_activity(spec.name, true);
             let start = Instant::now();
-            run.is_brief = self.rest.others_write() && !run.is_urgent;
+            run.is_brief = self.rest.others_write();
             let next = run.advance();
             if !matches!(next, Next::Poll(_)) {
-                self.rest.earn(start.elapsed(), run.is_urgent);
+                self.rest.earn(start.elapsed());
             }
             match next {
                 Next::Done => {
@@ -123,7 +132,7 @@ impl Worker {
                 // Watching another process costs next to nothing and must not be late, so what is owed can wait.
                 Next::Poll(wait) => {
                     if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_chore") {
-                        (0..self.slots.len()).filter(|&other| other != index).for_each(|other| self.tend(other));
+                        (0..self.slots.len()).filter(|&other| other != index).for_each(|other| _ = self.tend(other));
                     }
                     let owed = std::mem::take(&mut self.rest.owed);
                     self.rest(wait)?;
@@ -149,27 +158,28 @@ impl Worker {
         }
     }
 
-    /// One brief batch of upkeep, out of turn: a vacuum can take hours, and leases and quarantine cannot wait for it.
-    /// The task stays due for its real work.
-    fn tend(&mut self, index: usize) {
-        let (slot, now, start) = (&mut self.slots[index], Moment::now(), Instant::now());
-        let is_due = slot.due.max(slot.tended + settings::INTERVAL.duration()) <= now;
-        if slot.spec.has_upkeep && slot.run.is_none() && is_due {
-            slot.tended = now;
+    /// One brief batch of upkeep, out of turn: leases and quarantine cannot wait for a vacuum of hours, or for a long
+    /// `interval`. The task stays due for its real work. Returns whether there is more upkeep to do.
+    fn tend(&mut self, index: usize) -> bool {
+        let (slot, start) = (&mut self.slots[index], Instant::now());
+        if slot.spec.has_upkeep && slot.run.is_none() && slot.upkeep_due <= Moment::now() {
             slot.start(if settings::task_is_on(slot.spec.name) { Mode::Upkeep } else { Mode::StandDown });
         }
-        let Some(run) = slot.run.as_mut().filter(|run| run.mode() != Mode::Prune) else { return };
+        let Some(run) = slot.run.as_mut().filter(|run| run.mode() != Mode::Prune) else { return false };
         run.is_brief = true;
         if run.advance() == Next::Done {
             self.end_run(index);
         }
-        self.rest.earn(start.elapsed(), false);
+        self.rest.earn(start.elapsed());
+        self.slots[index].run.is_some()
     }
 
     fn end_run(&mut self, index: usize) {
         let slot = &mut self.slots[index];
         let Some(run) = slot.run.take() else { return };
-        let is_news = run.is_news();
+        let (is_news, interval) = (run.is_news(), settings::INTERVAL.duration());
+        slot.needs_upkeep = run.upkeep_within.is_some_and(|time| time < interval);
+        slot.upkeep_due = Moment::now() + run.upkeep_within.unwrap_or(interval).min(interval);
         let report = run.end();
         slot.due = slot.due.max(Moment::now() + STAY_AWAY);
         if let Some(until) = report.outcomes.until() {

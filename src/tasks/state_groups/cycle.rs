@@ -9,7 +9,7 @@ use crate::pg::{DAY, Moment, Sql};
 use crate::synapse::audit;
 use crate::tasks::Request;
 
-/// Well within a lease: the longest that marked groups wait for a pass to end, or for the next audit.
+/// The longest that marked groups wait for a pass to end, or for the next audit.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

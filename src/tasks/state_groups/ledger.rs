@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::find::Dead;
 use super::graph::GroupSet;
+use super::leases;
 use crate::pg::{DAY, Moment, Sql, hooks, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
@@ -15,10 +16,6 @@ use crate::synapse::state_store::Mark;
 /// Bounds memory: marking pauses here until the sweep has made room.
 pub const CAPACITY: i64 = 16_000_000;
 const CHUNK_GROUPS: usize = 2000;
-/// How long after the grace period our marks keep Synapse's own deleter away.
-const LEASE: Duration = DAY;
-/// A lease with less than this left is running out.
-const LEASE_MARGIN: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -33,6 +30,7 @@ pub struct Chunk {
     pub entries: Vec<Entry>,
     /// An event past this position is the witness. Chunks recorded offline have no marks, and no witness.
     pub witness: Option<i64>,
+    pub lease: i64,
 }
 
 /// The chunks that a run may use: all of them offline, and otherwise those with marks.
@@ -51,19 +49,25 @@ pub struct Pending {
 
 impl Ledger {
     pub fn members(self, through_chunk: i64) -> GroupSet {
-        let (mut members, mut after) = (GroupSet::default(), Some(0i64));
+        let mut members = GroupSet::default();
+        self.for_each_chunk(through_chunk, |_, groups| members.add_all(&groups));
+        members
+    }
+
+    /// Visits each chunk's id and groups.
+    pub fn for_each_chunk(self, through_chunk: i64, mut visit: impl FnMut(i64, GroupSet)) {
+        let mut after = Some(0i64);
         while let Some(from) = after.take() {
             Sql::private().for_each(
                 "SELECT id, groups FROM synapse_prune.ledger
                  WHERE id > $1 AND id <= $2 AND ($3 OR witness IS NOT NULL) ORDER BY id LIMIT 1000",
                 &[&from, &through_chunk, &self.offline],
                 |(id, groups): (i64, Vec<u8>)| {
-                    members.add_all(&GroupSet::from_bytes(&groups));
+                    visit(id, GroupSet::from_bytes(&groups));
                     after = Some(id);
                 },
             );
         }
-        members
     }
 
     pub fn size(self) -> i64 {
@@ -78,13 +82,13 @@ impl Ledger {
         let sql = Sql::private();
         let witness = (!self.offline).then(|| synapse.main().last_event_position()).flatten();
         for chunk in dead.chunks(CHUNK_GROUPS) {
-            // Leases rise from chunk to chunk, so that if they ever run out Synapse too removes children first.
             // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
-            let (id, lease): (i64, i64) = sql.one(
-                "SELECT greatest(max(id) + 1, $2 * 1000), greatest(max(lease_ms) + 1, $1)
+            let (id, newest_lease): (i64, i64) = sql.one(
+                "SELECT greatest(max(id) + 1, $1 * 1000), coalesce(max(lease_ms), 0)
                  FROM (SELECT id, lease_ms FROM synapse_prune.ledger ORDER BY id DESC LIMIT 1) newest",
-                &[&(Moment::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms(), &Moment::now().unix_ms()],
+                &[&Moment::now().unix_ms()],
             );
+            let lease = leases::after(newest_lease);
             let marks = if self.offline { vec![None; chunk.len()] } else { mark(synapse, chunk, lease) };
             sql.execute(
                 "INSERT INTO synapse_prune.ledger (id, groups, marks, size, lease_ms, witness, cluster, while_off)
@@ -131,14 +135,19 @@ impl Ledger {
 
     /// The first chunk in this range of ids.
     pub fn first_chunk(self, from: i64, through: i64) -> Option<Chunk> {
-        let (id, groups, marks, witness): (_, Vec<u8>, Vec<Option<i64>>, _) = Sql::private().optional(
-            "SELECT id, groups, marks, witness FROM synapse_prune.ledger
+        let (id, groups, marks, witness, lease): (_, Vec<u8>, Vec<Option<i64>>, _, _) = Sql::private().optional(
+            "SELECT id, groups, marks, witness, lease_ms FROM synapse_prune.ledger
              WHERE id BETWEEN $1 AND $2 AND ($3 OR witness IS NOT NULL) ORDER BY id LIMIT 1",
             &[&from, &through, &self.offline],
         )?;
         let ids = GroupSet::from_bytes(&groups).descending();
         assert_eq!(ids.len(), marks.len(), "chunk {id} of the ledger is damaged");
-        Some(Chunk { id, entries: ids.into_iter().zip(marks).map(|(id, mark)| Entry { id, mark }).collect(), witness })
+        Some(Chunk {
+            id,
+            entries: ids.into_iter().zip(marks).map(|(id, mark)| Entry { id, mark }).collect(),
+            witness,
+            lease,
+        })
     }
 }
 
@@ -169,20 +178,18 @@ fn mark(synapse: &Synapse, dead: &[Dead], lease: i64) -> Vec<Option<i64>> {
 
 /// Takes back those marks of `entries` that are still ours.
 pub fn release_marks(synapse: &Synapse, entries: &[Entry]) {
-    let marks = marks_of(entries);
-    if !marks.is_empty() && hooks::guard("release") {
-        synapse.state().release(&marks);
+    if hooks::guard("release") {
+        synapse.state().release(&marks_of(entries));
     }
 }
 
-fn marks_of(entries: &[Entry]) -> Vec<Mark> {
+pub fn marks_of(entries: &[Entry]) -> Vec<Mark> {
     entries.iter().filter_map(|entry| Some(Mark { group: entry.id, sequence_number: entry.mark? })).collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Release {
-    /// Chunks that `pg_upgrade` has carried over, and those whose lease is running out before they are due. One that
-    /// is due is left to the sweep, or a nightly call would only ever mark.
+    /// Chunks that `pg_upgrade` has carried over, and those that an offline run has left unswept for a day.
     Stale,
     /// Also chunks that were marked while the task was on.
     SwitchedOff,
@@ -192,32 +199,21 @@ pub enum Release {
 /// Gives up the newest chunk if it, or one before it, has to go: parents are released before their children.
 /// Returns the number of groups.
 pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
-    let (newest, must_go, last_expiring, abandoned): (Option<i64>, Option<bool>, Option<i64>, Option<i64>) =
-        Sql::private().one(
-            "SELECT max(id), bool_or($1 OR $2 AND NOT while_off OR cluster <> $4),
-                max(id) FILTER (WHERE lease_ms < $3 AND witness IS NOT NULL),
-                max(id) FILTER (WHERE lease_ms < $3 AND witness IS NULL)
+    let id: Option<i64> = Sql::private().one(
+        "SELECT CASE WHEN bool_or($1 OR $2 AND NOT while_off OR cluster <> $4) THEN max(id)
+                     ELSE max(id) FILTER (WHERE marked_at < $3 AND witness IS NULL) END
          FROM synapse_prune.ledger",
-            &[
-                &(which == Release::All),
-                &(which == Release::SwitchedOff),
-                &(Moment::now() + LEASE_MARGIN).unix_ms(),
-                &server::system_identifier(),
-            ],
-        );
-    let is_stale = || last_expiring.is_some() && last_expiring > Ledger { offline: false }.due(synapse).0;
-    let id = if must_go? || is_stale() { newest? } else { abandoned? };
-    let chunk = Ledger { offline: true }.first_chunk(id, id)?;
+        &[
+            &(which == Release::All),
+            &(which == Release::SwitchedOff),
+            &(Moment::now() - DAY),
+            &server::system_identifier(),
+        ],
+    );
+    let chunk = Ledger { offline: true }.first_chunk(id?, id?)?;
     release_marks(synapse, &chunk.entries);
     chunk.drop_entries(&chunk.entries.iter().map(|entry| entry.id).collect());
     Some(chunk.entries.len() as i64)
-}
-
-/// Of the oldest marks. Once it is over, they pass to Synapse's deleter, which keeps no quarantine.
-pub fn is_lease_half_over() -> bool {
-    let oldest = "SELECT lease_ms FROM synapse_prune.ledger WHERE witness IS NOT NULL ORDER BY id LIMIT 1";
-    Sql::private().optional(oldest, &[]).is_some_and(|lease: i64| lease < (Moment::now() + LEASE / 2).unix_ms())
-        && hooks::guard("hurry")
 }
 
 /// Starts the grace period of chunks that a prepared transaction has left without one.

@@ -3,7 +3,7 @@
 //! It works in cycles, whose place is kept in the database ([`cycle`]):
 //!
 //! 1. [`find`] walks the ids downwards. Each dead group gets a mark in Synapse's table of pending deletions, with a
-//!    lease that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
+//!    [lease](leases) that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
 //!    that it takes up again.
 //! 2. Once the grace period is over and Synapse has stored an event since, [`crate::synapse::audit`] reads the references without
 //!    their indexes.
@@ -20,6 +20,7 @@ mod cycle;
 mod dry_run;
 mod find;
 mod graph;
+mod leases;
 mod ledger;
 mod quarantine;
 pub mod restore;
@@ -60,7 +61,7 @@ impl Task for StateGroups {
 
 pub fn findings() -> Vec<Finding> {
     let fine = || Finding::ok("state_grace", "The grace period covers Synapse's work in flight.");
-    vec![short_grace().unwrap_or_else(fine)]
+    vec![short_grace().unwrap_or_else(fine), leases::finding()]
 }
 
 fn short_grace() -> Option<Finding> {

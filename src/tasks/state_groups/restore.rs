@@ -126,7 +126,7 @@ fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool, coun
             // A copy of leftovers is no better than whatever is there.
             None if label_now.is_some() || has_content || !has_parents => {}
             // The sequence was set back, and the id is now another group's.
-            Some(label) if label_now.is_some_and(|now| now != label) => drop(available.remove(&group.id)),
+            Some(label) if label_now.is_some_and(|now| now != label) => _ = available.remove(&group.id),
             // It has come back by other means, on another parent.
             Some(_) if !has_parents && label_now.is_some() && has_content => {}
             Some(_) if !has_parents => counts.stuck += 1,

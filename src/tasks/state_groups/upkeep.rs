@@ -1,10 +1,10 @@
-//! Work that cannot wait for `work_hours`: watching the quarantine, and giving marks back.
+//! Work that cannot wait for `work_hours`: watching the quarantine, renewing leases, and giving marks back.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
-use super::restore;
+use super::{leases, restore};
 use crate::pg::{Moment, Sql, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
@@ -95,10 +95,20 @@ impl Ancestors {
 
 /// Releases a batch of the ledger's groups. Returns whether there were any.
 pub fn release(batch: &Batch, synapse: &Synapse, which: Release) -> bool {
-    let Some(mut used) = ledger::release_newest(synapse, which) else { return false };
-    let size = batch.size("taking back marks", 2000, 100_000);
+    in_chunks(batch, "taking back marks", || ledger::release_newest(synapse, which))
+}
+
+/// Renews a batch of leases. Returns whether there were any.
+pub fn renew_leases(batch: &Batch, synapse: &Synapse) -> bool {
+    in_chunks(batch, "renewing leases", || leases::renew_next(synapse))
+}
+
+/// `next` does one chunk and gives its number of groups, if one is left.
+fn in_chunks(batch: &Batch, activity: &'static str, next: impl Fn() -> Option<i64>) -> bool {
+    let Some(mut used) = next() else { return false };
+    let size = batch.size(activity, 2000, 100_000);
     while used < size
-        && let Some(groups) = ledger::release_newest(synapse, which)
+        && let Some(groups) = next()
     {
         used += groups;
     }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::cycle::{Counts, Cycle, Open, Stage};
 use super::graph::GroupSet;
-use super::ledger::{self, Ledger};
-use super::summary;
+use super::ledger::Ledger;
+use super::{leases, summary};
 use crate::outcome::Outcome;
 use crate::pg::Moment;
 use crate::synapse::Synapse;
@@ -57,10 +57,12 @@ impl Run {
         tasks::check_isolation("isolation_check")?;
         let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
         let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
+        let has_marks = || request.by_worker() && leases::deadline().is_some();
+        // Before, in case the batch is rolled back; and after, in case it makes the first marks.
+        let had_marks = has_marks();
+        batch.need_upkeep_within(had_marks.then_some(leases::LOOK_FOR_BUMPS_EVERY));
         let (next, sentences) = step.advance()?;
-        if next == Next::More && request.by_worker() && ledger::is_lease_half_over() {
-            batch.hurry();
-        }
+        batch.need_upkeep_within((had_marks || has_marks()).then_some(leases::LOOK_FOR_BUMPS_EVERY));
         if step.cycle != stored {
             step.cycle.save(request);
         }

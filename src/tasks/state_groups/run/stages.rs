@@ -10,7 +10,7 @@ use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing
 use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
-use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
+use crate::tasks::state_groups::{leases, ledger, quarantine, short_grace, summary};
 use crate::tasks::{Next, room_health, space};
 use crate::words;
 
@@ -185,6 +185,13 @@ impl Step<'_> {
         if waits.is_empty() && request.by_worker() {
             let owed = self.cycle.full_pass_owed(self.synapse.main().references_deleted());
             waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
+        }
+        if let Some(first) = waits.first_mut().filter(|_| !request.by_worker())
+            && let Some(deadline) = leases::deadline()
+        {
+            let warning =
+                format!("Call again before {deadline}: after that Synapse removes them itself, with no undo.");
+            first.remedy = words::sentences([&first.remedy, &warning]);
         }
         waits.into_iter().for_each(|wait| self.batch.report(wait));
         (Next::Done, sentences)
