@@ -40,7 +40,7 @@ pub const NEEDS: [Need; 10] = [
     ),
     need("state_groups_persisting", &["state_group"], &["state_group"], false),
     need("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"], false),
-    need("events", &["event_id", "stream_ordering"], &["stream_ordering"], false),
+    need("events", &["event_id", "stream_ordering", "outlier"], &["event_id", "stream_ordering"], false),
     need("event_forward_extremities", &["event_id", "room_id"], &["room_id"], false),
     need("rooms", &["room_id"], &["room_id"], false),
     need("worker_read_write_locks", &["lock_name", "lock_key", "write_lock", "last_renewed_ts"], &[], false),

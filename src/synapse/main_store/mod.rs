@@ -56,11 +56,13 @@ impl MainStore<'_> {
     }
 
     /// The group of each of the room's forward extremities; `None` where one that should have a group has none.
+    /// A history purge can leave an outlier among them, which has no state and needs none.
     pub fn heads(&self, room: &str) -> Vec<Option<i64>> {
         self.sql().rows(
             "SELECT state_group FROM $schema.event_forward_extremities head LEFT JOIN LATERAL (
                SELECT state_group FROM $schema.event_to_state_groups WHERE event_id = head.event_id OFFSET 0) used ON true
-             WHERE room_id = $1",
+             WHERE room_id = $1 AND CASE WHEN state_group IS NOT NULL THEN true ELSE NOT EXISTS (
+               SELECT FROM $schema.events WHERE event_id = head.event_id AND outlier OFFSET 0) END",
             &[&room],
         )
     }
