@@ -11,6 +11,7 @@ use crate::synapse::Synapse;
 const START: i64 = -1;
 /// A room is due after a snapshot, or this many new groups: half of what a shallow head has room for.
 pub const ENOUGH_GROUPS: usize = 24;
+const QUEUED_AT_ONCE: i64 = 50_000;
 const TIDIED_AT_ONCE: i64 = 100;
 
 /// A row of `synapse_prune.compress_rooms`.
@@ -69,13 +70,16 @@ impl Room {
     }
 }
 
-/// The queued room with most to gain.
-pub fn next(except: Vec<String>) -> Option<String> {
-    Sql::private().optional(
+/// The queued rooms with most to gain, the best last. Beside an old snapshot, each look at the queue passes over all
+/// the rooms that have left it, so they are taken many at a time.
+pub fn best(except: Vec<String>) -> Vec<String> {
+    let mut rooms = Sql::private().rows(
         "SELECT room_id FROM synapse_prune.compress_rooms
-         WHERE is_queued AND room_id <> ALL ($1) ORDER BY gain DESC LIMIT 1",
-        &[&except],
-    )
+         WHERE is_queued AND room_id <> ALL ($1) ORDER BY gain DESC LIMIT $2",
+        &[&except, &QUEUED_AT_ONCE],
+    );
+    rooms.reverse();
+    rooms
 }
 
 /// The gain and the new groups of all queued rooms.

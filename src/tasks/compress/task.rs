@@ -27,6 +27,7 @@ pub struct Work {
     remaining: Option<i64>,
     visit: Option<Visit>,
     has_visited: bool,
+    next_rooms: Vec<String>,
     /// Rooms that stay in the queue for a later run.
     put_off: Vec<String>,
 }
@@ -102,7 +103,10 @@ impl Work {
                 Some(named) => (!self.has_visited).then(|| named.clone()),
                 None => {
                     self.remaining.get_or_insert_with(|| queue::backlog().0);
-                    queue::next(self.put_off.clone())
+                    if self.next_rooms.is_empty() {
+                        self.next_rooms = queue::best(self.put_off.clone());
+                    }
+                    self.next_rooms.pop()
                 }
             };
             self.has_visited = true;

@@ -15,6 +15,7 @@ pub struct Count {
     next: Option<i64>,
     dead: GroupSet,
     health: RoomHealth,
+    room_ids: Option<Vec<i64>>,
     groups: i64,
     rows: i64,
 }
@@ -29,7 +30,14 @@ impl Count {
         }
         let awaits_witness = !batch.request.offline && settings::STATE_GRACE.get() > 0;
         let ceiling = if awaits_witness { i64::MAX } else { synapse.ceiling() };
-        let search = Search { synapse, known: &self.dead, health: &mut self.health, purging: HashSet::new(), ceiling };
+        let search = Search {
+            synapse,
+            known: &self.dead,
+            health: &mut self.health,
+            room_ids: &mut self.room_ids,
+            purging: HashSet::new(),
+            ceiling,
+        };
         let page = search.page(batch, i64::MIN, self.next.unwrap_or(i64::MAX))?;
 
         let ids: Vec<_> = page.dead.iter().map(|dead| dead.id).collect();

@@ -31,6 +31,8 @@ pub struct Search<'a> {
     /// Found dead on earlier pages, or in earlier passes.
     pub known: &'a GroupSet,
     pub health: &'a mut RoomHealth,
+    /// The ids of the request's room that are still to be looked at, if it names one and they have been listed.
+    pub room_ids: &'a mut Option<Vec<i64>>,
     pub purging: HashSet<String>,
     /// Existing groups above this count as live.
     pub ceiling: i64,
@@ -38,11 +40,10 @@ pub struct Search<'a> {
 
 impl Search<'_> {
     /// Looks at ids from `highest` downwards, and not below `lowest`.
-    pub fn page(self, batch: &Batch, lowest: i64, highest: i64) -> Result<Page, Outcome> {
-        let size = batch.size("looking for unreferenced groups", 2000, 50_000);
+    pub fn page(mut self, batch: &Batch, lowest: i64, highest: i64) -> Result<Page, Outcome> {
         let (mut ids, end) = match &batch.request.room {
-            Some(room) => self.ids_in_room(batch, room, lowest, highest, size),
-            None => self.ids_in_any_room(batch, lowest, highest, size),
+            Some(room) => self.ids_in_room(batch, room, lowest, highest),
+            None => self.ids_in_any_room(batch, lowest, highest),
         };
 
         let view = self.synapse.state().view();
@@ -64,18 +65,21 @@ impl Search<'_> {
     }
 
     /// The page's ids in ascending order, and the lowest id that it covers.
-    fn ids_in_room(&self, batch: &Batch, room: &str, lowest: i64, highest: i64, size: i64) -> (Vec<i64>, i64) {
-        let mut ids = self.synapse.state().ids_in_room(room, lowest.saturating_sub(1), None);
-        ids.retain(|id| *id <= highest);
-        let page = ids.split_off(ids.len().saturating_sub(size as usize));
+    fn ids_in_room(&mut self, batch: &Batch, room: &str, lowest: i64, highest: i64) -> (Vec<i64>, i64) {
+        // No index has both the room and the id, so the room is listed once.
+        let list = || self.synapse.state().ids_in_room(room, lowest.saturating_sub(1), None);
+        let mut ids = self.room_ids.take().unwrap_or_else(list);
+        ids.truncate(ids.partition_point(|id| *id <= highest));
+        let page = ids.split_off(ids.len().saturating_sub(page_size(batch) as usize));
         batch.used(page.len() as i64);
         let end = if ids.is_empty() { lowest } else { page[0] };
+        *self.room_ids = Some(ids).filter(|ids| !ids.is_empty());
         (page, end)
     }
 
     /// The same, with the ids of groups that are gone but have left something behind.
-    fn ids_in_any_room(&self, batch: &Batch, lowest: i64, highest: i64, size: i64) -> (Vec<i64>, i64) {
-        let state = self.synapse.state();
+    fn ids_in_any_room(&self, batch: &Batch, lowest: i64, highest: i64) -> (Vec<i64>, i64) {
+        let (state, size) = (self.synapse.state(), page_size(batch));
         let end_of = |ids: &[i64]| if ids.len() as i64 == size { ids[ids.len() - 1] } else { lowest };
         let mut ids = state.ids_between(lowest, highest, size);
         let mut end = end_of(&ids);
@@ -98,6 +102,10 @@ impl Search<'_> {
         batch.used(if is_cut_short { size.max(ids.len() as i64) } else { ids.len() as i64 });
         (ids, end)
     }
+}
+
+fn page_size(batch: &Batch) -> i64 {
+    batch.size("looking for unreferenced groups", 2000, 50_000)
 }
 
 /// The ranges from `highest` down to `lowest` that `ids`, which descend, leave out: their low and their high ends.

@@ -32,6 +32,7 @@ pub struct Run {
     members: Option<GroupSet>,
     audited: Option<GroupSet>,
     health: RoomHealth,
+    room_ids: Option<Vec<i64>>,
 }
 
 /// One batch of a run.

@@ -48,7 +48,14 @@ impl Step<'_> {
             return Ok(self.after_finding());
         }
         let purging = synapse.main().rooms_under_purge();
-        let search = Search { synapse, known: members, health: &mut self.run.health, purging, ceiling: i64::MAX };
+        let search = Search {
+            synapse,
+            known: members,
+            health: &mut self.run.health,
+            room_ids: &mut self.run.room_ids,
+            purging,
+            ceiling: i64::MAX,
+        };
         let mut page = search.page(batch, pass.lowest, pass.next)?;
         let found = page.dead.len() as i64;
         page.dead.retain(|dead| !members.contains(dead.id));
