@@ -1,11 +1,11 @@
 //! What giving space back needs from the server: a look into pages, a say in where rows go, and a second process.
 
-mod errand;
 pub mod pages;
 pub mod placement;
+mod utility_worker;
 
-pub use errand::{Errand, ErrandState, Pace};
 use pgrx::{PgRelation, pg_sys};
+pub use utility_worker::{Pace, UtilityWorker, WorkerState};
 
 use super::{Oid, Sql};
 

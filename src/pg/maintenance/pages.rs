@@ -119,9 +119,9 @@ unsafe fn count_rows(table: Oid, buffer: pg_sys::Buffer, block: u32, horizon: pg
 
 /// A point in the order of transactions.
 #[derive(Clone, Copy)]
-pub struct Watermark(u32);
+pub struct NextXid(u32);
 
-impl Watermark {
+impl NextXid {
     pub fn now() -> Self {
         // SAFETY: takes the lock that it needs.
         Self(unsafe { pg_sys::ReadNextFullTransactionId() }.value as u32)

@@ -11,18 +11,18 @@ use crate::pg::values::{Cell, Column};
 
 /// A `tid`.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Tid {
     pub page: u32,
     slot: u16,
 }
 
-impl Place {
+impl Tid {
     pub fn start_of(page: u32) -> Self {
         Self { page, slot: 0 }
     }
 }
 
-impl IntoDatum for Place {
+impl IntoDatum for Tid {
     fn into_datum(self) -> Option<pg_sys::Datum> {
         let mut pointer = pg_sys::ItemPointerData::default();
         item_pointer_set_all(&mut pointer, self.page, self.slot);
@@ -34,7 +34,7 @@ impl IntoDatum for Place {
     }
 }
 
-impl Column for Place {
+impl Column for Tid {
     fn read(cell: Cell) -> Self {
         assert!(cell.oid == pg_sys::TIDOID && !cell.is_null, "a column of type {} is no tid", cell.oid);
         // SAFETY: a tid is passed by reference, and its row is still in memory.

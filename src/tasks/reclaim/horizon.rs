@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, Turn};
+use super::job::{Context, POLL, StepResult};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::maintenance::pages::Watermark;
+use crate::pg::maintenance::pages::NextXid;
 use crate::pg::{Moment, Oid, Sql, server};
 use crate::tasks::Finding;
 use crate::words;
@@ -17,11 +17,11 @@ const OLD_IN_TRANSACTIONS: i32 = 1_000_000;
 
 /// A wait for all transactions that are open at its first step.
 #[derive(Default)]
-pub struct Settling(Option<(Watermark, Instant)>);
+pub struct HorizonWait(Option<(NextXid, Instant)>);
 
-impl Settling {
-    pub fn step(&mut self, table: Oid, context: &mut Context) -> Turn {
-        let (mark, began) = *self.0.get_or_insert_with(|| (Watermark::now(), Instant::now()));
+impl HorizonWait {
+    pub fn step(&mut self, table: Oid, context: &mut Context) -> StepResult {
+        let (mark, began) = *self.0.get_or_insert_with(|| (NextXid::now(), Instant::now()));
         if mark.is_passed(table) {
             return Ok(None);
         }

@@ -11,13 +11,13 @@ pub const POLL: Next = Next::Poll(Duration::from_millis(20));
 
 /// Work on one table or index, a transaction at a time.
 pub trait Job {
-    fn step(&mut self, context: &mut Context) -> Turn;
+    fn step(&mut self, context: &mut Context) -> StepResult;
     /// A sentence on what it is doing.
     fn activity(&self) -> String;
 }
 
 /// What comes next; `None` when the work is finished. After `Err` the run goes on with the other tables.
-pub type Turn = Result<Option<Next>, Outcome>;
+pub type StepResult = Result<Option<Next>, Outcome>;
 
 pub struct Context<'a> {
     pub synapse: &'a Synapse,

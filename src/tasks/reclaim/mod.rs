@@ -2,13 +2,13 @@
 //!
 //! A run estimates by sampling what each table and index could lose ([`survey`]), then works through a list of jobs:
 //! [`shrink`] moves a table's last rows forward and has vacuum cut off the end; [`rebuild`] replaces an index.
-//! Vacuum and reindex cannot run in a transaction, so each is a [`chore`] for a second process. The files themselves
+//! Vacuum and reindex cannot run in a transaction, so each is a [`command`] for a second process. The files themselves
 //! are the record of progress: a run that is cut short is taken up by the next from a new survey.
 
-mod chore;
+mod cache;
+mod command;
 mod horizon;
 mod job;
-mod memo;
 mod mover;
 pub mod parts;
 mod plan;

@@ -12,13 +12,13 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::job::{Context, Turn};
+use super::job::{Context, StepResult};
 use super::parts::Part;
 use super::survey::Survey;
 use crate::outcome::reasons;
 use crate::pg::lock::Until;
 use crate::pg::maintenance::PAGE_BYTES;
-use crate::pg::maintenance::placement::{self, Place};
+use crate::pg::maintenance::placement::{self, Tid};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, hooks, server};
 use crate::synapse::Synapse;
@@ -47,7 +47,7 @@ pub enum End {
 
 pub struct Mover {
     /// The pages from here on have been emptied.
-    pub frontier: u32,
+    pub emptied_from: u32,
     pub end: End,
     goal: u32,
     least_headroom: i64,
@@ -91,7 +91,7 @@ impl Mover {
         placement::fill_from_the_front(part.oid);
         let packed = (survey.packed() / PAGE_BYTES) as u32;
         Self {
-            frontier: survey.pages(),
+            emptied_from: survey.pages(),
             end: End::Packed,
             // Some room must stay for the rows that Synapse adds meanwhile, or they go to a new page and pin the end.
             // The larger the file, the longer that is.
@@ -103,11 +103,11 @@ impl Mover {
     }
 
     pub fn bytes_left(&self) -> i64 {
-        i64::from(self.frontier.saturating_sub(self.goal)) * PAGE_BYTES
+        i64::from(self.emptied_from.saturating_sub(self.goal)) * PAGE_BYTES
     }
 
-    pub fn step(&mut self, part: &Part, context: &Context) -> Turn {
-        if self.frontier <= self.goal {
+    pub fn step(&mut self, part: &Part, context: &Context) -> StepResult {
+        if self.emptied_from <= self.goal {
             return Ok(None);
         }
         space::ensure(0)?;
@@ -121,8 +121,8 @@ impl Mover {
                 self.must_look_twice = false;
                 Ok(Some(Next::Rest(STAND_BACK)))
             }
-            Ok(Some(frontier)) => {
-                (self.frontier, self.held_up_since) = (frontier, None);
+            Ok(Some(emptied_from)) => {
+                (self.emptied_from, self.held_up_since) = (emptied_from, None);
                 let is_alone = !context.by_worker && server::other_clients().is_empty();
                 Ok(Some(if is_alone { Next::More } else { Next::Rest(SPACING.saturating_sub(began.elapsed())) }))
             }
@@ -135,7 +135,7 @@ impl Mover {
         }
     }
 
-    /// Returns the new frontier, or `None` if it has only looked.
+    /// Returns the new emptied_from, or `None` if it has only looked.
     fn batch(&mut self, part: &Part, context: &Context) -> Result<Option<u32>, Undo> {
         let (synapse, began, meter) = (context.synapse, Instant::now(), space::Meter::start());
         // From here on, nobody can add a trigger or a rule.
@@ -151,21 +151,21 @@ impl Mover {
         }
         // In case this batch is rolled back.
         let end = std::mem::replace(&mut self.end, End::Disturbed);
-        let (update, mut frontier, mut strides) = (idle_update(part), self.frontier, 0);
+        let (update, mut emptied_from, mut strides) = (idle_update(part), self.emptied_from, 0);
         let stride = if context.is_brief { BRIEF_STRIDE } else { STRIDE };
-        while frontier > self.goal && strides < MAX_STRIDES {
+        while emptied_from > self.goal && strides < MAX_STRIDES {
             // Ever shorter toward the goal, which is an estimate: the stride that finds no room is lost.
-            let pages = frontier - ((frontier - self.goal) / 4).clamp(1, stride)..frontier;
+            let pages = emptied_from - ((emptied_from - self.goal) / 4).clamp(1, stride)..emptied_from;
             placement::close_pages(part.oid, pages.clone());
             match transaction::attempt(|| empty_pages(synapse, &update, &pages)) {
                 Ok(had_rows) => strides += u32::from(had_rows),
                 Err(Stuck::Full) => {
-                    self.goal = frontier;
+                    self.goal = emptied_from;
                     break;
                 }
                 Err(Stuck::Error(error)) => return Err(error.into()),
             }
-            frontier = pages.start;
+            emptied_from = pages.start;
             if strides > 0 {
                 hooks::pause("rows_moved");
                 check_nobody_waits()?;
@@ -176,7 +176,7 @@ impl Mover {
         }
         check_no_purge(synapse)?;
         self.end = end;
-        Ok(Some(frontier))
+        Ok(Some(emptied_from))
     }
 }
 
@@ -201,24 +201,24 @@ fn idle_update(part: &Part) -> String {
 
 /// Returns whether there were rows in them.
 fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bool, Stuck> {
-    let mut places: Vec<Place> = synapse.rows(
+    let mut tids: Vec<Tid> = synapse.rows(
         &format!("{update} WHERE ctid >= $1 AND ctid < $2 RETURNING ctid"),
-        &[&Place::start_of(pages.start), &Place::start_of(pages.end)],
+        &[&Tid::start_of(pages.start), &Tid::start_of(pages.end)],
     );
-    let had_rows = !places.is_empty();
+    let had_rows = !tids.is_empty();
     let again = format!("{update} WHERE ctid = ANY ($1) RETURNING ctid");
     // Each round leaves a version behind that nothing can remove before we commit, so this ends.
     loop {
-        if places.iter().any(|place| place.page >= pages.end) {
+        if tids.iter().any(|tid| tid.page >= pages.end) {
             return Err(Stuck::Full);
         }
-        places.retain(|place| pages.contains(&place.page));
-        if places.is_empty() {
+        tids.retain(|tid| pages.contains(&tid.page));
+        if tids.is_empty() {
             return Ok(had_rows);
         }
-        let expected = places.len();
-        places = synapse.rows(&again, &[&places]);
-        assert_eq!(places.len(), expected, "rows that this transaction had just written could not be found again");
+        let expected = tids.len();
+        tids = synapse.rows(&again, &[&tids]);
+        assert_eq!(tids.len(), expected, "rows that this transaction had just written could not be found again");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::memo;
+use super::cache;
 use super::parts::{self, Kind, Part};
 use super::shrink::Shrink;
 use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
@@ -45,16 +45,16 @@ impl Plan {
     }
 
     fn consider(&mut self, part: Part, synapse: &Synapse) {
-        let memo = memo::recall(&part);
-        // A call looks afresh, since the counts of changes that vouch for a memo arrive late.
-        let survey = memo.current.filter(|_| self.commits == Commits::Worker).unwrap_or_else(|| {
+        let cached = cache::read(&part);
+        // A call looks afresh, since the counts of changes that vouch for a cached arrive late.
+        let survey = cached.current.filter(|_| self.commits == Commits::Worker).unwrap_or_else(|| {
             let survey = self.surveyor.survey(&part);
             if self.commits == Commits::Worker {
-                memo::keep(&part, &survey, memo.stubborn);
+                cache::write(&part, &survey, cached.stubborn);
             }
             survey
         });
-        let is_worth = |bytes| survey.is_worth(bytes - memo.stubborn);
+        let is_worth = |bytes| survey.is_worth(bytes - cached.stubborn);
         let table_shrinks = self.items.iter().any(|item| item.part.oid == part.table && item.may_move);
         if !(is_worth(survey.slack.max(survey.unvacuumed)) || (table_shrinks && part.kind == Kind::Index)) {
             return;

@@ -1,9 +1,9 @@
 //! Rebuilds one index concurrently, and drops what an interrupted rebuild of ours has left.
 
-use super::chore::{Chore, Kind};
-use super::horizon::Settling;
-use super::job::{Context, Job, POLL, Turn};
-use super::memo;
+use super::cache;
+use super::command::{Kind, SupervisedCommand};
+use super::horizon::HorizonWait;
+use super::job::{Context, Job, POLL, StepResult};
 use super::parts::{self, Part};
 use super::survey::{Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
@@ -22,8 +22,8 @@ enum Stage {
     /// Moving rows has changed the index since the run's survey.
     Survey,
     /// A rebuild waits for every older snapshot, so see first that there is no lasting one.
-    Settle(Settling),
-    Reindex(Chore),
+    AwaitHorizon(HorizonWait),
+    Reindex(SupervisedCommand),
 }
 
 impl Rebuild {
@@ -32,9 +32,9 @@ impl Rebuild {
     }
 
     fn is_due(&self) -> Result<bool, Outcome> {
-        let (survey, stubborn) = (Surveyor::new(THOROUGH).survey(&self.part), memo::recall(&self.part).stubborn);
+        let (survey, stubborn) = (Surveyor::new(THOROUGH).survey(&self.part), cache::read(&self.part).stubborn);
         if !survey.is_worth(survey.slack - stubborn) {
-            memo::keep(&self.part, &survey, stubborn);
+            cache::write(&self.part, &survey, stubborn);
             return Ok(false);
         }
         space::ensure(survey.packed() * ROOM_FACTOR).map_err(|cause| {
@@ -57,30 +57,30 @@ impl Rebuild {
         let parts = parts::of_tables(&context.synapse.schema, std::slice::from_ref(&self.part.table_name), 0);
         if let Some(new) = parts.iter().find(|part| part.name == self.part.name) {
             let survey = Surveyor::new(THOROUGH).survey(new);
-            memo::keep(new, &survey, survey.slack);
+            cache::write(new, &survey, survey.slack);
         }
     }
 }
 
 impl Job for Rebuild {
-    fn step(&mut self, context: &mut Context) -> Turn {
+    fn step(&mut self, context: &mut Context) -> StepResult {
         match &mut self.stage {
             Stage::Survey => {
                 if !self.is_due()? {
                     return Ok(None);
                 }
-                self.stage = Stage::Settle(Settling::default());
+                self.stage = Stage::AwaitHorizon(HorizonWait::default());
             }
-            Stage::Settle(settling) => {
-                if let Some(next) = settling.step(self.part.table, context)? {
+            Stage::AwaitHorizon(wait) => {
+                if let Some(next) = wait.step(self.part.table, context)? {
                     return Ok(Some(next));
                 }
                 self.announce();
                 let statement = format!("REINDEX INDEX CONCURRENTLY {}", self.part.name);
-                self.stage = Stage::Reindex(Chore::new(Kind::Reindex, statement, self.part.owner));
+                self.stage = Stage::Reindex(SupervisedCommand::new(Kind::Reindex, statement, self.part.owner));
             }
-            Stage::Reindex(chore) => {
-                let next = chore.step(context)?;
+            Stage::Reindex(command) => {
+                let next = command.step(context)?;
                 if next.is_none() {
                     self.finish(context);
                 }
@@ -97,9 +97,9 @@ impl Job for Rebuild {
 
 /// Drops the invalid indexes that our rebuilds have left. They take room, and may slow every write.
 #[derive(Default)]
-pub struct Tidy(Option<Chore>);
+pub struct DropLeftovers(Option<SupervisedCommand>);
 
-impl Tidy {
+impl DropLeftovers {
     pub fn is_needed() -> bool {
         Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.rebuilds)", &[])
     }
@@ -131,16 +131,18 @@ impl Tidy {
     }
 }
 
-impl Job for Tidy {
-    fn step(&mut self, context: &mut Context) -> Turn {
-        if let Some(chore) = &mut self.0 {
-            if let Some(next) = chore.step(context)? {
+impl Job for DropLeftovers {
+    fn step(&mut self, context: &mut Context) -> StepResult {
+        if let Some(command) = &mut self.0 {
+            if let Some(next) = command.step(context)? {
                 return Ok(Some(next));
             }
         } else if Self::is_rebuilding() {
             return Ok(Some(POLL));
         }
-        let drop = |(index, owner)| Chore::new(Kind::Drop, format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), owner);
+        let drop = |(index, owner)| {
+            SupervisedCommand::new(Kind::Drop, format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), owner)
+        };
         self.0 = Self::leftover().map(drop);
         if self.0.is_none() {
             Sql::private().execute("DELETE FROM synapse_prune.rebuilds", &[]);

@@ -7,7 +7,7 @@ use super::job::{Context, Job};
 use super::mover;
 use super::parts::{Kind, Part};
 use super::plan::{Item, Plan};
-use super::rebuild::{Rebuild, Tidy};
+use super::rebuild::{DropLeftovers, Rebuild};
 use super::shrink::Shrink;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::transaction::{self, Commits};
@@ -49,8 +49,8 @@ impl Task for Reclaim {
             let detail = if request.mode == Mode::StandDown { String::new() } else { forecast(synapse) };
             return Ok(progress(detail, Next::Done));
         }
-        if self.current.is_none() && !std::mem::replace(&mut self.has_tidied, true) && Tidy::is_needed() {
-            self.current = Some(Current { job: Box::new(Tidy::default()), subject: None });
+        if self.current.is_none() && !std::mem::replace(&mut self.has_tidied, true) && DropLeftovers::is_needed() {
+            self.current = Some(Current { job: Box::new(DropLeftovers::default()), subject: None });
         }
         if self.current.is_some() {
             return Ok(self.work(batch, synapse));

@@ -1,9 +1,9 @@
 //! Shrinks one table: vacuum to free the space, move the last rows into it, and vacuum again to cut off the end.
 
-use super::chore::{Chore, Kind};
-use super::horizon::Settling;
-use super::job::{Context, Job, Turn};
-use super::memo;
+use super::cache;
+use super::command::{Kind, SupervisedCommand};
+use super::horizon::HorizonWait;
+use super::job::{Context, Job, StepResult};
 use super::mover::{End, Mover};
 use super::parts::Part;
 use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
@@ -26,8 +26,8 @@ pub struct Shrink {
 
 enum Stage {
     Begin,
-    Settle(Settling),
-    Vacuum(Chore),
+    AwaitHorizon(HorizonWait),
+    Vacuum(SupervisedCommand),
     Move { mover: Mover, from: u32 },
 }
 
@@ -37,7 +37,7 @@ impl Shrink {
     }
 
     /// On a busy server a few rows have always just been deleted; they are not worth waiting for.
-    fn must_settle(&self) -> bool {
+    fn must_await_horizon(&self) -> bool {
         let survey = Surveyor::new(QUICK).survey(&self.part);
         survey.recent * 20 > survey.slack
     }
@@ -50,11 +50,11 @@ impl Shrink {
         if may_move { cut } else { cut.max(survey.unvacuumed) }
     }
 
-    fn after_vacuum(&mut self) -> Turn {
+    fn after_vacuum(&mut self) -> StepResult {
         let survey = Surveyor::new(THOROUGH).survey(&self.part);
         let promise = Self::promise(&survey, self.may_move);
         if !survey.is_worth(promise) {
-            memo::keep(&self.part, &survey, 0);
+            cache::write(&self.part, &survey, 0);
             return Ok(None);
         }
         let name = &self.part.table_name;
@@ -63,7 +63,7 @@ impl Shrink {
         match self.last_pass {
             None if is_final && survey.is_worth(survey.empty_end) && self.part.may_truncate() => return Err(in_use()),
             None => {}
-            Some((_, frontier, _)) if survey.pages() >= frontier + survey.least_cut() => {
+            Some((_, emptied_from, _)) if survey.pages() >= emptied_from + survey.least_cut() => {
                 self.misses += 1;
                 if survey.empty_end > 0 || self.misses >= MAX_MISSES {
                     return Err(in_use());
@@ -86,7 +86,7 @@ impl Shrink {
             Some((.., end)) => is_final = end == End::Packed,
         }
         if is_final {
-            memo::keep(&self.part, &survey, promise);
+            cache::write(&self.part, &survey, promise);
             return Ok(None);
         }
         self.stage = Stage::Move { mover: Mover::begin(&self.part, &survey), from: survey.pages() };
@@ -97,27 +97,27 @@ impl Shrink {
 fn vacuum(part: &Part) -> Stage {
     // By default vacuum may pass over a few dead rows, and one of them can pin the end of the file.
     let statement = format!("VACUUM (INDEX_CLEANUP ON) {}", part.name);
-    Stage::Vacuum(Chore::new(Kind::Vacuum { bytes: part.table_bytes() }, statement, part.owner))
+    Stage::Vacuum(SupervisedCommand::new(Kind::Vacuum { bytes: part.table_bytes() }, statement, part.owner))
 }
 
 impl Job for Shrink {
-    fn step(&mut self, context: &mut Context) -> Turn {
+    fn step(&mut self, context: &mut Context) -> StepResult {
         let next = match &mut self.stage {
             Stage::Begin => None,
-            Stage::Settle(settling) => settling.step(self.part.table, context)?,
-            Stage::Vacuum(chore) => chore.step(context)?,
+            Stage::AwaitHorizon(wait) => wait.step(self.part.table, context)?,
+            Stage::Vacuum(command) => command.step(context)?,
             Stage::Move { mover, .. } => mover.step(&self.part, context)?,
         };
         if next.is_some() {
             return Ok(next);
         }
         self.stage = match &self.stage {
-            Stage::Begin if self.must_settle() => Stage::Settle(Settling::default()),
-            Stage::Begin | Stage::Settle(_) => vacuum(&self.part),
+            Stage::Begin if self.must_await_horizon() => Stage::AwaitHorizon(HorizonWait::default()),
+            Stage::Begin | Stage::AwaitHorizon(_) => vacuum(&self.part),
             Stage::Vacuum(_) => return self.after_vacuum(),
             Stage::Move { mover, from } => {
-                self.last_pass = Some((*from, mover.frontier, mover.end));
-                Stage::Settle(Settling::default())
+                self.last_pass = Some((*from, mover.emptied_from, mover.end));
+                Stage::AwaitHorizon(HorizonWait::default())
             }
         };
         Ok(Some(Next::More))
@@ -126,7 +126,7 @@ impl Job for Shrink {
     fn activity(&self) -> String {
         let name = &self.part.table_name;
         match &self.stage {
-            Stage::Settle(_) => format!("Waiting for open transactions to end before vacuuming {name}."),
+            Stage::AwaitHorizon(_) => format!("Waiting for open transactions to end before vacuuming {name}."),
             Stage::Begin | Stage::Vacuum(_) => format!("Vacuuming {name}."),
             Stage::Move { mover, .. } => {
                 format!("Moving the last rows of {name}, {} to go.", words::bytes(mover.bytes_left()))

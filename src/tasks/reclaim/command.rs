@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, Turn};
+use super::job::{Context, POLL, StepResult};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::maintenance::{Errand, ErrandState, PAGE_BYTES, Pace};
+use crate::pg::maintenance::{PAGE_BYTES, Pace, UtilityWorker, WorkerState};
 use crate::pg::report::Code;
 use crate::pg::{Oid, Sql, hooks, transaction};
 use crate::settings;
@@ -14,7 +14,7 @@ use crate::tasks::{Next, space};
 const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
 /// It may wait this long for others, or as long as it has worked: that much would be lost.
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
-/// The slot of the last chore, or of a parallel query, is soon free again.
+/// The slot of the last command, or of a parallel query, is soon free again.
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
 /// Until it first cuts, only DDL can wait for it, and each look takes a little from other writers.
 const SLOW_POLL: Next = Next::Poll(Duration::from_millis(80));
@@ -35,7 +35,7 @@ pub enum Kind {
     Drop,
 }
 
-pub struct Chore {
+pub struct SupervisedCommand {
     statement: String,
     role: Oid,
     kind: Kind,
@@ -43,47 +43,47 @@ pub struct Chore {
     least_wal_headroom: i64,
     began: Instant,
     has_cut: bool,
-    errand: Option<Errand>,
+    worker: Option<UtilityWorker>,
 }
 
-impl Chore {
+impl SupervisedCommand {
     pub fn new(kind: Kind, statement: String, role: Oid) -> Self {
-        Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), has_cut: false, errand: None }
+        Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), has_cut: false, worker: None }
     }
 
-    pub fn step(&mut self, context: &Context) -> Turn {
+    pub fn step(&mut self, context: &Context) -> StepResult {
         let statement = &self.statement;
-        let Some(errand) = &self.errand else { return self.start(context) };
-        match errand.state() {
-            ErrandState::Starting => Ok(Some(POLL)),
-            ErrandState::Running { .. } if self.kind != Kind::Drop && space::has_run_out() => {
-                self.errand = None;
+        let Some(worker) = &self.worker else { return self.start(context) };
+        match worker.state() {
+            WorkerState::Starting => Ok(Some(POLL)),
+            WorkerState::Running { .. } if self.kind != Kind::Drop && space::has_run_out() => {
+                self.worker = None;
                 let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
                 Err(reasons::no_room(format!("{statement} was stopped at synapse_prune.min_free_space"), shortage))
             }
             // It has outrun the checkpoint. WAL files are reused but seldom removed, so stop while room is left.
-            ErrandState::Running { .. }
+            WorkerState::Running { .. }
                 if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom =>
             {
-                self.errand = None;
+                self.worker = None;
                 Ok(Some(POLL))
             }
-            ErrandState::Running { pid } => {
+            WorkerState::Running { pid } => {
                 self.has_cut |= self.watch(pid)?;
                 Ok(Some(if context.is_brief && !self.has_cut && !space::is_tight() { SLOW_POLL } else { POLL }))
             }
-            ErrandState::Succeeded => Ok(None),
-            ErrandState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(reasons::no_room(
+            WorkerState::Succeeded => Ok(None),
+            WorkerState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(reasons::no_room(
                 format!("{statement} ran out of disk space: {message}"),
                 "Free some; the next run goes on from here.",
             )),
-            ErrandState::Failed(Code::ERRCODE_QUERY_CANCELED | Code::ERRCODE_T_R_DEADLOCK_DETECTED, _)
-            | ErrandState::Interrupted => Err(reasons::command_interrupted(statement)),
-            ErrandState::Failed(_, message) => Err(reasons::command_failed(statement, message)),
+            WorkerState::Failed(Code::ERRCODE_QUERY_CANCELED | Code::ERRCODE_T_R_DEADLOCK_DETECTED, _)
+            | WorkerState::Interrupted => Err(reasons::command_interrupted(statement)),
+            WorkerState::Failed(_, message) => Err(reasons::command_failed(statement, message)),
         }
     }
 
-    fn start(&mut self, context: &Context) -> Turn {
+    fn start(&mut self, context: &Context) -> StepResult {
         if self.kind != Kind::Drop {
             space::ensure(0)?;
         }
@@ -93,8 +93,8 @@ impl Chore {
             _ if (context.by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::Gentle,
             _ => Pace::Full,
         };
-        self.errand = Errand::start(&self.statement, self.role, pace);
-        if self.errand.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
+        self.worker = UtilityWorker::start(&self.statement, self.role, pace);
+        if self.worker.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
             return Err(reasons::no_worker_slot());
         }
         Ok(Some(POLL))

@@ -50,13 +50,13 @@ struct Order {
     result: Option<Result<(), (PgSqlErrorCode, Text)>>,
 }
 
-pub struct Errand {
+pub struct UtilityWorker {
     segment: *mut pg_sys::dsm_segment,
     /// Owned by the segment's detach callback.
     child: *const Child,
 }
 
-pub enum ErrandState {
+pub enum WorkerState {
     Starting,
     Running {
         pid: i32,
@@ -67,7 +67,7 @@ pub enum ErrandState {
     Interrupted,
 }
 
-impl Errand {
+impl UtilityWorker {
     /// `None` when `max_worker_processes` leaves no slot.
     pub fn start(statement: &str, role: Oid, pace: Pace) -> Option<Self> {
         assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
@@ -77,7 +77,8 @@ impl Errand {
             let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
             pg_sys::dsm_segment_address(segment).cast::<Order>().write(order);
             let handle = pg_sys::dsm_segment_handle(segment).into();
-            let Some(child) = Child::start(bgworker::describe("synapse_prune reclaim", "synapse_prune_errand", handle))
+            let Some(child) =
+                Child::start(bgworker::describe("synapse_prune reclaim", "synapse_prune_utility", handle))
             else {
                 pg_sys::dsm_detach(segment);
                 return None;
@@ -89,16 +90,16 @@ impl Errand {
         }
     }
 
-    pub fn state(&self) -> ErrandState {
+    pub fn state(&self) -> WorkerState {
         // SAFETY: both live until we are dropped, and a worker that has stopped writes no more.
         unsafe {
             match (*self.child).state() {
-                ChildState::Starting => ErrandState::Starting,
-                ChildState::Running { pid } => ErrandState::Running { pid },
+                ChildState::Starting => WorkerState::Starting,
+                ChildState::Running { pid } => WorkerState::Running { pid },
                 ChildState::Stopped => match pg_sys::dsm_segment_address(self.segment).cast::<Order>().read().result {
-                    Some(Ok(())) => ErrandState::Succeeded,
-                    Some(Err((code, message))) => ErrandState::Failed(code, unpack(&message).to_string_lossy().into()),
-                    None => ErrandState::Interrupted,
+                    Some(Ok(())) => WorkerState::Succeeded,
+                    Some(Err((code, message))) => WorkerState::Failed(code, unpack(&message).to_string_lossy().into()),
+                    None => WorkerState::Interrupted,
                 },
             }
         }
@@ -106,7 +107,7 @@ impl Errand {
 }
 
 /// Stops the worker if it still runs.
-impl Drop for Errand {
+impl Drop for UtilityWorker {
     fn drop(&mut self) {
         // SAFETY: the mapping is pinned, so nothing else has detached it.
         unsafe { pg_sys::dsm_detach(self.segment) }
@@ -115,7 +116,7 @@ impl Drop for Errand {
 
 #[pg_guard]
 unsafe extern "C-unwind" fn stop_child(_segment: *mut pg_sys::dsm_segment, child: pg_sys::Datum) {
-    // SAFETY: the box that `Errand::start` gave up. The server calls this once.
+    // SAFETY: the box that `UtilityWorker::start` gave up. The server calls this once.
     drop(unsafe { Box::from_raw(child.cast_mut_ptr::<Child>()) });
 }
 
@@ -130,7 +131,7 @@ fn unpack(text: &Text) -> CString {
     CStr::from_bytes_until_nul(text).unwrap_or_default().to_owned()
 }
 
-bgworker::entry_point!(synapse_prune_errand, main);
+bgworker::entry_point!(synapse_prune_utility, main);
 
 fn main(handle: Oid) {
     // SAFETY: the segment holds an `Order`, and with no resource owner it stays mapped until this process exits.

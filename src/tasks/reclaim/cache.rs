@@ -11,27 +11,27 @@ use crate::settings;
 const LONGEST_TRUST: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
-pub struct Memo {
+pub struct CachedEstimate {
     /// The last survey, if too little has happened since to change the verdict.
     pub current: Option<Survey>,
     /// What the estimate still promised when all had been done.
     pub stubborn: i64,
 }
 
-pub fn recall(part: &Part) -> Memo {
+pub fn read(part: &Part) -> CachedEstimate {
     let found: Option<(Moment, i64, _, _, _, _, _)> = Sql::private().optional(
         "SELECT surveyed_at, changes, size, slack, empty_end, unvacuumed, stubborn
          FROM synapse_prune.surveys WHERE relation = $1 AND filenode = $2",
         &[&part.oid, &part.filenode],
     );
-    found.map_or_else(Memo::default, |(at, changes, size, slack, empty_end, unvacuumed, stubborn)| {
+    found.map_or_else(CachedEstimate::default, |(at, changes, size, slack, empty_end, unvacuumed, stubborn)| {
         let tolerated = part.rows.max(0) * settings::RECLAIM_MIN_PERCENT.get() / 100 / 4;
         let holds = (0..=tolerated).contains(&(count_changes(part) - changes))
             && part.bytes >= size
             && Moment::now().since(at) < LONGEST_TRUST;
         let survey = Survey { size, slack, empty_end, unvacuumed, ..Survey::default() };
         // For an index it is the estimate's own error, which lasts; a table's gaps change with its rows.
-        Memo {
+        CachedEstimate {
             current: holds.then_some(survey),
             stubborn: if holds || part.kind == Kind::Index { stubborn } else { 0 },
         }
@@ -48,7 +48,7 @@ fn count_changes(part: &Part) -> i64 {
 }
 
 /// On a full disk the work must go on without this, so an error is dropped.
-pub fn keep(part: &Part, survey: &Survey, stubborn: i64) {
+pub fn write(part: &Part, survey: &Survey, stubborn: i64) {
     let _ = transaction::catching(|| {
         Sql::private().execute(
             "WITH gone AS (DELETE FROM synapse_prune.surveys
