@@ -1,14 +1,17 @@
 """What the task reclaim gives back, and what it leaves alone."""
 
+import psycopg
 import pytest
 
 from pg_test.support import bloat, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, last_run, reclaim, size
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
+from pg_test.support.state import index_left_behind
 from pg_test.support.waiting import wait_until
 
 CACHE = "cache_invalidation_stream_by_instance"
+REASON = "SELECT reason FROM prune_status WHERE task = 'reclaim'"
 FILES = """SELECT relname, relfilenode, pg_relation_size(oid) FROM pg_class
            WHERE relnamespace = 'public'::regnamespace ORDER BY 1"""
 
@@ -116,12 +119,103 @@ def test_long_values_stay_and_are_named(db):
     assert "stay in event_json" in detail and "TOAST" in detail
 
 
-@pytest.mark.guard("move_obstacles")
-def test_a_trigger_stops_moves_but_not_the_rest(db):
+SPOIL = f"""CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.event_id = 0; RETURN NEW; END';
+            CREATE TRIGGER spoil BEFORE UPDATE ON {STATE} FOR EACH ROW EXECUTE FUNCTION spoil()"""
+
+
+@pytest.mark.guard("moves_fire_no_trigger")
+def test_moves_fire_no_trigger(db):
+    db.execute(SPOIL)
+    rows, before, owner = checksum(db), size(db), db.connect(OWNER)
+    owner.execute("CALL prune_all('{reclaim}')")
+    with no_harm():
+        assert checksum(db) == rows
+    assert size(db) < before / 2
+    assert owner.execute("SHOW session_replication_role").fetchall() == [("origin",)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        f"CREATE RULE never AS ON UPDATE TO {STATE} DO INSTEAD NOTHING",
+        f"ALTER TABLE {STATE} ADD CHECK (state_group >= 0) NOT VALID",
+        f"ALTER TABLE {STATE} ADD FOREIGN KEY (state_group) REFERENCES state_groups NOT VALID",
+        f"ALTER TABLE {STATE} ADD UNIQUE (state_key) DEFERRABLE INITIALLY DEFERRED",
+    ],
+)
+def test_rules_and_constraints_do_not_stop_moves(db, change):
+    db.execute(change)
+    rows, before = checksum(db), size(db)
+    assert (reclaim(db)[0], checksum(db)) == ("done", rows)
+    assert size(db) < before / 2
+
+
+def test_a_table_with_synapses_deferred_key_shrinks(db):
+    heads = "event_forward_extremities"
     db.execute(f"""
-        CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.event_id = 0; RETURN NEW; END';
-        CREATE TRIGGER spoil BEFORE UPDATE ON {STATE} FOR EACH ROW EXECUTE FUNCTION spoil();
-        DELETE FROM {STATE} WHERE state_group > 4000""")
+        INSERT INTO events (event_id, room_id, type, processed, outlier, topological_ordering, stream_ordering)
+        SELECT '$' || md5(n::text), '!room', 'm.room.message', true, false, n, n FROM generate_series(1, 4000) n;
+        INSERT INTO {heads} SELECT event_id, room_id FROM events ORDER BY stream_ordering""")
+    db.execute(f"DELETE FROM {heads} WHERE event_id IN (SELECT event_id FROM events WHERE stream_ordering < 3800)")
+    db.set(reclaim_tables=heads, reclaim_min_size="100kB")
+    rows, before = checksum(db, heads), size(db, heads)
+    assert (reclaim(db)[0], checksum(db, heads)) == ("done", rows)
+    assert size(db, heads) < before / 5
+
+
+def bloat_the_cache_table(db):
+    db.execute(f"INSERT INTO {CACHE} SELECT n, 'master', 'f', ARRAY[md5(n::text)], 1 FROM generate_series(2, 20000) n")
+    db.execute(f"DELETE FROM {CACHE} WHERE stream_id < 19000")
+    return size(db, CACHE)
+
+
+@pytest.mark.parametrize("fails_in", ["move", "reindex"])
+def test_a_duplicate_costs_only_its_table_and_the_remedy_works(db, fails_in):
+    db.execute(f"UPDATE pg_index SET indisunique = true WHERE indexrelid = '{STATE_INDEX}'::regclass")
+    with index_left_behind(db, STATE, "state_group"):
+        db.execute(f"INSERT INTO {STATE} SELECT * FROM {STATE} WHERE state_group = 6000")
+    db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = {fails_in == 'move'})")
+    rows, cache = checksum(db), bloat_the_cache_table(db)
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        db.execute("CALL prune_all('{reclaim}')")
+    status, detail = last_run(db)
+    assert (status, db.value(REASON), checksum(db)) == ("failed", "duplicate_rows", rows)
+    for words in ["SQLSTATE 23505", "=(6000, m.room.member, @60000)", f"REINDEX TABLE CONCURRENTLY public.{STATE}"]:
+        assert words in detail
+    assert size(db, CACHE) < cache / 5 and bloat.invalid_indexes(db) == []
+
+    db.execute("SET enable_indexscan = off; SET enable_bitmapscan = off")
+    db.execute(f"DELETE FROM {STATE} WHERE ctid = (SELECT max(ctid) FROM {STATE} WHERE state_group = 6000)")
+    db.execute(f"REINDEX TABLE CONCURRENTLY public.{STATE}")
+    assert reclaim(db)[0] == "done"
+
+
+def test_a_row_that_breaks_a_not_valid_check_costs_only_its_table(db):
+    db.execute(f"ALTER TABLE {STATE} ADD CONSTRAINT late CHECK (state_group < 0) NOT VALID")
+    rows, cache = checksum(db), bloat_the_cache_table(db)
+    status, detail = reclaim(db)
+    assert (status, db.value(REASON), checksum(db)) == ("done", "row_breaks_constraint", rows)
+    assert 'constraint "late"' in detail and size(db, CACHE) < cache / 5
+
+
+def test_a_locked_table_costs_only_itself(db):
+    cache, locker = bloat_the_cache_table(db), db.connect()
+    locker.execute(f"BEGIN; LOCK {STATE} IN EXCLUSIVE MODE")
+    status, detail = reclaim(db)
+    assert status == "waiting" and STATE in detail
+    assert size(db, CACHE) < cache / 5
+
+
+def test_a_vacuum_whose_library_is_another_does_not_start(db):
+    before = size(db)
+    db.set(test_without="same_library")
+    assert (reclaim(db)[0], db.value(REASON), size(db)) == ("refused", "library_replaced", before)
+
+
+@pytest.mark.guard("move_obstacles")
+def test_a_trigger_that_always_fires_stops_moves_but_not_the_rest(db):
+    db.execute(f"{SPOIL}; ALTER TABLE {STATE} ENABLE ALWAYS TRIGGER spoil")
+    db.execute(f"DELETE FROM {STATE} WHERE state_group > 4000")
     rows, table, index = checksum(db), size(db), size(db, STATE_INDEX)
     status, detail = reclaim(db)
     with no_harm():
@@ -135,8 +229,8 @@ def test_a_trigger_stops_moves_but_not_the_rest(db):
     ("change", "named"),
     [
         (f"CREATE PUBLICATION feed FOR TABLE {STATE}", "publication feed"),
-        (f"ALTER TABLE {STATE} ADD CONSTRAINT late CHECK (state_group < 0) NOT VALID", "constraint late"),
-        (f"CREATE RULE never AS ON UPDATE TO {STATE} DO INSTEAD NOTHING", "rule never"),
+        (f"{SPOIL}; ALTER TABLE {STATE} ENABLE REPLICA TRIGGER spoil", "trigger spoil"),
+        (f"{SPOIL}; ALTER TABLE {STATE} ADD CONSTRAINT own CHECK (random() < 2)", "constraint own"),
         (f"ALTER TABLE {STATE} SET (vacuum_truncate = off)", "vacuum_truncate is off"),
         (f"ALTER TABLE {STATE} ENABLE ROW LEVEL SECURITY", "Row-level security"),
     ],

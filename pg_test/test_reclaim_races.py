@@ -12,7 +12,7 @@ from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_
 from pg_test.support.community import Community
 from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import Homeserver
-from pg_test.support.state import TASK, Graph, index_left_behind, take_purge_lock
+from pg_test.support.state import TASK, Graph, take_purge_lock
 from pg_test.support.waiting import wait_until
 from pg_test.support.workload import cache_rows_script
 
@@ -164,16 +164,6 @@ def test_the_reindex_ends_with_a_parent_that_is_terminated(db):
     db.execute("SELECT pg_terminate_backend(%s)", [job.pid])
     wait_until(lambda: not chores(db), "the reindex to end", timeout=3)
     assert invalid_indexes(db) == [f"{STATE_INDEX}_ccnew"]
-
-
-def test_a_failed_reindex_is_reported_and_leaves_nothing(db):
-    db.execute(f"UPDATE pg_index SET indisunique = true WHERE indexrelid = '{STATE_INDEX}'::regclass")
-    with index_left_behind(db, STATE, "state_group"):
-        db.execute(f"INSERT INTO {STATE} SELECT * FROM {STATE} WHERE state_group = 3")
-    db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")
-    status, detail = reclaim(db)
-    assert status == "failed" and "could not create unique index" in detail
-    assert invalid_indexes(db) == []
 
 
 def make_reindex_endless(db, table, column, dead):

@@ -180,7 +180,7 @@ pub(super) fn set_local(name: &CStr, value: &CStr) {
 }
 
 fn set(name: &CStr, value: &CStr, action: pg_sys::GucAction::Type) {
-    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+    let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
     // SAFETY: both strings are copied.
     unsafe { pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false) };
 }

@@ -9,6 +9,7 @@ pub mod groups;
 mod liveness;
 mod lookup;
 mod main_store;
+pub mod moves;
 pub mod state;
 pub mod state_store;
 pub mod streams;

@@ -39,14 +39,9 @@ pub fn measure(synapse: &Synapse) -> Vec<Size> {
 }
 
 fn measure_all(synapse: &Synapse) -> Vec<Size> {
-    let names: Vec<String> = Sql::private().planned_freely().rows(
-        "SELECT relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-         WHERE nspname = $1::name AND relkind = 'r' AND pg_has_role($2, relowner, 'USAGE')",
-        &[&synapse.schema, &synapse.owner],
-    );
-    let parts = [parts::of_tables(&synapse.schema, &names, 0), parts::of_own_tables(0)].concat();
-    let mut tables: Vec<_> =
-        parts.chunk_by(|a, b| a.table == b.table).map(|parts| (parts[0].table_bytes(), parts)).collect();
+    let all = synapse.all_tables().into_iter().chain(parts::own_tables());
+    let all: Vec<_> = all.map(|(table, _)| parts::of_table(table, 0)).filter(|parts| !parts.is_empty()).collect();
+    let mut tables: Vec<_> = all.iter().map(|parts| (parts[0].table_bytes(), parts.as_slice())).collect();
     tables.sort_by_key(|&(bytes, _)| -bytes);
     let sized = |(rank, (total_bytes, parts))| {
         measure_table(parts, total_bytes, Surveyor::new(if rank < THOROUGH_TABLES { THOROUGH } else { QUICK }))

@@ -22,7 +22,19 @@ reasons! {
     Waiting no_room(what, shortage)
         "{what}",
         "{shortage}";
-    Failed command_failed(command, message)
-        "{command} failed: {message}",
-        "";
+    Refused library_replaced()
+        "The library file of synapse_prune has been replaced since this session loaded it",
+        "Connect again, run ALTER EXTENSION synapse_prune UPDATE, and repeat the call.";
+    Done row_breaks_constraint(table, message, sqlstate)
+        "Table {table} cannot shrink, because one of its old rows breaks a NOT VALID constraint: \
+         {message} (SQLSTATE {sqlstate})",
+        "Correct that row, or stop Synapse and run VACUUM FULL {table}.";
+    Failed duplicate_rows(table, message, sqlstate)
+        "Table {table} was left alone, because it has the same key twice under a unique index: \
+         {message} (SQLSTATE {sqlstate})",
+        "Run SET enable_indexscan = off and SET enable_bitmapscan = off, select the rows with that key and their ctid, \
+         delete all but one by ctid, and run REINDEX TABLE CONCURRENTLY {table}.";
+    Failed command_failed(command, message, sqlstate, hint)
+        "{command} failed: {message} (SQLSTATE {sqlstate})",
+        "{hint}";
 }

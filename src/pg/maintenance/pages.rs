@@ -117,7 +117,7 @@ unsafe fn count_rows(table: Oid, buffer: pg_sys::Buffer, block: u32, horizon: pg
     counts
 }
 
-/// A point in the order of transactions.
+/// The id that the next transaction was to get, at some instant.
 #[derive(Clone, Copy)]
 pub struct NextXid(u32);
 
@@ -127,7 +127,7 @@ impl NextXid {
         Self(unsafe { pg_sys::ReadNextFullTransactionId() }.value as u32)
     }
 
-    /// Whether vacuum may remove all that was deleted from this table before the mark.
+    /// Whether vacuum may remove all that was deleted from this table before that instant.
     pub fn is_passed(self, table: Oid) -> bool {
         let relation = open(table);
         // SAFETY: the relation is open.

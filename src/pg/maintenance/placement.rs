@@ -6,10 +6,10 @@ use pgrx::itemptr::{item_pointer_get_both, item_pointer_set_all};
 use pgrx::{IntoDatum, pg_sys};
 
 use super::open;
-use crate::pg::Oid;
 use crate::pg::values::{Cell, Column};
+use crate::pg::{Oid, guc};
 
-/// A `tid`.
+/// Where a version of a row lies.
 #[derive(Clone, Copy)]
 pub struct Tid {
     pub page: u32,
@@ -61,4 +61,12 @@ pub fn close_pages(table: Oid, pages: Range<u32>) {
         // SAFETY: the relation is open, and the map takes any page number.
         unsafe { pg_sys::RecordPageWithFreeSpace(relation.as_ptr(), page, 0) };
     }
+}
+
+/// Runs `work`, which moves rows. `as_replica` keeps ordinary triggers, rules and foreign keys from firing.
+pub fn with_settings_for_moves<T>(as_replica: bool, work: impl FnOnce() -> T) -> T {
+    // Empty a GIN index's pending list little and often, or one batch, or one of Synapse's inserts, does it all.
+    let pending_list = (c"gin_pending_list_limit", c"64kB");
+    let role = as_replica.then_some((c"session_replication_role", c"replica"));
+    guc::with_settings([pending_list].into_iter().chain(role), work)
 }

@@ -2,6 +2,9 @@
 //!
 //! Parent and worker share a segment of dynamic memory, which needs no preloading: the order goes one way and the
 //! result the other. The server detaches the segment however the parent ends, and that stops the worker.
+//!
+//! Without preloading the worker loads the library afresh, so after a package upgrade it can be newer than its parent.
+//! It reads the order only if the [`Header`] shows that both agree on its layout.
 
 use std::ffi::{CStr, CString};
 use std::panic::AssertUnwindSafe;
@@ -11,7 +14,7 @@ use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard, pg_sys};
 
 use crate::pg::bgworker::{self, Child, ChildState};
 use crate::pg::transaction::Caught;
-use crate::pg::{Oid, server};
+use crate::pg::{Oid, hooks, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
 const SETTINGS: [(&CStr, &CStr); 6] = [
@@ -40,14 +43,37 @@ pub enum Pace {
     Limited(u32),
 }
 
+/// The start of the segment. Its layout must stay the same in every release.
 #[derive(Clone, Copy)]
+#[repr(C)]
+struct Header {
+    library: Text,
+    /// Set by a worker whose library is another.
+    is_rejected: bool,
+}
+
+fn this_library() -> Text {
+    pack(&format!("{} {}", env!("CARGO_PKG_VERSION"), size_of::<Order>()))
+}
+
+#[derive(Clone, Copy)]
+struct PackedError {
+    code: PgSqlErrorCode,
+    message: Text,
+    detail: Option<Text>,
+    hint: Option<Text>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
 struct Order {
+    header: Header,
     database: Oid,
     role: Oid,
     pace: Pace,
     statement: Text,
     /// Written by the worker, and read only once it has exited.
-    result: Option<Result<(), (PgSqlErrorCode, Text)>>,
+    result: Option<Result<(), PackedError>>,
 }
 
 pub struct UtilityWorker {
@@ -62,7 +88,9 @@ pub enum WorkerState {
         pid: i32,
     },
     Succeeded,
-    Failed(PgSqlErrorCode, String),
+    Failed(Caught),
+    /// The library's file has been replaced since this process loaded it.
+    OtherLibrary,
     /// Somebody ended the worker, or it could not start.
     Interrupted,
 }
@@ -71,7 +99,10 @@ impl UtilityWorker {
     /// `None` when `max_worker_processes` leaves no slot.
     pub fn start(statement: &str, role: Oid, pace: Pace) -> Option<Self> {
         assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
-        let order = Order { database: server::database(), role, pace, statement: pack(statement), result: None };
+        let library = if hooks::guard("same_library") { this_library() } else { pack("another release") };
+        let header = Header { library, is_rejected: false };
+        let order =
+            Order { header, database: server::database(), role, pace, statement: pack(statement), result: None };
         // SAFETY: the segment is large enough and suitably aligned. Until it is pinned, an error detaches it.
         unsafe {
             let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
@@ -96,12 +127,25 @@ impl UtilityWorker {
             match (*self.child).state() {
                 ChildState::Starting => WorkerState::Starting,
                 ChildState::Running { pid } => WorkerState::Running { pid },
-                ChildState::Stopped => match pg_sys::dsm_segment_address(self.segment).cast::<Order>().read().result {
-                    Some(Ok(())) => WorkerState::Succeeded,
-                    Some(Err((code, message))) => WorkerState::Failed(code, unpack(&message).to_string_lossy().into()),
-                    None => WorkerState::Interrupted,
-                },
+                ChildState::Stopped => pg_sys::dsm_segment_address(self.segment).cast::<Order>().read().final_state(),
             }
+        }
+    }
+}
+
+impl Order {
+    fn final_state(&self) -> WorkerState {
+        let text = |packed: Text| unpack(&packed).to_string_lossy().into_owned();
+        match self.result {
+            None if self.header.is_rejected => WorkerState::OtherLibrary,
+            None => WorkerState::Interrupted,
+            Some(Ok(())) => WorkerState::Succeeded,
+            Some(Err(PackedError { code, message, detail, hint })) => WorkerState::Failed(Caught {
+                code,
+                message: text(message),
+                detail: detail.map(text),
+                hint: hint.map(text),
+            }),
         }
     }
 }
@@ -134,13 +178,20 @@ fn unpack(text: &Text) -> CString {
 bgworker::entry_point!(synapse_prune_utility, main);
 
 fn main(handle: Oid) {
-    // SAFETY: the segment holds an `Order`, and with no resource owner it stays mapped until this process exits.
+    // SAFETY: the segment starts with a `Header`, and holds an `Order` if that names this library. With no resource
+    // owner it stays mapped until this process exits.
     let shared = unsafe {
         let segment = pg_sys::dsm_attach(handle.into());
         if segment.is_null() {
             return; // the parent has gone already
         }
-        &mut *pg_sys::dsm_segment_address(segment).cast::<Order>()
+        let address = pg_sys::dsm_segment_address(segment);
+        let header = &mut *address.cast::<Header>();
+        if header.library != this_library() {
+            header.is_rejected = true;
+            return;
+        }
+        &mut *address.cast::<Order>()
     };
     let order = *shared;
     bgworker::connect(order.database);
@@ -154,7 +205,8 @@ fn main(handle: Oid) {
         shared.result = Some(Ok(()));
         return;
     };
-    shared.result = Some(Err((error.code, pack(&error.message))));
+    let (detail, hint) = (error.detail.as_deref().map(pack), error.hint.as_deref().map(pack));
+    shared.result = Some(Err(PackedError { code: error.code, message: pack(&error.message), detail, hint }));
     // SAFETY: rolls back whatever is open, as the server does after an error.
     unsafe { pg_sys::AbortOutOfAnyTransaction() };
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, StepResult};
+use super::job::{Context, POLL, Step};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::{PAGE_BYTES, Pace, UtilityWorker, WorkerState};
 use crate::pg::report::Code;
@@ -17,7 +17,7 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 /// The slot of the last command, or of a parallel query, is soon free again.
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
 /// Until it first cuts, only DDL can wait for it, and each look takes a little from other writers.
-const SLOW_POLL: Next = Next::Poll(Duration::from_millis(80));
+const SLOW_POLL: Step = Step::Again(Next::Poll(Duration::from_millis(80)));
 /// The server's default for `vacuum_cost_page_dirty`: a page in each 2 ms, or 4 MB a second.
 const COST_OF_A_PAGE: i64 = 20;
 /// The server's default for `vacuum_cost_limit`.
@@ -51,41 +51,52 @@ impl SupervisedCommand {
         Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), has_cut: false, worker: None }
     }
 
-    pub fn step(&mut self, context: &Context) -> StepResult {
-        let statement = &self.statement;
+    pub fn step(&mut self, context: &Context) -> Result<Step, Outcome> {
         let Some(worker) = &self.worker else { return self.start(context) };
+        let statement = &self.statement;
         match worker.state() {
-            WorkerState::Starting => Ok(Some(POLL)),
-            WorkerState::Running { .. } if self.kind != Kind::Drop && space::has_run_out() => {
-                self.worker = None;
-                let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
-                Err(reasons::no_room(format!("{statement} was stopped at synapse_prune.min_free_space"), shortage))
+            WorkerState::Starting => Ok(POLL),
+            WorkerState::Running { pid } => self.supervise(pid, context),
+            WorkerState::Succeeded => Ok(Step::Finished),
+            WorkerState::Interrupted => Err(reasons::command_interrupted(statement)),
+            WorkerState::OtherLibrary => Err(reasons::library_replaced()),
+            WorkerState::Failed(error) if error.code == Code::ERRCODE_DISK_FULL => {
+                let what = format!("{statement} ran out of disk space: {}", error.message);
+                Ok(Step::LacksRoom(reasons::no_room(what, "Free some; the next run goes on from here.")))
             }
-            // It has outrun the checkpoint. WAL files are reused but seldom removed, so stop while room is left.
-            WorkerState::Running { .. }
-                if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom =>
-            {
-                self.worker = None;
-                Ok(Some(POLL))
+            WorkerState::Failed(error) if error.code == Code::ERRCODE_QUERY_CANCELED || error.is_contention() => {
+                Err(reasons::command_interrupted(statement))
             }
-            WorkerState::Running { pid } => {
-                self.has_cut |= self.watch(pid)?;
-                Ok(Some(if context.is_brief && !self.has_cut && !space::is_tight() { SLOW_POLL } else { POLL }))
+            WorkerState::Failed(error) => {
+                let hint = error.hint.as_deref().unwrap_or_default();
+                let outcome = reasons::command_failed(statement, &error.message, error.sqlstate(), hint);
+                Err(Outcome { error: Some(error), ..outcome })
             }
-            WorkerState::Succeeded => Ok(None),
-            WorkerState::Failed(Code::ERRCODE_DISK_FULL, message) => Err(reasons::no_room(
-                format!("{statement} ran out of disk space: {message}"),
-                "Free some; the next run goes on from here.",
-            )),
-            WorkerState::Failed(Code::ERRCODE_QUERY_CANCELED | Code::ERRCODE_T_R_DEADLOCK_DETECTED, _)
-            | WorkerState::Interrupted => Err(reasons::command_interrupted(statement)),
-            WorkerState::Failed(_, message) => Err(reasons::command_failed(statement, message)),
         }
     }
 
-    fn start(&mut self, context: &Context) -> StepResult {
-        if self.kind != Kind::Drop {
-            space::ensure(0)?;
+    fn supervise(&mut self, pid: i32, context: &Context) -> Result<Step, Outcome> {
+        if self.kind != Kind::Drop && space::has_run_out() {
+            self.worker = None;
+            let what = format!("{} was stopped at synapse_prune.min_free_space", self.statement);
+            let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
+            return Ok(Step::LacksRoom(reasons::no_room(what, shortage)));
+        }
+        // It has outrun the checkpoint. WAL files are reused but seldom removed, so start again while room is left.
+        if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom {
+            self.worker = None;
+            return Ok(POLL);
+        }
+        self.has_cut |= self.watch_locks(pid)?;
+        let may_look_seldom = context.is_brief && !self.has_cut && !space::is_tight();
+        Ok(if may_look_seldom { SLOW_POLL } else { POLL })
+    }
+
+    fn start(&mut self, context: &Context) -> Result<Step, Outcome> {
+        if self.kind != Kind::Drop
+            && let Err(shortage) = space::ensure(0)
+        {
+            return Ok(Step::LacksRoom(shortage));
         }
         self.least_wal_headroom = space::wal_headroom() / 2;
         let pace = match self.kind {
@@ -97,11 +108,11 @@ impl SupervisedCommand {
         if self.worker.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
             return Err(reasons::no_worker_slot());
         }
-        Ok(Some(POLL))
+        Ok(POLL)
     }
 
     /// Returns whether it is cutting off the end of a file.
-    fn watch(&self, pid: i32) -> Result<bool, Outcome> {
+    fn watch_locks(&self, pid: i32) -> Result<bool, Outcome> {
         let statement = &self.statement;
         let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
             Sql::private().one(
@@ -113,7 +124,9 @@ impl SupervisedCommand {
                         (pg_blocking_pids($1))[1], (SELECT coalesce(max(waited), 0) FROM locks WHERE pid = $1)",
                 &[&pid],
             );
-        if let Some(waiter) = waiter.filter(|_| cutting.is_none() || waited > TIME_TO_MAKE_WAY.as_secs_f64())
+        let will_make_way = cutting.is_some() && waited <= TIME_TO_MAKE_WAY.as_secs_f64();
+        if let Some(waiter) = waiter
+            && !will_make_way
             && hooks::guard("chore_gives_way")
         {
             return Err(reasons::command_gave_way(waiter, statement));

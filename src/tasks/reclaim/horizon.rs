@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, StepResult};
+use super::job::{Context, POLL, Step};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::pages::NextXid;
 use crate::pg::{Moment, Oid, Sql, server};
@@ -20,18 +20,18 @@ const OLD_IN_TRANSACTIONS: i32 = 1_000_000;
 pub struct HorizonWait(Option<(NextXid, Instant)>);
 
 impl HorizonWait {
-    pub fn step(&mut self, table: Oid, context: &mut Context) -> StepResult {
-        let (mark, began) = *self.0.get_or_insert_with(|| (NextXid::now(), Instant::now()));
-        if mark.is_passed(table) {
-            return Ok(None);
+    pub fn step(&mut self, table: Oid, context: &mut Context) -> Result<Step, Outcome> {
+        let (next_xid, began) = *self.0.get_or_insert_with(|| (NextXid::now(), Instant::now()));
+        if next_xid.is_passed(table) {
+            return Ok(Step::Finished);
         }
         if began.elapsed() < context.patience() && !*context.held_back {
-            return Ok(Some(POLL));
+            return Ok(POLL);
         }
         let holder = oldest_holder();
         let is_standby = holder.as_ref().is_some_and(|holder| holder.is_streaming);
         if is_standby && began.elapsed() < PATIENCE_WITH_STANDBYS && !*context.held_back {
-            return Ok(Some(POLL));
+            return Ok(POLL);
         }
         *context.held_back = true;
         Err(holder

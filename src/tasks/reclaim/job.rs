@@ -7,17 +7,23 @@ use crate::synapse::Synapse;
 use crate::tasks::Next;
 
 /// Short enough to get out of a client's way within a quarter of a second.
-pub const POLL: Next = Next::Poll(Duration::from_millis(20));
+pub const POLL: Step = Step::Again(Next::Poll(Duration::from_millis(20)));
+pub const MORE: Step = Step::Again(Next::More);
 
 /// Work on one table or index, a transaction at a time.
 pub trait Job {
-    fn step(&mut self, context: &mut Context) -> StepResult;
+    /// After `Err` the table is set aside, and the run goes on with the others.
+    fn step(&mut self, context: &mut Context) -> Result<Step, Outcome>;
     /// A sentence on what it is doing.
     fn activity(&self) -> String;
 }
 
-/// What comes next; `None` when the work is finished. After `Err` the run goes on with the other tables.
-pub type StepResult = Result<Option<Next>, Outcome>;
+pub enum Step {
+    Again(Next),
+    Finished,
+    /// It may succeed once other jobs have given space back.
+    LacksRoom(Outcome),
+}
 
 pub struct Context<'a> {
     pub synapse: &'a Synapse,

@@ -1,39 +1,34 @@
-//! Moves the rows at the end of a table into free space nearer its start.
+//! Empties the end of a table's file, a few pages at a time, into free space nearer its start.
 //!
-//! A row is moved by an UPDATE that changes nothing. Unlike a DELETE and INSERT, that leaves a link from the old
-//! version to the new: a READ COMMITTED writer follows it, `FOR KEY SHARE` neither waits nor fails, no foreign key
-//! acts, and long values stay where they are. Rows are found by position, never through an index. The server keeps a
-//! new version in the old one's page while there is room, so the UPDATE is repeated until the page is full.
-//!
-//! What remains is that a REPEATABLE READ transaction which changes a row that we moved after its snapshot must start
-//! again, and Synapse tries only five times. So a batch is rolled back if anyone waits for it, none starts while a
-//! slow transaction writes to the table, and commits are spaced so that a quick one cannot meet five.
+//! A REPEATABLE READ transaction which changes a row that we moved after its snapshot must start again, and Synapse
+//! tries only five times. So a batch is rolled back if anyone waits for it, none starts while a slow transaction
+//! writes to the table, and commits are spaced so that a quick one cannot meet five.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::job::{Context, StepResult};
+use super::job::{Context, MORE, Step};
 use super::parts::Part;
 use super::survey::Survey;
-use crate::outcome::reasons;
+use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
-use crate::pg::maintenance::PAGE_BYTES;
-use crate::pg::maintenance::placement::{self, Tid};
+use crate::pg::maintenance::{PAGE_BYTES, placement};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, hooks, server};
 use crate::synapse::Synapse;
+use crate::synapse::moves::MovableTable;
 use crate::tasks::{self, Next, compress, space, state_groups, streams};
 
-/// Pages emptied between two looks at the clock and at who waits.
-const STRIDE: u32 = 32;
-/// A whole stride takes several times as long as a brief batch should.
-const BRIEF_STRIDE: u32 = 4;
-/// Each stride is a subtransaction, and beyond 64 of them every snapshot in the server gets slower.
-const MAX_STRIDES: u32 = 48;
+/// Pages emptied in one subtransaction, between two looks at the clock and at who waits.
+const PAGES_AT_ONCE: u32 = 32;
+/// That many take several times as long as a brief batch should.
+const PAGES_AT_ONCE_WHEN_BRIEF: u32 = 4;
+/// Beyond 64 of them, every snapshot in the server gets slower.
+const MAX_SUBTRANSACTIONS: u32 = 48;
 /// A transaction older than this is slow. Five quick ones fit between five commits that are `SPACING` apart.
 const SLOW: Duration = Duration::from_millis(100);
 const SPACING: Duration = Duration::from_millis(130);
-const STAND_BACK: Duration = Duration::from_millis(250);
+const STAND_BACK: Step = Step::Again(Next::Rest(Duration::from_millis(250)));
 
 /// Why a pass ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,57 +40,35 @@ pub enum End {
     Disturbed,
 }
 
-pub struct Mover {
-    /// The pages from here on have been emptied.
+/// How far one pass over a file has come, in pages.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    pub length_before: u32,
     pub emptied_from: u32,
     pub end: End,
-    goal: u32,
+}
+
+pub struct Mover {
+    pub pass: Pass,
+    /// The length that the file should end with.
+    target: u32,
     least_headroom: i64,
     /// After standing back: one clear look could fall between two tries of the same transaction.
     must_look_twice: bool,
     held_up_since: Option<Instant>,
 }
 
-/// Why a batch was rolled back.
-enum Undo {
-    InTheWay(String),
-    Error(Caught),
-}
-
-impl From<Caught> for Undo {
-    fn from(error: Caught) -> Self {
-        if error.is_contention() {
-            Self::InTheWay("another transaction holds a lock on it or on its last rows".into())
-        } else {
-            Self::Error(error)
-        }
-    }
-}
-
-/// Why one stride was rolled back.
-enum Stuck {
-    /// A row found no room nearer the start. The strides before it stand.
-    Full,
-    Error(Caught),
-}
-
-impl From<Caught> for Stuck {
-    fn from(error: Caught) -> Self {
-        Self::Error(error)
-    }
-}
-
 impl Mover {
     /// The first step must come in a later transaction.
     pub fn begin(part: &Part, survey: &Survey) -> Self {
         placement::fill_from_the_front(part.oid);
-        let packed = (survey.packed() / PAGE_BYTES) as u32;
+        let (length, packed) = (survey.pages(), (survey.packed() / PAGE_BYTES) as u32);
+        // Some room must stay for the rows that Synapse adds meanwhile, or they go to a new page and pin the end.
+        // The larger the file, the longer that is.
+        let spare = (packed / 50 + 2).max((length / 100).min(256));
         Self {
-            emptied_from: survey.pages(),
-            end: End::Packed,
-            // Some room must stay for the rows that Synapse adds meanwhile, or they go to a new page and pin the end.
-            // The larger the file, the longer that is.
-            goal: packed + (packed / 50 + 2).max((survey.pages() / 100).min(256)),
+            pass: Pass { length_before: length, emptied_from: length, end: End::Packed },
+            target: packed + spare,
             least_headroom: space::headroom() / 2,
             must_look_twice: false,
             held_up_since: None,
@@ -103,80 +76,112 @@ impl Mover {
     }
 
     pub fn bytes_left(&self) -> i64 {
-        i64::from(self.emptied_from.saturating_sub(self.goal)) * PAGE_BYTES
+        i64::from(self.pass.emptied_from.saturating_sub(self.target)) * PAGE_BYTES
     }
 
-    pub fn step(&mut self, part: &Part, context: &Context) -> StepResult {
-        if self.emptied_from <= self.goal {
-            return Ok(None);
+    pub fn step(&mut self, part: &Part, context: &Context) -> Result<Step, Outcome> {
+        if self.pass.emptied_from <= self.target {
+            return Ok(Step::Finished);
         }
-        space::ensure(0)?;
+        if let Err(shortage) = space::ensure(0) {
+            return Ok(Step::LacksRoom(shortage));
+        }
         if space::headroom() < self.least_headroom {
-            self.end = End::RoomIsShort;
-            return Ok(None);
+            self.pass.end = End::RoomIsShort;
+            return Ok(Step::Finished);
         }
         let began = Instant::now();
-        match transaction::attempt(|| self.batch(part, context)) {
-            Ok(None) => {
-                self.must_look_twice = false;
-                Ok(Some(Next::Rest(STAND_BACK)))
+        let hindrance = match transaction::attempt(|| self.batch(part, context)) {
+            Ok(step) => return Ok(step),
+            Err(outcome) if outcome.is_contention() => {
+                reasons::move_gave_way(&part.table_name, "another transaction holds a lock on it or on its last rows")
             }
-            Ok(Some(emptied_from)) => {
-                (self.emptied_from, self.held_up_since) = (emptied_from, None);
-                let is_alone = !context.by_worker && server::other_clients().is_empty();
-                Ok(Some(if is_alone { Next::More } else { Next::Rest(SPACING.saturating_sub(began.elapsed())) }))
-            }
-            Err(Undo::InTheWay(_)) if self.held_up_since.get_or_insert(began).elapsed() < context.patience() => {
-                self.must_look_twice = true;
-                Ok(Some(Next::Rest(STAND_BACK)))
-            }
-            Err(Undo::InTheWay(cause)) => Err(reasons::move_gave_way(&part.table_name, cause)),
-            Err(Undo::Error(error)) => error.raise(),
+            Err(outcome) if outcome.status == Status::Waiting => outcome,
+            Err(outcome) => return Err(outcome),
+        };
+        if self.held_up_since.get_or_insert(began).elapsed() >= context.patience() {
+            return Err(hindrance);
         }
+        self.must_look_twice = true;
+        Ok(STAND_BACK)
     }
 
-    /// Returns the new emptied_from, or `None` if it has only looked.
-    fn batch(&mut self, part: &Part, context: &Context) -> Result<Option<u32>, Undo> {
-        let (synapse, began, meter) = (context.synapse, Instant::now(), space::Meter::start());
-        // From here on, nobody can add a trigger or a rule.
-        synapse.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", part.name), &[]);
-        if let Some(obstacle) = part.obstacle() {
-            return Err(Undo::InTheWay(format!("now {obstacle}")));
-        }
-        check_no_purge(synapse)?;
-        keep_other_tasks_out()?;
+    fn batch(&mut self, part: &Part, context: &Context) -> Result<Step, Outcome> {
+        let began = Instant::now();
+        let table = context.synapse.lock_for_moves(&part.table_name)?;
+        check_no_purge(context.synapse, part)?;
+        keep_other_tasks_out(part)?;
         check_no_slow_writer(part)?;
-        if self.must_look_twice {
-            return Ok(None);
+        if std::mem::take(&mut self.must_look_twice) {
+            return Ok(STAND_BACK);
         }
+
         // In case this batch is rolled back.
-        let end = std::mem::replace(&mut self.end, End::Disturbed);
-        let (update, mut emptied_from, mut strides) = (idle_update(part), self.emptied_from, 0);
-        let stride = if context.is_brief { BRIEF_STRIDE } else { STRIDE };
-        while emptied_from > self.goal && strides < MAX_STRIDES {
-            // Ever shorter toward the goal, which is an estimate: the stride that finds no room is lost.
-            let pages = emptied_from - ((emptied_from - self.goal) / 4).clamp(1, stride)..emptied_from;
+        let end = std::mem::replace(&mut self.pass.end, End::Disturbed);
+        let emptied_from = table.without_triggers(|| self.empty_last_pages(&table, part, context, began))?;
+        check_no_purge(context.synapse, part)?;
+        self.pass = Pass { emptied_from, end, ..self.pass };
+        self.held_up_since = None;
+
+        let is_alone = !context.by_worker && server::other_clients().is_empty();
+        Ok(if is_alone { MORE } else { Step::Again(Next::Rest(SPACING.saturating_sub(began.elapsed()))) })
+    }
+
+    /// Returns the first page of the empty end.
+    fn empty_last_pages(
+        &mut self,
+        table: &MovableTable,
+        part: &Part,
+        context: &Context,
+        began: Instant,
+    ) -> Result<u32, Outcome> {
+        let meter = space::Meter::start();
+        let most_pages = if context.is_brief { PAGES_AT_ONCE_WHEN_BRIEF } else { PAGES_AT_ONCE };
+        let (mut emptied_from, mut subtransactions) = (self.pass.emptied_from, 0);
+        while emptied_from > self.target && subtransactions < MAX_SUBTRANSACTIONS {
+            // Ever fewer toward the target, which is an estimate: the subtransaction that finds no room is lost.
+            let count = ((emptied_from - self.target) / 4).clamp(1, most_pages);
+            let pages = emptied_from - count..emptied_from;
             placement::close_pages(part.oid, pages.clone());
-            match transaction::attempt(|| empty_pages(synapse, &update, &pages)) {
-                Ok(had_rows) => strides += u32::from(had_rows),
-                Err(Stuck::Full) => {
-                    self.goal = emptied_from;
+            match transaction::attempt::<_, Option<Caught>>(|| move_rows(table, &pages).ok_or(None)) {
+                Ok(moved) => subtransactions += u32::from(moved > 0),
+                Err(Some(error)) => return Err(error.into()),
+                Err(None) => {
+                    self.target = emptied_from;
                     break;
                 }
-                Err(Stuck::Error(error)) => return Err(error.into()),
             }
             emptied_from = pages.start;
-            if strides > 0 {
+            if subtransactions > 0 {
                 hooks::pause("rows_moved");
-                check_nobody_waits()?;
+                check_nobody_waits(part)?;
             }
             if began.elapsed() >= context.batch_time || meter.is_spent() {
                 break;
             }
         }
-        check_no_purge(synapse)?;
-        self.end = end;
-        Ok(Some(emptied_from))
+        Ok(emptied_from)
+    }
+}
+
+/// Returns how many rows were in these pages, or `None` if one found no room nearer the start.
+///
+/// The server keeps a new version in the old one's page while there is room, so the UPDATE is repeated. Each round
+/// leaves a version behind that nothing can remove before we commit, so the page fills and this ends.
+fn move_rows(table: &MovableTable, pages: &Range<u32>) -> Option<usize> {
+    let mut rows = table.rewrite_pages(pages);
+    let moved = rows.len();
+    loop {
+        if rows.iter().any(|row| row.page >= pages.end) {
+            return None;
+        }
+        rows.retain(|row| pages.contains(&row.page));
+        if rows.is_empty() {
+            return Some(moved);
+        }
+        let expected = rows.len();
+        rows = table.rewrite_rows(&rows);
+        assert_eq!(rows.len(), expected, "rows that this transaction had just written could not be found again");
     }
 }
 
@@ -184,74 +189,47 @@ pub fn is_purging(synapse: &Synapse) -> bool {
     synapse.require("worker_read_write_locks").is_ok() && !synapse.main().rooms_under_purge().is_empty()
 }
 
-fn check_no_purge(synapse: &Synapse) -> Result<(), Undo> {
-    if is_purging(synapse) { Err(Undo::InTheWay("Synapse is purging a room".into())) } else { Ok(()) }
-}
-
-/// An UPDATE of this table that changes nothing, up to its WHERE.
-fn idle_update(part: &Part) -> String {
-    let column: String = Sql::private().one(
-        "SELECT quote_ident(attname) FROM pg_attribute
-         WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attidentity = '' AND attgenerated = ''
-         ORDER BY attlen < 0, attnum LIMIT 1",
-        &[&part.oid],
-    );
-    format!("UPDATE ONLY {} SET {column} = {column}", part.name)
-}
-
-/// Returns whether there were rows in them.
-fn empty_pages(synapse: &Synapse, update: &str, pages: &Range<u32>) -> Result<bool, Stuck> {
-    let mut tids: Vec<Tid> = synapse.rows(
-        &format!("{update} WHERE ctid >= $1 AND ctid < $2 RETURNING ctid"),
-        &[&Tid::start_of(pages.start), &Tid::start_of(pages.end)],
-    );
-    let had_rows = !tids.is_empty();
-    let again = format!("{update} WHERE ctid = ANY ($1) RETURNING ctid");
-    // Each round leaves a version behind that nothing can remove before we commit, so this ends.
-    loop {
-        if tids.iter().any(|tid| tid.page >= pages.end) {
-            return Err(Stuck::Full);
-        }
-        tids.retain(|tid| pages.contains(&tid.page));
-        if tids.is_empty() {
-            return Ok(had_rows);
-        }
-        let expected = tids.len();
-        tids = synapse.rows(&again, &[&tids]);
-        assert_eq!(tids.len(), expected, "rows that this transaction had just written could not be found again");
+fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
+    if is_purging(synapse) {
+        return Err(reasons::move_gave_way(&part.table_name, "Synapse is purging a room"));
     }
+    Ok(())
 }
 
-/// They may work through a table by position, and would miss a row that moves behind them.
-fn keep_other_tasks_out() -> Result<(), Undo> {
-    let mut others = [streams::TASKS, state_groups::TASKS, compress::TASKS].into_iter().flatten();
-    match others.find(|spec| spec.heavy && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds)) {
-        Some(spec) => Err(Undo::InTheWay(format!("another runner is working on the task {}", spec.name))),
-        None => Ok(()),
+/// They may work through a table by TID, and would miss a row that moves behind them.
+fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
+    for spec in [streams::TASKS, state_groups::TASKS, compress::TASKS].into_iter().flatten() {
+        if spec.heavy && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
+            let why = format!("another runner is working on the task {}", spec.name);
+            return Err(reasons::move_gave_way(&part.table_name, why));
+        }
     }
+    Ok(())
 }
 
-fn check_no_slow_writer(part: &Part) -> Result<(), Undo> {
+fn check_no_slow_writer(part: &Part) -> Result<(), Outcome> {
+    if !hooks::guard("slow_writer") {
+        return Ok(());
+    }
     let writer: Option<i32> = Sql::private().optional(
         "SELECT pid FROM pg_locks l
          WHERE database = $1 AND relation = $2 AND mode IN ('RowExclusiveLock', 'RowShareLock')
            AND pid <> pg_backend_pid()
            AND (SELECT xact_start FROM pg_stat_get_activity(l.pid)) < clock_timestamp() - make_interval(secs => $3)",
-        &[&server::database(), &part.oid, &SLOW.as_secs_f64()],
+        &[&server::database(), &part.table, &SLOW.as_secs_f64()],
     );
-    match writer.filter(|_| hooks::guard("slow_writer")) {
-        Some(pid) => Err(Undo::InTheWay(format!("a long transaction of process {pid} is writing to it"))),
-        None => Ok(()),
-    }
+    let Some(pid) = writer else { return Ok(()) };
+    Err(reasons::move_gave_way(&part.table_name, format!("a long transaction of process {pid} is writing to it")))
 }
 
-fn check_nobody_waits() -> Result<(), Undo> {
+fn check_nobody_waits(part: &Part) -> Result<(), Outcome> {
+    if !hooks::guard("move_gives_way") {
+        return Ok(());
+    }
     let waiter: Option<i32> = Sql::private().optional(
         "SELECT pid FROM pg_locks WHERE CASE WHEN NOT granted THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END",
         &[],
     );
-    match waiter.filter(|_| hooks::guard("move_gives_way")) {
-        Some(pid) => Err(Undo::InTheWay(format!("process {pid} needed the same rows"))),
-        None => Ok(()),
-    }
+    let Some(pid) = waiter else { return Ok(()) };
+    Err(reasons::move_gave_way(&part.table_name, format!("process {pid} needed the same rows")))
 }

@@ -1,13 +1,14 @@
 //! The files that `reclaim` looks after, and what may be done to each.
 
-use crate::pg::{Oid, Sql, hooks, server};
+use crate::outcome::Item;
+use crate::pg::{Oid, Sql};
 use crate::settings;
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Synapse, moves, state};
 use crate::tasks::streams;
 
 const OWN_SCHEMA: &str = "synapse_prune";
 /// Their rows all expire, so in time vacuum alone empties them.
-const OWN_TABLES: [&str; 2] = ["ledger", "quarantine"];
+const OWN_TABLES: [&str; 2] = ["synapse_prune.ledger", "synapse_prune.quarantine"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -26,6 +27,7 @@ pub struct Part {
     /// With its schema, and quoted. For long values, the table's.
     pub name: String,
     pub table_name: String,
+    pub qualified_table: String,
     pub owner: Oid,
     pub is_ours: bool,
     pub bytes: i64,
@@ -41,48 +43,58 @@ pub fn table_names() -> Vec<String> {
     state.chain(streams::pruned_tables()).map(str::to_owned).chain(settings::reclaim_tables()).collect()
 }
 
-/// All that the task covers and that is large enough to matter. Each table comes before its indexes.
-pub fn covered(synapse: &Synapse) -> Vec<Part> {
-    let least = settings::RECLAIM_MIN_SIZE.get();
-    let mut parts = of_tables(&synapse.schema, &table_names(), least);
-    parts.extend(of_own_tables(least).into_iter().filter(|part| part.kind != Kind::Index));
-    parts
+/// The tables that the task covers: Synapse's, and two of ours.
+pub fn covered(synapse: &Synapse) -> Vec<(Oid, String)> {
+    let names = table_names();
+    let chosen = synapse.all_tables().into_iter().filter(|(_, name)| names.contains(name));
+    chosen.map(|(oid, name)| (oid, synapse.qualified(&name))).chain(own_tables()).collect()
 }
 
-pub fn of_own_tables(least_bytes: i64) -> Vec<Part> {
-    of_tables(OWN_SCHEMA, &OWN_TABLES.map(str::to_owned), least_bytes)
+/// Their names have the schema.
+pub fn own_tables() -> Vec<(Oid, String)> {
+    Sql::private().rows("SELECT name::regclass::oid, name FROM unnest($1) name", &[&OWN_TABLES.to_vec()])
 }
 
-/// Leaves out indexes below `least_bytes`, and tables that are below it with their indexes.
-pub fn of_tables(schema: &str, tables: &[String], least_bytes: i64) -> Vec<Part> {
+/// The heap, then the indexes and long values. Leaves out what is below `least_bytes`; the heap only if all is.
+pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
     let mut parts = Vec::new();
     Sql::private().for_each(
-        "SELECT p.oid, p.relkind::text, t.oid,
-                format('%I.%I', $1, CASE p.relkind WHEN 'i' THEN p.relname ELSE t.relname END), t.relname::text,
-                t.relowner, pg_relation_size(p.oid), p.relfilenode,
+        "SELECT p.oid, p.relkind::text, (CASE p.relkind WHEN 'i' THEN p.oid ELSE t.oid END)::regclass::text,
+                t.oid::regclass::text, t.relname::text, t.relowner, t.relnamespace = $3::regnamespace,
+                pg_relation_size(p.oid), p.relfilenode,
                 (SELECT option_value::float8::int FROM pg_options_to_table(p.reloptions)
                  WHERE option_name = 'fillfactor'),
                 t.reltuples::bigint
-         FROM (SELECT oid, relname, relowner, reltuples, reltoastrelid FROM pg_class
-               WHERE relname = ANY ($2::name[]) AND relkind = 'r'
-                 AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
-                 AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = $1::name) OFFSET 0) t,
+         FROM (SELECT * FROM pg_class
+               WHERE oid = $1 AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
+                 AND pg_total_relation_size($1) >= $2 OFFSET 0) t,
               unnest(ARRAY[t.oid, t.reltoastrelid] || ARRAY(
                   SELECT indexrelid FROM pg_index WHERE indrelid = t.oid AND indisvalid AND NOT indisexclusion)) id,
               LATERAL (SELECT * FROM pg_class WHERE oid = id OFFSET 0) p
-         WHERE pg_total_relation_size(t.oid) >= $3
-           AND (p.oid = t.oid OR pg_relation_size(p.oid) >= greatest($3, 1))
+         WHERE (p.oid = t.oid OR pg_relation_size(p.oid) >= greatest($2, 1))
            AND (p.relkind <> 'i' OR p.relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
-         ORDER BY t.relname, p.oid <> t.oid, p.relkind <> 'i', p.oid",
-        &[&schema, &tables.to_vec(), &least_bytes],
-        |(oid, kind, table, name, table_name, owner, bytes, filenode, fill_factor, rows)| {
+         ORDER BY p.oid <> t.oid, p.relkind <> 'i', p.oid",
+        &[&table, &least_bytes, &OWN_SCHEMA],
+        |(oid, kind, name, qualified_table, table_name, owner, is_ours, bytes, filenode, fill_factor, rows)| {
             let kind = match String::as_str(&kind) {
                 "r" => Kind::Heap,
                 "t" => Kind::Toast,
                 _ => Kind::Index,
             };
-            let is_ours = schema == OWN_SCHEMA;
-            parts.push(Part { oid, kind, table, name, table_name, owner, is_ours, bytes, filenode, fill_factor, rows });
+            parts.push(Part {
+                oid,
+                kind,
+                table,
+                name,
+                table_name,
+                qualified_table,
+                owner,
+                is_ours,
+                bytes,
+                filenode,
+                fill_factor,
+                rows,
+            });
         },
     );
     parts
@@ -96,13 +108,15 @@ pub fn unknown_tables(synapse: &Synapse) -> Option<String> {
 }
 
 impl Part {
+    /// What the engine sets aside when work on this part fails.
+    pub fn item(&self) -> Item {
+        Item::Table(self.qualified_table.clone())
+    }
+
     /// Why the table must be left alone altogether.
     pub fn refusal(&self, synapse: &Synapse) -> Option<String> {
         if self.is_ours {
             return None;
-        }
-        if !server::has_rights_of(synapse.owner, self.owner) {
-            return Some(format!("Table {} does not belong to Synapse's role, so it is left alone.", self.table_name));
         }
         synapse.require(&self.table_name).err().map(|refusal| refusal.sentence())
     }
@@ -115,29 +129,10 @@ impl Part {
         if self.kind == Kind::Toast {
             return Some("they are long values (TOAST), which only VACUUM FULL moves".into());
         }
-        if !hooks::guard("move_obstacles") {
-            return None;
+        if !self.may_truncate() {
+            return Some("vacuum_truncate is off".into());
         }
-        const ON_UPDATE: i32 = 1 << 4;
-        let obstacle = Sql::private().optional(
-            "  SELECT format('trigger %I would fire', tgname) FROM pg_trigger
-               WHERE tgrelid = $1 AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & $2 <> 0
-             UNION ALL
-               SELECT format('rule %I would apply', rulename) FROM pg_rewrite WHERE ev_class = $1 AND ev_type = '2'
-             UNION ALL
-               SELECT format('column %I would be computed again', attname) FROM pg_attribute
-               WHERE attrelid = $1 AND attgenerated = 's'
-             UNION ALL
-               SELECT format('old rows may break constraint %I, which is NOT VALID', conname) FROM pg_constraint
-               WHERE conrelid = $1 AND NOT convalidated
-             UNION ALL
-               SELECT format('publication %I would send each move to its subscribers', pubname) FROM pg_publication
-               WHERE pubupdate
-                 AND EXISTS (SELECT FROM pg_get_publication_tables(pubname::text) t WHERE t.relid = $1 OFFSET 0)
-             LIMIT 1",
-            &[&self.oid, &ON_UPDATE],
-        );
-        obstacle.or_else(|| (!self.may_truncate()).then(|| "vacuum_truncate is off".into()))
+        moves::obstacle(self.table)
     }
 
     pub fn may_truncate(&self) -> bool {

@@ -6,22 +6,25 @@ use super::cache;
 use super::parts::{self, Kind, Part};
 use super::shrink::Shrink;
 use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
+use crate::outcome::Item;
+use crate::pg::Oid;
 use crate::pg::transaction::Commits;
 use crate::synapse::Synapse;
-use crate::words;
+use crate::tasks::Batch;
+use crate::{settings, words};
 
-pub struct Item {
+pub struct Candidate {
     pub part: Part,
     survey: Survey,
     pub may_move: bool,
 }
 
 pub struct Plan {
-    unseen: VecDeque<Part>,
+    unseen: VecDeque<(Oid, String)>,
     surveyor: Surveyor,
     commits: Commits,
-    items: Vec<Item>,
-    /// What the items would give back.
+    candidates: Vec<Candidate>,
+    /// What the candidates would give back.
     pub bytes: i64,
     /// Sentences on what is left alone.
     pub notes: BTreeSet<String>,
@@ -33,15 +36,26 @@ impl Plan {
             unseen: parts::covered(synapse).into(),
             surveyor: Surveyor::new(if commits == Commits::Caller { QUICK } else { THOROUGH }),
             commits,
-            items: Vec::new(),
+            candidates: Vec::new(),
             bytes: 0,
             notes: parts::unknown_tables(synapse).into_iter().collect(),
         }
     }
 
-    /// Looks at one more part. Returns false when none is left.
-    pub fn advance(&mut self, synapse: &Synapse) -> bool {
-        self.unseen.pop_front().map(|part| self.consider(part, synapse)).is_some()
+    /// Looks at one more table. Returns false when none is left.
+    pub fn advance(&mut self, batch: &Batch, synapse: &Synapse) -> bool {
+        let Some((table, name)) = self.unseen.pop_front() else { return false };
+        let item = Item::Table(name);
+        if !batch.is_set_aside(&item) {
+            batch.work_on(Some(item));
+            for part in parts::of_table(table, settings::RECLAIM_MIN_SIZE.get()) {
+                if !(part.is_ours && part.kind == Kind::Index) {
+                    self.consider(part, synapse);
+                }
+            }
+            batch.work_on(None);
+        }
+        true
     }
 
     fn consider(&mut self, part: Part, synapse: &Synapse) {
@@ -55,7 +69,7 @@ impl Plan {
             survey
         });
         let is_worth = |bytes| survey.is_worth(bytes - cached.stubborn);
-        let table_shrinks = self.items.iter().any(|item| item.part.oid == part.table && item.may_move);
+        let table_shrinks = self.candidates.iter().any(|each| each.part.oid == part.table && each.may_move);
         if !(is_worth(survey.slack.max(survey.unvacuumed)) || (table_shrinks && part.kind == Kind::Index)) {
             return;
         }
@@ -77,13 +91,13 @@ impl Plan {
         }
         if part.kind == Kind::Index || is_worth(Shrink::promise(&survey, may_move)) {
             self.bytes += if is_worth(cut) { cut } else { 0 };
-            self.items.push(Item { part, survey, may_move });
+            self.candidates.push(Candidate { part, survey, may_move });
         }
     }
 
     /// Tables before indexes, which moving rows would spoil again; of each, first those that need the least room.
-    pub fn take_items(&mut self) -> VecDeque<Item> {
-        self.items.sort_by_key(|item| (item.part.kind == Kind::Index, item.survey.packed()));
-        std::mem::take(&mut self.items).into()
+    pub fn take_candidates(&mut self) -> VecDeque<Candidate> {
+        self.candidates.sort_by_key(|each| (each.part.kind == Kind::Index, each.survey.packed()));
+        std::mem::take(&mut self.candidates).into()
     }
 }

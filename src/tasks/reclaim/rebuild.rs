@@ -3,12 +3,12 @@
 use super::cache;
 use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
-use super::job::{Context, Job, POLL, StepResult};
+use super::job::{Context, Job, MORE, POLL, Step};
 use super::parts::{self, Part};
 use super::survey::{Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Oid, Sql, hooks};
-use crate::tasks::{Next, space};
+use crate::tasks::space;
 
 /// The new index, and as much again for sorting and for WAL.
 const ROOM_FACTOR: i64 = 2;
@@ -52,9 +52,9 @@ impl Rebuild {
         );
     }
 
-    fn finish(&self, context: &Context) {
+    fn finish(&self) {
         Sql::private().execute("DELETE FROM synapse_prune.rebuilds WHERE index_id = $1", &[&self.part.oid]);
-        let parts = parts::of_tables(&context.synapse.schema, std::slice::from_ref(&self.part.table_name), 0);
+        let parts = parts::of_table(self.part.table, 0);
         if let Some(new) = parts.iter().find(|part| part.name == self.part.name) {
             let survey = Surveyor::new(THOROUGH).survey(new);
             cache::write(new, &survey, survey.slack);
@@ -63,31 +63,30 @@ impl Rebuild {
 }
 
 impl Job for Rebuild {
-    fn step(&mut self, context: &mut Context) -> StepResult {
+    fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         match &mut self.stage {
-            Stage::Survey => {
-                if !self.is_due()? {
-                    return Ok(None);
-                }
-                self.stage = Stage::AwaitHorizon(HorizonWait::default());
-            }
+            Stage::Survey => match self.is_due() {
+                Ok(true) => self.stage = Stage::AwaitHorizon(HorizonWait::default()),
+                Ok(false) => return Ok(Step::Finished),
+                Err(shortage) => return Ok(Step::LacksRoom(shortage)),
+            },
             Stage::AwaitHorizon(wait) => {
-                if let Some(next) = wait.step(self.part.table, context)? {
-                    return Ok(Some(next));
+                if let Step::Again(next) = wait.step(self.part.table, context)? {
+                    return Ok(Step::Again(next));
                 }
                 self.announce();
                 let statement = format!("REINDEX INDEX CONCURRENTLY {}", self.part.name);
                 self.stage = Stage::Reindex(SupervisedCommand::new(Kind::Reindex, statement, self.part.owner));
             }
             Stage::Reindex(command) => {
-                let next = command.step(context)?;
-                if next.is_none() {
-                    self.finish(context);
+                let step = command.step(context)?;
+                if matches!(step, Step::Finished) {
+                    self.finish();
                 }
-                return Ok(next);
+                return Ok(step);
             }
         }
-        Ok(Some(Next::More))
+        Ok(MORE)
     }
 
     fn activity(&self) -> String {
@@ -132,22 +131,21 @@ impl DropLeftovers {
 }
 
 impl Job for DropLeftovers {
-    fn step(&mut self, context: &mut Context) -> StepResult {
+    fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         if let Some(command) = &mut self.0 {
-            if let Some(next) = command.step(context)? {
-                return Ok(Some(next));
+            match command.step(context)? {
+                Step::Finished => {}
+                step => return Ok(step),
             }
         } else if Self::is_rebuilding() {
-            return Ok(Some(POLL));
+            return Ok(POLL);
         }
-        let drop = |(index, owner)| {
-            SupervisedCommand::new(Kind::Drop, format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), owner)
-        };
-        self.0 = Self::leftover().map(drop);
-        if self.0.is_none() {
+        let Some((index, owner)) = Self::leftover() else {
             Sql::private().execute("DELETE FROM synapse_prune.rebuilds", &[]);
-        }
-        Ok(self.0.is_some().then_some(Next::More))
+            return Ok(Step::Finished);
+        };
+        self.0 = Some(SupervisedCommand::new(Kind::Drop, format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), owner));
+        Ok(MORE)
     }
 
     fn activity(&self) -> String {

@@ -3,13 +3,13 @@
 use super::cache;
 use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
-use super::job::{Context, Job, StepResult};
-use super::mover::{End, Mover};
+use super::job::{Context, Job, MORE, Step};
+use super::mover::{End, Mover, Pass};
 use super::parts::Part;
 use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
-use crate::outcome::reasons;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::PAGE_BYTES;
-use crate::tasks::{Next, space};
+use crate::tasks::space;
 use crate::words;
 
 /// Passes that other transactions may spoil.
@@ -19,8 +19,7 @@ pub struct Shrink {
     part: Part,
     may_move: bool,
     stage: Stage,
-    /// Where the last pass began and stopped, and why.
-    last_pass: Option<(u32, u32, End)>,
+    last_pass: Option<Pass>,
     misses: u32,
 }
 
@@ -28,7 +27,7 @@ enum Stage {
     Begin,
     AwaitHorizon(HorizonWait),
     Vacuum(SupervisedCommand),
-    Move { mover: Mover, from: u32 },
+    Move(Mover),
 }
 
 impl Shrink {
@@ -50,47 +49,41 @@ impl Shrink {
         if may_move { cut } else { cut.max(survey.unvacuumed) }
     }
 
-    fn after_vacuum(&mut self) -> StepResult {
+    fn after_vacuum(&mut self) -> Result<Step, Outcome> {
         let survey = Surveyor::new(THOROUGH).survey(&self.part);
         let promise = Self::promise(&survey, self.may_move);
         if !survey.is_worth(promise) {
             cache::write(&self.part, &survey, 0);
-            return Ok(None);
+            return Ok(Step::Finished);
         }
         let name = &self.part.table_name;
-        let in_use = || reasons::table_in_use(name);
-        let mut is_final = !self.may_move;
-        match self.last_pass {
-            None if is_final && survey.is_worth(survey.empty_end) && self.part.may_truncate() => return Err(in_use()),
-            None => {}
-            Some((_, emptied_from, _)) if survey.pages() >= emptied_from + survey.least_cut() => {
-                self.misses += 1;
-                if survey.empty_end > 0 || self.misses >= MAX_MISSES {
-                    return Err(in_use());
-                }
+        if !self.may_move {
+            if survey.is_worth(survey.empty_end) && self.part.may_truncate() {
+                return Err(reasons::table_in_use(name));
             }
-            Some((from, _, End::RoomIsShort)) if survey.pages() >= from => {
-                let cause =
-                    space::ensure(i64::from(survey.least_cut()) * PAGE_BYTES).err().map(|outcome| outcome.sentence());
-                return Err(reasons::no_room(
-                    format!("There is too little room to move rows of {name}"),
-                    cause.unwrap_or_default(),
-                ));
-            }
-            Some((.., End::Disturbed)) => {
-                self.misses += 1;
-                if self.misses >= MAX_MISSES {
-                    return Err(in_use());
-                }
-            }
-            Some((.., end)) => is_final = end == End::Packed,
-        }
-        if is_final {
             cache::write(&self.part, &survey, promise);
-            return Ok(None);
+            return Ok(Step::Finished);
         }
-        self.stage = Stage::Move { mover: Mover::begin(&self.part, &survey), from: survey.pages() };
-        Ok(Some(Next::More))
+        if let Some(pass) = self.last_pass {
+            let end_is_still_there = survey.pages() >= pass.emptied_from + survey.least_cut();
+            if end_is_still_there || pass.end == End::Disturbed {
+                self.misses += 1;
+                let vacuum_gave_way = end_is_still_there && survey.empty_end > 0;
+                if vacuum_gave_way || self.misses >= MAX_MISSES {
+                    return Err(reasons::table_in_use(name));
+                }
+            } else if pass.end == End::Packed {
+                cache::write(&self.part, &survey, promise);
+                return Ok(Step::Finished);
+            } else if survey.pages() >= pass.length_before {
+                let shortage = space::ensure(i64::from(survey.least_cut()) * PAGE_BYTES).err();
+                let shortage = shortage.map(|outcome| outcome.sentence()).unwrap_or_default();
+                let what = format!("There is too little room to move rows of {name}");
+                return Ok(Step::LacksRoom(reasons::no_room(what, shortage)));
+            }
+        }
+        self.stage = Stage::Move(Mover::begin(&self.part, &survey));
+        Ok(MORE)
     }
 }
 
@@ -101,26 +94,26 @@ fn vacuum(part: &Part) -> Stage {
 }
 
 impl Job for Shrink {
-    fn step(&mut self, context: &mut Context) -> StepResult {
-        let next = match &mut self.stage {
-            Stage::Begin => None,
+    fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
+        let step = match &mut self.stage {
+            Stage::Begin => Step::Finished,
             Stage::AwaitHorizon(wait) => wait.step(self.part.table, context)?,
             Stage::Vacuum(command) => command.step(context)?,
-            Stage::Move { mover, .. } => mover.step(&self.part, context)?,
+            Stage::Move(mover) => mover.step(&self.part, context)?,
         };
-        if next.is_some() {
-            return Ok(next);
+        if !matches!(step, Step::Finished) {
+            return Ok(step);
         }
         self.stage = match &self.stage {
             Stage::Begin if self.must_await_horizon() => Stage::AwaitHorizon(HorizonWait::default()),
             Stage::Begin | Stage::AwaitHorizon(_) => vacuum(&self.part),
             Stage::Vacuum(_) => return self.after_vacuum(),
-            Stage::Move { mover, from } => {
-                self.last_pass = Some((*from, mover.emptied_from, mover.end));
+            Stage::Move(mover) => {
+                self.last_pass = Some(mover.pass);
                 Stage::AwaitHorizon(HorizonWait::default())
             }
         };
-        Ok(Some(Next::More))
+        Ok(MORE)
     }
 
     fn activity(&self) -> String {
@@ -128,7 +121,7 @@ impl Job for Shrink {
         match &self.stage {
             Stage::AwaitHorizon(_) => format!("Waiting for open transactions to end before vacuuming {name}."),
             Stage::Begin | Stage::Vacuum(_) => format!("Vacuuming {name}."),
-            Stage::Move { mover, .. } => {
+            Stage::Move(mover) => {
                 format!("Moving the last rows of {name}, {} to go.", words::bytes(mover.bytes_left()))
             }
         }

@@ -1,0 +1,103 @@
+//! Moves rows of Synapse's tables without changing a value.
+//!
+//! A row is moved by an UPDATE that changes nothing. Unlike a DELETE and INSERT, that leaves a link from the old
+//! version to the new: a READ COMMITTED writer follows it, `FOR KEY SHARE` neither waits nor fails, and no foreign key
+//! acts. Rows are found by TID, never through an index.
+//!
+//! Since no value changes, a trigger, rule or foreign key has nothing to learn from a move. They are kept from firing
+//! as logical replication does it, with `session_replication_role = replica`.
+
+use std::ops::Range;
+
+use super::Synapse;
+use super::additions::UpdateEffects;
+use crate::outcome::{Outcome, reasons};
+use crate::pg::maintenance::placement::{self, Tid};
+use crate::pg::{Oid, Sql, hooks};
+
+/// A table that is locked so that nobody can add a trigger or a rule before this transaction ends.
+pub struct MovableTable {
+    sql: Sql,
+    /// An UPDATE that changes nothing, up to its WHERE.
+    update: String,
+    has_triggers: bool,
+}
+
+impl Synapse {
+    /// The plain tables in Synapse's schema that its role has the rights to.
+    pub fn all_tables(&self) -> Vec<(Oid, String)> {
+        Sql::private().planned_freely().rows(
+            "SELECT oid, relname::text FROM pg_class
+             WHERE relnamespace = $1 AND relkind = 'r' AND pg_has_role($2, relowner, 'USAGE') ORDER BY relname",
+            &[&self.namespace, &self.owner],
+        )
+    }
+
+    pub fn lock_for_moves(&self, name: &str) -> Result<MovableTable, Outcome> {
+        self.sql.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", self.qualified(name)), &[]);
+        let table = self.require(name)?;
+        let effects = UpdateEffects::of(table.oid);
+        if let Some(obstacle) = obstacle_among(&effects) {
+            return Err(reasons::move_gave_way(name, format!("now {obstacle}")));
+        }
+        let column: String = Sql::private().one(
+            "SELECT quote_ident(attname) FROM pg_attribute
+             WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attidentity = '' AND attgenerated = ''
+             ORDER BY attlen < 0, attnum LIMIT 1",
+            &[&table.oid],
+        );
+        Ok(MovableTable {
+            sql: self.sql.clone(),
+            update: format!("UPDATE ONLY {} SET {column} = {column}", table.name),
+            has_triggers: effects.has_triggers,
+        })
+    }
+}
+
+/// Why the rows of this table must not be moved.
+pub fn obstacle(table: Oid) -> Option<String> {
+    obstacle_among(&UpdateEffects::of(table))
+}
+
+fn obstacle_among(effects: &UpdateEffects) -> Option<String> {
+    if !hooks::guard("move_obstacles") {
+        return None;
+    }
+    if let Some(trigger) = &effects.fires_on_replica {
+        return Some(format!("{trigger} would fire even with session_replication_role = replica"));
+    }
+    if let Some(column) = &effects.generated_column {
+        return Some(format!("column {column} would be computed again"));
+    }
+    if let Some(publication) = &effects.publication {
+        return Some(format!("publication {publication} would send each move to its subscribers"));
+    }
+    // Only a superuser may switch triggers off, so code that could write elsewhere must not run while they are.
+    if effects.has_triggers
+        && let Some(caller) = &effects.calls_own_code
+    {
+        return Some(format!("{caller} calls a function that must not run while triggers are off"));
+    }
+    None
+}
+
+impl MovableTable {
+    /// All moves must happen within `work`.
+    pub fn without_triggers<T>(&self, work: impl FnOnce() -> T) -> T {
+        let as_replica = self.has_triggers && hooks::guard("moves_fire_no_trigger");
+        placement::with_settings_for_moves(as_replica, work)
+    }
+
+    /// Writes a new version of each row in these pages, and says where each went.
+    pub fn rewrite_pages(&self, pages: &Range<u32>) -> Vec<Tid> {
+        self.sql.rows(
+            &format!("{} WHERE ctid >= $1 AND ctid < $2 RETURNING ctid", self.update),
+            &[&Tid::start_of(pages.start), &Tid::start_of(pages.end)],
+        )
+    }
+
+    /// The same for these rows.
+    pub fn rewrite_rows(&self, rows: &[Tid]) -> Vec<Tid> {
+        self.sql.rows(&format!("{} WHERE ctid = ANY ($1) RETURNING ctid", self.update), &[&rows.to_vec()])
+    }
+}
