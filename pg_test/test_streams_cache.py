@@ -47,7 +47,7 @@ def test_old_rows_go_up_to_the_first_young_one(db):
     assert (outcome.status, outcome.rows_removed, outcome.remaining) == ("done", 14, 0)
 
 
-@pytest.mark.guard("stream_sweep")
+@pytest.mark.guard("range_delete_check")
 @pytest.mark.parametrize("age", [YOUNG, -DAY])
 def test_one_young_row_in_a_backlog_stops_it(db, age):
     add(db, 2, 14_999, OLD)

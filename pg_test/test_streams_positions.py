@@ -128,7 +128,7 @@ def test_a_hold_keeps_rows_until_it_moves_ends_or_expires(db):
 @pytest.mark.guard("hold_lock", "hold_on_pruned")
 def test_a_hold_taken_during_a_batch_is_told_that_its_rows_are_gone(db):
     add(db, 2, 100, OLD)
-    with db.paused("stream_ceiling"):
+    with db.paused("stream_limit"):
         batch = db.background(PRUNE).wait_until_blocked()
         hold = db.background("SELECT prune_hold('late', 'caches', 50)")
         hold.blocks()

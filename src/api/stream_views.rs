@@ -7,9 +7,9 @@ use crate::outcome::OrRaise;
 use crate::pg::Sql;
 use crate::settings;
 use crate::synapse::streams::consumers::CONSUMERS;
-use crate::synapse::streams::{RECEIPT_LOGS, STREAMS, Stream, TABLES, task_of};
-use crate::tasks::streams::history::History;
-use crate::tasks::streams::losses;
+use crate::synapse::streams::{INBOUND_LOGS, STREAMS, Stream, TABLES, task_of};
+use crate::tasks::streams::history::SequenceHistory;
+use crate::tasks::streams::pruned;
 
 #[pg_extern(sql = false)]
 fn stream_summary() -> TableIterator<
@@ -25,12 +25,19 @@ fn stream_summary() -> TableIterator<
 > {
     let synapse = super::synapse();
     let row = |&stream: &&'static Stream| {
-        let history = History::load(&synapse, stream)?;
+        let history = SequenceHistory::load(&synapse, stream)?;
         // One refused table must not hide the other streams.
-        let lost = losses::highest(&synapse, stream, None).unwrap_or_else(|_| losses::recorded(stream, None));
+        let lost = pruned::highest(&synapse, stream, None).unwrap_or_else(|_| pruned::recorded(stream, None));
         let lost = lost.map(|lost| stream.id(lost));
         let since = history.samples.first().and_then(|first| first.at.into_timestamp());
-        Some((stream.name, stream.id(history.head), history.ids_per_day(), lost, history.samples.len() as i64, since))
+        Some((
+            stream.name,
+            stream.id(history.last_value),
+            history.ids_per_day(),
+            lost,
+            history.samples.len() as i64,
+            since,
+        ))
     };
     TableIterator::new(STREAMS.iter().filter_map(row).collect::<Vec<_>>())
 }
@@ -49,10 +56,12 @@ fn stream_consumers() -> TableIterator<
 > {
     let (synapse, mut rows) = (super::synapse(), Vec::new());
     for consumer in CONSUMERS {
-        let head = Stream::named(consumer.stream).and_then(|stream| synapse.sequence_value(stream.sequence));
+        let last_value = Stream::named(consumer.stream).and_then(|stream| synapse.sequence_value(stream.sequence));
         let task = task_of(consumer.reads);
         for reader in consumer.readers(&synapse).or_raise() {
-            let behind = head.zip(reader.position).map(|(head, position)| head.saturating_sub(position).max(0));
+            let behind = last_value
+                .zip(reader.position)
+                .map(|(last_value, position)| last_value.saturating_sub(position).max(0));
             rows.push((reader.name, consumer.stream, reader.position, behind, consumer.reads, task));
         }
     }
@@ -78,7 +87,7 @@ fn stream_tables() -> TableIterator<
         let (table, streams) = (&parts[0], parts.iter().map(|part| part.stream.name).collect::<Vec<_>>().join(", "));
         (table.name, Some(streams), table.policy.name(), table.rule().map(|rule| rule.task), table.reason)
     });
-    let logs = RECEIPT_LOGS.iter().map(|log| (log.name, None, "by age", Some(log.name), log.reason));
+    let logs = INBOUND_LOGS.iter().map(|log| (log.name, None, "by age", Some(log.name), log.reason));
     let rows = streams.chain(logs).map(|(name, stream, policy, task, reason)| {
         let text = "SELECT pg_total_relation_size(oid), nullif(reltuples, -1)::bigint FROM pg_class WHERE oid = $1";
         match synapse.table(name).and_then(|table| Sql::private().optional(text, &[&table.oid])) {

@@ -10,7 +10,7 @@ use crate::pg::{DAY, Moment, hooks, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
 use crate::tasks::streams::holds::{self, Hold};
-use crate::tasks::streams::{losses, positions};
+use crate::tasks::streams::{positions, pruned};
 use crate::words;
 
 const MAX_NAME_BYTES: usize = 200;
@@ -55,7 +55,7 @@ fn prune_has_gap(stream: Option<&str>, writer: Option<&str>, stream_id: Option<i
     let synapse = super::synapse();
     let stream = known_stream(&synapse, stream);
     let (position, (writer, _)) = (ordinal(stream, stream_id), known_writer(&synapse, stream, writer));
-    losses::highest(&synapse, stream, Some(&writer)).or_raise().is_some_and(|lost| lost > position)
+    pruned::highest(&synapse, stream, Some(&writer)).or_raise().is_some_and(|lost| lost > position)
 }
 
 #[pg_extern(sql = false)]
@@ -78,7 +78,7 @@ fn prune_hold(
         let message = format!("there can be at most {MAX_HOLDS} holds");
         fail(Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED, message, "Release some: prune_holds lists them.");
     }
-    let lost = losses::highest(&synapse, stream, None).or_raise();
+    let lost = pruned::highest(&synapse, stream, None).or_raise();
     if let Some(lost) = lost.filter(|&lost| lost > position && hooks::guard("hold_on_pruned")).map(|l| stream.id(l)) {
         bad_argument(
             format!("stream {} is already pruned up to {lost}, past position {}", stream.name, hold.stream_id),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Policy::{LeftToSynapse, Never, Prune};
-use super::{Dating, Policy, ReceiptLog, Rule, Stream, StreamTable};
+use super::{Dating, InboundLog, Policy, Rule, Stream, StreamTable};
 use crate::pg::DAY;
 
 const fn stream(name: &'static str, sequence: &'static str) -> Stream {
@@ -110,15 +110,15 @@ pub const TABLES: &[StreamTable] = &[
 ];
 
 /// The least retentions are those of Synapse's own jobs in its newest release.
-pub const RECEIPT_LOGS: &[ReceiptLog] = &[
-    ReceiptLog {
+pub const INBOUND_LOGS: &[InboundLog] = &[
+    InboundLog {
         name: "device_federation_inbox",
         time: "received_ts",
         least_retention: DAY.saturating_mul(7),
         reason: "It only keeps a to-device message that is sent again from arriving twice. \
                  Synapse prunes it after 7 days since 1.133, and before that never.",
     },
-    ReceiptLog {
+    InboundLog {
         name: "received_transactions",
         time: "ts",
         least_retention: DAY,

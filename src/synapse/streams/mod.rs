@@ -10,7 +10,7 @@ mod rows;
 
 use std::time::Duration;
 
-pub use catalogue::{CACHE_TABLE, RECEIPT_LOGS, STREAMS, TABLES};
+pub use catalogue::{CACHE_TABLE, INBOUND_LOGS, STREAMS, TABLES};
 pub use rows::{Page, Row, Rows};
 
 use crate::pg::DAY;
@@ -18,10 +18,10 @@ use crate::pg::DAY;
 /// Synapse's own job removes cache invalidations of this age, whatever we hold.
 pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
 
-/// The task that prunes this stream table or receipt log.
+/// The task that prunes this stream table or inbound log.
 pub fn task_of(table: &str) -> Option<&'static str> {
     let of_stream = TABLES.iter().filter(|each| each.name == table).find_map(|each| Some(each.rule()?.task));
-    of_stream.or_else(|| RECEIPT_LOGS.iter().map(|log| log.name).find(|name| *name == table))
+    of_stream.or_else(|| INBOUND_LOGS.iter().map(|log| log.name).find(|name| *name == table))
 }
 
 pub struct Stream {
@@ -111,7 +111,7 @@ pub enum Dating {
 }
 
 /// No stream, but a table of what other servers have sent, by which Synapse knows a retry.
-pub struct ReceiptLog {
+pub struct InboundLog {
     /// Also the name of its task.
     pub name: &'static str,
     pub time: &'static str,

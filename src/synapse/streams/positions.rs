@@ -20,8 +20,8 @@ pub fn read(synapse: &Synapse, stream: &Stream) -> Result<Positions, Outcome> {
         return Ok(synapse.rows(text, &[&stream.name, &(MAX_WRITERS as i64)]).into_iter().collect());
     }
     let mut positions = Positions::new();
-    for described in stream.tables() {
-        if let Some(rows) = Rows::open(synapse, described)? {
+    for entry in stream.tables() {
+        if let Some(rows) = Rows::open(synapse, entry)? {
             positions.extend(rows.newest_by_index().unwrap_or_else(|| rows.newest_at_the_end()));
         }
     }
@@ -41,7 +41,7 @@ impl Rows<'_> {
                                                   ORDER BY 1 DESC, 2 DESC LIMIT 1) next)
              SELECT writer, id::bigint FROM hop LIMIT $1",
         );
-        let has_index = self.table.has_index(&["instance_name", self.described.id]);
+        let has_index = self.table.has_index(&["instance_name", self.entry.id]);
         has_index.then(|| self.synapse.rows(&text, &[&(MAX_WRITERS as i64)]).into_iter().collect())
     }
 

@@ -30,17 +30,17 @@ pub struct Page {
 
 pub struct Rows<'a> {
     pub table: Table,
-    pub described: &'static StreamTable,
+    pub entry: &'static StreamTable,
     pub(super) synapse: &'a Synapse,
     dating: Dating,
 }
 
 impl<'a> Rows<'a> {
     /// `None` if this release of Synapse lacks the table, or a column that we need.
-    pub fn open(synapse: &'a Synapse, described: &'static StreamTable) -> Result<Option<Self>, Outcome> {
-        let Some(table) = synapse.table(described.name) else { return Ok(None) };
-        let (mut dating, keys) = described.rule().map_or((Dating::Samples, &[][..]), |r| (r.dating, r.superseded_per));
-        let mut needed = [&[described.id, "instance_name"], keys].concat();
+    pub fn open(synapse: &'a Synapse, entry: &'static StreamTable) -> Result<Option<Self>, Outcome> {
+        let Some(table) = synapse.table(entry.name) else { return Ok(None) };
+        let (mut dating, keys) = entry.rule().map_or((Dating::Samples, &[][..]), |r| (r.dating, r.superseded_per));
+        let mut needed = [&[entry.id, "instance_name"], keys].concat();
         if let Dating::Column(column) | Dating::EventAfter(column) = dating {
             needed.push(column);
         }
@@ -48,7 +48,7 @@ impl<'a> Rows<'a> {
             return Ok(None);
         }
         table.readable()?;
-        table.require_index(&[described.id])?;
+        table.require_index(&[entry.id])?;
         if !keys.is_empty() {
             table.require_index(keys)?;
         }
@@ -57,12 +57,12 @@ impl<'a> Rows<'a> {
         {
             dating = Dating::Samples;
         }
-        Ok(Some(Self { table, described, synapse, dating }))
+        Ok(Some(Self { table, entry, synapse, dating }))
     }
 
     /// Fills in the names that differ between tables. `$range` takes the two [`Self::bounds`].
     pub(super) fn sql(&self, text: &str) -> String {
-        let (order, onward) = if self.described.stream.downward { ("DESC", "<=") } else { ("ASC", ">=") };
+        let (order, onward) = if self.entry.stream.downward { ("DESC", "<=") } else { ("ASC", ">=") };
         let event = |condition: String| {
             format!(
                 "(SELECT CASE WHEN e.{condition} THEN e.received_ts END FROM $schema.events e WHERE e.{condition}
@@ -77,8 +77,8 @@ impl<'a> Rows<'a> {
         };
         text.replace("$time", &time)
             .replace("$range", "$id BETWEEN $1 AND $2")
-            .replace("$table", &format!("$schema.{} t", self.described.name))
-            .replace("$id", &format!("t.{}", self.described.id))
+            .replace("$table", &format!("$schema.{} t", self.entry.name))
+            .replace("$id", &format!("t.{}", self.entry.id))
             .replace("$writer", WRITER)
             .replace("$order", order)
     }
@@ -88,20 +88,20 @@ impl<'a> Rows<'a> {
         if after >= end {
             return (1, 0);
         }
-        let (first, last) = (self.described.stream.id(after + 1), self.described.stream.id(end));
+        let (first, last) = (self.entry.stream.id(after + 1), self.entry.stream.id(end));
         (first.min(last), first.max(last))
     }
 
     fn ids(&self, ordinals: &[i64]) -> Vec<i64> {
-        ordinals.iter().map(|&ordinal| self.described.stream.id(ordinal)).collect()
+        ordinals.iter().map(|&ordinal| self.entry.stream.id(ordinal)).collect()
     }
 
     fn row(&self, (id, writer, time): (i64, String, Option<i64>)) -> Row {
-        Row { ordinal: self.described.stream.ordinal(id), writer, time }
+        Row { ordinal: self.entry.stream.ordinal(id), writer, time }
     }
 
-    fn expect(&self, is_meant: bool) -> Result<(), Outcome> {
-        if is_meant || !hooks::guard("stream_index") {
+    fn check_index(&self, is_expected: bool) -> Result<(), Outcome> {
+        if is_expected || !hooks::guard("stream_index") {
             return Ok(());
         }
         Err(reasons::damaged_index(&self.table.name, "it led to a row that was not asked for"))
@@ -111,7 +111,7 @@ impl<'a> Rows<'a> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order LIMIT 1");
         let row = self.synapse.optional(&text, &[&low, &high]).map(|row| self.row(row));
-        self.expect(row.as_ref().is_none_or(|row| row.ordinal > after))?;
+        self.check_index(row.as_ref().is_none_or(|row| row.ordinal > after))?;
         Ok(row)
     }
 
@@ -119,14 +119,14 @@ impl<'a> Rows<'a> {
     pub fn page(&self, after: i64, size: i64) -> Result<Page, Outcome> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint FROM $table WHERE $range ORDER BY $id $order OFFSET $3 - 1 LIMIT 1");
-        let end = self.synapse.optional(&text, &[&low, &high, &size]).map(|id| self.described.stream.ordinal(id));
+        let end = self.synapse.optional(&text, &[&low, &high, &size]).map(|id| self.entry.stream.ordinal(id));
         let range = after..=end.unwrap_or(i64::MAX);
         let (low, high) = self.bounds(after, *range.end());
         let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order");
         let mut rows = Vec::new();
         self.synapse.for_each(&text, &[&low, &high], |row| rows.push(self.row(row)));
-        self.expect(*range.end() > after && rows.is_sorted_by_key(|row| row.ordinal))?;
-        self.expect(rows.iter().all(|row| row.ordinal > after && range.contains(&row.ordinal)))?;
+        self.check_index(*range.end() > after && rows.is_sorted_by_key(|row| row.ordinal))?;
+        self.check_index(rows.iter().all(|row| row.ordinal > after && range.contains(&row.ordinal)))?;
         Ok(Page { rows, is_last: end.is_none() })
     }
 
@@ -147,7 +147,7 @@ impl<'a> Rows<'a> {
     fn listed(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let mut rows = Vec::new();
         self.synapse.for_each(&self.sql(text), &[&self.ids(ordinals)], |row| rows.push(self.row(row)));
-        self.expect(rows.iter().all(|row| ordinals.binary_search(&row.ordinal).is_ok()))?;
+        self.check_index(rows.iter().all(|row| ordinals.binary_search(&row.ordinal).is_ok()))?;
         Ok(rows)
     }
 
@@ -196,20 +196,20 @@ impl<'a> Rows<'a> {
 
     /// Deletes, or only counts, a whole range in one pass. `None` at a row that is outside the range, or not written
     /// by `cutoff`: the caller must then roll back.
-    pub fn sweep(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> Option<i64> {
+    pub fn delete_range(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> Option<i64> {
         let Dating::Column(time) = self.dating else { return None };
         let (lookup, (low, high), checks) =
-            (Lookup::new(self.synapse, &[self.described.name]), self.bounds(after, end), hooks::guard("stream_sweep"));
-        let (table, columns, keys) = (self.described.name, [self.described.id, time], Keys::Between(low, high));
+            (Lookup::new(self.synapse, &[self.entry.name]), self.bounds(after, end), hooks::guard("range_delete_check"));
+        let (table, columns, keys) = (self.entry.name, [self.entry.id, time], Keys::Between(low, high));
         let mut met = 0;
-        let mut is_meant = |_, row: Fields| {
+        let mut is_expected = |_, row: Fields| {
             met += 1;
             !checks || row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff)
         };
         if only_count {
-            lookup.rows(table, &columns, keys, &mut is_meant).then_some(met)
+            lookup.rows(table, &columns, keys, &mut is_expected).then_some(met)
         } else {
-            lookup.delete(table, &columns, keys, is_meant).ok()
+            lookup.delete(table, &columns, keys, is_expected).ok()
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::history::History;
+use super::history::SequenceHistory;
 use crate::pg::{Moment, hooks};
 use crate::synapse::streams::{Dating, Row};
 
@@ -25,25 +25,25 @@ pub struct Age {
     /// Ordinals up to this one were drawn by the cutoff.
     pub sampled: i64,
     /// Rows with no date are old up to this ordinal.
-    pub vouched: i64,
+    pub undated_old_to: i64,
     /// Ordinals above this one were drawn after the cutoff.
     pub recent_after: i64,
 }
 
 impl Age {
-    pub fn new(dating: Dating, retention: Duration, history: &History) -> Self {
+    pub fn new(dating: Dating, retention: Duration, history: &SequenceHistory) -> Self {
         let now = Moment::now();
         let cutoff = now - retention;
-        let sampled = if retention.is_zero() { history.head } else { history.drawn_by(cutoff).unwrap_or(0) };
+        let sampled = if retention.is_zero() { history.last_value } else { history.drawn_by(cutoff).unwrap_or(0) };
         let recent_after = history.first_after(cutoff).map_or(i64::MAX, |sample| sample.ordinal);
-        Self { dating, now: now.unix_ms(), cutoff: cutoff.unix_ms(), sampled, vouched: sampled, recent_after }
+        Self { dating, now: now.unix_ms(), cutoff: cutoff.unix_ms(), sampled, undated_old_to: sampled, recent_after }
     }
 
     pub fn of(&self, row: &Row) -> Verdict {
         let is_sampled = row.ordinal <= self.sampled;
         match (row.time, self.dating) {
             _ if !hooks::guard("stream_age") => Verdict::Old,
-            (None, _) if row.ordinal <= self.vouched => Verdict::Old,
+            (None, _) if row.ordinal <= self.undated_old_to => Verdict::Old,
             (None, _) => Verdict::Undated,
             (Some(time), Dating::Column(_)) if time > self.now && !is_sampled => Verdict::FromTheFuture,
             (Some(time), Dating::Column(_)) if time > self.cutoff && time <= self.now => Verdict::Young,
@@ -74,8 +74,14 @@ mod tests {
     use super::*;
 
     fn prefix(sampled: i64, times: &[Option<i64>]) -> usize {
-        let age =
-            Age { dating: Dating::Column("ts"), now: 100, cutoff: 50, sampled, vouched: sampled, recent_after: 0 };
+        let age = Age {
+            dating: Dating::Column("ts"),
+            now: 100,
+            cutoff: 50,
+            sampled,
+            undated_old_to: sampled,
+            recent_after: 0,
+        };
         let rows = (1..).zip(times).map(|(ordinal, &time)| Row { ordinal, writer: String::new(), time });
         age.old_prefix(&rows.collect::<Vec<_>>())
     }

@@ -17,8 +17,8 @@ pub struct Bookmark {
 }
 
 impl Bookmark {
-    pub fn at_the_bottom(head: i64) -> Self {
-        Self { began_at: Moment::now(), began_head: head, ..Self::default() }
+    pub fn at_the_bottom(last_value: i64) -> Self {
+        Self { began_at: Moment::now(), began_head: last_value, ..Self::default() }
     }
 
     pub fn load(stream: &str, table: &str) -> Option<Self> {

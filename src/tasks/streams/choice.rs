@@ -15,8 +15,8 @@ pub struct Choice {
     pub carry: Vec<i64>,
 }
 
-/// `rows` are in order, and `later_writers` have a row after them all. An id that is not `spare` stays for good.
-pub fn choose(rows: &[Row], later_writers: &[String], is_spare: impl Fn(i64) -> bool) -> Choice {
+/// `rows` are in order, and `later_writers` have a row after them all. An id that fails `may_go` stays for good.
+pub fn choose(rows: &[Row], later_writers: &[String], may_go: impl Fn(i64) -> bool) -> Choice {
     let mut followed: HashSet<&str> = later_writers.iter().map(String::as_str).collect();
     let mut choice = Choice::default();
     for same_id in rows.chunk_by(|a, b| a.ordinal == b.ordinal).rev() {
@@ -25,7 +25,7 @@ pub fn choose(rows: &[Row], later_writers: &[String], is_spare: impl Fn(i64) -> 
         if is_newest {
             followed.extend(same_id.iter().map(|row| row.writer.as_str()));
         }
-        if is_spare(ordinal) {
+        if may_go(ordinal) {
             if is_newest && hooks::guard("newest_row") { &mut choice.carry } else { &mut choice.remove }.push(ordinal);
         }
     }

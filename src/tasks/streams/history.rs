@@ -16,16 +16,16 @@ pub struct Sample {
     pub ordinal: i64,
 }
 
-pub struct History {
+pub struct SequenceHistory {
     stream: &'static Stream,
     /// The sequence's value now.
-    pub head: i64,
+    pub last_value: i64,
     /// In order of time.
     pub samples: Vec<Sample>,
     went_backward: bool,
 }
 
-impl History {
+impl SequenceHistory {
     /// `None` if this release of Synapse lacks the stream.
     pub fn load(synapse: &Synapse, stream: &'static Stream) -> Option<Self> {
         let rows = Sql::private().rows(
@@ -33,13 +33,14 @@ impl History {
             &[&stream.name],
         );
         let mut samples: Vec<_> = rows.into_iter().map(|(at, ordinal)| Sample { at, ordinal }).collect();
-        let head = synapse.sequence_value(stream.sequence)?;
+        let last_value = synapse.sequence_value(stream.sequence)?;
         // It may have been lower still before we looked, so no sample can be trusted.
-        let went_backward = samples.iter().any(|sample| sample.ordinal > head) && hooks::guard("sequence_backward");
+        let went_backward =
+            samples.iter().any(|sample| sample.ordinal > last_value) && hooks::guard("sequence_backward");
         if went_backward {
             samples.clear();
         }
-        Some(Self { stream, head, samples, went_backward })
+        Some(Self { stream, last_value, samples, went_backward })
     }
 
     pub fn drawn_by(&self, time: Moment) -> Option<i64> {
@@ -59,7 +60,7 @@ impl History {
         let now = Moment::now();
         let base = self.samples.iter().rfind(|sample| sample.at <= now - DAY).or(self.samples.first())?;
         let days = now.since(base.at).max(Duration::from_secs(1)).div_duration_f64(DAY);
-        Some((self.head.saturating_sub(base.ordinal) as f64 / days) as i64)
+        Some((self.last_value.saturating_sub(base.ordinal) as f64 / days) as i64)
     }
 
     /// After the sequence has gone backward, drops what we knew of the ids that will be drawn again.
@@ -71,15 +72,15 @@ impl History {
             "WITH samples AS (DELETE FROM synapse_prune.stream_samples WHERE stream = $1),
                   bookmarks AS (DELETE FROM synapse_prune.stream_bookmarks WHERE stream = $1)
              UPDATE synapse_prune.stream_losses SET ordinal = $2 WHERE stream = $1 AND ordinal > $2",
-            &[&self.stream.name, &self.head],
+            &[&self.stream.name, &self.last_value],
         );
     }
 
     /// Takes a sample if the sequence has moved, and the last sample is at least `spacing` old.
     pub fn sample(&mut self, spacing: Duration) {
         self.forget_if_contradicted();
-        let sample = Sample { at: Moment::now(), ordinal: self.head };
-        let is_needless = |last: &Sample| last.ordinal == self.head || sample.at.since(last.at) < spacing;
+        let sample = Sample { at: Moment::now(), ordinal: self.last_value };
+        let is_needless = |last: &Sample| last.ordinal == self.last_value || sample.at.since(last.at) < spacing;
         if self.samples.last().is_some_and(is_needless) {
             return;
         }
@@ -106,7 +107,7 @@ impl History {
 /// first sample of all stays too, so that the date that a waiting task has given holds.
 fn surplus(samples: &[Sample], now: Moment) -> Vec<Moment> {
     let shares_slot = |pair: &&[Sample]| {
-        let widest = History::spacing_for(now.since(pair[0].at)).as_millis().max(128);
+        let widest = SequenceHistory::spacing_for(now.since(pair[0].at)).as_millis().max(128);
         pair[0].at.unix_ms() >> widest.ilog2() == pair[1].at.unix_ms() >> widest.ilog2()
     };
     samples.windows(2).skip(1).filter(shares_slot).map(|pair| pair[0].at).collect()

@@ -1,28 +1,28 @@
 //! The tasks that sample and prune Synapse's streams.
 //!
 //! A [`walk`] goes through a table by id from the old end, and stops at the first row that is young ([`age`]) or that
-//! a hold or a consumer still needs ([`ceiling`]). Of the rows before that, [`choice`] keeps each writer's newest.
+//! a hold or a consumer still needs ([`limit`]). Of the rows before that, [`choice`] keeps each writer's newest.
 
 mod age;
 mod bookmark;
-mod ceiling;
 mod choice;
+mod context;
 mod findings;
-mod ground;
+mod give_way;
 pub mod history;
 pub mod holds;
-pub mod losses;
-mod neighbours;
+mod inbound_logs;
+mod limit;
 pub mod positions;
-mod receipt_logs;
-mod sweep;
+pub mod pruned;
+mod range_delete;
 mod task;
 mod walk;
 
 pub use findings::findings;
 
 use super::Spec;
-use crate::synapse::streams::{RECEIPT_LOGS, TABLES};
+use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
 const fn opt_in(spec: Spec) -> Spec {
     Spec { on_by_default: false, ..spec }
@@ -38,14 +38,14 @@ pub const TASKS: &[Spec] = &[
     opt_in(Spec::new("current_state_deltas", task::start)),
     opt_in(Spec::new("superseded_presence", task::start)),
     opt_in(Spec::new("superseded_device_lists", task::start)),
-    opt_in(Spec::new("device_federation_inbox", receipt_logs::start)),
-    opt_in(Spec::new("received_transactions", receipt_logs::start)),
+    opt_in(Spec::new("device_federation_inbox", inbound_logs::start)),
+    opt_in(Spec::new("received_transactions", inbound_logs::start)),
 ];
 
 /// The tables that any stream task deletes from.
 pub fn pruned_tables() -> Vec<&'static str> {
     let streams = TABLES.iter().filter(|table| table.rule().is_some()).map(|table| table.name);
-    let mut names: Vec<_> = streams.chain(RECEIPT_LOGS.iter().map(|log| log.name)).collect();
+    let mut names: Vec<_> = streams.chain(INBOUND_LOGS.iter().map(|log| log.name)).collect();
     names.dedup();
     names
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::history::History;
+use super::history::SequenceHistory;
 use crate::outcome::Outcome;
 use crate::pg::{Sql, transaction};
 use crate::synapse::Synapse;
@@ -22,7 +22,7 @@ impl Task for Sampler {
         let (synapse, writes) = (batch.synapse()?, !batch.request.is_dry_run());
         let (mut lacking, mut writers) = (Vec::new(), 0);
         for &stream in STREAMS {
-            let Some(history) = attempt(batch, || Ok(History::load(synapse, stream))) else { continue };
+            let Some(history) = attempt(batch, || Ok(SequenceHistory::load(synapse, stream))) else { continue };
             let Some(mut history) = history else {
                 lacking.push(stream.name);
                 continue;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::age::{Age, Verdict};
-use super::ground::Ground;
-use super::history::History;
-use super::neighbours;
+use super::context::WalkContext;
+use super::give_way;
+use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::Moment;
@@ -48,7 +48,8 @@ impl StreamTask {
     /// The rows removed, and what to report unless the walk has ended.
     fn step_in(&mut self, batch: &Batch, table: &'static StreamTable) -> Result<(i64, Option<Progress>), Outcome> {
         let (synapse, rule) = (batch.synapse()?, table.rule().expect("a task has only tables with a rule"));
-        let (Some(rows), Some(mut history)) = (Rows::open(synapse, table)?, History::load(synapse, table.stream))
+        let (Some(rows), Some(mut history)) =
+            (Rows::open(synapse, table)?, SequenceHistory::load(synapse, table.stream))
         else {
             self.notes.push(format!("Passed over {}: this Synapse lacks it, a column or its sequence.", table.name));
             return Ok((0, None));
@@ -62,33 +63,33 @@ impl StreamTask {
         let mut age = Age::new(rule.dating, retention, &history);
         let awaits_sample = !retention.is_zero() && history.drawn_by(Moment::now() - retention).is_none();
         let has_times = matches!(rule.dating, Dating::Column(_));
-        let foresees = is_dry_run && awaits_sample && !has_times;
-        if foresees {
-            age.vouched = history.samples.first().map_or(history.head, |first| first.ordinal);
+        let counts_unsampled = is_dry_run && awaits_sample && !has_times;
+        if counts_unsampled {
+            age.undated_old_to = history.samples.first().map_or(history.last_value, |first| first.ordinal);
         }
 
-        let mut ground = Ground { batch, rows: &rows, rule, history: &history, age };
+        let mut context = WalkContext { batch, rows: &rows, rule, history: &history, age };
         let walk = match &mut self.walk {
             Some(walk) => walk,
-            none => none.insert(Walk::begin(&ground)?),
+            none => none.insert(Walk::begin(&context)?),
         };
-        let stride = walk.step(&mut ground)?;
-        let Some(stop) = stride.stop else {
-            let (next, detail) = match stride.rest {
-                Some(rest) => (Next::Rest(rest), neighbours::DETAIL.to_owned()),
+        let step = walk.step(&mut context)?;
+        let Some(stop) = step.stop else {
+            let (next, detail) = match step.rest {
+                Some(rest) => (Next::Rest(rest), give_way::DETAIL.to_owned()),
                 None => (Next::More, format!("Going through the rows older than {}.", words::duration(retention))),
             };
-            let remaining = walk.remaining(&ground)?;
-            return Ok((stride.removed, Some(Progress { rows_removed: 0, remaining, detail, next })));
+            let remaining = walk.remaining(&context)?;
+            return Ok((step.removed, Some(Progress { rows_removed: 0, remaining, detail, next })));
         };
 
         // What a real run would stop at now.
-        let stop = match walk.foreseen.take().filter(|_| foresees) {
+        let stop = match walk.first_unsampled.take().filter(|_| counts_unsampled) {
             Some(row) => Stop::At(row, Verdict::Undated),
             None => stop,
         };
         match stop {
-            Stop::Held(ceiling) => ceiling.outcome.into_iter().for_each(|outcome| batch.report(outcome)),
+            Stop::Held(limit) => limit.outcome.into_iter().for_each(|outcome| batch.report(outcome)),
             Stop::At(row, verdict @ (Verdict::Undated | Verdict::FromTheFuture)) => {
                 if !is_dry_run && history.first_covering(row.ordinal).is_none() {
                     history.sample(Duration::ZERO);
@@ -101,7 +102,7 @@ impl StreamTask {
         if table.name == CACHE_TABLE.name && retention > SYNAPSE_CACHE_RETENTION {
             self.notes.push("Synapse itself removes these rows after 7d, whatever the retention.".into());
         }
-        Ok((stride.removed, None))
+        Ok((step.removed, None))
     }
 }
 
@@ -115,12 +116,12 @@ fn describe_undated(
     table: &StreamTable,
     row: &Row,
     verdict: Verdict,
-    history: &History,
+    history: &SequenceHistory,
     retention: Duration,
 ) -> Outcome {
     let fault = if verdict == Verdict::Undated { "has no time" } else { "has a time in the future" };
     let subject = format!("Row {} of {} {fault}", table.stream.id(row.ordinal), table.name);
-    if row.ordinal > history.head {
+    if row.ordinal > history.last_value {
         return reasons::row_beyond_sequence(subject, table.stream.sequence);
     }
     let until = history.first_covering(row.ordinal).map_or_else(Moment::now, |sample| sample.at) + retention;

@@ -14,13 +14,13 @@ pub(super) const ANY_WRITER: &str = "";
 const FIRST_ID: i64 = 2;
 
 /// The highest ordinal removed, by writer.
-pub(super) type Losses = BTreeMap<String, i64>;
+pub(super) type PrunedUpTo = BTreeMap<String, i64>;
 
-pub(super) fn record(table: &StreamTable, losses: Losses) {
-    if losses.is_empty() {
+pub(super) fn record(table: &StreamTable, pruned_up_to: PrunedUpTo) {
+    if pruned_up_to.is_empty() {
         return;
     }
-    let (writers, ordinals): (Vec<_>, Vec<_>) = losses.into_iter().unzip();
+    let (writers, ordinals): (Vec<_>, Vec<_>) = pruned_up_to.into_iter().unzip();
     Sql::private().execute(
         "INSERT INTO synapse_prune.stream_losses AS known SELECT $1, unnest($3), $2, unnest($4)
          ON CONFLICT (stream, writer, relation) DO UPDATE SET ordinal = excluded.ordinal
@@ -42,17 +42,17 @@ pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Resu
     let on_record = recorded(stream, writer);
     if stream.name == CACHE_TABLE.stream.name
         && let Some(rows) = Rows::open(synapse, CACHE_TABLE)?
-        && let Some(head) = synapse.sequence_value(stream.sequence)
+        && let Some(last_value) = synapse.sequence_value(stream.sequence)
     {
         let bookmark = Bookmark::load(stream.name, CACHE_TABLE.name).unwrap_or_default();
-        return Ok(on_record.max(by_synapse(&rows, &bookmark, head)?));
+        return Ok(on_record.max(by_synapse(&rows, &bookmark, last_value)?));
     }
     Ok(on_record)
 }
 
 /// How far Synapse's own job may have got in the cache table, going by the rows that we left and that are gone.
-pub(super) fn by_synapse(rows: &Rows, bookmark: &Bookmark, head: i64) -> Result<Option<i64>, Outcome> {
-    let before_next = rows.first_after(bookmark.passed)?.map_or(head, |next| next.ordinal - 1);
+pub(super) fn by_synapse(rows: &Rows, bookmark: &Bookmark, last_value: i64) -> Result<Option<i64>, Outcome> {
+    let before_next = rows.first_after(bookmark.passed)?.map_or(last_value, |next| next.ordinal - 1);
     if before_next > bookmark.passed && before_next >= FIRST_ID {
         return Ok(Some(before_next));
     }

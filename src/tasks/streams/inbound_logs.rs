@@ -4,24 +4,24 @@
 //! the table by block, which needs no index, and the worker begins at most one a day.
 
 use super::bookmark::Bookmark;
-use super::neighbours;
+use super::give_way;
 use crate::outcome::Outcome;
 use crate::pg::{DAY, Moment, hooks};
-use crate::synapse::streams::{RECEIPT_LOGS, ReceiptLog};
+use crate::synapse::streams::{INBOUND_LOGS, InboundLog};
 use crate::tasks::{Batch, Next, Progress, Spec, Task, space};
 use crate::{settings, words};
 
 const NO_STREAM: &str = "";
 
 struct Pass {
-    log: &'static ReceiptLog,
+    log: &'static InboundLog,
     /// `passed` counts blocks, and is zero between passes.
-    place: Option<Bookmark>,
+    bookmark: Option<Bookmark>,
 }
 
 pub fn start(spec: &'static Spec) -> Box<dyn Task> {
-    let log = RECEIPT_LOGS.iter().find(|log| log.name == spec.name).expect("the task has its table's name");
-    Box::new(Pass { log, place: None })
+    let log = INBOUND_LOGS.iter().find(|log| log.name == spec.name).expect("the task has its table's name");
+    Box::new(Pass { log, bookmark: None })
 }
 
 fn done(rows_removed: i64, detail: String) -> Result<Progress, Outcome> {
@@ -30,7 +30,7 @@ fn done(rows_removed: i64, detail: String) -> Result<Progress, Outcome> {
 
 impl Task for Pass {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        let (synapse, ReceiptLog { name, time, least_retention, .. }) = (batch.synapse()?, self.log);
+        let (synapse, InboundLog { name, time, least_retention, .. }) = (batch.synapse()?, self.log);
         let Some(table) = synapse.table(name).filter(|table| table.has_column(time)) else {
             return done(0, format!("Passed over {name}: this Synapse lacks it."));
         };
@@ -40,36 +40,36 @@ impl Task for Pass {
         let retention = settings::STREAM_RETENTION.duration().max(least);
         let (cutoff, age) = ((Moment::now() - retention).unix_ms(), words::duration(retention));
         let (blocks, all_young) = (table.blocks(), format!("The rows left are younger than {age}."));
-        let place = self.place.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
-        if place.passed == 0 {
-            if batch.request.by_worker() && Moment::now() < place.began_at + DAY {
-                return done(0, format!("The next pass begins after {}.", place.began_at + DAY));
+        let bookmark = self.bookmark.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
+        if bookmark.passed == 0 {
+            if batch.request.by_worker() && Moment::now() < bookmark.began_at + DAY {
+                return done(0, format!("The next pass begins after {}.", bookmark.began_at + DAY));
             }
             let any_old = format!("SELECT EXISTS (SELECT FROM $schema.{name} WHERE {time} < $1)");
             if blocks == 0 || (table.has_index(&[time]) && !synapse.one::<bool>(&any_old, &[&cutoff])) {
                 return done(0, all_young);
             }
-            place.began_at = Moment::now();
+            bookmark.began_at = Moment::now();
         }
 
-        let (first, size) = (place.passed, batch.size("reading blocks", 200, 10_000).max(10));
+        let (first, size) = (bookmark.passed, batch.size("reading blocks", 200, 10_000).max(10));
         let rows = format!("FROM $schema.{name} WHERE ctid >= $1::tid AND ctid < $2::tid AND {time} + 0 < $3");
         let (from, to) = (format!("({first},0)"), format!("({},0)", first + size));
         let next_block = if first + size < blocks { first + size } else { 0 };
         let mut rest = None;
         let removed = if batch.request.is_dry_run() {
-            place.passed = next_block;
+            bookmark.passed = next_block;
             synapse.one(&format!("SELECT count(*) {rows}"), &[&from, &to, &cutoff])
         } else {
             space::ensure(0)?;
-            if let Some(rest) = neighbours::rest_needed(name) {
-                let detail = neighbours::DETAIL.into();
+            if let Some(rest) = give_way::rest_needed(name) {
+                let detail = give_way::DETAIL.into();
                 return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::Rest(rest) });
             }
             let removed = synapse.execute(&format!("DELETE {rows}"), &[&from, &to, &cutoff]);
-            place.passed = next_block;
-            place.save(NO_STREAM, name);
-            rest = neighbours::rest_needed(name);
+            bookmark.passed = next_block;
+            bookmark.save(NO_STREAM, name);
+            rest = give_way::rest_needed(name);
             removed
         };
         if next_block == 0 {

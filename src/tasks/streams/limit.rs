@@ -8,13 +8,13 @@ use crate::synapse::streams::StreamTable;
 use crate::synapse::streams::consumers::{CONSUMERS, Reader};
 
 #[derive(Clone)]
-pub struct Ceiling {
+pub struct Limit {
     pub ordinal: i64,
     /// Who sets it.
     pub outcome: Option<Outcome>,
 }
 
-impl Ceiling {
+impl Limit {
     pub const NONE: Self = Self { ordinal: i64::MAX, outcome: None };
 
     pub fn lower(self, other: Self) -> Self {

@@ -24,14 +24,14 @@ pub fn rest_needed(table: &'static str) -> Option<Duration> {
         return None;
     }
     LAST_MET.get().and_then(rest_left).or_else(|| {
-        is_somebody_there(table).then(|| {
+        is_in_use(table).then(|| {
             LAST_MET.set(Some((table, Instant::now())));
             REST
         })
     })
 }
 
-fn is_somebody_there(table: &str) -> bool {
+fn is_in_use(table: &str) -> bool {
     // The job may fail without ever waiting for us, so it is also known by its statements.
     let statements = format!(r"^\s*(SELECT stream_id|SELECT invalidation_ts|DELETE) FROM {table}\s+(WHERE|ORDER)");
     server::activity().one(

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::age::{Age, Verdict};
 use super::choice::{self, Choice};
-use super::history::History;
-use super::losses::Losses;
-use super::neighbours;
+use super::give_way;
+use super::history::SequenceHistory;
+use super::pruned::PrunedUpTo;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
 use crate::synapse::streams::{Row, Rows, Rule};
@@ -15,22 +15,22 @@ use crate::tasks::{Batch, space};
 /// How many rows past the stop are searched for the writers of carried rows.
 const LOOK_AHEAD: i64 = 1000;
 
-pub struct Ground<'a> {
+pub struct WalkContext<'a> {
     pub batch: &'a Batch<'a>,
     pub rows: &'a Rows<'a>,
     pub rule: &'a Rule,
-    pub history: &'a History,
+    pub history: &'a SequenceHistory,
     pub age: Age,
 }
 
-impl Ground<'_> {
+impl WalkContext<'_> {
     /// The rest to take first, if any.
     pub fn before_deleting(&self) -> Result<Option<Duration>, Outcome> {
         if self.batch.request.is_dry_run() {
             return Ok(None);
         }
         space::ensure(0)?;
-        Ok(neighbours::rest_needed(self.rows.described.name))
+        Ok(give_way::rest_needed(self.rows.entry.name))
     }
 
     /// Where the walk stops, it looks ahead for the writers of the rows that it would otherwise carry.
@@ -38,7 +38,7 @@ impl Ground<'_> {
         let keys = self.rule.superseded_per;
         let superseded = (!keys.is_empty() && !candidates.is_empty() && hooks::guard("superseded_only"))
             .then(|| self.rows.superseded(&candidates.iter().map(|row| row.ordinal).collect::<Vec<_>>(), keys));
-        let is_spare = |ordinal| superseded.as_ref().is_none_or(|superseded| superseded.contains(&ordinal));
+        let may_go = |ordinal| superseded.as_ref().is_none_or(|superseded| superseded.contains(&ordinal));
         let later_writers = match stops_after.filter(|_| !candidates.is_empty()) {
             Some(end) => match self.rows.newest_by_index() {
                 Some(newest) => newest.into_iter().filter(|(_, id)| *id > end).map(|(writer, _)| writer).collect(),
@@ -46,23 +46,23 @@ impl Ground<'_> {
             },
             None => Vec::new(),
         };
-        choice::choose(candidates, &later_writers, is_spare)
+        choice::choose(candidates, &later_writers, may_go)
     }
 
-    pub fn remove(&self, mut candidates: Vec<Row>, ordinals: &[i64]) -> Result<(i64, Losses), Outcome> {
+    pub fn remove(&self, mut candidates: Vec<Row>, ordinals: &[i64]) -> Result<(i64, PrunedUpTo), Outcome> {
         candidates.retain(|row| ordinals.binary_search(&row.ordinal).is_ok());
         if self.batch.request.is_dry_run() || ordinals.is_empty() {
-            return Ok((candidates.len() as i64, Losses::new()));
+            return Ok((candidates.len() as i64, PrunedUpTo::new()));
         }
         let deleted = self.rows.delete(ordinals)?;
         if deleted.len() > candidates.len() || deleted.iter().any(|row| self.age.of(row) == Verdict::Young) {
             return Err(reasons::rows_changed(&self.rows.table.name));
         }
-        let (count, mut losses) = (deleted.len() as i64, Losses::new());
+        let (count, mut pruned_up_to) = (deleted.len() as i64, PrunedUpTo::new());
         for row in deleted {
-            let highest = losses.entry(row.writer).or_default();
+            let highest = pruned_up_to.entry(row.writer).or_default();
             *highest = row.ordinal.max(*highest);
         }
-        Ok((count, losses))
+        Ok((count, pruned_up_to))
     }
 }

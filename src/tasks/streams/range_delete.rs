@@ -3,16 +3,16 @@
 //! Each row is checked as it is met, and the pass is rolled back at the first that may not go. That is rare, since
 //! the range's last rows are known to be old; the walk then takes the same range row by row.
 
-use super::losses::Losses;
+use super::pruned::PrunedUpTo;
 use crate::outcome::Outcome;
 use crate::pg::transaction::{self, Caught};
 use crate::synapse::streams::Rows;
 use crate::synapse::streams::positions::MAX_WRITERS;
 
-/// Below this many ids, the probes cost more than a sweep saves.
+/// Below this many ids, the probes cost more than a range delete saves.
 const LEAST_WIDTH: i64 = 500;
 
-pub struct Sweep {
+pub struct RangeDelete {
     after: i64,
     pub end: i64,
     cutoff: i64,
@@ -20,12 +20,12 @@ pub struct Sweep {
     writers: Vec<String>,
 }
 
-impl Sweep {
+impl RangeDelete {
     /// The widest range within these limits that looks old and has no writer's newest row.
-    pub fn plan(rows: &Rows, after: i64, width: i64, ceiling: i64, cutoff: i64) -> Option<Self> {
+    pub fn plan(rows: &Rows, after: i64, width: i64, limit: i64, cutoff: i64) -> Option<Self> {
         let newest = rows.newest_by_index().filter(|writers| writers.len() < MAX_WRITERS)?;
         let (writers, newest): (Vec<_>, Vec<_>) = newest.into_iter().filter(|w| w.1 > after).unzip();
-        let widest = width.min(ceiling.min(newest.into_iter().min()? - 1).saturating_sub(after));
+        let widest = width.min(limit.min(newest.into_iter().min()? - 1).saturating_sub(after));
         let widths = std::iter::successors(Some(widest), |width| Some(width / 2));
         let mut ends = widths.take_while(|&width| width >= LEAST_WIDTH).map(|width| after + width);
         let end = ends.find(|&end| rows.ends_old(after, end, cutoff))?;
@@ -33,12 +33,12 @@ impl Sweep {
     }
 
     /// The number of rows removed and each writer's last; `None` if a row in the range may not go.
-    pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, Losses)>, Outcome> {
+    pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, PrunedUpTo)>, Outcome> {
         let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
-        let losses = self.writers.iter().filter_map(last).collect();
-        let sweep = || rows.sweep(self.after, self.end, self.cutoff, only_count).ok_or(None);
-        match transaction::attempt::<_, Option<Caught>>(sweep) {
-            Ok(removed) => Ok(Some((removed, losses))),
+        let pruned_up_to = self.writers.iter().filter_map(last).collect();
+        let range = || rows.delete_range(self.after, self.end, self.cutoff, only_count).ok_or(None);
+        match transaction::attempt::<_, Option<Caught>>(range) {
+            Ok(removed) => Ok(Some((removed, pruned_up_to))),
             Err(None) => Ok(None),
             Err(Some(error)) => Err(error.into()),
         }
