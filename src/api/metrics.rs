@@ -8,14 +8,13 @@ use crate::outcome::Status;
 use crate::pg::{Moment, Sql, board, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
-use crate::synapse::groups::STATE_TABLES;
 use crate::worker::state;
 
 /// A metric's name without the prefix, and its help. A name that ends in `_total` is a counter's.
 type Metric = (&'static str, &'static str);
 
 /// Metrics that one statement reads. Each row has an array of the labels' values, and one of the metrics' values.
-/// `$1` is the schema of Synapse's tables, `$2` lists the statuses, and `$3` the state tables.
+/// `$1` lists the statuses, and `$2` the state tables.
 struct Part {
     name: &'static str,
     labels: &'static [&'static str],
@@ -29,7 +28,7 @@ const PARTS: &[Part] = &[
         labels: &["task", "status"],
         metrics: &[("task_status", "1 for the status that the task is in, 0 for the others.")],
         query: "SELECT ARRAY[task, possible], ARRAY[(status = possible)::int::bigint]
-                FROM synapse_prune.task_status(), unnest($2) possible ORDER BY 1",
+                FROM synapse_prune.task_status(), unnest($1) possible ORDER BY 1",
     },
     Part {
         name: "reasons",
@@ -95,7 +94,7 @@ const PARTS: &[Part] = &[
         query: "SELECT ARRAY[table_name], ARRAY[bytes] FROM synapse_prune.stream_tables()
                 UNION ALL
                 SELECT ARRAY[relname::text COLLATE \"default\"], ARRAY[pg_total_relation_size(oid)] FROM pg_class
-                WHERE relnamespace = $1 AND relname = ANY ($3::name[])
+                WHERE oid = ANY ($2)
                 ORDER BY 1",
     },
 ];
@@ -108,12 +107,11 @@ fn prune_metrics() -> String {
     page.add_time(("collected_timestamp_seconds", "When these metrics were read."), Some(Moment::now()));
     add_worker(&mut page);
 
-    let schema = Synapse::locate().ok().map(|synapse| synapse.namespace);
     let statuses: Vec<_> = Status::ALL.iter().map(|status| status.name().to_owned()).collect();
-    let tables = STATE_TABLES.to_vec();
+    let tables = Synapse::locate().map(|synapse| synapse.state_table_oids()).unwrap_or_default();
     let mut parts_read = Vec::new();
     for part in PARTS {
-        let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&schema, &statuses, &tables]));
+        let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&statuses, &tables]));
         parts_read.push(([part.name], i64::from(rows.is_ok())));
         let rows: Vec<(Vec<String>, Vec<Option<i64>>)> = rows.unwrap_or_default();
         for (column, &metric) in part.metrics.iter().enumerate() {

@@ -71,11 +71,7 @@ fn require_room(synapse: &Synapse, room: &str) {
     if room.len() > MAX_ROOM_ID_BYTES {
         bad_argument(format!("a room id has at most {MAX_ROOM_ID_BYTES} bytes"), hint);
     }
-    let has_room = |table: &&str| {
-        synapse.require(table).or_raise();
-        synapse.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room])
-    };
-    if !["rooms", "state_groups"].iter().any(has_room) {
+    if !synapse.has_room(room).or_raise() {
         bad_argument(format!("there is no room \"{room}\""), hint);
     }
 }

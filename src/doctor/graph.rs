@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use super::cycles;
 use crate::pg::Moment;
+use crate::synapse::faults::{self, Fault};
 use crate::synapse::{Synapse, state};
 use crate::tasks::{Finding, Severity};
 use crate::words;
@@ -16,73 +18,59 @@ const OVERDUE: Duration = Duration::from_secs(3600);
 const RESTORE: &str = "Try SELECT prune_undo('-infinity'). Failing that, restore a backup, \
                        or purge the room with Synapse's admin API and join it again.";
 
-/// A query for the ids of faulty groups from `$1` up, and what to say of them.
-struct Fault {
+/// One kind of faulty group, and what to say of it.
+struct Check {
     name: &'static str,
     severity: Severity,
     what: &'static str,
     hint: &'static str,
-    query: &'static str,
+    /// How many there are from an id up, and one of them.
+    count: fn(&Synapse, i64) -> (i64, Option<i64>),
 }
 
-const FAULTS: [Fault; 5] = [
-    Fault {
+const CHECKS: [Check; 5] = [
+    Check {
         name: "missing_groups",
         severity: Severity::Error,
         what: "State groups that an event uses, but that do not exist",
         hint: RESTORE,
-        query: "SELECT state_group FROM $schema.event_to_state_groups r
-                WHERE state_group >= $1 AND NOT EXISTS (SELECT FROM $schema.state_groups WHERE id = r.state_group)",
+        count: |synapse, lowest| faults::count(synapse, Fault::MissingGroup, lowest),
     },
-    Fault {
+    Check {
         name: "dangling_edges",
         severity: Severity::Error,
         what: "State groups whose parent does not exist",
         hint: RESTORE,
-        query:
-            "SELECT state_group FROM $schema.state_group_edges e JOIN $schema.state_groups g ON g.id = e.state_group
-                WHERE state_group >= $1 AND NOT EXISTS (SELECT FROM $schema.state_groups WHERE id = e.prev_state_group)",
+        count: |synapse, lowest| faults::count(synapse, Fault::DanglingEdge, lowest),
     },
-    Fault {
+    Check {
         name: "duplicate_edges",
         severity: Severity::Error,
         what: "State groups with more than one edge",
         hint: "Look at them in state_group_edges. If the rows are the same, delete all but one and REINDEX the table; \
                if not, restore a backup or purge the room.",
-        query: "SELECT state_group FROM $schema.state_group_edges WHERE state_group >= $1 GROUP BY 1 HAVING count(*) > 1",
+        count: |synapse, lowest| faults::count(synapse, Fault::DuplicateEdge, lowest),
     },
-    Fault {
+    Check {
         name: "cycles",
         severity: Severity::Error,
-        what: "State groups that are their own ancestors",
+        what: "Cycles, in which a state group is its own ancestor",
         hint: "Synapse never finishes reading such a group. Restore a backup, or purge the room with Synapse's admin API.",
-        // Every cycle has an edge that does not lead to a lower id.
-        query: "WITH RECURSIVE walk(start, id) AS (
-                    SELECT state_group, prev_state_group FROM $schema.state_group_edges
-                    WHERE state_group >= $1 AND prev_state_group >= state_group
-                  UNION
-                    SELECT start, parent FROM walk, LATERAL (
-                      SELECT prev_state_group FROM $schema.state_group_edges WHERE state_group = walk.id OFFSET 0
-                    ) edge(parent))
-                SELECT start FROM walk WHERE id = start",
+        count: cycles::count,
     },
-    Fault {
+    Check {
         name: "orphaned_references",
         severity: Severity::Warning,
         what: "State groups with references from events that are gone",
         hint: "They only cost space. With Synapse stopped and a backup made: DELETE FROM event_to_state_groups r \
                WHERE NOT EXISTS (SELECT FROM events e WHERE e.event_id = r.event_id).",
-        query: "SELECT state_group FROM $schema.event_to_state_groups r
-                WHERE state_group >= $1 AND NOT EXISTS (SELECT FROM $schema.events WHERE event_id = r.event_id)",
+        count: |synapse, lowest| faults::count(synapse, Fault::OrphanedReference, lowest),
     },
 ];
 
 pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
-    let lowest: Option<i64> = synapse.optional(
-        "SELECT id FROM $schema.state_groups WHERE NOT $2 ORDER BY id DESC OFFSET $1 LIMIT 1",
-        &[&NEWEST_IDS, &thorough],
-    );
-    let mut findings: Vec<_> = FAULTS.iter().map(|fault| fault.examine(synapse, lowest)).collect();
+    let lowest = if thorough { None } else { faults::nth_newest_group(synapse, NEWEST_IDS) };
+    let mut findings: Vec<_> = CHECKS.iter().map(|check| check.examine(synapse, lowest)).collect();
     findings.push(match state::sequence_behind(synapse) {
         None => Finding::ok("sequences", "The sequences are ahead of their tables."),
         Some(sequence) => Finding::error(
@@ -108,21 +96,14 @@ pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
 
 const PARTIAL: &str = "prune_check(thorough => true) reads all.";
 
-impl Fault {
+impl Check {
     fn examine(&self, synapse: &Synapse, lowest: Option<i64>) -> Finding {
-        let (count, example, room): (i64, Option<i64>, Option<String>) = synapse.planned_freely().one(
-            &format!(
-                "SELECT n, example, (SELECT room_id FROM $schema.state_groups WHERE id = example LIMIT 1)
-                 FROM (SELECT count(DISTINCT id), max(id) FROM ({}) fault(id)) faults(n, example)",
-                self.query
-            ),
-            &[&lowest.unwrap_or(i64::MIN)],
-        );
+        let (count, example) = (self.count)(synapse, lowest.unwrap_or(i64::MIN));
         let scope =
             lowest.map(|_| format!(" Only the newest {} were read; {PARTIAL}", words::count(NEWEST_IDS, "group")));
         let (what, scope) = (self.what, scope.unwrap_or_default());
         let Some(example) = example else { return Finding::ok(self.name, format!("{what}: none.{scope}")) };
-        let room = room.map(|room| format!(" in room {room}")).unwrap_or_default();
+        let room = faults::room_of(synapse, example).map(|room| format!(" in room {room}")).unwrap_or_default();
         let detail = format!("{what}: {}, such as {example}{room}.{scope}", words::number(count));
         Finding { severity: self.severity, ..Finding::warning(self.name, detail, self.hint) }
     }
@@ -144,13 +125,7 @@ fn damaged_rooms(synapse: &Synapse, thorough: bool) -> Finding {
 }
 
 fn stalled_deleter(synapse: &Synapse) -> Finding {
-    let oldest: Option<i64> = synapse.optional(
-        "SELECT insertion_ts FROM $schema.state_groups_pending_deletion m
-         WHERE insertion_ts < $1 AND EXISTS (SELECT FROM $schema.state_groups WHERE id = m.state_group OFFSET 0)
-         ORDER BY insertion_ts LIMIT 1",
-        &[&(Moment::now() - OVERDUE).unix_ms()],
-    );
-    match oldest.map(Moment::from_unix_ms) {
+    match faults::oldest_mark(synapse, Moment::now() - OVERDUE) {
         None => Finding::ok("synapse_cleanup", "Synapse's own deleter of state groups has nothing overdue."),
         Some(oldest) => Finding::warning(
             "synapse_cleanup",
@@ -161,15 +136,11 @@ fn stalled_deleter(synapse: &Synapse) -> Finding {
 }
 
 fn stale_persisting(synapse: &Synapse) -> Finding {
-    // Before schema 94 the rows have no time, and only their number hints at a crash.
-    let is_dated = synapse.table("state_groups_persisting").is_some_and(|table| table.has_column("inserted_ts"));
-    let stale =
-        if is_dated { "inserted_ts < $1" } else { "(SELECT count(*) FROM $schema.state_groups_persisting) > 1000" };
-    let (rows, instances): (i64, Option<String>) = synapse.planned_freely().one(
-        &format!("SELECT count(*), string_agg(DISTINCT instance_name, ', ') FROM $schema.state_groups_persisting WHERE {stale}"),
-        &[&(Moment::now() - OVERDUE).unix_ms()],
-    );
+    let (rows, instances) = faults::stale_persisting(synapse, Moment::now() - OVERDUE);
     match instances {
+        None if !faults::persisting_is_dated(synapse) => {
+            Finding::ok("stale_persisting", "state_groups_persisting has few rows. This Synapse does not date them.")
+        }
         None => Finding::ok("stale_persisting", "No stale row in state_groups_persisting keeps a group alive."),
         Some(instances) => Finding::warning(
             "stale_persisting",

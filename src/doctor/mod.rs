@@ -1,5 +1,6 @@
 //! The findings of `prune_check()`. Nothing here writes.
 
+mod cycles;
 mod graph;
 mod schema;
 

@@ -28,11 +28,7 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
 }
 
 fn invalid_indexes(synapse: &Synapse) -> Finding {
-    let invalid: Vec<String> = Sql::private().rows(
-        "SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid
-         WHERE NOT indisvalid AND c.relnamespace = $1 ORDER BY 1 LIMIT 20",
-        &[&synapse.namespace],
-    );
+    let invalid = synapse.invalid_indexes(20);
     match invalid.first() {
         None => Finding::ok("invalid_indexes", "No index is invalid."),
         Some(first) => Finding::warning(

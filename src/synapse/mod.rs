@@ -5,7 +5,9 @@
 mod additions;
 pub mod audit;
 pub mod digest;
+pub mod faults;
 pub mod groups;
+pub mod inventory;
 mod liveness;
 mod lookup;
 mod main_store;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::sizes::{self, Size};
 use super::{counted, dry_run};
 use crate::pg::maintenance::PAGE_BYTES;
-use crate::pg::quote_identifier;
+use crate::synapse::Synapse;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
-use crate::synapse::{Synapse, Table};
+use crate::synapse::inventory::{self, EVENTS, RoomSample};
 use crate::tasks::compress;
 
 /// Pages to read in all, shared among the tables by size. A smaller database is read whole.
@@ -35,7 +35,10 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
     let mut rooms = share_out(synapse, &sizes);
     rooms.sort_by(|a, b| b.total_bytes.cmp(&a.total_bytes).then_with(|| a.id.cmp(&b.id)));
     rooms.truncate(max_rooms);
-    describe(synapse, &mut rooms);
+    for room in &mut rooms {
+        room.name = synapse.room_name(&room.id);
+        room.no_local_users = synapse.has_joined_local_user(&room.id).map(|has_one| !has_one);
+    }
 
     // Largest first, and no room may take more than a quarter of the time that is left.
     let turn = |until: Instant| until.checked_duration_since(Instant::now()).map(|left| Instant::now() + left / 4);
@@ -54,72 +57,31 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
 }
 
 fn share_out(synapse: &Synapse, sizes: &[Size]) -> Vec<Room> {
-    let with_rooms = |size: &Size| synapse.require(&size.relation).ok().filter(|table| table.has_column("room_id"));
     let in_use = sizes.iter().filter(|size| size.heap.bytes > 0 && !size.heap.is_ours);
-    let tables: Vec<_> = in_use.filter_map(|size| Some((size, with_rooms(size)?))).collect();
+    let tables: Vec<_> = in_use.filter_map(|size| Some((size, synapse.table_with_rooms(&size.relation)?))).collect();
     let pages_of = |size: &Size| (size.heap.bytes / PAGE_BYTES) as f64;
     let all_pages: f64 = tables.iter().map(|(size, _)| pages_of(size)).sum();
-    // These have no room_id, and go with the room's groups and events.
-    let companion = |name: &str| sizes.iter().find(|size| size.relation == name).map_or(0, Size::live_bytes);
+    let live_bytes = |name: &str| sizes.iter().find(|size| size.relation == name).map_or(0, Size::live_bytes);
 
     let mut rooms: HashMap<String, Room> = HashMap::new();
     for (size, table) in &tables {
         let fraction = (SAMPLED_PAGES / all_pages).max(LEAST_PAGES_OF_A_TABLE / pages_of(size)).min(1.0);
-        let sample = sample(synapse, table, fraction);
-        let sampled_bytes = sample.iter().map(|&(.., bytes)| bytes).sum::<i64>().max(1);
-        let table_bytes = size.live_bytes()
-            + match size.relation.as_str() {
-                "state_groups" => companion("state_group_edges"),
-                "events" => companion("event_to_state_groups"),
-                _ => 0,
-            };
-        for (id, rows, bytes) in sample {
-            let Some(id) = id else { continue };
+        let sample = synapse.sample_rooms(table, fraction);
+        let sampled_bytes = sample.iter().map(|each| each.bytes).sum::<i64>().max(1);
+        let table_bytes = size.live_bytes() + inventory::dependent_table(&size.relation).map_or(0, live_bytes);
+        for RoomSample { room, rows, bytes } in sample {
+            let Some(id) = room else { continue };
             let room = rooms.entry(id).or_default();
             let bytes = (table_bytes as f64 * bytes as f64 / sampled_bytes as f64) as i64;
             let rows = (rows as f64 / fraction).round() as i64;
             room.total_bytes += bytes;
             room.state_bytes += if STATE_TABLES.contains(&size.relation.as_str()) { bytes } else { 0 };
             match size.relation.as_str() {
-                "state_groups_state" => room.state_rows = rows,
-                "events" => room.events = rows,
+                ROWS => room.state_rows = rows,
+                EVENTS => room.events = rows,
                 _ => {}
             }
         }
     }
     rooms.into_iter().map(|(id, room)| Room { id, ..room }).collect()
-}
-
-/// Each room's rows in a fraction of the table's pages, and their stored size. Long values are not fetched.
-fn sample(synapse: &Synapse, table: &Table, fraction: f64) -> Vec<(Option<String>, i64, i64)> {
-    const ROW_OVERHEAD: i32 = 28;
-    let widths =
-        table.columns().iter().map(|name| format!(" + coalesce(pg_column_size({}), 0)", quote_identifier(name)));
-    let (name, widths) = (&table.name, widths.collect::<String>());
-    synapse.planned_freely().rows(
-        &format!(
-            "SELECT room_id::text, count(*), sum({ROW_OVERHEAD}{widths})::bigint
-             FROM {name} TABLESAMPLE SYSTEM ($1) REPEATABLE (0) GROUP BY 1"
-        ),
-        &[&(fraction * 100.0)],
-    )
-}
-
-fn describe(synapse: &Synapse, rooms: &mut [Room]) {
-    let can_search = |name| synapse.require(name).is_ok_and(|table| table.has_index(&["room_id"]));
-    let (has_names, has_members) = (can_search("room_stats_state"), can_search("local_current_membership"));
-    for room in rooms {
-        if has_names {
-            let query =
-                "SELECT coalesce(nullif(name, ''), canonical_alias) FROM $schema.room_stats_state WHERE room_id = $1";
-            room.name = synapse.optional(query, &[&room.id]).flatten();
-        }
-        if has_members {
-            room.no_local_users = synapse.one(
-                "SELECT NOT EXISTS (SELECT FROM $schema.local_current_membership
-                                    WHERE room_id = $1 AND membership = 'join')",
-                &[&room.id],
-            );
-        }
-    }
 }

@@ -95,7 +95,7 @@ impl Consumer {
                 format!("SELECT $1, {lowest}::bigint FROM $schema.{table} WHERE {condition} HAVING count({column}) > 0")
             }
         };
-        let rows = synapse.planned_freely().rows(&text, &[&name]);
+        let rows = synapse.sql.planned_freely().rows(&text, &[&name]);
         Ok(rows.into_iter().map(|(name, position)| Reader { name, position }).collect())
     }
 }

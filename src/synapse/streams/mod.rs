@@ -5,12 +5,14 @@
 
 mod catalogue;
 pub mod consumers;
+mod inbound_logs;
 pub mod positions;
 mod rows;
 
 use std::time::Duration;
 
 pub use catalogue::{CACHE_TABLE, INBOUND_LOGS, STREAMS, TABLES};
+pub use inbound_logs::LogRows;
 pub use rows::{Page, Row, Rows};
 
 use crate::pg::DAY;
@@ -22,6 +24,11 @@ pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
 pub fn task_of(table: &str) -> Option<&'static str> {
     let of_stream = TABLES.iter().filter(|each| each.name == table).find_map(|each| Some(each.rule()?.task));
     of_stream.or_else(|| INBOUND_LOGS.iter().map(|log| log.name).find(|name| *name == table))
+}
+
+/// A regular expression for the statements of Synapse's own clean-up job on this table.
+pub fn cleanup_statements(table: &str) -> String {
+    format!(r"^\s*(SELECT stream_id|SELECT invalidation_ts|DELETE) FROM {table}\s+(WHERE|ORDER)")
 }
 
 pub struct Stream {
@@ -55,7 +62,7 @@ impl Stream {
 pub struct StreamTable {
     pub name: &'static str,
     pub stream: &'static Stream,
-    pub id: &'static str,
+    id: &'static str,
     pub policy: Policy,
     /// Who reads it, and so why it has this policy.
     pub reason: &'static str,
@@ -114,7 +121,7 @@ pub enum Dating {
 pub struct InboundLog {
     /// Also the name of its task.
     pub name: &'static str,
-    pub time: &'static str,
+    time: &'static str,
     pub least_retention: Duration,
     pub reason: &'static str,
 }

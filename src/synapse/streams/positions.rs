@@ -17,7 +17,7 @@ pub fn read(synapse: &Synapse, stream: &Stream) -> Result<Positions, Outcome> {
     if stream.has_positions {
         synapse.require("stream_positions")?;
         let text = "SELECT instance_name, stream_id FROM $schema.stream_positions WHERE stream_name = $1 LIMIT $2";
-        return Ok(synapse.rows(text, &[&stream.name, &(MAX_WRITERS as i64)]).into_iter().collect());
+        return Ok(synapse.sql.rows(text, &[&stream.name, &(MAX_WRITERS as i64)]).into_iter().collect());
     }
     let mut positions = Positions::new();
     for entry in stream.tables() {
@@ -42,7 +42,7 @@ impl Rows<'_> {
              SELECT writer, id::bigint FROM hop LIMIT $1",
         );
         let has_index = self.table.has_index(&["instance_name", self.entry.id]);
-        has_index.then(|| self.synapse.rows(&text, &[&(MAX_WRITERS as i64)]).into_iter().collect())
+        has_index.then(|| self.synapse.sql.rows(&text, &[&(MAX_WRITERS as i64)]).into_iter().collect())
     }
 
     fn newest_at_the_end(&self) -> Positions {
@@ -51,6 +51,6 @@ impl Rows<'_> {
              FROM (SELECT $writer AS writer, $id AS id FROM $table WHERE $id IS NOT NULL ORDER BY $id DESC LIMIT $1) last
              GROUP BY writer",
         );
-        self.synapse.rows(&text, &[&NEWEST_ROWS_READ]).into_iter().collect()
+        self.synapse.sql.rows(&text, &[&NEWEST_ROWS_READ]).into_iter().collect()
     }
 }

@@ -110,7 +110,7 @@ impl<'a> Rows<'a> {
     pub fn first_after(&self, after: i64) -> Result<Option<Row>, Outcome> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order LIMIT 1");
-        let row = self.synapse.optional(&text, &[&low, &high]).map(|row| self.row(row));
+        let row = self.synapse.sql.optional(&text, &[&low, &high]).map(|row| self.row(row));
         self.check_index(row.as_ref().is_none_or(|row| row.ordinal > after))?;
         Ok(row)
     }
@@ -119,12 +119,12 @@ impl<'a> Rows<'a> {
     pub fn page(&self, after: i64, size: i64) -> Result<Page, Outcome> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint FROM $table WHERE $range ORDER BY $id $order OFFSET $3 - 1 LIMIT 1");
-        let end = self.synapse.optional(&text, &[&low, &high, &size]).map(|id| self.entry.stream.ordinal(id));
+        let end = self.synapse.sql.optional(&text, &[&low, &high, &size]).map(|id| self.entry.stream.ordinal(id));
         let range = after..=end.unwrap_or(i64::MAX);
         let (low, high) = self.bounds(after, *range.end());
         let text = self.sql("SELECT $id::bigint, $writer, $time FROM $table WHERE $range ORDER BY $id $order");
         let mut rows = Vec::new();
-        self.synapse.for_each(&text, &[&low, &high], |row| rows.push(self.row(row)));
+        self.synapse.sql.for_each(&text, &[&low, &high], |row| rows.push(self.row(row)));
         self.check_index(*range.end() > after && rows.is_sorted_by_key(|row| row.ordinal))?;
         self.check_index(rows.iter().all(|row| row.ordinal > after && range.contains(&row.ordinal)))?;
         Ok(Page { rows, is_last: end.is_none() })
@@ -146,7 +146,7 @@ impl<'a> Rows<'a> {
 
     fn listed(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let mut rows = Vec::new();
-        self.synapse.for_each(&self.sql(text), &[&self.ids(ordinals)], |row| rows.push(self.row(row)));
+        self.synapse.sql.for_each(&self.sql(text), &[&self.ids(ordinals)], |row| rows.push(self.row(row)));
         self.check_index(rows.iter().all(|row| ordinals.binary_search(&row.ordinal).is_ok()))?;
         Ok(rows)
     }
@@ -164,7 +164,7 @@ impl<'a> Rows<'a> {
                    OFFSET 0) k, unnest(ids) id
              GROUP BY id HAVING bool_and((id < newest) IS TRUE)"
         ));
-        self.synapse.rows(&text, &[&self.ids(ordinals)]).into_iter().collect()
+        self.synapse.sql.rows(&text, &[&self.ids(ordinals)]).into_iter().collect()
     }
 
     /// The writers of the next `size` rows.
@@ -175,7 +175,7 @@ impl<'a> Rows<'a> {
              FROM (SELECT $id AS id, $writer AS writer FROM $table WHERE $range ORDER BY $id $order LIMIT $3) next
              WHERE id BETWEEN $1 AND $2",
         );
-        self.synapse.rows(&text, &[&low, &high, &size])
+        self.synapse.sql.rows(&text, &[&low, &high, &size])
     }
 
     /// Whether the last few rows up to `end` were all written by `cutoff`.
@@ -185,13 +185,13 @@ impl<'a> Rows<'a> {
             "SELECT bool_and((time <= $3) IS TRUE) IS TRUE
              FROM (SELECT $time AS time FROM $table WHERE $range ORDER BY $id DESC LIMIT 16) last",
         );
-        self.synapse.one(&text, &[&low, &high, &cutoff])
+        self.synapse.sql.one(&text, &[&low, &high, &cutoff])
     }
 
     pub fn last_of(&self, writer: &str, after: i64, end: i64) -> Option<i64> {
         let (low, high) = self.bounds(after, end);
         let text = "SELECT $id::bigint FROM $table WHERE $range AND t.instance_name = $3 ORDER BY $id DESC LIMIT 1";
-        self.synapse.optional(&self.sql(text), &[&low, &high, &writer])
+        self.synapse.sql.optional(&self.sql(text), &[&low, &high, &writer])
     }
 
     /// Deletes, or only counts, a whole range in one pass. `None` at a row that is outside the range, or not written

@@ -8,6 +8,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use crate::pg::{hooks, server};
+use crate::synapse::streams;
 
 const REST: Duration = Duration::from_secs(1);
 pub const DETAIL: &str = "Making way for another transaction on the same rows, such as Synapse's own clean-up.";
@@ -19,21 +20,25 @@ thread_local! {
 
 /// How long to leave the table alone, if at all. Ask before a batch deletes, and after.
 pub fn rest_needed(table: &'static str) -> Option<Duration> {
-    let rest_left = |(met_at, when): (&str, Instant)| REST.checked_sub(when.elapsed()).filter(|_| met_at == table);
     if !hooks::guard("make_way") {
         return None;
     }
-    LAST_MET.get().and_then(rest_left).or_else(|| {
-        is_in_use(table).then(|| {
-            LAST_MET.set(Some((table, Instant::now())));
-            REST
-        })
-    })
+    if let Some((met_in, met_at)) = LAST_MET.get()
+        && met_in == table
+        && let Some(rest_left) = REST.checked_sub(met_at.elapsed())
+    {
+        return Some(rest_left);
+    }
+    if !is_in_use(table) {
+        return None;
+    }
+    LAST_MET.set(Some((table, Instant::now())));
+    Some(REST)
 }
 
 fn is_in_use(table: &str) -> bool {
     // The job may fail without ever waiting for us, so it is also known by its statements.
-    let statements = format!(r"^\s*(SELECT stream_id|SELECT invalidation_ts|DELETE) FROM {table}\s+(WHERE|ORDER)");
+    let statements = streams::cleanup_statements(table);
     server::activity().one(
         "SELECT EXISTS (
              SELECT FROM pg_stat_get_activity(NULL)

@@ -7,7 +7,7 @@ use super::bookmark::Bookmark;
 use super::give_way;
 use crate::outcome::Outcome;
 use crate::pg::{DAY, Moment, hooks};
-use crate::synapse::streams::{INBOUND_LOGS, InboundLog};
+use crate::synapse::streams::{INBOUND_LOGS, InboundLog, LogRows};
 use crate::tasks::{Batch, Next, Progress, Spec, Task, space};
 use crate::{settings, words};
 
@@ -30,48 +30,44 @@ fn done(rows_removed: i64, detail: String) -> Result<Progress, Outcome> {
 
 impl Task for Pass {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        let (synapse, InboundLog { name, time, least_retention, .. }) = (batch.synapse()?, self.log);
-        let Some(table) = synapse.table(name).filter(|table| table.has_column(time)) else {
+        let name = self.log.name;
+        let Some(rows) = LogRows::open(batch.synapse()?, self.log)? else {
             return done(0, format!("Passed over {name}: this Synapse lacks it."));
         };
-        table.readable()?;
-        table.writable()?;
-        let least = if hooks::guard("least_retention") { *least_retention } else { Default::default() };
+        rows.table.writable()?;
+        let least = if hooks::guard("least_retention") { self.log.least_retention } else { Default::default() };
         let retention = settings::STREAM_RETENTION.duration().max(least);
         let (cutoff, age) = ((Moment::now() - retention).unix_ms(), words::duration(retention));
-        let (blocks, all_young) = (table.blocks(), format!("The rows left are younger than {age}."));
+        let (blocks, all_young) = (rows.table.blocks(), format!("The rows left are younger than {age}."));
         let bookmark = self.bookmark.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
         if bookmark.passed == 0 {
             if batch.request.by_worker() && Moment::now() < bookmark.began_at + DAY {
                 return done(0, format!("The next pass begins after {}.", bookmark.began_at + DAY));
             }
-            let any_old = format!("SELECT EXISTS (SELECT FROM $schema.{name} WHERE {time} < $1)");
-            if blocks == 0 || (table.has_index(&[time]) && !synapse.one::<bool>(&any_old, &[&cutoff])) {
+            if !rows.may_have_older(cutoff) {
                 return done(0, all_young);
             }
             bookmark.began_at = Moment::now();
         }
 
-        let (first, size) = (bookmark.passed, batch.size("reading blocks", 200, 10_000).max(10));
-        let rows = format!("FROM $schema.{name} WHERE ctid >= $1::tid AND ctid < $2::tid AND {time} + 0 < $3");
-        let (from, to) = (format!("({first},0)"), format!("({},0)", first + size));
-        let next_block = if first + size < blocks { first + size } else { 0 };
-        let mut rest = None;
-        let removed = if batch.request.is_dry_run() {
-            bookmark.passed = next_block;
-            synapse.one(&format!("SELECT count(*) {rows}"), &[&from, &to, &cutoff])
-        } else {
+        let is_dry_run = batch.request.is_dry_run();
+        let size = batch.size("reading blocks", 200, 10_000).max(10);
+        if !is_dry_run {
             space::ensure(0)?;
             if let Some(rest) = give_way::rest_needed(name) {
                 let detail = give_way::DETAIL.into();
                 return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::Rest(rest) });
             }
-            let removed = synapse.execute(&format!("DELETE {rows}"), &[&from, &to, &cutoff]);
-            bookmark.passed = next_block;
+        }
+        let end = bookmark.passed + size;
+        let removed = rows.delete_older(bookmark.passed..end, cutoff, is_dry_run);
+        let next_block = if end < blocks { end } else { 0 };
+        bookmark.passed = next_block;
+        let mut rest = None;
+        if !is_dry_run {
             bookmark.save(NO_STREAM, name);
             rest = give_way::rest_needed(name);
-            removed
-        };
+        }
         if next_block == 0 {
             return done(removed, all_young);
         }

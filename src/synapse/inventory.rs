@@ -1,0 +1,89 @@
+//! What the schema holds, for the reports: its tables, and each room's share of them. Nothing here decides a removal.
+
+use super::groups::{EDGES, GROUPS, REFERENCES, STATE_TABLES};
+use super::{Synapse, Table};
+use crate::outcome::Outcome;
+use crate::pg::{Oid, Sql, quote_identifier};
+
+pub const EVENTS: &str = "events";
+/// A tuple's header and its line pointer.
+const ROW_OVERHEAD: i32 = 28;
+
+/// One room's rows in a sample of a table.
+pub struct RoomSample {
+    pub room: Option<String>,
+    pub rows: i64,
+    pub bytes: i64,
+}
+
+/// The table without a column for the room whose rows go with those of this one.
+pub fn dependent_table(table: &str) -> Option<&'static str> {
+    match table {
+        GROUPS => Some(EDGES),
+        EVENTS => Some(REFERENCES),
+        _ => None,
+    }
+}
+
+impl Synapse {
+    pub fn state_table_oids(&self) -> Vec<Oid> {
+        STATE_TABLES.iter().filter_map(|name| self.table(name)).map(|table| table.oid).collect()
+    }
+
+    /// The first `limit` by name.
+    pub fn invalid_indexes(&self, limit: i64) -> Vec<String> {
+        Sql::private().rows(
+            "SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+             WHERE NOT indisvalid AND c.relnamespace = $1 ORDER BY 1 LIMIT $2",
+            &[&self.namespace, &limit],
+        )
+    }
+
+    /// The table, if it is readable and its rows name their room.
+    pub fn table_with_rooms(&self, name: &str) -> Option<Table> {
+        self.require(name).ok().filter(|table| table.has_column("room_id"))
+    }
+
+    /// Reads a fraction of the table's pages; a larger fraction includes a smaller. Long values are not fetched.
+    pub fn sample_rooms(&self, table: &Table, fraction: f64) -> Vec<RoomSample> {
+        let width = |column: &String| format!(" + coalesce(pg_column_size({}), 0)", quote_identifier(column));
+        let (name, widths) = (&table.name, table.columns().iter().map(width).collect::<String>());
+        let rows = self.sql.planned_freely().rows(
+            &format!(
+                "SELECT room_id::text, count(*), sum({ROW_OVERHEAD}{widths})::bigint
+                 FROM {name} TABLESAMPLE SYSTEM ($1) REPEATABLE (0) GROUP BY 1"
+            ),
+            &[&(fraction * 100.0)],
+        );
+        rows.into_iter().map(|(room, rows, bytes)| RoomSample { room, rows, bytes }).collect()
+    }
+
+    /// Whether Synapse knows the room, or it has state groups.
+    pub fn has_room(&self, room: &str) -> Result<bool, Outcome> {
+        for table in ["rooms", GROUPS] {
+            self.require(table)?;
+            if self.sql.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room]) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The room's name or, failing that, its alias.
+    pub fn room_name(&self, room: &str) -> Option<String> {
+        let text =
+            "SELECT coalesce(nullif(name, ''), canonical_alias) FROM $schema.room_stats_state WHERE room_id = $1";
+        if self.finds_by_room("room_stats_state") { self.sql.optional(text, &[&room]).flatten() } else { None }
+    }
+
+    /// `None` if that is not cheap to tell.
+    pub fn has_joined_local_user(&self, room: &str) -> Option<bool> {
+        let text = "SELECT EXISTS (SELECT FROM $schema.local_current_membership
+                                   WHERE room_id = $1 AND membership = 'join')";
+        self.finds_by_room("local_current_membership").then(|| self.sql.one(text, &[&room]))
+    }
+
+    fn finds_by_room(&self, table: &str) -> bool {
+        self.require(table).is_ok_and(|table| table.has_index(&["room_id"]))
+    }
+}
