@@ -20,7 +20,7 @@ use crate::pg::lock::{Lock, Until};
 use crate::pg::{hooks, lock_wait, transaction};
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
-    [streams::TASKS, state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
+    [streams::tasks(), state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
 }
 
 /// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.

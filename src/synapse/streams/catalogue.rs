@@ -47,11 +47,15 @@ const fn with_id(id: &'static str, table: StreamTable) -> StreamTable {
 }
 
 const fn rule(task: &'static str, dating: Dating) -> Rule {
-    Rule { task, dating, superseded_per: &[], least_retention: Duration::ZERO }
+    Rule { task, on_by_default: true, dating, superseded_per: &[], least_retention: Duration::ZERO }
 }
 
-const fn superseded(task: &'static str, dating: Dating, per: &'static [&'static str]) -> Policy {
-    Prune(Rule { superseded_per: per, ..rule(task, dating) })
+const fn superseded(task: &'static str, dating: Dating, per: &'static [&'static str]) -> Rule {
+    Rule { superseded_per: per, ..rule(task, dating) }
+}
+
+const fn opt_in(rule: Rule) -> Rule {
+    Rule { on_by_default: false, ..rule }
 }
 
 const FOR_WORKERS: &str = "Only workers read it, to catch up after losing touch with the writer.";
@@ -75,16 +79,17 @@ pub const TABLES: &[StreamTable] = &[
         Prune(rule("un_partial_stated_events", Dating::Samples)), FOR_WORKERS),
     table("deleted_pushers", PUSHERS, Prune(rule("deleted_pushers", Dating::Samples)), FOR_WORKERS),
     table("push_rules_stream", PUSH_RULES,
-        superseded("push_rules", Dating::EventAfter("event_stream_ordering"), &["user_id"]),
+        Prune(superseded("push_rules", Dating::EventAfter("event_stream_ordering"), &["user_id"])),
         "/sync asks only whether a user has a row after its token, which the user's newest row answers."),
     table("current_state_delta_stream", EVENTS,
         // Sliding sync keeps a connection for seven idle days.
-        Prune(Rule { least_retention: DAY.saturating_mul(8), ..rule("current_state_deltas", Dating::Event) }),
+        Prune(Rule { least_retention: DAY.saturating_mul(8), ..opt_in(rule("current_state_deltas", Dating::Event)) }),
         "Background jobs and /sync read it. A client whose token is older than the retention misses changes."),
-    table("presence_stream", PRESENCE, superseded("superseded_presence", Dating::Samples, &["user_id"]),
+    table("presence_stream", PRESENCE,
+        Prune(opt_in(superseded("superseded_presence", Dating::Samples, &["user_id"]))),
         "A user's newest row is the only copy of their presence, and is never removed."),
     table("device_lists_stream", DEVICE_LISTS,
-        superseded("superseded_device_lists", Dating::Samples, &["user_id", "device_id"]),
+        Prune(opt_in(superseded("superseded_device_lists", Dating::Samples, &["user_id", "device_id"]))),
         "A device's newest row tells clients to fetch its keys, and is never removed."),
 
     with_id("stream_ordering", table("events", EVENTS, Never, HISTORY)),

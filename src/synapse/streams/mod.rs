@@ -98,6 +98,7 @@ impl Policy {
 
 pub struct Rule {
     pub task: &'static str,
+    pub on_by_default: bool,
     pub dating: Dating,
     /// If there are any, a row goes only when a later one has the same values in these columns.
     pub superseded_per: &'static [&'static str],

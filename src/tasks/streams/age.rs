@@ -40,18 +40,23 @@ impl Age {
     }
 
     pub fn of(&self, row: &Row) -> Verdict {
-        let is_sampled = row.ordinal <= self.sampled;
-        match (row.time, self.dating) {
-            _ if !hooks::guard("stream_age") => Verdict::Old,
-            (None, _) if row.ordinal <= self.undated_old_to => Verdict::Old,
-            (None, _) => Verdict::Undated,
-            (Some(time), Dating::Column(_)) if time > self.now && !is_sampled => Verdict::FromTheFuture,
-            (Some(time), Dating::Column(_)) if time > self.cutoff && time <= self.now => Verdict::Young,
-            _ if is_sampled => Verdict::Old,
-            (_, Dating::EventAfter(_)) if row.ordinal > self.recent_after => Verdict::Young,
-            (Some(time), _) if time <= self.cutoff => Verdict::Old,
-            _ => Verdict::Young,
+        if !hooks::guard("stream_age") {
+            return Verdict::Old;
         }
+        let Some(time) = row.time else {
+            return if row.ordinal <= self.undated_old_to { Verdict::Old } else { Verdict::Undated };
+        };
+        let is_old_by_sample = row.ordinal <= self.sampled;
+        let is_old = match self.dating {
+            Dating::Column(_) if time > self.now && !is_old_by_sample => return Verdict::FromTheFuture,
+            Dating::Column(_) if time > self.now => true,
+            // A time of the row's own overrules the samples.
+            Dating::Column(_) => time <= self.cutoff,
+            // The event that the writer knew of may be far older than the row.
+            Dating::EventAfter(_) if row.ordinal > self.recent_after => is_old_by_sample,
+            Dating::Event | Dating::EventAfter(_) | Dating::Samples => is_old_by_sample || time <= self.cutoff,
+        };
+        if is_old { Verdict::Old } else { Verdict::Young }
     }
 
     /// How many of the first rows are old. Clocks differ between writers, so nothing after a young row counts.
@@ -65,7 +70,10 @@ impl Age {
             }
         }
         // An id goes whole or not at all.
-        rows.get(length).map_or(length, |next| rows[..length].partition_point(|row| row.ordinal < next.ordinal))
+        match rows.get(length) {
+            Some(next) => rows[..length].partition_point(|row| row.ordinal < next.ordinal),
+            None => length,
+        }
     }
 }
 

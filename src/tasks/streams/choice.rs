@@ -17,16 +17,21 @@ pub struct Choice {
 
 /// `rows` are in order, and `later_writers` have a row after them all. An id that fails `may_go` stays for good.
 pub fn choose(rows: &[Row], later_writers: &[String], may_go: impl Fn(i64) -> bool) -> Choice {
-    let mut followed: HashSet<&str> = later_writers.iter().map(String::as_str).collect();
+    let mut has_later_row: HashSet<&str> = later_writers.iter().map(String::as_str).collect();
     let mut choice = Choice::default();
     for same_id in rows.chunk_by(|a, b| a.ordinal == b.ordinal).rev() {
         let ordinal = same_id[0].ordinal;
-        let is_newest = same_id.iter().any(|row| !followed.contains(row.writer.as_str()));
+        let is_newest = same_id.iter().any(|row| !has_later_row.contains(row.writer.as_str()));
         if is_newest {
-            followed.extend(same_id.iter().map(|row| row.writer.as_str()));
+            has_later_row.extend(same_id.iter().map(|row| row.writer.as_str()));
         }
-        if may_go(ordinal) {
-            if is_newest && hooks::guard("newest_row") { &mut choice.carry } else { &mut choice.remove }.push(ordinal);
+        if !may_go(ordinal) {
+            continue;
+        }
+        if is_newest && hooks::guard("newest_row") {
+            choice.carry.push(ordinal);
+        } else {
+            choice.remove.push(ordinal);
         }
     }
     choice.remove.reverse();

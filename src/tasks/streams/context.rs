@@ -33,20 +33,27 @@ impl WalkContext<'_> {
         Ok(give_way::rest_needed(self.rows.entry.name))
     }
 
-    /// Where the walk stops, it looks ahead for the writers of the rows that it would otherwise carry.
+    /// `stops_after` is the last ordinal of the walk, if it ends with these candidates.
     pub fn choose(&self, candidates: &[Row], stops_after: Option<i64>) -> Choice {
+        if candidates.is_empty() {
+            return Choice::default();
+        }
+        let later_writers = stops_after.map(|end| self.writers_after(end)).unwrap_or_default();
         let keys = self.rule.superseded_per;
-        let superseded = (!keys.is_empty() && !candidates.is_empty() && hooks::guard("superseded_only"))
-            .then(|| self.rows.superseded(&candidates.iter().map(|row| row.ordinal).collect::<Vec<_>>(), keys));
-        let may_go = |ordinal| superseded.as_ref().is_none_or(|superseded| superseded.contains(&ordinal));
-        let later_writers = match stops_after.filter(|_| !candidates.is_empty()) {
-            Some(end) => match self.rows.newest_by_index() {
-                Some(newest) => newest.into_iter().filter(|(_, id)| *id > end).map(|(writer, _)| writer).collect(),
-                None => self.rows.next_writers(end, LOOK_AHEAD),
-            },
-            None => Vec::new(),
-        };
-        choice::choose(candidates, &later_writers, may_go)
+        if keys.is_empty() || !hooks::guard("superseded_only") {
+            return choice::choose(candidates, &later_writers, |_| true);
+        }
+        let ordinals: Vec<_> = candidates.iter().map(|row| row.ordinal).collect();
+        let superseded = self.rows.superseded(&ordinals, keys);
+        choice::choose(candidates, &later_writers, |ordinal| superseded.contains(&ordinal))
+    }
+
+    /// Writers that have a row after `end`: all of them if an index can tell.
+    fn writers_after(&self, end: i64) -> Vec<String> {
+        match self.rows.newest_by_index() {
+            Some(newest) => newest.into_iter().filter(|(_, id)| *id > end).map(|(writer, _)| writer).collect(),
+            None => self.rows.next_writers(end, LOOK_AHEAD),
+        }
     }
 
     pub fn remove(&self, mut candidates: Vec<Row>, ordinals: &[i64]) -> Result<(i64, PrunedUpTo), Outcome> {
@@ -55,7 +62,9 @@ impl WalkContext<'_> {
             return Ok((candidates.len() as i64, PrunedUpTo::new()));
         }
         let deleted = self.rows.delete(ordinals)?;
-        if deleted.len() > candidates.len() || deleted.iter().any(|row| self.age.of(row) == Verdict::Young) {
+        let has_unseen = deleted.len() > candidates.len();
+        let has_young = deleted.iter().any(|row| self.age.of(row) == Verdict::Young);
+        if has_unseen || has_young {
             return Err(reasons::rows_changed(&self.rows.table.name));
         }
         let (count, mut pruned_up_to) = (deleted.len() as i64, PrunedUpTo::new());

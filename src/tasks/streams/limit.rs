@@ -22,23 +22,28 @@ impl Limit {
     }
 
     pub fn of_holds(table: &StreamTable) -> Self {
-        let of_hold = |hold: holds::Hold| Self {
-            ordinal: table.stream.ordinal(hold.stream_id),
-            outcome: Some(
-                reasons::held(hold.name, table.stream.name, hold.stream_id, hold.expires_at)
-                    .until(Some(hold.expires_at)),
-            ),
-        };
-        let holds = holds::on(table.stream).into_iter().filter(|_| hooks::guard("stream_holds"));
-        holds.map(of_hold).fold(Self::NONE, Self::lower)
+        let mut lowest = Self::NONE;
+        if !hooks::guard("stream_holds") {
+            return lowest;
+        }
+        for hold in holds::on(table.stream) {
+            let held = reasons::held(hold.name, table.stream.name, hold.stream_id, hold.expires_at);
+            let outcome = Some(held.until(Some(hold.expires_at)));
+            lowest = lowest.lower(Self { ordinal: table.stream.ordinal(hold.stream_id), outcome });
+        }
+        lowest
     }
 
     /// Of the consumers that are `costly` to ask, or of the others.
     pub fn of_consumers(synapse: &Synapse, table: &StreamTable, costly: bool) -> Result<Self, Outcome> {
         let mut lowest = Self::NONE;
+        if !hooks::guard("stream_consumers") {
+            return Ok(lowest);
+        }
         for consumer in CONSUMERS.iter().filter(|each| each.reads == table.name && each.is_costly() == costly) {
-            let readers = consumer.readers(synapse)?.into_iter().filter(|_| hooks::guard("stream_consumers"));
-            lowest = readers.map(Self::of_reader).fold(lowest, Self::lower);
+            for reader in consumer.readers(synapse)? {
+                lowest = lowest.lower(Self::of_reader(reader));
+            }
         }
         Ok(lowest)
     }

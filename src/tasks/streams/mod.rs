@@ -19,28 +19,28 @@ mod range_delete;
 mod task;
 mod walk;
 
+use std::sync::LazyLock;
+
 pub use findings::findings;
 
 use super::Spec;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
-const fn opt_in(spec: Spec) -> Spec {
-    Spec { on_by_default: false, ..spec }
+/// `positions`, then a task for each rule and each inbound log in the catalogue.
+pub fn tasks() -> &'static [Spec] {
+    static TASKS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
+        let mut tasks = vec![Spec { heavy: false, ..Spec::new("positions", positions::start) }];
+        for rule in TABLES.iter().filter_map(|table| table.rule()) {
+            tasks.push(Spec { on_by_default: rule.on_by_default, ..Spec::new(rule.task, task::start) });
+        }
+        for log in INBOUND_LOGS {
+            tasks.push(Spec { on_by_default: false, ..Spec::new(log.name, inbound_logs::start) });
+        }
+        tasks.dedup_by_key(|task| task.name);
+        tasks
+    });
+    &TASKS
 }
-
-pub const TASKS: &[Spec] = &[
-    Spec { heavy: false, ..Spec::new("positions", positions::start) },
-    Spec::new("cache_invalidation", task::start),
-    Spec::new("ex_outlier", task::start),
-    Spec::new("un_partial_stated_events", task::start),
-    Spec::new("deleted_pushers", task::start),
-    Spec::new("push_rules", task::start),
-    opt_in(Spec::new("current_state_deltas", task::start)),
-    opt_in(Spec::new("superseded_presence", task::start)),
-    opt_in(Spec::new("superseded_device_lists", task::start)),
-    opt_in(Spec::new("device_federation_inbox", inbound_logs::start)),
-    opt_in(Spec::new("received_transactions", inbound_logs::start)),
-];
 
 /// The tables that any stream task deletes from.
 pub fn pruned_tables() -> Vec<&'static str> {

@@ -24,20 +24,25 @@ impl RangeDelete {
     /// The widest range within these limits that looks old and has no writer's newest row.
     pub fn plan(rows: &Rows, after: i64, width: i64, limit: i64, cutoff: i64) -> Option<Self> {
         let newest = rows.newest_by_index().filter(|writers| writers.len() < MAX_WRITERS)?;
-        let (writers, newest): (Vec<_>, Vec<_>) = newest.into_iter().filter(|w| w.1 > after).unzip();
-        let widest = width.min(limit.min(newest.into_iter().min()? - 1).saturating_sub(after));
-        let widths = std::iter::successors(Some(widest), |width| Some(width / 2));
-        let mut ends = widths.take_while(|&width| width >= LEAST_WIDTH).map(|width| after + width);
-        let end = ends.find(|&end| rows.ends_old(after, end, cutoff))?;
-        Some(Self { after, end, cutoff, writers })
+        let (writers, newest): (Vec<_>, Vec<_>) = newest.into_iter().filter(|(_, id)| *id > after).unzip();
+        let below_every_newest = newest.into_iter().min()? - 1;
+        let highest = limit.min(below_every_newest);
+        let mut width = width.min(highest.saturating_sub(after));
+        while width >= LEAST_WIDTH {
+            if rows.ends_old(after, after + width, cutoff) {
+                return Some(Self { after, end: after + width, cutoff, writers });
+            }
+            width /= 2;
+        }
+        None
     }
 
     /// The number of rows removed and each writer's last; `None` if a row in the range may not go.
     pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, PrunedUpTo)>, Outcome> {
         let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
         let pruned_up_to = self.writers.iter().filter_map(last).collect();
-        let range = || rows.delete_range(self.after, self.end, self.cutoff, only_count).ok_or(None);
-        match transaction::attempt::<_, Option<Caught>>(range) {
+        let delete = || rows.delete_range(self.after, self.end, self.cutoff, only_count).ok_or(None);
+        match transaction::attempt::<_, Option<Caught>>(delete) {
             Ok(removed) => Ok(Some((removed, pruned_up_to))),
             Err(None) => Ok(None),
             Err(Some(error)) => Err(error.into()),

@@ -33,6 +33,7 @@ pub enum Stop {
     At(Row, Verdict),
 }
 
+/// What one batch did. Without a `stop`, the walk goes on.
 #[derive(Default)]
 pub struct Step {
     pub removed: i64,
@@ -66,8 +67,13 @@ impl Walk {
         let stored = Bookmark::load(table.stream.name, table.name).unwrap_or_default();
         let fresh = Bookmark::at_the_bottom(history.last_value);
         let is_small = rows.table.blocks() <= SMALL_TABLE;
-        let is_due = is_small || fresh.began_at.since(stored.began_at) > DAY || history.last_value < stored.began_head;
-        let rewinds = (is_due && history.last_value != stored.began_head) || (is_small && !batch.request.by_worker());
+        let has_moved = history.last_value != stored.began_head;
+        let went_backward = history.last_value < stored.began_head;
+        let is_due = fresh.began_at.since(stored.began_at) > DAY;
+        let rewinds = match is_small {
+            true => has_moved || !batch.request.by_worker(),
+            false => went_backward || (has_moved && is_due),
+        };
         let is_cache = table.name == CACHE_TABLE.name;
         Ok(Self {
             lost_before: if is_cache { pruned::by_synapse(rows, &stored, history.last_value)? } else { None },
@@ -169,33 +175,44 @@ impl Walk {
 
     fn take_page(&mut self, context: &WalkContext, page: Page, limit: Limit) -> Result<Step, Outcome> {
         let WalkContext { rows, age, .. } = context;
+        let has_own_times = matches!(age.dating, Dating::Column(_));
+
+        // Pass the first rows, as far as they are old and nobody needs them.
         let old = age.old_prefix(&page.rows);
         let free = page.rows[..old].partition_point(|row| row.ordinal <= limit.ordinal);
-        let top = limit.ordinal;
-        let stop = match page.rows.get(free).map(|row| (row, age.of(row))) {
-            _ if free < old => Some(Stop::Held(limit)),
+        let stop = match page.rows.get(free) {
+            Some(_) if free < old => Some(Stop::Held(limit.clone())),
             // The next batch looks for a date beyond this page.
-            Some((_, Verdict::Undated)) if free > 0 && matches!(age.dating, Dating::Column(_)) => None,
-            Some((row, verdict)) => Some(Stop::At(row.clone(), verdict)),
-            None => page.is_last.then_some(Stop::End),
+            Some(next) if free > 0 && has_own_times && age.of(next) == Verdict::Undated => None,
+            Some(next) => Some(Stop::At(next.clone(), age.of(next))),
+            None if page.is_last => Some(Stop::End),
+            None => None,
         };
         let mut passed = page.rows;
         passed.truncate(free);
-        let is_unsampled = |row: &&Row| row.time.is_none() && row.ordinal > age.sampled;
-        self.first_unsampled = self.first_unsampled.take().or_else(|| passed.iter().find(is_unsampled).cloned());
         let end = passed.last().map_or(self.bookmark.passed, |row| row.ordinal);
-        let is_dense = passed.first().is_some_and(|row| (end - row.ordinal) / SPARSEST_RANGE < free as i64)
-            && matches!(age.dating, Dating::Column(_))
-            && passed.iter().all(|row| row.time.is_some());
+        let suits_ranges = has_own_times && is_dense_and_dated(&passed);
+        if self.first_unsampled.is_none() {
+            self.first_unsampled = passed.iter().find(|row| row.time.is_none() && row.ordinal > age.sampled).cloned();
+        }
 
-        // A hold or a longer retention may have come since a row was first carried.
-        let is_still_old = |row: &Row| match age.of(row) {
-            // Where rows have no time of their own, that is how a young one looks.
-            Verdict::Undated => matches!(age.dating, Dating::Column(_)),
-            verdict => verdict == Verdict::Old,
-        };
-        let (mut candidates, kept): (Vec<_>, Vec<_>) =
-            rows.at(&self.bookmark.carried)?.into_iter().partition(|row| row.ordinal <= top && is_still_old(row));
+        // Judge the carried rows again: a hold or a longer retention may have come since.
+        let (mut candidates, mut kept) = (Vec::new(), Vec::new());
+        for row in rows.at(&self.bookmark.carried)? {
+            let is_still_old = match age.of(&row) {
+                Verdict::Old => true,
+                // Where rows have no time of their own, that is how a young one looks.
+                Verdict::Undated => has_own_times,
+                Verdict::Young | Verdict::FromTheFuture => false,
+            };
+            if is_still_old && row.ordinal <= limit.ordinal {
+                candidates.push(row);
+            } else {
+                kept.push(row.ordinal);
+            }
+        }
+
+        // Remove all but each writer's newest.
         candidates.append(&mut passed);
         let mut choice = context.choose(&candidates, stop.is_some().then_some(end));
         if !choice.remove.is_empty()
@@ -206,12 +223,12 @@ impl Walk {
         }
         let (removed, pruned_up_to) = context.remove(candidates, &choice.remove)?;
 
-        choice.carry.extend(kept.iter().map(|row| row.ordinal));
+        choice.carry.extend(kept);
         choice.carry.sort_unstable();
         choice.carry.dedup();
         choice.carry.truncate(MAX_WRITERS);
         self.bookmark.carried = choice.carry;
-        self.ranges_after = is_dense.then_some(self.ranges_after.unwrap_or(0));
+        self.ranges_after = suits_ranges.then_some(self.ranges_after.unwrap_or(0));
         self.move_past(rows, end)?;
         Ok(self.finish(context, removed, pruned_up_to, stop))
     }
@@ -228,7 +245,7 @@ impl Walk {
         if has_deleted {
             hooks::pause("stream_deleted");
         }
-        let rest = has_deleted.then(|| give_way::rest_needed(context.rows.entry.name)).flatten();
+        let rest = if has_deleted { give_way::rest_needed(context.rows.entry.name) } else { None };
         Step { removed, stop, rest }
     }
 
@@ -261,6 +278,13 @@ impl Walk {
         }
         self.goal = Some(low);
         let goal = low.min(Limit::of_holds(rows.entry).ordinal);
-        Ok(Some((goal.saturating_sub(self.bookmark.passed).max(0) as f64 * self.removed as f64 / walked as f64) as i64))
+        let ids_left = goal.saturating_sub(self.bookmark.passed).max(0);
+        Ok(Some((ids_left as f64 * self.removed as f64 / walked as f64) as i64))
     }
+}
+
+fn is_dense_and_dated(rows: &[Row]) -> bool {
+    let (Some(first), Some(last)) = (rows.first(), rows.last()) else { return false };
+    let is_dense = (last.ordinal - first.ordinal) / SPARSEST_RANGE < rows.len() as i64;
+    is_dense && rows.iter().all(|row| row.time.is_some())
 }
