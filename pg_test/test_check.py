@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 
+from pg_test.support import templates
 from pg_test.support.database import OWNER
 from pg_test.support.state import TASK, Graph
 
@@ -48,6 +49,84 @@ def test_a_database_that_synapse_wrote_has_no_error_and_its_owner_may_ask(fixtur
         found = {row.name: row for row in owner.execute("SELECT * FROM prune_check()")}
     assert [row for row in found.values() if row.severity == "error"] == []
     assert found["worker"].severity == "warning" and "shared_preload_libraries" in found["worker"].hint
+
+
+def named(db, name):
+    return db.rows("SELECT * FROM prune_check() WHERE name = %s", [name])
+
+
+def test_every_sequence_that_is_behind_is_named_and_its_hint_mends_it(fixture_db):
+    db = fixture_db
+    db.execute(
+        """INSERT INTO ex_outlier_stream VALUES (-90000, '$e', 1);
+           INSERT INTO application_services_txns VALUES ('bridge', 7, '[]');
+           UPDATE device_lists_changes_converted_stream_position SET stream_id = 90000;
+           INSERT INTO stream_positions VALUES ('to_device', 'retired', 90000);
+           SELECT setval('push_rules_stream_sequence', 5), setval('receipts_sequence', 5),
+                  setval('event_auth_chain_id', 1)"""
+    )
+    found = named(db, "sequences")
+    stops_synapse = {row.detail.split()[1].removeprefix("public."): "will not start" in row.detail for row in found}
+    assert stops_synapse == {
+        "push_rules_stream_sequence": True,
+        "receipts_sequence": True,
+        "device_inbox_sequence": True,
+        "events_backfill_stream_seq": False,
+        "device_lists_sequence": False,
+        "event_auth_chain_id": False,
+        "application_services_txn_id_seq": False,
+    }
+    for row in found:
+        db.execute(row.hint.split("run: ")[1])
+    ((_, severity, detail, _),) = named(db, "sequences")
+    assert severity == "ok" and "20 sequences" in detail
+
+
+def test_one_bad_sequence_does_not_hide_another(fixture_db):
+    fixture_db.execute(
+        """ALTER SEQUENCE pushers_sequence OWNER TO postgres; DROP SEQUENCE presence_stream_sequence;
+           SELECT setval('receipts_sequence', 5)"""
+    )
+    details = " ".join(row.detail for row in named(fixture_db, "sequences") if row.severity == "error")
+    assert all(name in details for name in ["pushers_sequence", "presence_stream_sequence", "receipts_sequence"])
+
+
+def test_an_older_synapse_has_no_error_for_what_it_lacks(cluster, new_db):
+    found = findings(new_db(templates.schema(cluster, "1.126.0")))
+    assert [row for row in found.values() if row.severity == "error"] == []
+
+
+def test_every_index_whose_loss_stops_a_task_is_named(fixture_db):
+    db = fixture_db
+    tasks = db.column("SELECT task FROM prune_status")
+    lost = {
+        "state_groups_room_id_idx": ("warning", "compress"),
+        "push_rules_stream_user_stream_id": ("error", "push_rules"),
+        "deleted_pushers_stream_id": ("error", "deleted_pushers"),
+        "presence_stream_user_id": ("warning", "superseded_presence"),
+        "e2e_cross_signing_keys_stream_idx": ("error", "positions"),
+    }
+    db.execute(f"DROP INDEX {', '.join(lost)}")
+    found = named(db, "missing_indexes")
+    assert sorted((row.severity, row.detail.split()[-2]) for row in found) == sorted(lost.values())
+    refused = "SELECT task FROM prune_now(%s, dry_run => true, budget => '1min') WHERE status = 'refused'"
+    assert set(db.column(refused, [tasks])) == {task for _, task in lost.values()}
+    for row in found:
+        db.execute(row.hint.split("failing that, ")[1].removesuffix("."))
+    assert [row.severity for row in named(db, "missing_indexes")] == ["ok"]
+
+
+def test_the_search_for_cycles_reads_each_edge_a_few_times(db):
+    db.execute(
+        """INSERT INTO state_groups SELECT n, '!inverted', '$e' FROM generate_series(1, 12000) n;
+           INSERT INTO state_group_edges SELECT n, n + 1 FROM generate_series(1, 11999) n"""
+    )
+    read = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname ~ '^state_group_edges'"""
+    with db.session.transaction():
+        assert findings(db)["cycles"].severity == "ok"
+        assert 12_000 < db.value(read) < 120_000
+    db.execute("INSERT INTO state_group_edges VALUES (12000, 6000), (20000, 20000)")
+    assert ": 2, such as 20000" in findings(db)["cycles"].detail
 
 
 def test_a_collation_other_than_c(cluster, fixture_db):

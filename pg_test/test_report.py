@@ -56,6 +56,19 @@ def test_rooms_have_their_names_sizes_and_garbage(fixture_db):
     assert sum(room.prunable_rows for room in rooms) == db.prune("state_groups", dry_run=True).rows_removed > 0
 
 
+def test_the_rows_that_a_purged_room_has_left_are_counted_and_it_can_be_named(fixture_db):
+    db, gone = fixture_db, "!gone:example.org"
+    left = db.execute(
+        f"""INSERT INTO {STATE} SELECT g, %s, 'm.room.member', '@u' || n, '$e'
+            FROM generate_series(1, 1641) g, generate_series(1, 500) n WHERE g NOT IN (SELECT id FROM state_groups)""",
+        [gone],
+    ).rowcount
+    assert db.row("SELECT room_id, state_rows, prunable_rows FROM prune_rooms(1, '1min')") == (gone, left, left)
+    assert db.prune("state_groups", room=gone, dry_run=True).status == "done"
+    with pytest.raises(psycopg.errors.InvalidParameterValue, match="run without room"):
+        db.prune("state_groups", room="!never:example.org")
+
+
 def test_what_compress_would_save(workload_db):
     db = workload_db(groups=2000, rooms=3)
     line = report(db)[STATE]

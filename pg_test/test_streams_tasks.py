@@ -61,6 +61,15 @@ def lowest_delta(db):
     return db.value("SELECT min(stream_id) FROM current_state_delta_stream")
 
 
+def sliding_sync(key, token, last_used="NULL", last_position=NOW_MS):
+    """A connection that has sent one room only up to this token."""
+    return f"""
+        INSERT INTO sliding_sync_connections OVERRIDING SYSTEM VALUE VALUES ({key}, '@u', 'd', {key}, 1, {last_used});
+        INSERT INTO sliding_sync_connection_positions OVERRIDING SYSTEM VALUE VALUES ({key}, {key}, {last_position});
+        INSERT INTO sliding_sync_connection_streams VALUES ({key}, 'rooms', '!a', 'previously', '{token}'),
+            ({key}, 'rooms', '!b', 'live', NULL), ({key}, 'receipts', '!a', 'previously', '3')"""
+
+
 @pytest.fixture
 def old_db(fixture_db):
     """What Synapse wrote, a month later."""
@@ -132,6 +141,36 @@ def test_ex_outlier_walks_both_of_its_streams_outward(db):
     assert db.prune("ex_outlier").status == "done"
     assert db.column(left) == [-19, -11, -3, 3, 11, 19]
     assert db.value("SELECT pruned_up_to FROM prune_streams WHERE stream = 'backfill'") == -9
+
+
+@pytest.mark.parametrize(
+    ("sign", "sqlstate", "stream", "others_left"),
+    [(1, "P0001", "events", 1), (-1, "P0001", "backfill", 1), (1, "XX002", None, 8)],
+    ids=["first_stream", "second_stream", "corrupt_index"],
+)
+def test_a_bad_stream_costs_only_itself_unless_an_index_is_corrupt(db, sign, sqlstate, stream, others_left):
+    db.set(stream_retention=0)
+    db.execute(
+        f"""INSERT INTO ex_outlier_stream SELECT sign * n, '$e', 1
+            FROM generate_series(2, 9) n, unnest(ARRAY[1, -1]) sign;
+            SELECT setval('events_stream_seq', 9), setval('events_backfill_stream_seq', 9);
+            CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE SQLSTATE '{sqlstate}'; END$$;
+            CREATE TRIGGER odd BEFORE DELETE ON ex_outlier_stream FOR EACH ROW
+            WHEN (OLD.event_stream_ordering = {sign * 5}) EXECUTE FUNCTION refuse()"""
+    )
+    outcome = db.prune("ex_outlier")
+    left = dict(db.rows("SELECT sign(event_stream_ordering)::int, count(*) FROM ex_outlier_stream GROUP BY 1"))
+    assert (outcome.status, outcome.rows_removed) == ("failed", 8 - others_left)
+    assert left == {sign: 8, -sign: others_left}
+    assert f"Set stream {stream} aside" in outcome.detail or stream is None
+
+
+def test_a_sequence_that_cannot_be_read_is_named_and_the_others_are_sampled(fixture_db):
+    fixture_db.execute("ALTER SEQUENCE events_stream_seq OWNER TO postgres")
+    outcome = fixture_db.prune("positions")
+    assert outcome.status == "failed" and "Set stream events aside" in outcome.detail
+    sampled = fixture_db.column("SELECT stream FROM synapse_prune.stream_samples")
+    assert "receipts" in sampled and "events" not in sampled
 
 
 def test_un_partial_stated_events_go_and_their_events_stay(db):
@@ -230,9 +269,7 @@ def test_a_stuck_consumer_holds_the_deltas_back_and_is_named(old_db):
         ),
         *(
             (
-                f"""SET session_replication_role = replica;
-                    INSERT INTO sliding_sync_connection_streams VALUES (1, 'rooms', '!a', 'previously', '{token}'),
-                        (1, 'rooms', '!b', 'live', NULL), (1, 'receipts', '!a', 'previously', '3')""",
+                sliding_sync(1, token),
                 "sliding sync",
                 bound,
             )
@@ -248,6 +285,23 @@ def test_other_readers_of_the_deltas(old_db, change, name, may_go_below):
     )
     assert name in old_db.prune(DELTAS).detail
     assert lowest_delta(old_db) == expected
+
+
+def test_only_a_sliding_sync_connection_in_use_holds_the_deltas_back(old_db):
+    db, ago = old_db, lambda days: f"{NOW_MS} - {days} * 86400000::bigint"
+    ids = db.column("SELECT DISTINCT stream_id FROM current_state_delta_stream ORDER BY 1")
+    db.execute(sliding_sync(1, f"s{ids[10]}", "NULL", ago(12)))
+    db.execute(sliding_sync(2, f"s{ids[20]}", ago(7), ago(20)))
+    db.execute(sliding_sync(3, f"s{ids[30]}", "NULL", ago(7)))
+    db.set(stream_retention="14d")
+    assert (db.prune(DELTAS).status, lowest_delta(db)) == ("waiting", ids[10])
+    db.set(stream_retention=None)
+    assert (db.prune(DELTAS).status, lowest_delta(db)) == ("waiting", ids[20])
+    db.execute("ALTER TABLE sliding_sync_connections DROP last_used_ts")  # as before schema 93
+    assert (db.prune(DELTAS).status, lowest_delta(db)) == ("waiting", ids[30])
+    db.execute(f"UPDATE sliding_sync_connection_positions SET created_ts = {ago(9)}")
+    assert "sliding sync" not in db.prune(DELTAS).detail
+    assert lowest_delta(db) == ids[-1]
 
 
 def test_the_deltas_are_opt_in_and_stay_for_eight_days(fixture_db):

@@ -67,7 +67,8 @@ fn interval(duration: Duration) -> Interval {
 }
 
 fn require_room(synapse: &Synapse, room: &str) {
-    let hint = "Give a room's id, as '!abc:example.org', not its alias. prune_rooms() lists them.";
+    let hint = "Give a room's id, as '!abc:example.org', not its alias. prune_rooms() lists them. \
+                To remove what a purged room has left behind, run without room.";
     if room.len() > MAX_ROOM_ID_BYTES {
         bad_argument(format!("a room id has at most {MAX_ROOM_ID_BYTES} bytes"), hint);
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::cycles;
+use super::{catching, cycles};
 use crate::pg::Moment;
 use crate::synapse::faults::{self, Fault};
 use crate::synapse::{Synapse, state};
@@ -69,29 +69,41 @@ const CHECKS: [Check; 5] = [
 ];
 
 pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
+    if state::check_schema(synapse).is_err() {
+        let hint = "Mend what the finding \"schema\" names, and try again.";
+        return vec![Finding::warning("state", "The rows of the state tables were not looked at.", hint)];
+    }
     let lowest = if thorough { None } else { faults::nth_newest_group(synapse, NEWEST_IDS) };
-    let mut findings: Vec<_> = CHECKS.iter().map(|check| check.examine(synapse, lowest)).collect();
-    findings.push(match state::sequence_behind(synapse) {
-        None => Finding::ok("sequences", "The sequences are ahead of their tables."),
-        Some(sequence) => Finding::error(
-            "sequences",
-            format!("Sequence {} is missing, or behind its table.", synapse.qualified(sequence)),
-            "Let any restore finish, then start Synapse, which moves it on or says how.",
-        ),
-    });
-    findings.push(match synapse.damaged_index(lowest.unwrap_or(i64::MIN), thorough) {
-        Some(damage) => Finding::refused("damaged_indexes", damage),
-        None if thorough => {
-            Finding::ok("damaged_indexes", "The indexes by which state groups are read match their tables.")
-        }
-        None => Finding::ok("damaged_indexes", format!("Where two indexes serve state groups, they agree. {PARTIAL}")),
-    });
-    findings.push(match state::check_contents(synapse) {
-        Ok(()) => Finding::ok("contents", "The state tables belong to these events."),
-        Err(refusal) => Finding::refused("contents", refusal),
-    });
-    findings.extend([damaged_rooms(synapse, thorough), stalled_deleter(synapse), stale_persisting(synapse)]);
+    let mut findings = Vec::new();
+    for check in &CHECKS {
+        findings.extend(catching(check.name, || [check.examine(synapse, lowest)]));
+    }
+    findings.extend(catching("damaged_indexes", || [damaged_indexes(synapse, lowest, thorough)]));
+    findings.extend(catching("contents", || [contents(synapse)]));
+    findings.extend(catching("damaged_rooms", || [damaged_rooms(synapse, thorough)]));
+    findings.extend(catching("synapse_cleanup", || [stalled_deleter(synapse)]));
+    findings.extend(catching("stale_persisting", || [stale_persisting(synapse)]));
     findings
+}
+
+fn damaged_indexes(synapse: &Synapse, lowest: Option<i64>, thorough: bool) -> Finding {
+    let name = "damaged_indexes";
+    match synapse.damaged_index(lowest.unwrap_or(i64::MIN), thorough) {
+        Some(damage) => Finding::refused(name, damage),
+        None if thorough => Finding::ok(name, "The indexes by which state groups are read match their tables."),
+        None => Finding::ok(
+            name,
+            "Where two indexes serve state groups, they agree. \
+             Only prune_check(thorough => true) compares each with its table.",
+        ),
+    }
+}
+
+fn contents(synapse: &Synapse) -> Finding {
+    match state::check_contents(synapse) {
+        Ok(()) => Finding::ok("contents", "The newest events and a sample of the rooms fit the state tables."),
+        Err(refusal) => Finding::refused("contents", refusal),
+    }
 }
 
 const PARTIAL: &str = "prune_check(thorough => true) reads all.";

@@ -3,42 +3,39 @@
 mod cycles;
 mod graph;
 mod schema;
+mod sequences;
 
 use crate::engine::record;
 use crate::outcome::Status;
 use crate::pg::transaction;
-use crate::synapse::{Synapse, state};
+use crate::synapse::Synapse;
 use crate::tasks::{self, Finding};
 
 /// `thorough` reads all of the state tables, not only their newest rows.
 pub fn examine(thorough: bool) -> Vec<Finding> {
     let mut findings = Vec::new();
-    // A damaged database is what this is for, so one check's error must not hide the other findings.
-    let mut check = |name, work: &dyn Fn() -> Vec<Finding>| {
-        findings.extend(transaction::catching(work).unwrap_or_else(|error| {
-            vec![Finding::error(
-                name,
-                format!("The check failed: {}.", error.message),
-                "Mend the cause, and try again.",
-            )]
-        }));
-    };
     match Synapse::locate() {
         Ok(synapse) => {
-            check("schema", &|| schema::examine(&synapse));
-            if state::check_schema(&synapse).is_ok() {
-                check("state", &|| graph::examine(&synapse, thorough));
-            }
+            findings.extend(catching("schema", || schema::examine(&synapse)));
+            findings.extend(sequences::examine(&synapse));
+            findings.extend(catching("state", || graph::examine(&synapse, thorough)));
         }
-        Err(none) => check("schema", &|| vec![Finding::warning("schema", format!("{}.", none.cause), &none.remedy)]),
+        Err(none) => findings.push(Finding::warning("schema", format!("{}.", none.cause), none.remedy)),
     }
-    check("tasks", &failures);
-    check("streams", &tasks::streams::findings);
-    check("state_groups", &tasks::state_groups::findings);
-    check("compress", &tasks::compress::findings);
-    check("reclaim", &tasks::reclaim::findings);
-    check("publications", &tasks::publications::findings);
+    findings.extend(catching("tasks", failures));
+    findings.extend(catching("streams", tasks::streams::findings));
+    findings.extend(catching("state_groups", tasks::state_groups::findings));
+    findings.extend(catching("compress", tasks::compress::findings));
+    findings.extend(catching("reclaim", tasks::reclaim::findings));
+    findings.extend(catching("publications", tasks::publications::findings));
     findings
+}
+
+/// A damaged database is what the doctor is for, so one check's error must not hide the other findings.
+fn catching<F: IntoIterator<Item = Finding>>(name: &'static str, check: impl FnOnce() -> F) -> Vec<Finding> {
+    transaction::catching(|| Vec::from_iter(check())).unwrap_or_else(|error| {
+        vec![Finding::error(name, format!("The check failed: {}.", error.message), "Mend the cause, and try again.")]
+    })
 }
 
 /// The tasks whose last run failed, whether they are on or were only named.

@@ -2,35 +2,60 @@
 
 use crate::outcome::Outcome;
 use crate::pg::Sql;
-use crate::synapse::{NEWEST_KNOWN_SCHEMA, Synapse, state};
+use crate::settings;
+use crate::synapse::{NEWEST_KNOWN_SCHEMA, Synapse, indexes, state};
 use crate::tasks::Finding;
 
 pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     let unless = |name, result: Result<(), Outcome>, fine: &str| {
         result.map_or_else(|refusal| Finding::refused(name, refusal), |()| Finding::ok(name, fine))
     };
-    let indexes = state::NEEDS.iter().try_for_each(|need| {
-        let Some(table) = synapse.table(need.table) else { return Ok(()) };
-        need.indexed.iter().try_for_each(|column| table.require_index(&[column]))
-    });
     let schema = state::check_schema(synapse).and_then(|()| state::check_writable(synapse));
     let known = match synapse.schema_version().unwrap_or_default() {
         version @ ..=NEWEST_KNOWN_SCHEMA => format!("Synapse's schema is version {version}."),
         version => format!("Synapse's schema (version {version}) is newer than we know, but has all that we rely on."),
     };
-    vec![
+    let mut findings = vec![
         unless("schema", schema, &known),
-        unless("state_database", state::check_one_database(synapse), "Synapse's state and events are both here."),
-        unless("missing_indexes", indexes, "The state tables have the indexes that we search by."),
+        unless(
+            "state_database",
+            state::check_one_database(synapse),
+            "The tables of state and of events are both here.",
+        ),
         invalid_indexes(synapse),
         collation(),
-    ]
+    ];
+    findings.extend(missing_indexes(synapse));
+    findings
+}
+
+/// A missing index is an error if a task that needs it is on.
+fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
+    let (mut findings, mut present) = (Vec::new(), 0);
+    for needed in indexes::needed() {
+        // A missing table or column is for other findings, or is one that this release of Synapse lacks.
+        let Some(table) = synapse.table(needed.table) else { continue };
+        if !needed.columns.iter().all(|column| table.has_column(column)) {
+            continue;
+        }
+        let Err(refusal) = table.require_index(&needed.columns) else {
+            present += 1;
+            continue;
+        };
+        let detail = format!("{}, which the task {} needs.", refusal.cause, needed.task);
+        let finding = if settings::task_is_on(needed.task) { Finding::error } else { Finding::warning };
+        findings.push(finding("missing_indexes", detail, refusal.remedy));
+    }
+    if findings.is_empty() {
+        findings.push(Finding::ok("missing_indexes", format!("The {present} indexes that the tasks need are there.")));
+    }
+    findings
 }
 
 fn invalid_indexes(synapse: &Synapse) -> Finding {
     let invalid = synapse.invalid_indexes(20);
     match invalid.first() {
-        None => Finding::ok("invalid_indexes", "No index is invalid."),
+        None => Finding::ok("invalid_indexes", "No index in Synapse's schema is invalid."),
         Some(first) => Finding::warning(
             "invalid_indexes",
             format!("Invalid, and so unused: {}.", invalid.join(", ")),

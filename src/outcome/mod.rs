@@ -46,6 +46,7 @@ pub enum Item {
     Room(String),
     /// With its indexes. The name has its schema, and is quoted.
     Table(String),
+    Stream(&'static str),
 }
 
 impl std::fmt::Display for Item {
@@ -53,6 +54,7 @@ impl std::fmt::Display for Item {
         match self {
             Self::Room(room) => write!(formatter, "room {room}"),
             Self::Table(table) => write!(formatter, "table {table}"),
+            Self::Stream(stream) => write!(formatter, "stream {stream}"),
         }
     }
 }

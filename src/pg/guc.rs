@@ -174,6 +174,12 @@ pub(super) fn with_settings<'a, T>(
     result
 }
 
+/// Far cheaper than setting it.
+pub(super) fn has_value(name: &CStr, value: &CStr) -> bool {
+    // SAFETY: an unknown name raises an error. The result is compared before any other call can overwrite it.
+    unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) == value }
+}
+
 /// As SET LOCAL.
 pub(super) fn set_local(name: &CStr, value: &CStr) {
     set(name, value, pg_sys::GucAction::GUC_ACTION_LOCAL);

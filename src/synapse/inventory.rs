@@ -1,11 +1,13 @@
 //! What the schema holds, for the reports: its tables, and each room's share of them. Nothing here decides a removal.
 
-use super::groups::{EDGES, GROUPS, REFERENCES, STATE_TABLES};
+use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, STATE_TABLES};
 use super::{Synapse, Table};
 use crate::outcome::Outcome;
 use crate::pg::{Oid, Sql, quote_identifier};
 
 pub const EVENTS: &str = "events";
+/// The most pages of a table that a sample reads.
+pub const SAMPLED_PAGES: f64 = 10_000.0;
 /// A tuple's header and its line pointer.
 const ROW_OVERHEAD: i32 = 28;
 
@@ -58,15 +60,30 @@ impl Synapse {
         rows.into_iter().map(|(room, rows, bytes)| RoomSample { room, rows, bytes }).collect()
     }
 
-    /// Whether Synapse knows the room, or it has state groups.
-    pub fn has_room(&self, room: &str) -> Result<bool, Outcome> {
+    /// Whether the room has neither a row in `rooms` nor a state group.
+    pub fn is_room_gone(&self, room: &str) -> Result<bool, Outcome> {
         for table in ["rooms", GROUPS] {
             self.require(table)?;
             if self.sql.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room]) {
-                return Ok(true);
+                return Ok(false);
             }
         }
-        Ok(false)
+        Ok(true)
+    }
+
+    /// Whether Synapse knows the room, or it has left state behind. No index leads to the rows of groups that are gone,
+    /// so those are looked for in a sample, which includes the one that the reports take.
+    pub fn has_room(&self, room: &str) -> Result<bool, Outcome> {
+        if !self.is_room_gone(room)? {
+            return Ok(true);
+        }
+        let rows = self.require(ROWS)?;
+        let fraction = (SAMPLED_PAGES / rows.blocks().max(1) as f64).min(1.0);
+        Ok(self.sql.planned_freely().one(
+            "SELECT EXISTS (SELECT FROM $schema.state_groups_state TABLESAMPLE SYSTEM ($1) REPEATABLE (0)
+                            WHERE room_id = $2)",
+            &[&(fraction * 100.0), &room],
+        ))
     }
 
     /// The room's name or, failing that, its alias.

@@ -8,11 +8,10 @@ use super::{counted, dry_run};
 use crate::pg::maintenance::PAGE_BYTES;
 use crate::synapse::Synapse;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
-use crate::synapse::inventory::{self, EVENTS, RoomSample};
+use crate::synapse::inventory::{self, EVENTS, RoomSample, SAMPLED_PAGES};
 use crate::tasks::compress;
 
-/// Pages to read in all, shared among the tables by size. A smaller database is read whole.
-const SAMPLED_PAGES: f64 = 10_000.0;
+/// The pages of the sample are shared among the tables by size, but each gets this many.
 const LEAST_PAGES_OF_A_TABLE: f64 = 50.0;
 
 #[derive(Default)]
@@ -46,6 +45,10 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
     for room in &mut rooms {
         let Some(until) = turn(halfway) else { break };
         room.prunable_rows = dry_run(&["state_groups"], Some(&room.id), until).first().and_then(counted);
+        // A search by room starts from its groups. Without any, all its rows are left over.
+        if room.prunable_rows == Some(0) && synapse.is_room_gone(&room.id).unwrap_or(false) {
+            room.prunable_rows = Some(room.state_rows);
+        }
         room.prunable_bytes = room.prunable_rows.map(|rows| sizes::bytes_of_rows(&sizes, &STATE_TABLES, rows));
     }
     for room in &mut rooms {

@@ -1,6 +1,8 @@
 //! The readers whose position Synapse keeps in the database. A position is the last id that was handled.
 
+use super::TABLES;
 use crate::outcome::Outcome;
+use crate::pg::Moment;
 use crate::synapse::Synapse;
 
 const DELTAS: &str = "current_state_delta_stream";
@@ -21,8 +23,10 @@ enum Kind {
     Single,
     /// A row for each reader, whose name is in this column, where this condition holds.
     Named(&'static str, &'static str),
-    /// Too many to list: this aggregate gives the slowest of the rows where this condition holds.
-    Slowest(&'static str, &'static str),
+    /// Too many to list: only the slowest counts.
+    Slowest,
+    /// The slowest of the connections that were used within the retention.
+    SlidingSync,
 }
 
 pub struct Reader {
@@ -50,13 +54,13 @@ pub const CONSUMERS: &[Consumer] = &[
     of_events("user directory rebuild", DELTAS, "_temp_populate_user_directory_position", "position"),
     of_events("room forgetter", DELTAS, "room_forgetter_stream_pos", "stream_id"),
     of_events("delayed events", DELTAS, "delayed_events_stream_pos", "stream_id"),
-    Consumer { kind: Kind::Slowest(LOWEST_TOKEN, "stream = 'rooms' AND last_token IS NOT NULL"),
+    Consumer { kind: Kind::SlidingSync,
         ..of_events("slowest sliding sync connection", DELTAS, "sliding_sync_connection_streams", "last_token") },
     Consumer { kind: Kind::Named("instance_name", "type = 'events'"),
         ..of_events("federation sender", "events", "federation_stream_position", "stream_id") },
-    Consumer { kind: Kind::Slowest("min(last_successful_stream_ordering)", "true"),
+    Consumer { kind: Kind::Slowest,
         ..of_events("slowest remote server", "events", "destinations", "last_successful_stream_ordering") },
-    Consumer { kind: Kind::Slowest("min(last_stream_ordering)", "true"),
+    Consumer { kind: Kind::Slowest,
         ..of_events("slowest pusher", "event_push_actions", "pushers", "last_stream_ordering") },
     of_events("application services", "events", "appservice_stream_position", "stream_ordering"),
     of_events("notification counts", "event_push_actions", "event_push_summary_stream_ordering", "stream_ordering"),
@@ -75,7 +79,7 @@ pub const CONSUMERS: &[Consumer] = &[
 impl Consumer {
     /// Whether [`Self::readers`] reads a table that may be large.
     pub fn is_costly(&self) -> bool {
-        matches!(self.kind, Kind::Slowest(..))
+        matches!(self.kind, Kind::Slowest | Kind::SlidingSync)
     }
 
     /// There are none if this release of Synapse lacks the consumer.
@@ -91,11 +95,36 @@ impl Consumer {
                 "SELECT $1 || ' ' || {key}, {column}::bigint FROM $schema.{table}
                  WHERE {condition} AND {column} IS NOT NULL ORDER BY 2 LIMIT {MAX_READERS_OF_A_KIND}"
             ),
-            Kind::Slowest(lowest, condition) => {
-                format!("SELECT $1, {lowest}::bigint FROM $schema.{table} WHERE {condition} HAVING count({column}) > 0")
+            Kind::Slowest => {
+                format!("SELECT $1, min({column})::bigint FROM $schema.{table} HAVING count({column}) > 0")
             }
+            Kind::SlidingSync => slowest_sliding_sync(synapse)?,
         };
-        let rows = synapse.sql.planned_freely().rows(&text, &[&name]);
+        let rows = synapse.sql.planned_freely().rows(&text, &[&name, &self.idle_since().unix_ms()]);
         Ok(rows.into_iter().map(|(name, position)| Reader { name, position }).collect())
     }
+
+    /// A client that has been idle since before this may lose rows.
+    fn idle_since(&self) -> Moment {
+        let rule = TABLES.iter().filter(|table| table.name == self.reads).find_map(|table| table.rule());
+        Moment::now() - rule.map(|rule| rule.retention()).unwrap_or_default()
+    }
+}
+
+/// Synapse never expires a connection whose `last_used_ts` is NULL, and before schema 93 it has no such column. There,
+/// the time of a connection's newest position is the only sign of its use. `$2` is the cutoff.
+fn slowest_sliding_sync(synapse: &Synapse) -> Result<String, Outcome> {
+    synapse.require("sliding_sync_connection_positions")?;
+    let mut in_use =
+        "SELECT connection_key FROM $schema.sliding_sync_connection_positions WHERE created_ts > $2".to_owned();
+    if synapse.require("sliding_sync_connections")?.has_column("last_used_ts") {
+        in_use += " UNION SELECT connection_key FROM $schema.sliding_sync_connections WHERE last_used_ts > $2";
+    }
+    Ok(format!(
+        "SELECT $1, {LOWEST_TOKEN}::bigint
+         FROM $schema.sliding_sync_connection_streams
+         JOIN $schema.sliding_sync_connection_positions USING (connection_position)
+         WHERE stream = 'rooms' AND last_token IS NOT NULL AND connection_key IN ({in_use})
+         HAVING count(*) > 0"
+    ))
 }

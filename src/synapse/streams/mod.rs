@@ -16,6 +16,7 @@ pub use inbound_logs::LogRows;
 pub use rows::{Page, Row, Rows};
 
 use crate::pg::DAY;
+use crate::settings;
 
 /// Synapse's own job removes cache invalidations of this age, whatever we hold.
 pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
@@ -62,7 +63,7 @@ impl Stream {
 pub struct StreamTable {
     pub name: &'static str,
     pub stream: &'static Stream,
-    id: &'static str,
+    pub(super) id: &'static str,
     pub policy: Policy,
     /// Who reads it, and so why it has this policy.
     pub reason: &'static str,
@@ -74,6 +75,12 @@ impl StreamTable {
             Policy::Prune(rule) => Some(rule),
             _ => None,
         }
+    }
+
+    /// Whether its task also works on another stream.
+    pub fn shares_task(&self) -> bool {
+        let task = |table: &Self| table.rule().map(|rule| rule.task);
+        TABLES.iter().any(|other| other.stream.name != self.stream.name && task(other) == task(self))
     }
 }
 
@@ -103,7 +110,13 @@ pub struct Rule {
     /// If there are any, a row goes only when a later one has the same values in these columns.
     pub superseded_per: &'static [&'static str],
     /// A lower `stream_retention` does not apply.
-    pub least_retention: Duration,
+    least_retention: Duration,
+}
+
+impl Rule {
+    pub fn retention(&self) -> Duration {
+        settings::STREAM_RETENTION.duration().max(self.least_retention)
+    }
 }
 
 /// How a row's age is known. Samples of the sequence serve wherever this gives no answer.

@@ -6,7 +6,7 @@ use super::holds;
 use crate::outcome::Outcome;
 use crate::pg::Moment;
 use crate::synapse::Synapse;
-use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
+use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, LogRows, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
 use crate::tasks::Finding;
 use crate::{settings, words};
 
@@ -57,14 +57,17 @@ fn long_holds() -> Finding {
 }
 
 fn tables(synapse: &Synapse) -> Vec<Finding> {
-    let streams = TABLES.iter().filter(|table| table.rule().is_some_and(|rule| settings::task_is_on(rule.task)));
-    let streams = streams.map(|table| Rows::open(synapse, table)?.map_or(Ok(()), |rows| rows.table.writable()));
-    let logs = INBOUND_LOGS.iter().filter(|log| settings::task_is_on(log.name));
-    let logs = logs.filter_map(|log| synapse.table(log.name)).map(|table| table.readable().and(table.writable()));
-    let mut refusals: Vec<Outcome> = streams.chain(logs).filter_map(Result::err).collect();
+    let mut checks = Vec::new();
+    for table in TABLES.iter().filter(|table| table.rule().is_some_and(|rule| settings::task_is_on(rule.task))) {
+        checks.push(Rows::open(synapse, table).and_then(|rows| rows.map_or(Ok(()), |rows| rows.table.writable())));
+    }
+    for log in INBOUND_LOGS.iter().filter(|log| settings::task_is_on(log.name)) {
+        checks.push(LogRows::open(synapse, log).and_then(|rows| rows.map_or(Ok(()), |rows| rows.table.writable())));
+    }
+    let mut refusals: Vec<Outcome> = checks.into_iter().filter_map(Result::err).collect();
     refusals.dedup_by(|a, b| a.cause == b.cause);
     if refusals.is_empty() {
-        return vec![Finding::ok("stream_tables", "The stream tasks that are on can prune their tables.")];
+        return vec![Finding::ok("stream_tables", "The catalogue shows nothing against the stream tasks that are on.")];
     }
     refusals.into_iter().map(|refusal| Finding::refused("stream_tables", refusal)).collect()
 }

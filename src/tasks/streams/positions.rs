@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::history::SequenceHistory;
-use crate::outcome::Outcome;
+use crate::outcome::{Item, Outcome};
 use crate::pg::{Sql, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::positions::{self, Positions};
@@ -22,7 +22,7 @@ impl Task for Sampler {
         let (synapse, writes) = (batch.synapse()?, !batch.request.is_dry_run());
         let (mut lacking, mut writers) = (Vec::new(), 0);
         for &stream in STREAMS {
-            let Some(history) = attempt(batch, || Ok(SequenceHistory::load(synapse, stream))) else { continue };
+            let Some(history) = attempt(batch, stream, || Ok(SequenceHistory::load(synapse, stream))) else { continue };
             let Some(mut history) = history else {
                 lacking.push(stream.name);
                 continue;
@@ -30,7 +30,7 @@ impl Task for Sampler {
             if writes {
                 history.sample(Duration::ZERO);
             }
-            if let Some(now) = attempt(batch, || positions::read(synapse, stream)) {
+            if let Some(now) = attempt(batch, stream, || positions::read(synapse, stream)) {
                 writers += now.len() as i64;
                 if writes {
                     record(stream, now);
@@ -47,8 +47,13 @@ impl Task for Sampler {
 }
 
 /// One stream's trouble must not keep the others from being sampled.
-fn attempt<T>(batch: &Batch, read: impl FnOnce() -> Result<T, Outcome>) -> Option<T> {
-    transaction::attempt(read).map_err(|outcome| batch.report(outcome)).ok()
+fn attempt<T>(batch: &Batch, stream: &Stream, read: impl FnOnce() -> Result<T, Outcome>) -> Option<T> {
+    match transaction::attempt(read) {
+        Ok(value) => return Some(value),
+        Err(outcome) if outcome.error.is_some() => batch.report(outcome.blamed_on(Item::Stream(stream.name))),
+        Err(refusal) => batch.report(refusal),
+    }
+    None
 }
 
 fn recorded(stream: &Stream) -> Positions {

@@ -7,11 +7,11 @@ use super::context::WalkContext;
 use super::give_way;
 use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
-use crate::outcome::{Outcome, reasons};
+use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::Moment;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
 use crate::tasks::{Batch, Next, Progress, Spec, Task};
-use crate::{settings, words};
+use crate::words;
 
 struct StreamTask {
     /// The last is the one being walked.
@@ -30,13 +30,28 @@ impl Task for StreamTask {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let mut removed = 0;
         while let Some(&table) = self.tables.last() {
-            let (by_table, unfinished) = self.step_in(batch, table)?;
-            removed += by_table;
-            if let Some(progress) = unfinished {
-                return Ok(Progress { rows_removed: removed, ..progress });
+            // The engine starts a new task after it has set a stream aside.
+            let (stream, is_resumed) = (table.stream.name, self.walk.is_some());
+            if !batch.is_set_aside(&Item::Stream(stream)) && batch.total(stream) == 0 {
+                batch.work_on(table.shares_task().then_some(Item::Stream(stream)));
+                let (by_table, unfinished) = self.step_in(batch, table)?;
+                removed += by_table;
+                if let Some(progress) = unfinished {
+                    return Ok(Progress { rows_removed: removed, ..progress });
+                }
+                batch.count(stream, 1);
             }
             self.tables.pop();
             self.walk = None;
+            // Trouble in the next stream must not undo the end of a long walk.
+            if is_resumed && !self.tables.is_empty() {
+                return Ok(Progress {
+                    rows_removed: removed,
+                    remaining: None,
+                    detail: self.notes.join(" "),
+                    next: Next::More,
+                });
+            }
         }
         self.notes.dedup();
         let remaining = (!batch.is_hindered()).then_some(0);
@@ -59,7 +74,7 @@ impl StreamTask {
         if !is_dry_run {
             history.forget_if_contradicted();
         }
-        let retention = settings::STREAM_RETENTION.duration().max(rule.least_retention);
+        let retention = rule.retention();
         let mut age = Age::new(rule.dating, retention, &history);
         let awaits_sample = !retention.is_zero() && history.drawn_by(Moment::now() - retention).is_none();
         let has_times = matches!(rule.dating, Dating::Column(_));
