@@ -5,6 +5,8 @@ mod finding;
 pub mod publications;
 pub mod reclaim;
 mod room_health;
+pub mod room_sizes;
+pub mod sizes;
 pub mod space;
 pub mod state_groups;
 pub mod streams;

@@ -1,7 +1,6 @@
 //! `prune_report()` and `prune_rooms()`. Both sample, write nothing, and leave NULL what the budget does not reach.
 
 mod rooms;
-mod sizes;
 mod tables;
 
 use std::time::{Duration, Instant};
@@ -88,10 +87,10 @@ fn prune_rooms(
             room.id,
             room.name,
             room.no_local_users,
-            room.total_bytes,
-            room.state_bytes,
-            room.state_rows,
-            room.events,
+            room.size.total_bytes,
+            room.size.state_bytes,
+            room.size.state_rows,
+            room.size.events,
             room.prunable_rows,
             room.prunable_bytes,
             room.compressible_bytes,

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::sizes::{self, Size};
 use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::{parts, survey};
+use crate::tasks::sizes::{self, Size};
 use crate::{settings, words};
 
 pub struct Line {
