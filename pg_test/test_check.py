@@ -5,7 +5,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
-from pg_test.support.state import TASK, Graph
+from pg_test.support.state import TASK, Graph, index_left_behind
 
 DAMAGE = {
     "missing_groups": ("error", "DELETE FROM state_groups WHERE id = {head}"),
@@ -114,6 +114,20 @@ def test_every_index_whose_loss_stops_a_task_is_named(fixture_db):
     for row in found:
         db.execute(row.hint.split("failing that, ")[1].removesuffix("."))
     assert [row.severity for row in named(db, "missing_indexes")] == ["ok"]
+
+
+@pytest.mark.parametrize("has_twin", [True, False])
+def test_an_index_that_disagrees_is_named(db, has_twin):
+    graph = Graph(db)
+    graph.event(graph.base)
+    assert findings(db, thorough=True)["damaged_indexes"].severity == "ok"
+    with index_left_behind(db, "state_groups_state", "state_group"):
+        graph.chain(2)
+    if has_twin:
+        db.execute("CREATE INDEX twin ON state_groups_state (state_group)")
+    quick, thorough = (findings(db, thorough)["damaged_indexes"] for thorough in (False, True))
+    assert quick.severity == "error" if has_twin else "thorough => true" in quick.detail
+    assert thorough.severity == "error" and "state_groups_state_type_idx" in thorough.detail
 
 
 def test_the_search_for_cycles_reads_each_edge_a_few_times(db):
