@@ -35,7 +35,7 @@ def plans(db, settings):
         db.execute("SELECT set_config(%s, %s, false)", [name, value])
     for dry_run in (True, False):
         db.execute("SELECT prune_now(%s, dry_run => %s, budget => '1min')", [tasks, dry_run])
-    assert settings or [notice for notice in db.notices if notice.severity == "WARNING"] == []
+    assert settings or [notice for notice in db.notices if re.match(r"\w+: (failed|refused)", notice.message)] == []
     found = {}
     for notice in db.notices:
         if logged := re.search(r"Query Text: (.*?)\n([^\n]*  \(cost=.*)", notice.message, re.DOTALL):

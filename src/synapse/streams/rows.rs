@@ -198,13 +198,14 @@ impl<'a> Rows<'a> {
     /// by `cutoff`: the caller must then roll back.
     pub fn delete_range(&self, after: i64, end: i64, cutoff: i64, only_count: bool) -> Option<i64> {
         let Dating::Column(time) = self.dating else { return None };
-        let (lookup, (low, high), checks) =
-            (Lookup::new(self.synapse, &[self.entry.name]), self.bounds(after, end), hooks::guard("range_delete_check"));
+        let lookup = Lookup::new(self.synapse, &[self.entry.name]);
+        let (low, high) = self.bounds(after, end);
+        let checks_time = hooks::guard("range_delete_check");
         let (table, columns, keys) = (self.entry.name, [self.entry.id, time], Keys::Between(low, high));
         let mut met = 0;
         let mut is_expected = |_, row: Fields| {
             met += 1;
-            !checks || row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff)
+            !checks_time || row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff)
         };
         if only_count {
             lookup.rows(table, &columns, keys, &mut is_expected).then_some(met)
