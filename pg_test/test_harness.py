@@ -1,5 +1,7 @@
 """The other tests trust these tools, so show that they notice what they should."""
 
+import itertools
+import random
 import re
 import subprocess
 import sys
@@ -7,11 +9,13 @@ import sys
 import psycopg
 import pytest
 
-from pg_test.support import served_state, templates
+from pg_test.support import large_room, served_state, templates
 from pg_test.support.api import CLIENT
 from pg_test.support.community import Community
 from pg_test.support.homeserver import Homeserver
+from pg_test.support.oracle import state_fingerprint
 from pg_test.support.paths import ROOT
+from pg_test.support.storage import Storage
 from pg_test.support.synapse_config import PERSISTER, SYNC
 from pg_test.support.waiting import wait_until
 
@@ -48,6 +52,45 @@ def test_the_oracle_knows_the_fixture_and_notices_lost_state(fixture_db):
     assert fixture_db.oracle().digest != before.digest
     fixture_db.execute("DELETE FROM state_groups WHERE id = %s", [used])
     assert fixture_db.oracle().broken == 1
+
+
+def test_the_oracle_resolves_by_highest_id_as_synapse_does(db):
+    """Ids in any order and of either sign, and some groups with two parents."""
+    dice, insert = random.Random(1), db.session.cursor().executemany
+    groups = dice.sample([n for n in range(-40, 40) if n], 60)
+    edges = {(g, dice.choice(groups[:n])) for n, g in enumerate(groups) if n % 20 for _ in range(1 + (n % 7 == 0))}
+    rows = [(group, str(key), f"${group}") for group in groups for key in dice.sample(range(6), dice.randrange(3))]
+    insert("INSERT INTO state_groups VALUES (%s, '!r', '$e')", [[group] for group in groups])
+    insert("INSERT INTO state_group_edges VALUES (%s, %s)", edges)
+    insert("INSERT INTO state_groups_state VALUES (%s, '!r', 'kind', %s, %s)", rows)
+    db.execute("INSERT INTO event_to_state_groups SELECT id, id FROM state_groups")
+    with Storage(db) as synapse:
+        expected = {str(group): state_fingerprint(synapse.do("read_state", group)) for group in groups}
+    assert db.event_states() == expected and db.oracle().broken == 0
+
+
+def test_a_federating_workload_is_mostly_snapshots_that_shrink_as_ids_grow(workload_db):
+    db = workload_db(groups=3000, rooms=3, backfill=1, gaps=0.01)
+    snapshots = """SELECT count(*) FROM state_groups_state WHERE state_group NOT IN (SELECT state_group FROM
+                   state_group_edges) GROUP BY room_id, state_group ORDER BY room_id, state_group"""
+    sizes, description = db.column(snapshots), db.oracle()
+    assert sum(sizes) > 0.7 * description.state_rows and description.broken == 0
+    assert sum(later < earlier for earlier, later in itertools.pairwise(sizes)) > 10
+    db.execute("CALL prune_all('{state_groups, compress}', offline => true)")
+    assert db.oracle().clean and db.oracle().digest == description.digest
+
+
+def test_a_backfilled_room_has_the_state_of_the_same_history_in_order(cluster, new_db):
+    backfilled, in_order = (new_db(templates.schema(cluster)) for _ in range(2))
+    large_room.load(backfilled, members=500, snapshots=50)
+    large_room.load(in_order, members=500, snapshots=50, in_order=True)
+    states = backfilled.event_states()
+    assert states == in_order.event_states() and len(set(states.values())) == 502
+    snapshots = "SELECT count(*) FROM state_groups WHERE id NOT IN (SELECT state_group FROM state_group_edges)"
+    assert (backfilled.value(snapshots), in_order.value(snapshots)) == (51, 5)
+    for db in (backfilled, in_order):
+        assert db.oracle().clean and db.prune_until_settled("compress").status == "done"
+        assert db.event_states() == states
 
 
 def test_the_workload_belongs_to_an_ordinary_role(workload_db):

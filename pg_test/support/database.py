@@ -169,6 +169,10 @@ class Database:
         with self.connect() as connection:
             return oracle.describe(connection, schema)
 
+    def event_states(self) -> dict[str, int | None]:
+        with self.connect() as connection:
+            return oracle.event_states(connection)
+
     def background(self, query: str, params: Params = None, *, on: Connection | None = None) -> Background:
         """Start a statement in a thread, on a new connection unless one is given."""
         return Background(on or self.connect(), query, params, self.is_blocked)

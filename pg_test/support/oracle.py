@@ -2,10 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from psycopg import Connection, sql
+
+Entry = tuple[int, int]  # the group that a key's value comes from, and the fingerprint of both
+ABSENT: Entry = (-(2**63), 0)
 
 
 class Description(NamedTuple):
@@ -28,15 +32,53 @@ def fingerprint(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=12).digest(), "big")
 
 
+def state_fingerprint(state: Iterable[tuple[str, str, str]]) -> int:
+    """What `resolve` gives for these types, state keys and event ids, if COPY would escape none of them."""
+    return sum(fingerprint("\t".join(entry).encode()) for entry in state)
+
+
+def with_ancestors(groups: Iterable[int], parents: dict[int, list[int]]) -> set[int]:
+    found, todo = set(), list(groups)
+    while todo:
+        if (group := todo.pop()) not in found:
+            found.add(group)
+            todo += parents.get(group, ())
+    return found
+
+
+@contextmanager
+def one_snapshot(connection: Connection[Any]) -> Iterator[None]:
+    """For all tables: otherwise a group that is made meanwhile would look lost."""
+    connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    yield
+    connection.execute("COMMIT")
+
+
 def describe(connection: Connection[Any], schema: str) -> Description:
+    with one_snapshot(connection):
+        return resolve(connection, schema)[0]
+
+
+def event_states(connection: Connection[Any]) -> dict[str, int | None]:
+    """A fingerprint of the state after each event."""
+    with one_snapshot(connection):
+        _, states = resolve(connection)
+        references = connection.execute("SELECT event_id, state_group FROM event_to_state_groups")
+        return {event: states.get(group) for event, group in references}
+
+
+def resolve(connection: Connection[Any], schema: str = "public") -> tuple[Description, dict[int, int]]:
+    """Also gives a fingerprint of each live group's state. Call it within `one_snapshot`.
+
+    As in Synapse, a key's value is that of the highest id among a group and its ancestors, not that of the nearest.
+    """
+
     def rows(columns: str, table: str) -> Iterator[list[bytes]]:
         query = f"COPY (SELECT {columns} FROM {sql.Identifier(schema, table).as_string()}) TO STDOUT"
         with connection.cursor().copy(query) as lines:
             for line in lines:
                 yield bytes(line)[:-1].split(b"\t")
 
-    # One snapshot for all tables: otherwise a group that is made meanwhile would look lost.
-    connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
     groups = {int(g) for (g,) in rows("id", "state_groups")}
     used = {int(g) for (g,) in rows("DISTINCT state_group", "event_to_state_groups")}
     parents, children = defaultdict(list), defaultdict(list)
@@ -47,19 +89,15 @@ def describe(connection: Connection[Any], schema: str) -> Description:
     for owner, kind, key, event in rows("state_group, type, state_key, event_id", "state_groups_state"):
         name = kind + b"\t" + key
         deltas[int(owner)].append((name, fingerprint(name + b"\t" + event)))
-    connection.execute("COMMIT")
-
-    live, todo = set(), list(used)
-    while todo:
-        if (group := todo.pop()) not in live:
-            live.add(group)
-            todo += parents.get(group, ())
+    live = with_ancestors(used, parents)
 
     # Walk each tree once, keeping the state and the sum of its entries' fingerprints.
-    state: dict[bytes, int] = {}
+    state: dict[bytes, Entry] = {}
     resolved: dict[int, int] = {}
     hops: dict[int, int] = {}
-    stack: list[tuple[int, int, int] | list[tuple[bytes, int]]] = [(g, 0, 0) for g in sorted(live) if g not in parents]
+    stack: list[tuple[int, int, int] | list[tuple[bytes, Entry]]] = [
+        (g, 0, 0) for g in sorted(live) if g not in parents
+    ]
     while stack:
         if isinstance(item := stack.pop(), list):  # leaving a group: undo its delta
             state.update(reversed(item))
@@ -68,17 +106,20 @@ def describe(connection: Connection[Any], schema: str) -> Description:
         if group in resolved:
             continue
         undo = []
-        for name, value in sorted(deltas.get(group, ())):
-            undo.append((name, state.get(name, 0)))
-            total += value - state.get(name, 0)
-            state[name] = value
+        for source in with_ancestors([group], parents) if len(parents.get(group, ())) > 1 else [group]:
+            for name, value in sorted(deltas.get(source, ())):
+                old_source, old_value = old = state.get(name, ABSENT)
+                if source >= old_source:
+                    undo.append((name, old))
+                    total += value - old_value
+                    state[name] = source, value
         resolved[group], hops[group] = total, depth
         stack.append(undo)
         stack += [(c, total, depth + 1) for c in sorted(children.get(group, ())) if c in live]
 
     depths = [hops[g] for g in used if g in hops] or [0]
     digest = hashlib.sha256(repr([(g, resolved.get(g)) for g in sorted(used)]).encode())
-    return Description(
+    description = Description(
         digest=digest.hexdigest()[:16],
         groups=len(groups),
         garbage=len(groups - live),
@@ -89,3 +130,4 @@ def describe(connection: Connection[Any], schema: str) -> Description:
         mean_hops=round(sum(depths) / len(depths), 1),
         broken=len(live - groups) + len(live - resolved.keys()),
     )
+    return description, resolved

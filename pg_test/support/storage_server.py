@@ -25,6 +25,11 @@ class Steps:
         """Whether the group is still there."""
         return not await self.stores.state_deletion.check_state_groups_and_bump_deletion({group})
 
+    async def read_state(self, group: int) -> list[tuple[str, str, str]]:
+        everything = load("synapse.types.state", "StateFilter").all()
+        states = await self.stores.state._get_state_groups_from_groups([group], everything)
+        return [(kind, key, event) for (kind, key), event in states[group].items()]
+
     async def new_delta(self, room: str, parent: int) -> Any:
         return await self.stores.state.store_state_group("$new", room, parent, {("m.room.topic", ""): "$new"}, None)
 

@@ -2,6 +2,7 @@
 
 Rooms grow the way Synapse grows them: a delta for each state event, a full snapshot
 after 100 hops, forks, backfill, purged history, and leaked groups that nothing uses.
+With `backfill` and `gaps` they also grow as those of a server that federates.
 The same arguments give the same rows; only the cache timestamps follow the clock.
 """
 
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import IO
 
 MAX_HOPS = 100
+BATCH = 70  # state events among the 100 events of one request for history
 DAY_MS = 86_400_000
 MEMBER = "m.room.member"
 COLUMNS = {
@@ -45,6 +47,7 @@ class Room:
     past: deque[State] = field(default_factory=lambda: deque(maxlen=4))
     head: Group | None = None
     last_event: str | None = None
+    unfetched: list[tuple[State, list[State]]] = field(default_factory=list)  # batches, each after its starting state
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Workload:
     cache_rows: int = 0
     cache_days: int = 365  # the age of the oldest cache row
     seed: int = 1
+    backfill: float = 0  # the share of rooms that are joined late, and whose history then arrives from new to old
+    gaps: float = 0  # the share of steps that miss some events, and take the whole state instead
 
     def write_script(self, path: Path) -> None:
         """Write the rows as a psql script, for an empty Synapse schema."""
@@ -122,9 +127,47 @@ class Simulation:
         if room.head.hops == 50:
             room.past.append(dict(room.state))
 
+    def happens(self, share: float) -> bool:
+        """An option that is off draws no number, and so changes no row."""
+        return share > 0 and self.random.random() < share
+
+    def miss(self, room: Room, changes: int) -> None:
+        """The room changes unseen. That is one batch for backfill."""
+        before, deltas = dict(room.state), [self.change(room) for _ in range(changes)]
+        for delta in deltas:
+            room.state.update(delta)
+        room.unfetched.append((before, deltas))
+
+    def take_whole_state(self, room: Room) -> None:
+        """The state before an event is stored as a snapshot, which no event uses."""
+        room.head = self.store(room, None, {}, room.state)
+        self.advance(room, self.change(room))
+
+    def join_late(self, room: Room) -> None:
+        room.state["m.room.create", ""] = self.event_id()
+        for _ in range(self.random.randint(2, 8)):
+            self.miss(room, BATCH)
+        self.take_whole_state(room)
+
+    def fetch_batch(self, room: Room) -> None:
+        """The newest that is missing, so each snapshot has a higher id and older state than the last."""
+        state, deltas = room.unfetched.pop()
+        group = self.store(room, None, {}, state)
+        for delta in deltas:
+            group = self.store(room, group, delta, state)
+            state.update(delta)
+            self.refer(room, group)
+
     def step(self, room: Room) -> None:
         roll = self.random.random()
-        if room.head is None:
+        if room.head is None and self.happens(self.args.backfill):
+            self.join_late(room)
+        elif room.unfetched and self.happens(0.2):
+            self.fetch_batch(room)
+        elif room.head and self.happens(self.args.gaps):
+            self.miss(room, self.random.randint(10, 30))
+            self.take_whole_state(room)
+        elif room.head is None:
             self.advance(room, {("m.room.create", ""): self.event_id()} | self.change(room))
         elif roll < self.args.leak:  # one group or a short chain that no event uses
             group, seen = room.head, State()
