@@ -1,1 +1,1 @@
-"""The long tests: crashes beside a busy Synapse, the launcher's memory, and the simulation."""
+"""The long tests: crashes beside a busy Synapse, federation, the launcher's memory, and the simulation."""

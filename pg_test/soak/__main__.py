@@ -1,11 +1,11 @@
-"""Run the long tests. `make test` runs short versions of them."""
+"""Run the long tests. `make test` runs short versions of all but federation."""
 
 import argparse
 import os
 import signal
 import subprocess
 
-from pg_test.soak import crashes, rounds
+from pg_test.soak import crashes, federation, rounds
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
@@ -13,16 +13,32 @@ from pg_test.support.paths import ROOT
 PARTS = ("simulation", "rounds", "crashes")
 
 
+def setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE, such as state_grace=1min")
+    return name.strip().removeprefix("synapse_prune."), value.strip()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pg_test.soak", description=__doc__)
-    parser.add_argument("--only", choices=PARTS)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("form", nargs="?", choices=["federation"], help="run three Synapses that federate instead")
+    which.add_argument("--only", choices=PARTS)
     parser.add_argument("--minutes", type=float, default=30, help="of traffic and crashes (default: 30)")
-    parser.add_argument("--kills", type=int, default=24, help="of PostgreSQL in that time (default: 24)")
+    parser.add_argument("--kills", type=int, help="of PostgreSQL in that time (default: 24; federation: 20)")
+    parser.add_argument(
+        "--set", type=setting, action="append", default=[], metavar="NAME=VALUE", help="synapse_prune.*, for federation"
+    )
     parser.add_argument("--rounds", type=int, default=10_000, help="of the worker (default: 10,000)")
     parser.add_argument("--schedules", type=int, default=50_000, help="to simulate (default: 50,000)")
     parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
-    parts = [args.only] if args.only else PARTS
+    if args.set and not args.form:
+        parser.error("--set is for federation only")
+    if args.kills is None:
+        args.kills = 20 if args.form else 24
+    parts = [part] if (part := args.form or args.only) else PARTS
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers stop
     if "simulation" in parts:
@@ -36,6 +52,9 @@ def main() -> None:
     if "crashes" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
             print(crashes.run(cluster, 60 * args.minutes, args.kills, args.seed))
+    if "federation" in parts:
+        with Installation() as installation, Cluster(installation, preload=True) as cluster:
+            print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set)))
 
 
 if __name__ == "__main__":
