@@ -217,3 +217,21 @@ def test_dropping_the_extension_in_the_transaction_that_marks(fixture_db):
         fixture_db.prune(TASK)
         fixture_db.execute("DROP EXTENSION synapse_prune")
     assert fixture_db.value("SELECT to_regnamespace('synapse_prune')") is None
+
+
+@pytest.mark.guard("lock_before_snapshot")
+def test_the_references_are_rewritten_while_the_rescue_waits_to_read_them(db, guard_off):
+    """A snapshot from before such a rewrite shows the table empty."""
+    graph = Graph(db)
+    (late,) = graph.chain(1)
+    graph.event(graph.group(graph.base))
+    db.prune(TASK, offline=True)
+    graph.refer(late)
+    db.execute("UPDATE synapse_prune.quarantine SET removed_at = removed_at - interval '8 days'")
+    db.set(test_without=f"lock_timeout,{guard_off or ''}")  # so that the rewrite need not end within 50 ms
+    with db.connect(OWNER, autocommit=False) as migration:
+        migration.execute("ALTER TABLE event_to_state_groups ALTER event_id TYPE varchar(300)")
+        call = db.background("SELECT prune_now('{state_groups}')").wait_until_blocked()
+    call.result()
+    with no_harm():
+        assert graph.existing(late) == [late]

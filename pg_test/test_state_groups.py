@@ -213,3 +213,31 @@ def test_the_worker_finds_new_garbage_and_groups_that_a_purge_orphans(new_cluste
     db.execute("DELETE FROM event_to_state_groups WHERE state_group = %s", [old])
     db.close()  # which reports the delete to the statistics
     wait_until(lambda: graph.existing(old) == [], "the orphaned group to go", timeout=90)
+
+
+def test_an_outlier_among_the_latest_events_is_no_damage(db):
+    graph = Graph(db)
+    garbage = graph.chain(2)
+    graph.event(graph.group(graph.base))
+    outlier = graph.refer(graph.base)
+    db.execute("DELETE FROM event_to_state_groups WHERE event_id = %s", [outlier])
+    db.execute("INSERT INTO event_forward_extremities VALUES (%s, %s)", [outlier, graph.room])
+    assert "incomplete" in db.prune(TASK, offline=True).detail and graph.existing(*garbage) == garbage
+    db.execute("UPDATE events SET outlier = true WHERE event_id = %s", [outlier])  # as retention leaves it
+    assert db.value("SELECT severity FROM prune_check() WHERE name = 'damaged_rooms'") == "ok"
+    assert db.prune(TASK, offline=True).status == "done" and graph.existing(*garbage) == []
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_one_room_reads_one_room(db, dry_run):
+    graph = Graph(db)
+    graph.chain(5)
+    graph.event(graph.group(graph.base))
+    db.execute("""INSERT INTO state_groups SELECT nextval('state_group_id_seq'), '!other' || n % 200, '$e'
+                  FROM generate_series(1, 50000) n""")
+    db.execute("ANALYZE state_groups")
+    read = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+              WHERE relname IN ('state_groups', 'state_groups_pkey', 'state_groups_room_id_idx')"""
+    with db.connect(autocommit=False) as caller:
+        outcome = db.prune(TASK, on=caller, room=graph.room, dry_run=dry_run)
+        assert "5 state groups" in outcome.detail and caller.execute(read).fetchone()[0] < 200

@@ -1,22 +1,24 @@
-"""ALTER EXTENSION UPDATE from each release, and from a made-up one that shows what these checks catch."""
+"""From each release to today's version: its data survives, its work goes on, and programs written for it still run."""
 
 import re
-import shutil
 import subprocess
-from contextlib import contextmanager
+from dataclasses import dataclass
 
+import psycopg
 import pytest
 
 from pg_test.support import templates
 from pg_test.support.cluster import Cluster
+from pg_test.support.database import Database
 from pg_test.support.installation import Installation
+from pg_test.support.oracle import Description
 from pg_test.support.paths import ROOT
-from pg_test.support.state import TASK, Graph, pass_grace
+from pg_test.support.state import TASK, Graph, assert_clean, pass_grace
 from pg_test.support.waiting import wait_until
 
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "synapse_prune.control").read_text())[1]
 RELEASES = dict(re.findall(r"^([^#\s]+) +(\S+)", (ROOT / "sql/upgrade/releases.txt").read_text(), re.M))
-SOURCES = ("Cargo.toml", "Cargo.lock", "synapse_prune.control", ".cargo", "scripts", "sql", "src")
+UPDATE = "ALTER EXTENSION synapse_prune UPDATE"
 
 # The extension's members and all that hangs on them: indexes, constraints, defaults, triggers and rules.
 CATALOGUE = """
@@ -51,44 +53,64 @@ KEPT = """SELECT (SELECT array_agg(name) FROM prune_holds), (SELECT sum(size) FR
                  (SELECT sum(size) FROM synapse_prune.quarantine), (SELECT count(*) FROM prune_history),
                  (SELECT max(shape_id) FROM prune_shapes)"""
 
-# The made-up release lacks prune_metrics(), and differs from today's in these ways.
-OLDER = """
-DROP INDEX synapse_prune.ledger_unstamped;
-ALTER TABLE synapse_prune.compress_rooms DROP problem, ALTER gain SET DEFAULT 1;
-CREATE TABLE synapse_prune.obsolete ();
-CREATE OR REPLACE VIEW prune_holds AS SELECT name, stream, stream_id, expires_at FROM synapse_prune.stream_holds;
-"""
-UPGRADE = f"""
-{(ROOT / "sql/install/80_metrics.sql").read_text()}
-CREATE INDEX ledger_unstamped ON synapse_prune.ledger (id) WHERE marked_at IS NULL;
-ALTER TABLE synapse_prune.compress_rooms ADD problem text;
-ALTER TABLE synapse_prune.compress_rooms ALTER gain SET DEFAULT 0;
-DROP TABLE synapse_prune.obsolete;
-CREATE OR REPLACE VIEW prune_holds AS SELECT * FROM synapse_prune.stream_holds WHERE expires_at > clock_timestamp();
-"""
+# What a program can depend on. Arguments and columns may be added at the end, if no call needs them.
+INTERFACE = """
+WITH ours AS (SELECT objid FROM pg_depend WHERE deptype = 'e'),
+routines AS (SELECT * FROM pg_proc WHERE oid IN (TABLE ours) AND proname ~ '^prune_'),
+views AS (SELECT * FROM pg_class WHERE oid IN (TABLE ours) AND relname ~ '^prune_')
+SELECT concat_ws(' ', proname, prokind, 'needs', pronargs - pronargdefaults, 'returns', prorettype::regtype, proretset)
+FROM routines
+UNION ALL SELECT concat_ws(' ', proname, mode, rank() OVER (PARTITION BY oid, mode ORDER BY n), name, type::regtype)
+    FROM routines, unnest(proargnames, coalesce(proallargtypes, proargtypes::oid[]), proargmodes)
+                   WITH ORDINALITY a(name, type, mode, n)
+UNION ALL SELECT concat_ws(' ', relname, attnum, attname, atttypid::regtype)
+    FROM views JOIN pg_attribute ON attrelid = views.oid
+UNION ALL SELECT proname || ' ' || unnest(coalesce(proacl, acldefault('f', proowner))) FROM routines
+UNION ALL SELECT relname || ' ' || unnest(relacl) FROM views
+UNION ALL SELECT concat_ws(' ', name, vartype, unit, context) FROM pg_settings WHERE name ~ '^synapse_prune[.]'
+UNION ALL SELECT 'task ' || task FROM prune_status"""
+
+# Each routine that the library implements, with arguments that are not NULL, and each view.
+CALLS = """
+SELECT format(CASE prokind WHEN 'p' THEN 'CALL %s(%s)' ELSE 'SELECT * FROM %s(%s)' END, oid::regproc, (
+           SELECT string_agg(format('%L::%s', coalesce(value, 'feed'), type::regtype), ', ' ORDER BY n)
+           FROM unnest(proargtypes::oid[]) WITH ORDINALITY a(type, n)
+           LEFT JOIN (VALUES ('text[]'::regtype, '{state_groups}'), ('bool', 'f'), ('interval', '1s'), ('int4', '1'),
+                             ('int8', '1'), ('jsonb', '[]'), ('timestamptz', 'now'), ('regclass', 'rooms')
+                     ) example(type, value) USING (type)))
+FROM pg_proc WHERE probin ~ 'synapse_prune' AND prorettype <> 'trigger'::regtype
+UNION ALL SELECT 'TABLE ' || relname FROM pg_class WHERE relkind = 'v' AND relname ~ '^prune_'"""
 
 
-def git(repository, *args):
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
-    return subprocess.check_output(["git", "-C", repository, *author, *args])
+def git(*args):
+    return subprocess.check_output(["git", "-C", ROOT, *args])
 
 
-def unpack(repository, commit, directory):
-    directory.mkdir()
-    subprocess.run(["tar", "-xC", directory], input=git(repository, "archive", commit), check=True)
-    return directory
+def interface(db, source):
+    metrics = db.value("SELECT prune_metrics()")
+    facts = db.column(INTERFACE) + re.findall(r"^# TYPE .*", metrics, re.M)
+    for name, labels in re.findall(r"^(\w+)\{(.*)\}", metrics, re.M):
+        facts += [f"{name} has the label {label}" for label in re.findall(r'(\w+)="', labels)]
+    targets = re.findall(r"^([a-z][a-z-]*):", (source / "Makefile").read_text(), re.M)
+    return {*facts, *(f"make {target}" for target in targets)}
 
 
-def changed_since(repository, commit):
-    """The SQL files that differ from that commit's."""
-    files = ["--", "sql/*.sql"]
-    changed = git(repository, "diff", "--name-only", commit, *files)
-    return (changed + git(repository, "ls-files", "--others", "--exclude-standard", *files)).decode().split()
+@dataclass
+class Old:
+    """Databases that a release has worked in, on a server that now has today's files."""
+
+    version: str
+    db: Database  # with marks, a quarantine, a hold and a shape
+    kept: tuple
+    interface: set
+    backlog: Database  # in the middle of a sweep, and of compress
+    before: Description
 
 
-@contextmanager
-def populated_by(source):
-    """A database that this tree's build has pruned, and what must survive, on a server that now has today's files."""
+@pytest.fixture(scope="module", params=[version for version in RELEASES if version != VERSION])
+def old(request, tmp_path_factory):
+    source = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "-xC", source], input=git("archive", RELEASES[request.param]), check=True)
     with Installation() as installation:  # today's build comes first, so that the other can borrow from it
         installation.install("test-hooks", source)
         with Cluster(installation, jit=False) as cluster:
@@ -101,87 +123,105 @@ def populated_by(source):
             graph.chain(3)
             graph.event(graph.group(graph.base))
             assert db.prune(TASK).status == "waiting" and all(kept := db.row(KEPT))
+
+            backlog = cluster.create_database(templates.workload(cluster, groups=5000, cache_rows=1000))
+            backlog.set(batch_time="1ms")
+            backlog.prune_until_settled(TASK)
+            pass_grace(backlog)
+            before = backlog.oracle()
+            for task in (TASK, "compress"):
+                wait_until(lambda task=task: backlog.prune(task, budget="0s").rows_removed, "the first rows to go")
+            assert backlog.column("SELECT status FROM synapse_prune.last_runs") == ["more", "more"]
+
+            old = Old(request.param, db, tuple(kept), interface(db, source), backlog, before)
             cluster.stop()
             installation.install("test-hooks")
             cluster.start()
             cluster.admin.execute("CREATE EXTENSION synapse_prune")  # the fresh install to compare with
-            yield db, kept
+            yield old
 
 
-def faults_after_update(db, kept):
-    db.execute("ALTER EXTENSION synapse_prune UPDATE")
+def copy_of(db):
+    db.close()
+    return db.cluster.create_database(db.name, extension=False)
+
+
+def faults_after_update(db, old):
+    db.execute(UPDATE)
     faults = set(db.column(CATALOGUE)) ^ set(db.cluster.admin.column(CATALOGUE))
-    return faults if tuple(db.row(KEPT)) == tuple(kept) else faults | {"rows were lost"}
+    return faults if tuple(db.row(KEPT)) == old.kept else faults | {"rows were lost"}
 
 
-def assert_work_goes_on(db):
+def test_the_versions_agree_and_released_sql_is_frozen():
+    assert f'\nversion = "{VERSION}"\n' in (ROOT / "Cargo.toml").read_text()
+    for version, commit in RELEASES.items():
+        changes = ["--", "sql/*.sql"] if version == VERSION else ["--diff-filter=DM", "--", "sql/upgrade/*.sql"]
+        assert git("diff", "--name-only", commit, *changes) == b"", "see sql/upgrade/README.md"
+
+
+def test_the_update_gives_a_fresh_install_and_keeps_marks_and_quarantine(old):
+    db = copy_of(old.db)
+    assert faults_after_update(db, old) == set()
     before = db.oracle()
     pass_grace(db)
     assert db.prune_until_settled(TASK).status == "done" and db.oracle().clean
     assert db.value("SELECT prune_undo('-infinity')") == 412 + 3 and db.oracle().digest == before.digest
 
 
-def test_the_versions_agree_and_a_released_one_is_frozen():
-    assert f'\nversion = "{VERSION}"\n' in (ROOT / "Cargo.toml").read_text()
-    if VERSION in RELEASES:
-        assert changed_since(ROOT, RELEASES[VERSION]) == [], "raise the version: see sql/upgrade/README.md"
+def test_a_backlog_that_is_half_done_goes_on(old):
+    db = copy_of(old.backlog)
+    db.execute(UPDATE)
+    assert 0 < db.oracle().garbage < old.before.garbage
+    assert db.prune_until_settled(TASK).status == "done"
+    assert_clean(db, old.before)
+    assert db.prune_until_settled("compress").rows_removed > 0 and db.oracle().digest == old.before.digest
 
 
-if OLDER_RELEASES := [version for version in RELEASES if version != VERSION]:
-
-    @pytest.mark.parametrize("older", OLDER_RELEASES)
-    def test_updating_a_release(older, tmp_path):
-        with populated_by(unpack(ROOT, RELEASES[older], tmp_path / older)) as (db, kept):
-            assert faults_after_update(db, kept) == set()
-            assert_work_goes_on(db)
-
-
-@pytest.fixture
-def made_up_release(tmp_path):
-    """A repository whose only commit is version 0.0.0."""
-    repository = tmp_path / "repository"
-    (repository / "pg_test").mkdir(parents=True)
-    for name in (*SOURCES, "pg_test/requirements.txt"):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, repository / name)
-    for path in (repository / name for name in SOURCES[:3]):
-        own_version = r"""(name = "synapse_prune"\nversion = "|default_version = ')[^"']+"""
-        path.write_text(re.sub(own_version, r"\g<1>0.0.0", path.read_text()))
-    (repository / "sql/install/80_metrics.sql").unlink()
-    (repository / "sql/install/99_older.sql").write_text(OLDER)
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Release"]):
-        git(repository, *command)
-    return repository
+def test_all_that_the_release_offered_is_still_there(old):
+    db = copy_of(old.db)
+    db.execute(UPDATE)
+    assert old.interface - interface(db, ROOT) == set()
+    db.execute("ALTER VIEW prune_holds RENAME name TO title; ALTER FUNCTION prune_undo RENAME TO prune_redo")
+    assert {"prune_holds 1 name text", "prune_undo 1 since timestamp with time zone"} < (
+        old.interface - interface(db, ROOT)
+    )
 
 
-def test_a_change_to_released_sql_is_noticed(made_up_release):
-    assert changed_since(made_up_release, "HEAD") == []
-    for name in ("sql/install/99_older.sql", "sql/install/new.sql", "sql/upgrade/releases.txt"):
-        (made_up_release / name).write_text("changed")
-    assert changed_since(made_up_release, "HEAD") == ["sql/install/99_older.sql", "sql/install/new.sql"]
+def test_before_the_update_every_call_works_or_asks_for_it(old):
+    db = copy_of(old.db)
+    assert len(calls := db.column(CALLS)) > 25
+    for call in calls:
+        try:
+            db.execute(call)
+        except psycopg.Error as error:
+            assert UPDATE in str(error), call
+    assert UPDATE in db.value("SELECT detail FROM prune_status WHERE task = %s", [TASK])
+    assert tuple(db.row(KEPT)) == old.kept
 
 
-def test_a_right_script_passes_and_each_faulty_one_is_caught(made_up_release, tmp_path):
-    statements = UPGRADE.split(";\n")[:-1]
-    faulty = [UPGRADE.replace(f"{statement};", "") for statement in statements[1:]]
-    faulty += [UPGRADE + f"TRUNCATE synapse_prune.{table};" for table in ("stream_holds", "quarantine", "shapes")]
-    with populated_by(unpack(made_up_release, "HEAD", tmp_path / "older")) as (db, kept):
-        cluster = db.cluster
-        script = cluster.installation.sharedir / f"extension/synapse_prune--0.0.0--{VERSION}.sql"
-        script.touch()
-        script.chmod(0o644)
+def test_a_faulty_script_would_be_caught(old):
+    db = copy_of(old.db)
+    script = max(db.cluster.installation.sharedir.glob(f"extension/synapse_prune--*--{VERSION}.sql"))
+    right = script.read_text()
+    definitions = re.findall(r"^(?:CREATE|ALTER|DROP|COMMENT|GRANT|REVOKE) [^;]*;", right, re.M)
+    faulty = [right.replace(statement, "") for statement in definitions]
+    faulty += [right + f"TRUNCATE synapse_prune.{table};" for table in ("stream_holds", "quarantine", "shapes")]
+    try:
         for text in faulty:
             script.write_text(text)
-            with db.session.transaction(force_rollback=True):
-                assert faults_after_update(db, kept), text
+            try:
+                with db.session.transaction(force_rollback=True):
+                    assert faults_after_update(db, old), text
+            except psycopg.ProgrammingError:
+                pass  # a later statement needed the missing one
+    finally:
+        script.write_text(right)
 
-        script.write_text(UPGRADE + "SELECT synapse_prune.wake_worker();")
-        cluster.restart(shared_preload_libraries="synapse_prune", prune_tasks=TASK, prune_databases=db.name)
-        cluster.wait_for_log("the worker waits. The library is version .* has version 0.0.0")
-        assert "ALTER EXTENSION" in db.value("SELECT detail FROM prune_status WHERE task = %s", [TASK])
-        cluster.reload(prune_enabled=False)  # so that it adds nothing to the history
-        assert faults_after_update(db, kept) == set()
-        assert_work_goes_on(db)
-        since = db.value("SELECT now()")
-        cluster.reload(prune_enabled=True)
-        ran = "SELECT max(last_run) > %s FROM prune_status"
-        wait_until(lambda: db.value(ran, [since]), "the worker to go on")
+
+def test_the_worker_waits_for_the_update_and_then_goes_on(old):
+    db, cluster = copy_of(old.db), old.db.cluster
+    cluster.restart(shared_preload_libraries="synapse_prune", prune_tasks=TASK, prune_databases=db.name)
+    cluster.wait_for_log(f"the worker waits. The library is version .* has version {old.version}")
+    since = db.value("SELECT now()")
+    db.execute(UPDATE)
+    wait_until(lambda: db.value("SELECT max(last_run) > %s FROM prune_status", [since]), "the worker to go on")

@@ -100,12 +100,15 @@ def assert_clean(db: Database, before: Description) -> None:
 
 
 @contextmanager
-def index_left_behind(db: Database, table: str, column: str) -> Iterator[None]:
-    """Really damages the index that leads with this column: it misses whatever happens to the table in the block."""
+def index_left_behind(db: Database, table: str, column: str, twin: int = 0) -> Iterator[None]:
+    """Really damages an index that leads with this column: it misses whatever happens to the table in the block.
+
+    Of several, `twin` picks one, from the oldest.
+    """
     index = db.value(
         """SELECT indexrelid FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
-           WHERE indrelid = %s::regclass AND attname = %s""",
-        [table, column],
+           WHERE indrelid = %s::regclass AND attname = %s ORDER BY 1 OFFSET %s LIMIT 1""",
+        [table, column, twin],
     )
     flags = "UPDATE pg_index SET indisready = %(on)s, indisvalid = %(on)s WHERE indexrelid = %(index)s"
     for on in (False, True):

@@ -128,7 +128,8 @@ fn column_named_like_a_group(synapse: &Synapse, known: Vec<String>) -> Option<St
     Sql::private().optional(
         "SELECT c.relname || '.' || a.attname
          FROM pg_class c, LATERAL (SELECT attname, atttypid FROM pg_attribute
-                                   WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) a
+                                   WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+                                   OFFSET 0) a
          WHERE c.relnamespace = $1 AND c.relkind IN ('r', 'p') AND c.relname !~ '^state_compressor_'
            AND (a.attname ~ 'state_?group|(^|_)sgs?(_|$)'
                 OR (a.attname ~ 'group' OR c.relname ~ 'state_group' AND c.relname <> 'state_groups_persisting')

@@ -6,11 +6,12 @@
 use std::time::Duration;
 
 use super::graph::GroupSet;
-use super::ledger::{self, Ledger};
+use super::ledger::{self, Chunk, Ledger};
 use crate::pg::{DAY, Moment, Sql, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
-use crate::tasks::Finding;
+use crate::synapse::state_store::ascending;
+use crate::tasks::{Batch, Finding};
 
 const LEASE: Duration = DAY.saturating_mul(45);
 /// A run renews a lease that has less left, so that a monthly call is in time.
@@ -37,7 +38,7 @@ pub fn deadline() -> Option<Moment> {
 }
 
 /// Renews the first chunk whose lease is too short, or has been overtaken by a renewal. Returns its number of groups.
-pub fn renew_next(synapse: &Synapse) -> Option<i64> {
+pub fn renew_next(batch: &Batch, synapse: &Synapse) -> Option<i64> {
     if !hooks::guard("renew_lease") {
         return None;
     }
@@ -51,7 +52,19 @@ pub fn renew_next(synapse: &Synapse) -> Option<i64> {
     let (chunk, lease) = (MARKED.first_chunk(id, id)?, after(earlier));
     synapse.state().lease(&ledger::marks_of(&chunk.entries), old, lease);
     Sql::private().execute("UPDATE synapse_prune.ledger SET lease_ms = $2 WHERE id = $1", &[&id, &lease]);
+    if old < Moment::now().unix_ms() {
+        batch.count("lapsed", forget_deleted(synapse, &chunk));
+    }
     Some(chunk.entries.len() as i64)
+}
+
+/// Drops the entries of groups that Synapse has deleted since the lease ran out. Returns how many.
+fn forget_deleted(synapse: &Synapse, chunk: &Chunk) -> i64 {
+    let marked = ascending(ledger::marks_of(&chunk.entries).iter().map(|mark| mark.group));
+    let existing = synapse.state().view().existing(&marked);
+    let deleted: GroupSet = marked.into_iter().filter(|id| existing.binary_search(id).is_err()).collect();
+    chunk.drop_entries(&deleted);
+    deleted.len()
 }
 
 /// Gives a bumped mark its lease back. Its new number stays, so the sweep starts that group's grace period again.

@@ -100,7 +100,7 @@ pub fn release(batch: &Batch, synapse: &Synapse, which: Release) -> bool {
 
 /// Renews a batch of leases. Returns whether there were any.
 pub fn renew_leases(batch: &Batch, synapse: &Synapse) -> bool {
-    in_chunks(batch, "renewing leases", || leases::renew_next(synapse))
+    in_chunks(batch, "renewing leases", || leases::renew_next(batch, synapse))
 }
 
 /// `next` does one chunk and gives its number of groups, if one is left.

@@ -27,6 +27,7 @@ impl Step<'_> {
             return Ok(Some(more("Taking back old marks.")));
         }
         if upkeep::renew_leases(batch, synapse) {
+            self.run.members = None;
             return Ok(Some(more("Renewing the leases of marks.")));
         }
         leases::restore_after_bumps(synapse);
