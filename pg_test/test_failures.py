@@ -7,8 +7,8 @@ from pg_test.support import templates
 from pg_test.support.state import TASK, Graph
 from pg_test.support.waiting import wait_until
 
-CACHE_ROWS = "SELECT count(*) FROM cache_invalidation_stream_by_instance"
-BOOM = """CREATE FUNCTION boom() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'boom' USING ERRCODE = '58030'; END $$;
+BOOM = """CREATE FUNCTION boom() RETURNS trigger LANGUAGE plpgsql
+          AS $$ BEGIN RAISE 'boom' USING ERRCODE = '58030'; END $$;
           CREATE TRIGGER boom BEFORE DELETE ON {} FOR EACH ROW EXECUTE FUNCTION boom()"""
 
 
@@ -69,7 +69,8 @@ def test_offline_counts_clients_from_a_background_worker(new_cluster, has_client
     db.execute("""
         CREATE TABLE go (n int);
         CREATE FUNCTION run() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-            RAISE LOG 'said: %', (SELECT status || ' ' || detail FROM public.prune_now('{state_groups}', offline => true));
+            RAISE LOG 'said: %', (SELECT status || ' ' || detail
+                                   FROM public.prune_now('{state_groups}', offline => true));
             RETURN NULL;
         END $$;
         CREATE TRIGGER run BEFORE INSERT ON go FOR EACH ROW EXECUTE FUNCTION run();
