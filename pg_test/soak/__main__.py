@@ -1,11 +1,11 @@
-"""Run the long tests. `make test` runs short versions of all but federation."""
+"""Run the long tests. `make test` runs short versions of all but federation and compressor."""
 
 import argparse
 import os
 import signal
 import subprocess
 
-from pg_test.soak import crashes, federation, rounds
+from pg_test.soak import crashes, federation, outside_compressor, rounds
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
@@ -23,7 +23,12 @@ def setting(text: str) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pg_test.soak", description=__doc__)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("form", nargs="?", choices=["federation"], help="run three Synapses that federate instead")
+    which.add_argument(
+        "form",
+        nargs="?",
+        choices=["federation", "compressor"],
+        help="instead, run three Synapses that federate, or race the synapse_auto_compressor in COMPRESSOR",
+    )
     which.add_argument("--only", choices=PARTS)
     parser.add_argument("--minutes", type=float, default=30, help="of traffic and crashes (default: 30)")
     parser.add_argument("--kills", type=int, help="of PostgreSQL in that time (default: 24; federation: 20)")
@@ -32,10 +37,13 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=10_000, help="of the worker (default: 10,000)")
     parser.add_argument("--schedules", type=int, default=50_000, help="to simulate (default: 50,000)")
+    parser.add_argument("--races", type=int, default=200, help="with the compressor (default: 200)")
     parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
-    if args.set and not args.form:
+    if args.set and args.form != "federation":
         parser.error("--set is for federation only")
+    if args.form == "compressor" and not os.access(os.environ.get("COMPRESSOR", ""), os.X_OK):
+        parser.error("set COMPRESSOR to the path of synapse_auto_compressor")
     if args.kills is None:
         args.kills = 20 if args.form else 24
     parts = [part] if (part := args.form or args.only) else PARTS
@@ -55,6 +63,9 @@ def main() -> None:
     if "federation" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
             print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set)))
+    if "compressor" in parts:
+        with Installation() as installation, Cluster(installation) as cluster:
+            print(outside_compressor.run(cluster, os.environ["COMPRESSOR"], args.races, args.seed))
 
 
 if __name__ == "__main__":
