@@ -81,7 +81,7 @@ def test_an_interrupted_call_keeps_its_commits_and_the_next_goes_on(new_cluster,
     if how == "cancel":
         db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
     elif how == "crash":
-        db.execute("CREATE TABLE its_commit_flushes_ours ()")
+        db.execute("CREATE SCHEMA its_commit_flushes_ours")
         os.kill(job.pid, signal.SIGKILL)
         cluster.wait_for_log("reinitializing")
     with pytest.raises(psycopg.OperationalError if how == "crash" else psycopg.errors.QueryCanceled):
