@@ -235,6 +235,7 @@ def test_it_takes_over_a_layout_in_levels(db):
 DAMAGE = {
     "two parents": "INSERT INTO state_group_edges VALUES (%(group)s, %(group)s - 5)",
     "a cycle": "UPDATE state_group_edges SET prev_state_group = %(group)s + 5 WHERE state_group = %(group)s",
+    "its own parent": "UPDATE state_group_edges SET prev_state_group = state_group WHERE state_group = %(group)s",
     "a lost parent": "DELETE FROM state_groups WHERE id = %(group)s",
     "rival rows": """INSERT INTO state_groups_state SELECT state_group, room_id, type, state_key, '$rival'
                      FROM state_groups_state WHERE state_group = %(group)s""",
@@ -251,6 +252,16 @@ def test_a_damaged_room_is_left_alone_and_reported(db, damage):
     assert (damaged.is_compressed(), sound.is_compressed(), dry.rows_removed) == (False, True, outcome.rows_removed)
     assert damaged.room in db.value("SELECT detail FROM prune_check() WHERE name = 'compress_rooms'")
     assert_writes_nothing(db)
+
+
+def test_an_unused_group_that_is_its_own_parent_costs_only_its_room(fixture_db):
+    db = fixture_db
+    db.execute("UPDATE state_group_edges SET prev_state_group = state_group WHERE state_group = 1535")
+    before, room = db.oracle(), db.value("SELECT room_id FROM state_groups WHERE id = 1535")
+    db.prune_until_settled("state_groups", offline=True)
+    outcome = db.prune_until_settled(TASK)
+    assert outcome.status == "done" and f"room {room} alone" in outcome.detail and outcome.rows_removed > 0
+    assert db.oracle().digest == before.digest
 
 
 @pytest.mark.guard("compress_order")

@@ -19,13 +19,13 @@ pub fn saving(synapse: &Synapse, room: &str, deadline: Instant) -> Option<i64> {
         return None;
     }
     check_schema(synapse).ok()?;
-    let (mut trial, mut counts) = (Trial::begin(synapse, room, false), Counts::default());
-    while let Some(current) = &mut trial {
+    let (mut estimate, mut counts) = (RoomEstimate::begin(synapse, room, false), Counts::default());
+    while let Some(current) = &mut estimate {
         if Instant::now() >= deadline {
             return None;
         }
         if !current.advance(synapse, FIRST_ROWS, &mut counts).ok()? {
-            trial = None;
+            estimate = None;
         }
     }
     Some(counts.saved.max(0))
@@ -40,19 +40,19 @@ struct Counts {
 }
 
 /// One room's plans.
-struct Trial {
+struct RoomEstimate {
     room: Room,
     reader: Reader,
-    is_examined: bool,
+    is_head_checked: bool,
 }
 
-impl Trial {
+impl RoomEstimate {
     /// `None` if a run would not visit the room.
     fn begin(synapse: &Synapse, room: &str, is_named: bool) -> Option<Self> {
         let room = Room::load(room);
         let mut reader = room.reader();
         let is_due = is_named || room.is_queued || reader.has_news(&Tables { synapse, room: &room }, ENOUGH_GROUPS);
-        is_due.then_some(Self { room, reader, is_examined: false })
+        is_due.then_some(Self { room, reader, is_head_checked: false })
     }
 
     /// Counts one window. Returns whether there are more.
@@ -61,13 +61,13 @@ impl Trial {
         let (window, plan) = Tables { synapse, room: &self.room }.plan_next(&mut self.reader, work)?;
         counts.groups += window.range.len() as i64;
         counts.work += window.work as i64;
-        let must_examine = !plan.rewrites.is_empty() && !std::mem::replace(&mut self.is_examined, true);
-        if must_examine && synapse.is_damaged(&self.room.id) {
+        let must_check = !plan.rewrites.is_empty() && !std::mem::replace(&mut self.is_head_checked, true);
+        if must_check && synapse.is_damaged(&self.room.id) {
             return Ok(false);
         }
         counts.rewritten += plan.rewrites.len() as i64;
         counts.saved += plan.saving;
-        self.reader.settle(&window, plan.rewrites);
+        self.reader.move_past(&window, plan.rewrites);
         Ok(window.groups_ahead > 0)
     }
 }
@@ -76,7 +76,7 @@ impl Trial {
 #[derive(Default)]
 pub struct Estimate {
     last_room: Option<String>,
-    trial: Option<Trial>,
+    estimate: Option<RoomEstimate>,
     counts: Counts,
     groups_to_do: Option<i64>,
 }
@@ -90,14 +90,14 @@ impl Estimate {
         let (size, before) = (batch.size("planning", FIRST_ROWS, MOST_ROWS), self.counts);
         let mut next = Next::More;
         while next == Next::More && self.counts.work - before.work < size {
-            if let Some(trial) = &mut self.trial {
-                match trial.advance(synapse, size, &mut self.counts) {
+            if let Some(estimate) = &mut self.estimate {
+                match estimate.advance(synapse, size, &mut self.counts) {
                     Ok(true) => {}
-                    Ok(false) | Err(Unfit::TooLarge | Unfit::Damaged(_)) => self.trial = None,
+                    Ok(false) | Err(Unfit::TooLarge | Unfit::Damaged(_)) => self.estimate = None,
                 }
             } else if let Some(room) = self.next_room(synapse, named) {
                 self.counts.work += WINDOW_COST;
-                self.trial = Trial::begin(synapse, &room, named.is_some());
+                self.estimate = RoomEstimate::begin(synapse, &room, named.is_some());
                 self.last_room = Some(room);
             } else {
                 next = Next::Done;

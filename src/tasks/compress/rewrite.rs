@@ -70,10 +70,10 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
 
 /// Whether the groups and their bases are still live and unmarked.
 fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
-    let witnesses: Vec<_> = rewrites.iter().flat_map(|rewrite| &rewrite.witnesses).copied().collect();
-    let facts: BTreeMap<_, _> = tables.facts(&tables.own(&[changed, &witnesses].concat())).into_iter().collect();
+    let used_descendants: Vec<_> = rewrites.iter().flat_map(|rewrite| &rewrite.used_descendants).copied().collect();
+    let facts: BTreeMap<_, _> = tables.facts(&tables.own(&[changed, &used_descendants].concat())).into_iter().collect();
     let is_wanted = changed.iter().all(|id| facts.get(id).is_some_and(|group| !group.is_marked))
-        && witnesses.iter().all(|id| facts.get(id).is_some_and(|group| group.is_used));
+        && used_descendants.iter().all(|id| facts.get(id).is_some_and(|group| group.is_used));
     is_wanted || !hooks::guard("compress_live_check")
 }
 
@@ -116,7 +116,8 @@ fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Outco
     });
     let (before, after) = (checksums(&forest.groups, ids), checksums(&stored, ids));
     let differs = (0..ids.len()).find(|&at| before[at].is_none() || before[at] != after[at]);
-    unknown
-        .or(differs.map(|at| ids[at]))
-        .map_or(Ok(()), |id| Err(reasons::state_read_back_wrong(&tables.room.id, id).about(tables.item())))
+    match unknown.or(differs.map(|at| ids[at])) {
+        Some(id) => Err(reasons::state_read_back_wrong(&tables.room.id, id).about(tables.item())),
+        None => Ok(()),
+    }
 }

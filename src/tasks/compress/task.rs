@@ -35,12 +35,12 @@ pub struct Work {
 struct Visit {
     room: Room,
     reader: Reader,
-    is_examined: bool,
+    is_head_checked: bool,
     failures: u32,
 }
 
 /// How a window ended.
-enum Turn {
+enum WindowEnd {
     More,
     /// The same window, read afresh.
     Again,
@@ -125,15 +125,15 @@ impl Work {
         let before = visit.room.clone();
         let item = Item::Room(before.id.clone());
         batch.work_on(Some(item.clone()));
-        let turn = visit.window(batch, synapse, &mut work)?;
+        let end = visit.window(batch, synapse, &mut work)?;
         batch.work_on(None);
         let room = &mut visit.room;
-        match &turn {
-            Turn::More => room.is_queued = true,
-            Turn::Again => {}
-            Turn::PutOff(why) => batch.report(reasons::room_busy(&room.id, why).about(item)),
-            Turn::RoomDone => (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, None),
-            Turn::LeaveAlone(outcome) => {
+        match &end {
+            WindowEnd::More => room.is_queued = true,
+            WindowEnd::Again => {}
+            WindowEnd::PutOff(why) => batch.report(reasons::room_busy(&room.id, why).about(item)),
+            WindowEnd::RoomDone => (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, None),
+            WindowEnd::LeaveAlone(outcome) => {
                 batch.report(outcome.clone().about(item));
                 (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, Some(outcome.cause.clone()));
             }
@@ -142,7 +142,7 @@ impl Work {
             room.save();
         }
         self.remaining = self.remaining.map(|remaining| remaining - (before.gain - room.gain));
-        self.visit = matches!(turn, Turn::More | Turn::Again).then_some(visit);
+        self.visit = matches!(end, WindowEnd::More | WindowEnd::Again).then_some(visit);
         Ok(work + WINDOW_COST)
     }
 
@@ -167,44 +167,48 @@ pub fn describe_saving(rows: i64) -> String {
 
 impl Visit {
     fn new(room: Room) -> Self {
-        Self { reader: room.reader(), room, is_examined: false, failures: 0 }
+        Self { reader: room.reader(), room, is_head_checked: false, failures: 0 }
     }
 
     /// Reads, plans and rewrites one window, and moves `room` past it.
-    fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<Turn, Outcome> {
+    fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<WindowEnd, Outcome> {
         let tables = Tables { synapse, room: &self.room };
         let (window, plan) = match tables.plan_next(&mut self.reader, *work) {
             Ok(planned) => planned,
-            Err(Unfit::TooLarge) => return Ok(Turn::LeaveAlone(reasons::state_too_large(&self.room.id))),
+            Err(Unfit::TooLarge) => return Ok(WindowEnd::LeaveAlone(reasons::state_too_large(&self.room.id))),
             // A chain that is deleted while we read it looks damaged too.
             Err(Unfit::Damaged(id)) => {
-                return Ok(self.retry(Turn::LeaveAlone(reasons::damaged_group(&self.room.id, id, "is damaged"))));
+                return Ok(self.retry(WindowEnd::LeaveAlone(reasons::damaged_group(&self.room.id, id, "is damaged"))));
             }
         };
         *work = window.work as i64;
         if !plan.rewrites.is_empty() {
             if synapse.main().rooms_under_purge().contains(&self.room.id) {
-                return Ok(Turn::PutOff("Synapse is purging it"));
+                return Ok(WindowEnd::PutOff("Synapse is purging it"));
             }
-            let was_examined = std::mem::replace(&mut self.is_examined, true);
-            if !was_examined && hooks::guard("head_check") && synapse.is_damaged(&self.room.id) {
-                return Ok(Turn::LeaveAlone(reasons::damaged_room(&self.room.id)));
+            let was_checked = std::mem::replace(&mut self.is_head_checked, true);
+            if !was_checked && hooks::guard("head_check") && synapse.is_damaged(&self.room.id) {
+                return Ok(WindowEnd::LeaveAlone(reasons::damaged_room(&self.room.id)));
             }
             // The row of the highest group wins, so a descendant with a lower id would see our rewrite.
-            if let Some(child) = window.inverted.filter(|_| hooks::guard("compress_order")) {
+            if let Some(child) = window.older_child
+                && hooks::guard("compress_order")
+            {
                 let fault = "has a parent there whose id is not lower, which Synapse never writes";
-                return Ok(Turn::LeaveAlone(reasons::damaged_group(&self.room.id, child, fault)));
+                return Ok(WindowEnd::LeaveAlone(reasons::damaged_group(&self.room.id, child, fault)));
             }
             space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
             match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites)? {
                 Attempt::Written => {}
-                Attempt::Locked => return Ok(self.retry(Turn::PutOff("another transaction has locked its groups"))),
-                Attempt::Stale => return Ok(self.retry(Turn::PutOff("its groups keep changing"))),
+                Attempt::Locked => {
+                    return Ok(self.retry(WindowEnd::PutOff("another transaction has locked its groups")));
+                }
+                Attempt::Stale => return Ok(self.retry(WindowEnd::PutOff("its groups keep changing"))),
             }
             batch.count("rewritten", plan.rewrites.len() as i64);
             batch.count("saved", plan.saving);
         }
-        self.reader.settle(&window, plan.rewrites);
+        self.reader.move_past(&window, plan.rewrites);
         let (room, groups) = (&mut self.room, window.range.len() as i64);
         if room.done_through != self.reader.done_through {
             (room.done_through, room.recent) = (self.reader.done_through, self.reader.recent.clone());
@@ -213,13 +217,13 @@ impl Visit {
             room.gain = (room.gain - window.snapshot_rows as i64).max(0);
         }
         self.failures = 0;
-        Ok(if window.groups_ahead > 0 { Turn::More } else { Turn::RoomDone })
+        Ok(if window.groups_ahead > 0 { WindowEnd::More } else { WindowEnd::RoomDone })
     }
 
     /// Forgets what was read, so that the window is planned afresh.
-    fn retry(&mut self, in_the_end: Turn) -> Turn {
+    fn retry(&mut self, in_the_end: WindowEnd) -> WindowEnd {
         self.reader = self.room.reader();
         self.failures += 1;
-        if self.failures < TRIES { Turn::Again } else { in_the_end }
+        if self.failures < TRIES { WindowEnd::Again } else { in_the_end }
     }
 }

@@ -30,13 +30,13 @@ pub struct Group {
     /// For deletion, by us or by Synapse.
     pub is_marked: bool,
     /// It has several parents, or one whose id is not lower.
-    pub is_tangled: bool,
+    pub has_bad_edge: bool,
 }
 
 impl Group {
     /// Takes note of an edge from this group, whose id is `id`.
     pub fn add_parent(&mut self, id: i64, parent: i64) {
-        self.is_tangled |= *self.parent.get_or_insert(parent) != parent || parent >= id;
+        self.has_bad_edge |= *self.parent.get_or_insert(parent) != parent || parent >= id;
     }
 }
 
@@ -163,7 +163,7 @@ pub fn checksums(groups: &BTreeMap<i64, Group>, wanted: &[i64]) -> Vec<Option<u1
         let mut next = Some(id);
         // With ids that fall along the chain, the nearest row for a key is the one that Synapse takes.
         while let Some(id) = next
-            && let Some(group) = groups.get(&id).filter(|group| !group.is_tangled && group.parent < Some(id))
+            && let Some(group) = groups.get(&id).filter(|group| !group.has_bad_edge && group.parent < Some(id))
             && sums.insert(id, None).is_none()
         {
             children.entry(group.parent).or_default().push(id);

@@ -1,11 +1,11 @@
 //! Finds the earlier group that each group differs least from.
 //!
 //! Synapse forgets where a snapshot came from. The search recovers it from the rows alone, so it follows forks, finds
-//! the place of backfilled state, and undoes the checkpoints of another tool.
+//! the place of backfilled state, and undoes the merged deltas of another tool.
 
 use rustc_hash::FxHashMap;
 
-use super::standing::Standing;
+use super::live::LiveGroup;
 use super::{Forest, Unfit};
 
 /// The node of the empty state. A snapshot is a delta on it.
@@ -29,7 +29,7 @@ pub struct Change {
 /// A live group. Nodes are in order of ids, and name each other by position.
 #[derive(Default)]
 pub struct Node {
-    pub standing: Standing,
+    pub live: LiveGroup,
     pub stored_parent: usize,
     pub parent: usize,
     pub children: Vec<usize>,
@@ -39,12 +39,12 @@ pub struct Node {
     pub size: usize,
 }
 
-pub fn trace(forest: &Forest, standings: Vec<Standing>) -> Result<Vec<Node>, Unfit> {
+pub fn trace(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, Unfit> {
     let mut nodes = vec![Node::default()];
     let mut positions = FxHashMap::default();
     let (mut target, mut base) = (Walker::new(forest.key_count()), Walker::new(forest.key_count()));
-    for standing in standings {
-        let (group, damaged) = (&forest.groups[&standing.id], Unfit::Damaged(standing.id));
+    for live in live_groups {
+        let (group, damaged) = (&forest.groups[&live.id], Unfit::Damaged(live.id));
         let stored_parent = group.parent.map_or(Some(EMPTY), |id| positions.get(&id).copied()).ok_or(damaged)?;
         target.go_to(&nodes, stored_parent);
         let mut changes = Vec::new();
@@ -56,13 +56,13 @@ pub fn trace(forest: &Forest, standings: Vec<Standing>) -> Result<Vec<Node>, Unf
         }
         target.at = nodes.len();
         let has_rival_rows = group.rows.iter().any(|row| target.state[row.key as usize] != row.event);
-        if group.is_tangled || has_rival_rows {
+        if group.has_bad_edge || has_rival_rows {
             return Err(damaged);
         }
 
         let size = nodes[stored_parent].size + changes.iter().filter(|change| change.old == ABSENT).count();
         let mut parent = stored_parent;
-        if standing.is_open
+        if live.may_change
             && let Some(nearest) = search(&nodes, stored_parent, changes.len(), &target.state)
         {
             base.go_to(&nodes, nearest);
@@ -81,9 +81,9 @@ pub fn trace(forest: &Forest, standings: Vec<Standing>) -> Result<Vec<Node>, Unf
             changes.dedup_by_key(|change| change.key);
             parent = nearest;
         }
-        positions.insert(standing.id, target.at);
+        positions.insert(live.id, target.at);
         nodes[parent].children.push(target.at);
-        nodes.push(Node { standing, stored_parent, parent, children: Vec::new(), changes, size });
+        nodes.push(Node { live, stored_parent, parent, children: Vec::new(), changes, size });
     }
     Ok(nodes)
 }
@@ -108,7 +108,7 @@ fn search(nodes: &[Node], top: usize, distance: usize, target: &[u32]) -> Option
             (wanted != ABSENT).then(|| distance + usize::from(change.old == wanted) - usize::from(change.new == wanted))
         });
         if let Some(distance) = distance {
-            if distance <= most && node.standing.witness.is_some() {
+            if distance <= most && node.live.used_descendant.is_some() {
                 nearest = Some(at);
                 let Some(less) = distance.checked_sub(1) else { break };
                 most = less;

@@ -4,17 +4,17 @@
 //! room's history. Groups before the window are never changed again. For each window:
 //!
 //! 1. [`window`] reads its groups, their descendants and their ancestors into a [`Forest`].
-//! 2. [`standing`] finds which are live, which may be changed, and how deep each may lie.
+//! 2. [`live`] finds which are live, which may be changed, and how deep each may lie.
 //! 3. [`lineage`] gives each the earlier group that it differs least from, whatever the depth.
-//! 4. [`layout`] shortens those chains with checkpoints.
+//! 4. [`layout`] shortens those chains with merged deltas.
 //!
 //! Applying one window's rewrites together takes a valid layout to a valid layout.
 
 mod forest;
 mod layout;
 mod lineage;
+mod live;
 mod names;
-mod standing;
 mod window;
 
 #[cfg(test)]
@@ -29,7 +29,7 @@ pub struct Rewrite {
     pub base: Option<i64>,
     pub rows: Vec<Entry>,
     /// Groups that events use, and that keep this group and its base alive.
-    pub witnesses: Vec<i64>,
+    pub used_descendants: Vec<i64>,
 }
 
 pub struct Plan {
@@ -41,18 +41,18 @@ pub struct Plan {
 
 /// Plans a window whose groups are in `forest`. `heads` are the groups that new events will build on.
 pub fn plan(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) -> Result<Plan, Unfit> {
-    let standings = standing::assess(forest, window, heads, max_hops);
-    let nodes = lineage::trace(forest, standings)?;
+    let live_groups = live::groups(forest, window, heads, max_hops);
+    let nodes = lineage::trace(forest, live_groups)?;
     let rewrites = layout::arrange(&nodes, forest.key_count(), window, max_hops);
     let stored = |rewrite: &Rewrite| forest.groups[&rewrite.id].rows.len() as i64;
     let saving: i64 = rewrites.iter().map(|rewrite| stored(rewrite) - rewrite.rows.len() as i64).sum();
 
     let pays = |node: &lineage::Node| {
-        let group = &node.standing;
+        let group = &node.live;
         // A shallow head spares the room its next snapshot. A room that is new to us may never get that far.
         let worth = if window.is_first { node.size / 4 } else { node.size };
         let spares_snapshot = group.is_head && group.old_depth > head_depth(max_hops) && -saving <= worth as i64;
-        group.is_open && (group.old_depth > max_hops || spares_snapshot)
+        group.may_change && (group.old_depth > max_hops || spares_snapshot)
     };
     Ok(if saving > 0 || nodes.iter().any(pays) {
         Plan { rewrites, saving }

@@ -45,14 +45,14 @@ pub struct Window {
     /// A range of ids, and the descendants of those groups if they are few.
     pub groups: BTreeSet<i64>,
     /// Groups with descendants that we have not seen, and that therefore must not get deeper.
-    pub pinned: BTreeSet<i64>,
+    pub with_unread_descendants: BTreeSet<i64>,
     /// A child of one of `groups` whose id is not higher. We read by rising ids, and so have not met it.
-    pub inverted: Option<i64>,
+    pub older_child: Option<i64>,
     /// The groups of the range, in order.
     pub range: Vec<i64>,
     /// At least this many follow the range; zero at the room's end.
     pub groups_ahead: usize,
-    /// Nothing in the room has been settled before.
+    /// Nothing in the room has been done before.
     pub is_first: bool,
     /// This visit to the room began with many groups to do.
     pub is_backlog: bool,
@@ -63,9 +63,9 @@ pub struct Window {
 
 pub struct Reader {
     pub forest: Forest,
-    /// Groups up to here are settled.
+    /// Groups up to here are done.
     pub done_through: i64,
-    /// The last settled groups that events use, oldest first. With `done_through`, all that a successor needs.
+    /// The last done groups that events use, oldest first. With `done_through`, all that a successor needs.
     pub recent: Vec<i64>,
     next_facts: VecDeque<Facts>,
     next_ids: VecDeque<i64>,
@@ -116,7 +116,7 @@ impl Reader {
     }
 
     /// Moves past a window, whose plan has been carried out.
-    pub fn settle(&mut self, window: &Window, rewrites: Vec<Rewrite>) {
+    pub fn move_past(&mut self, window: &Window, rewrites: Vec<Rewrite>) {
         self.forest.apply(rewrites);
         let used = window.range.iter().filter(|id| self.forest.groups[id].is_used);
         // The room's last groups may yet get their events.
@@ -157,7 +157,7 @@ impl Reader {
         }
     }
 
-    /// The last checkpoint is best placed with the head in sight, so a short last window joins the one before.
+    /// The last merged delta is best placed with the head in sight, so a short last window joins the one before.
     fn is_near_end(&mut self, source: &impl Source) -> bool {
         self.look_ahead(source);
         self.next_facts.len() < BACKLOG_GROUPS
@@ -182,25 +182,26 @@ impl Reader {
     fn read_descendants(&mut self, source: &impl Source, window: &mut Window) -> Result<(), Unfit> {
         let Some(&last) = window.range.last() else { return Ok(()) };
         let edges = source.children(&window.range, last, MAX_DESCENDANTS);
-        let inverted = |edges: &[(i64, i64)]| edges.iter().find(|(child, parent)| child <= parent).map(|edge| edge.0);
-        window.inverted = inverted(&edges);
+        let older_child =
+            |edges: &[(i64, i64)]| edges.iter().find(|(child, parent)| child <= parent).map(|edge| edge.0);
+        window.older_child = older_child(&edges);
         let (children, parents): (Vec<_>, Vec<_>) = edges.into_iter().unzip();
-        if children.is_empty() || window.inverted.is_some() {
+        if children.is_empty() || window.older_child.is_some() {
             return Ok(());
         }
         let descendants = source.descendants(&children, MAX_DESCENDANTS);
         let has_all_children = children.len() < MAX_DESCENDANTS;
         if descendants.len() < MAX_DESCENDANTS && has_all_children {
-            window.inverted = inverted(&source.children(&descendants, i64::MAX, 1));
+            window.older_child = older_child(&source.children(&descendants, i64::MAX, 1));
             let facts = source.facts(&source.own(&descendants));
             window.groups.extend(facts.iter().map(|(id, _)| id));
             return self.load(source, facts);
         }
         if has_all_children {
-            window.pinned.extend(parents);
+            window.with_unread_descendants.extend(parents);
         } else {
-            window.inverted = inverted(&source.children(&window.range, i64::MAX, 1));
-            window.pinned.extend(&window.range);
+            window.older_child = older_child(&source.children(&window.range, i64::MAX, 1));
+            window.with_unread_descendants.extend(&window.range);
         }
         Ok(())
     }

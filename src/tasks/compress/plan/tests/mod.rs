@@ -53,9 +53,9 @@ proptest! {
                 reader = Reader::new(reader.done_through, reader.recent);
             }
         }
-        let settled = tables.clone();
+        let done = tables.clone();
         tables.step(&mut Reader::new(reader.done_through, reader.recent), work, max_hops).unwrap();
-        prop_assert!(tables == settled, "a second run wrote something");
+        prop_assert!(tables == done, "a second run wrote something");
     }
 
     #[test]

@@ -61,7 +61,7 @@ impl Tables {
             let rows = rewrite.rows.iter().map(|&entry| reader.forest.text(entry));
             group.rows = rows.map(|[_, key, event]| (key.to_owned(), event.to_owned())).collect();
         }
-        reader.settle(&window, plan.rewrites);
+        reader.move_past(&window, plan.rewrites);
         Ok(window.groups_ahead > 0)
     }
 }
