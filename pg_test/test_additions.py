@@ -175,3 +175,13 @@ def test_an_odd_row_costs_only_its_room(db, graph, garbage):
     assert f"State group {garbage[-1]} has a row" in outcome.detail and "REINDEX" not in outcome.detail
     db.execute(move, [graph.room, garbage[-1]])
     assert db.prune(TASK, offline=True).status == "done" and graph.existing(*garbage) == []
+
+
+def test_a_group_comes_back_on_a_parent_that_has_only_its_rows(db, graph):
+    parent, used = graph.chain(2)
+    child = graph.group(parent)
+    graph.refer(used)
+    graph.event(graph.group(graph.base))
+    db.execute("DELETE FROM state_groups WHERE id = %s", [parent])
+    db.prune(TASK, offline=True)
+    assert graph.existing(child) == [] and db.value(UNDO_ALL) == 1 and graph.existing(child) == [child]

@@ -2,9 +2,11 @@
 
 import pytest
 
+from pg_test.support import templates
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.state import TASK, Graph, pass_grace
+from pg_test.support.waiting import wait_until
 
 SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
 FIRST_STATEMENT = """CREATE TABLE IF NOT EXISTS state_compressor_state
@@ -101,3 +103,59 @@ def test_an_open_create_table_puts_the_sweep_off_and_is_not_held_up(db, scene):
         outcome = db.prune(TASK)
     assert outcome.status == "waiting" and graph.existing(garbage) == [garbage]
     assert db.prune(TASK).status == "done" and graph.existing(garbage) == []
+
+
+@pytest.mark.guard("idle_session_timeout")
+def test_a_run_outlives_its_idle_connection(db, scene):
+    db.execute(f"ALTER ROLE {OWNER} IN DATABASE {db.name} SET idle_session_timeout = '1h'")
+    before, run = db.oracle(), Run(db)
+    run.read(*scene)
+    db.execute("SELECT pg_terminate_backend(%s, 10000)", [run.own.info.backend_pid])  # as that hour would
+    outcome = db.prune(TASK)
+    run.write()
+    with no_harm():
+        assert db.oracle().digest == before.digest
+    assert outcome.status == "refused" and "idle_session_timeout" in outcome.detail and scene[0].marked() == []
+
+
+def test_the_worker_waits_after_a_restart(new_cluster):
+    cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks=TASK)
+    db = cluster.create_database(templates.fixture(cluster))
+    with db.connect(OWNER) as earlier:
+        earlier.execute(FIRST_STATEMENT)
+    db.prune(TASK)
+    pass_grace(db)
+    cluster.reload(prune_enabled=True)
+    reason = "SELECT reason FROM prune_status WHERE task = 'state_groups'"
+    wait_until(lambda: db.value(reason) == "compressor_after_restart", "the worker to wait")
+    assert db.oracle().garbage == 412
+
+
+@pytest.mark.guard("sees_all_sessions")
+def test_the_extensions_owner_is_no_longer_a_superuser(db, scene):
+    role = f"creator_of_{db.name}"
+    db.execute(f"CREATE ROLE {role} SUPERUSER; DROP EXTENSION synapse_prune")
+    db.execute(f"SET ROLE {role}; CREATE EXTENSION synapse_prune; RESET ROLE; ALTER ROLE {role} NOSUPERUSER")
+    with db.connect(OWNER):  # Synapse
+        outcome = db.prune(TASK, offline=True)
+    with no_harm():
+        assert scene[0].existing(scene[2]) == [scene[2]]
+    assert outcome.status == "failed" and f"GRANT pg_monitor TO {role}" in outcome.detail
+
+
+def test_an_administrators_session_is_not_taken_for_the_tool(db, scene):
+    with db.connect() as psql, db.connect() as other:
+        psql.execute(f"SET application_name = psql; SET ROLE {OWNER}; {FIRST_STATEMENT}")
+        psql.execute("SELECT * FROM state_compressor_state")
+        other.execute(f"GRANT SELECT ON state_compressor_state TO {OWNER}")
+        assert db.prune(TASK).status == "done"
+
+
+def test_waiting_for_the_tool_does_not_cost_a_bumped_mark_its_lease(db, scene):
+    run = Run(db)
+    run.read(*scene)
+    assert db.prune(TASK).status == "waiting"
+    db.execute("""UPDATE state_groups_pending_deletion
+                  SET sequence_number = DEFAULT, insertion_ts = extract(epoch FROM now()) * 1000""")
+    assert db.prune(TASK).status == "waiting"
+    assert db.value("SELECT to_timestamp(insertion_ts / 1000) > now() + '30 days' FROM state_groups_pending_deletion")

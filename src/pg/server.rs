@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use pgrx::pg_sys;
 
-use super::{Oid, Sql};
+use super::report::{Code, fail};
+use super::{Oid, Sql, hooks};
 
 /// Whether the postmaster is loading us from `shared_preload_libraries`, outside `pg_upgrade`.
 pub fn is_preloading() -> bool {
@@ -72,7 +73,17 @@ pub fn other_clients() -> Vec<String> {
 pub fn activity() -> Sql {
     // SAFETY: frees the copy, which no row of a result points into.
     unsafe { pg_sys::pgstat_clear_snapshot() };
-    Sql::private()
+    let sql = Sql::private();
+    // To any other role, other roles' processes look idle.
+    let blind = "SELECT quote_ident(current_user) WHERE NOT pg_has_role('pg_read_all_stats', 'USAGE')";
+    if let Some(owner) = sql.optional::<String>(blind, &[]).filter(|_| hooks::guard("sees_all_sessions")) {
+        fail(
+            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
+            format!("role {owner}, who created the extension, is no longer a superuser and cannot see other sessions"),
+            format!("As a superuser, run GRANT pg_monitor TO {owner}."),
+        );
+    }
+    sql
 }
 
 /// A number that changes whenever a transaction in any database begins to write.

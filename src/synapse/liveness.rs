@@ -39,9 +39,12 @@ impl Synapse {
     }
 
     /// A count that changes when references or edges are written, as far as the statistics have heard of it.
+    /// If the server keeps none, it always changes.
     pub fn references_written(&self) -> i64 {
         Sql::private().one(
-            "SELECT coalesce(sum(pg_stat_get_tuples_inserted(id) + pg_stat_get_tuples_updated(id)), 0)::bigint
+            "SELECT CASE WHEN current_setting('track_counts')::bool
+                         THEN coalesce(sum(pg_stat_get_tuples_inserted(id) + pg_stat_get_tuples_updated(id)), 0)
+                         ELSE extract(epoch FROM clock_timestamp()) END::bigint
              FROM unnest($1) id",
             &[&[REFERENCES, EDGES].map(|table| self.table_id(table)).to_vec()],
         )

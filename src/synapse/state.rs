@@ -144,6 +144,7 @@ fn column_named_like_a_group(synapse: &Synapse, known: Vec<String>) -> Option<St
 /// What must hold, beyond [`check_schema`], before a group is marked, removed or rewritten.
 pub fn check_contents(synapse: &Synapse) -> Result<(), Outcome> {
     check_additions(synapse)?;
+    synapse.state().check_outside_compressor_is_visible()?;
     check_rows(synapse)
 }
 

@@ -27,6 +27,9 @@ reasons! {
     Refused activity_hidden(process)
         "With track_activities off we cannot tell whether process {process} is synapse_auto_compressor",
         "Turn track_activities on, or drop that tool's tables if you no longer run it.";
+    Refused idle_sessions_end()
+        "With idle_session_timeout set we cannot tell whether synapse_auto_compressor is running",
+        "Set it to 0 for this database and its roles, or drop that tool's tables if you no longer run it.";
     Refused room_too_large(limit)
         "The room has more than {limit}, which is the limit",
         "Compare smaller rooms instead.";
@@ -61,6 +64,9 @@ reasons! {
     Waiting outside_compressor(process)
         "synapse_auto_compressor seems to be running: process {process} last used one of its tables",
         "We go on once that connection has closed.";
+    Waiting compressor_after_restart(until)
+        "synapse_auto_compressor may have been running when PostgreSQL restarted, so the worker waits until {until}",
+        "";
 
     Done damaged_room(room)
         "Left the damaged room {room} alone: its latest state is incomplete",

@@ -11,12 +11,17 @@
 //! We lock the schema until we commit, and *then* look for such a connection. A run that began before our lock has
 //! ended, or is seen. One that begins after it reads nothing before our commit.
 
+use std::time::Duration;
+
 use super::StateStore;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{hooks, server, transaction};
+use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::settings;
 
 const HEADS: &str = "state_compressor_state";
+/// From the tool's read of a chunk to its first write.
+const LONGEST_PLANNING: Duration = Duration::from_secs(600);
 
 impl StateStore<'_> {
     pub fn has_outside_compressor_tables(&self) -> bool {
@@ -45,17 +50,55 @@ impl StateStore<'_> {
         if !hooks::guard("outside_compressor") {
             return Ok(());
         }
-        let suspect: Option<(i32, bool)> = server::activity().optional(
-            "SELECT pid, state IS NOT DISTINCT FROM 'disabled' FROM pg_stat_get_activity(NULL)
-             WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
-               AND (query ~ 'state_compressor_(state|progress|total_progress)' AND query !~* '^\\s*drop\\s'
-                    OR $2 AND state = 'disabled')",
-            &[&server::database(), &self.has_outside_compressor_tables()],
+        self.check_outside_compressor_is_visible()?;
+        let running: Option<i32> = server::activity().optional(
+            r"SELECT pid FROM pg_stat_get_activity(NULL)
+              WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
+                AND application_name <> 'psql' AND query ~* '^\s*(create|select|insert|update)\s'
+                AND query ~ 'state_compressor_(state|progress|total_progress)'",
+            &[&server::database()],
         );
-        match suspect {
-            Some((process, true)) => Err(reasons::activity_hidden(process)),
-            Some((process, false)) => Err(reasons::outside_compressor(process)),
+        if let Some(process) = running {
+            return Err(reasons::outside_compressor(process));
+        }
+        match self.end_of_wait_after_restart() {
+            Some(end) => Err(reasons::compressor_after_restart(end).until(Some(end))),
             None => Ok(()),
         }
+    }
+
+    /// Refuses settings under which a run could go on with no connection that we can recognise.
+    pub fn check_outside_compressor_is_visible(&self) -> Result<(), Outcome> {
+        if !self.has_outside_compressor_tables() {
+            return Ok(());
+        }
+        let hidden = "SELECT pid FROM pg_stat_get_activity(NULL)
+                      WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
+                        AND state = 'disabled'";
+        if let Some(process) = server::activity().optional::<i32>(hidden, &[&server::database()]) {
+            return Err(reasons::activity_hidden(process));
+        }
+        let ends_idle_sessions = "SELECT current_setting('idle_session_timeout') <> '0' OR EXISTS (
+                                      SELECT FROM pg_db_role_setting, unnest(setconfig) setting
+                                      WHERE setdatabase IN (0, $1) AND setting ~ '^idle_session_timeout=.*[1-9]')";
+        if Sql::private().one(ends_idle_sessions, &[&server::database()]) && hooks::guard("idle_session_timeout") {
+            return Err(reasons::idle_sessions_end());
+        }
+        Ok(())
+    }
+
+    /// A restart cuts off a run that has read and has yet to write, and it then connects anew. Only the background
+    /// worker is back soon enough to get in between. The checkpointer is as old as the last restart or crash.
+    fn end_of_wait_after_restart(&self) -> Option<Moment> {
+        if !self.has_outside_compressor_tables() {
+            return None;
+        }
+        let restarted: Moment = server::activity().optional(
+            "SELECT checkpointer.backend_start
+             FROM pg_stat_get_activity(NULL) checkpointer, pg_stat_get_activity(pg_backend_pid()) own
+             WHERE checkpointer.backend_type = 'checkpointer' AND own.backend_type <> 'client backend'",
+            &[],
+        )?;
+        Some(restarted + LONGEST_PLANNING.min(settings::STATE_GRACE.duration())).filter(|end| *end > Moment::now())
     }
 }

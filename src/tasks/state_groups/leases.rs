@@ -68,21 +68,23 @@ fn forget_deleted(synapse: &Synapse, chunk: &Chunk) -> i64 {
 }
 
 /// Gives a bumped mark its lease back. Its new number stays, so the sweep starts that group's grace period again.
-pub fn restore_after_bumps(synapse: &Synapse) {
+/// Returns whether there may have been one.
+pub fn restore_after_bumps(synapse: &Synapse) -> bool {
     let first_marked: Option<Moment> =
         Sql::private().one("SELECT min(marked_at) FROM synapse_prune.ledger WHERE witness IS NOT NULL", &[]);
-    let Some(first_marked) = first_marked.filter(|_| hooks::guard("lease_after_bump")) else { return };
+    let Some(first_marked) = first_marked.filter(|_| hooks::guard("lease_after_bump")) else { return false };
     let recent = synapse.state().marks_since(first_marked, MOST_MARKS_READ);
     if recent.is_empty() {
-        return;
+        return false;
     }
     let (groups, mut chunks) = (recent.keys().copied().collect::<GroupSet>(), Vec::new());
     MARKED.for_each_chunk(i64::MAX, |id, members| chunks.extend(members.intersects(&groups).then_some(id)));
-    for chunk in chunks.into_iter().filter_map(|id| MARKED.first_chunk(id, id)) {
+    for chunk in chunks.iter().filter_map(|&id| MARKED.first_chunk(id, id)) {
         let mut bumped = ledger::marks_of(&chunk.entries);
         bumped.retain(|mark| recent.get(&mark.group).is_some_and(|number| *number != mark.sequence_number));
         synapse.state().lease(&bumped, chunk.lease, chunk.lease);
     }
+    !chunks.is_empty()
 }
 
 /// The row `marks` of `prune_check()`.

@@ -111,16 +111,17 @@ fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool, coun
     let wanted = in_open_rooms(synapse, groups.iter().filter(|group| is_wanted(group.id)).collect(), counts);
 
     let state = synapse.state();
-    let existing =
-        state.touch(wanted.iter().flat_map(|group| group.parents.iter().chain([&group.id])).copied().collect());
-    let (view, ids) = (state.view(), ascending(wanted.iter().map(|group| group.id)));
-    let having_content: GroupSet = view.having_rows(&ids).into_iter().chain(view.having_parent(&ids)).collect();
+    let ids = ascending(wanted.iter().flat_map(|group| group.parents.iter().chain([&group.id])).copied());
+    let existing = state.touch(ids.clone());
+    let view = state.view();
+    let having_content: HashSet<i64> = view.having_rows(&ids).into_iter().chain(view.having_parent(&ids)).collect();
 
-    let mut available: HashSet<i64> = existing.keys().copied().collect();
+    // Synapse follows edges without looking at `state_groups`, so rows alone make a parent.
+    let mut available: HashSet<i64> = existing.keys().chain(&having_content).copied().collect();
     let mut possible = Vec::new();
     for group in wanted {
         let label_now = existing.get(&group.id);
-        let has_content = having_content.contains(group.id);
+        let has_content = having_content.contains(&group.id);
         let has_parents = group.parents.iter().all(|parent| available.contains(parent));
         match &group.label {
             // A copy of leftovers is no better than whatever is there.

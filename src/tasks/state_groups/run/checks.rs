@@ -5,7 +5,7 @@ use crate::outcome::Outcome;
 use crate::synapse::{audit, state};
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
-use crate::tasks::state_groups::{leases, upkeep};
+use crate::tasks::state_groups::upkeep;
 use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
@@ -30,7 +30,6 @@ impl Step<'_> {
             self.run.members = None;
             return Ok(Some(more("Renewing the leases of marks.")));
         }
-        leases::restore_after_bumps(synapse);
         ledger::stamp_strays();
         match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {
             Some(hidden) => Ok(Some(self.raise_alarm(hidden))),

@@ -97,6 +97,10 @@ impl Step<'_> {
             }
             (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);
             self.run.batches_unchecked = 0;
+            // In a batch of its own, which nothing that holds up the sweep can roll back.
+            if leases::restore_after_bumps(self.synapse) {
+                return Ok(more("Renewing the leases of marks."));
+            }
         }
         match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {
             None => Ok((Next::Done, Vec::new())),
