@@ -295,22 +295,26 @@ def test_old_snapshot_caller(db, room):
 
 
 @pytest.mark.guard("outside_compressor")
-@pytest.mark.parametrize("starts", ["before", "midway"])
-def test_outside_compressor_is_running(db, room, starts):
+def test_outside_compressor_is_running(db, room):
     db.run_script(OUTSIDE_TABLES.encode())
-    outside, query = db.connect(), "SELECT last_compressed FROM state_compressor_progress"
-    if starts == "before":
-        outside.execute(query)
-        outcome = db.prune(TASK)
-    else:
-        with stopped_at(db, "compress_written") as job:
-            outside.execute(query)
-        (outcome,) = job.result()
+    outside = db.connect()
+    outside.execute("SELECT last_compressed FROM state_compressor_progress")
+    outcome = db.prune(TASK)
     with no_harm():
         assert not room.is_compressed()
     assert outcome.status == "waiting" and f"process {outside.info.backend_pid}" in outcome.detail
     outside.execute("SELECT")
     assert db.prune(TASK).status == "done" and room.is_compressed()
+
+
+@pytest.mark.guard("outside_compressor_starts")
+def test_outside_compressor_starts_midway(db, room):
+    with stopped_at(db, "compress_written") as job:
+        outside = db.background("CREATE TABLE IF NOT EXISTS state_compressor_progress ()")
+        reads_what_we_rewrite = not outside.blocks()
+    job.result(), outside.result()
+    with no_harm():
+        assert not reads_what_we_rewrite
 
 
 def test_a_backend_that_dies_midway_leaves_no_trace(db, room):
