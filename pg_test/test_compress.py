@@ -133,10 +133,26 @@ def test_every_commit_is_valid_and_another_backend_goes_on_from_it(workload_db):
     assert assert_same_state(db, before._replace(groups=last.groups - last.garbage)).clean
 
 
-def test_it_is_off_unless_named_and_follows_a_rollback(db):
+def test_it_is_on_by_default_but_not_beside_the_outside_compressor(db):
     room = Room(db, 250)
-    assert db.value("SELECT status FROM prune_status WHERE task = %s", [TASK]) == "off"
+    db.run_script(OUTSIDE_TABLES.encode())
     db.execute("SELECT prune_now()")
+    status = db.row("SELECT * FROM prune_status WHERE task = %s", [TASK])
+    assert status.status == "off" and "prune_check()" in status.detail and not room.is_compressed()
+    finding = db.row("SELECT * FROM prune_check() WHERE name = 'outside_compressor'")
+    assert "stays off" in finding.detail and "DROP TABLE" in finding.hint
+
+    with db.connect(autocommit=False) as caller:
+        caller.execute("SET synapse_prune.tasks = 'compress'")
+        assert caller.execute("SELECT sum(rows_removed) FROM prune_now()").fetchone()[0] > 0
+        caller.rollback()
+    db.execute("DROP TABLE state_compressor_state, state_compressor_progress")
+    db.execute("SELECT prune_now()")
+    assert room.is_compressed()
+
+
+def test_it_follows_a_rollback(db):
+    room = Room(db, 250)
     with db.connect(autocommit=False) as caller:
         assert db.prune(TASK, on=caller).rows_removed > 0
         caller.rollback()

@@ -32,6 +32,7 @@ def slow_deletes(db, seconds):
 
 def test_two_calls_and_the_worker_at_once_count_each_row_once(new_cluster):
     cluster = new_cluster(preload=True, prune_interval="1s", prune_state_grace=0, prune_batch_time="5ms")
+    cluster.reload(prune_tasks="cache_invalidation, state_groups, reclaim")  # compress adds rows as well
     db = cluster.create_database(templates.workload(cluster, groups=5000, cache_rows=1000), extension=False)
     cache = "SELECT count(*) FROM cache_invalidation_stream_by_instance"
     before, rows = db.oracle(), row_count(db) + db.value(cache)
@@ -70,6 +71,7 @@ def test_a_held_table_lock_ends_in_a_clear_status(backlog, table):
 @pytest.mark.parametrize("how", ["cancel", "statement_timeout", "crash"])
 def test_an_interrupted_call_keeps_its_commits_and_the_next_goes_on(new_cluster, how):
     cluster = new_cluster(prune_state_grace=0, prune_batch_time="5ms")
+    cluster.reload(prune_tasks="cache_invalidation, state_groups, reclaim")  # compress adds rows as well
     db = cluster.create_database(templates.workload(cluster, groups=5000, cache_rows=1000))
     before, rows = db.oracle(), row_count(db)
     slow_deletes(db, f"CASE WHEN (SELECT count(*) FROM public.state_groups) < {before.groups - 100} THEN 600 END")

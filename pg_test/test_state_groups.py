@@ -162,6 +162,7 @@ def test_the_outside_compressors_heads_are_roots(db):
 @pytest.mark.parametrize("offline", [True, False])
 def test_one_room_only(fixture_db, offline):
     db = fixture_db
+    db.set(tasks=TASK)
     per_room = "SELECT room_id, count(*) FROM state_groups GROUP BY 1 ORDER BY 2 DESC"
     before = dict(db.rows(per_room))
     room = next(iter(before))

@@ -26,6 +26,7 @@ def test_without_the_handshake_only_the_streams_are_pruned(cluster, new_db):
     before = checksums(db, *STATE_TABLES[:3])
     outcomes = {row.task: row for row in db.rows("SELECT * FROM prune_now(offline => true, budget => '1min')")}
     refused = outcomes.pop(TASK)
+    assert outcomes.pop("compress").detail == refused.detail
     assert refused.status == "refused" and "Upgrade Synapse to 1.126" in refused.detail
     assert outcomes["cache_invalidation"].rows_removed == 99 and checksums(db, *STATE_TABLES[:3]) == before
     assert [row for row in outcomes.values() if row.status not in ("done", "off")] == []

@@ -98,7 +98,7 @@ fn prepare(
     let names = names.map(|names| task_names(&names));
     let mut choices: Vec<_> = tasks::all()
         .filter(|spec| names.as_ref().is_none_or(|names| names.contains(&spec.name)))
-        .map(|spec| Choice { spec, on: names.is_some() || settings::task_is_on(spec.name) })
+        .map(|spec| Choice { spec, on: names.is_some() || tasks::is_on(spec.name) })
         .collect();
     if room.is_some() {
         choices.retain(|choice| choice.spec.per_room);

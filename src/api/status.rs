@@ -7,7 +7,7 @@ use crate::engine::{self, Install, Report, record};
 use crate::outcome::{Outcome, Status};
 use crate::pg::{Moment, transaction};
 use crate::worker::state;
-use crate::{settings, tasks, words};
+use crate::{tasks, words};
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -34,7 +34,7 @@ fn task_status() -> TableIterator<
     };
     let rows: Vec<_> = tasks::all()
         .map(|spec| {
-            let on = settings::task_is_on(spec.name);
+            let on = tasks::is_on(spec.name);
             let last = outdated.is_none().then(|| record::last(spec.name)).flatten();
             let (status, detail) = describe(spec.name, outdated.as_ref(), last.as_ref(), worker.problem.as_ref());
             // A round that found nothing new is not written down.
@@ -73,7 +73,7 @@ fn describe(
     if let Some(failure) = last.filter(|last| last.status == Status::Failed.name()) {
         return recorded(failure);
     }
-    if !settings::task_is_on(task) {
+    if !tasks::is_on(task) {
         return (Status::Off.name().into(), Report::off(task).detail());
     }
     if let Some(refusal) = worker_problem.filter(|problem| problem.status == Status::Refused) {

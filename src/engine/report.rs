@@ -26,7 +26,10 @@ impl Report {
     }
 
     pub fn off(task: &'static str) -> Self {
-        let summary = "Not in synapse_prune.tasks. Add it there, or name it in the argument tasks.".into();
+        let summary = match crate::settings::task_is_on(task) {
+            true => "Another tool does this job here: see prune_check(). To run it anyway, name it in tasks.".into(),
+            false => "Not in synapse_prune.tasks. Add it there, or name it in the argument tasks.".into(),
+        };
         Self { summary, ..Self::new(task, Status::Off) }
     }
 

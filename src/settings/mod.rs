@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 pub use hours::WorkHours;
 
 use crate::pg::guc::{self, Number, Switch, Syntax, Text, Unit};
-use crate::pg::hooks;
+use crate::pg::{Sql, hooks};
 use crate::words;
 
 /// Of a setting that is a text.
@@ -85,6 +85,12 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
 
 pub fn task_is_on(name: &str) -> bool {
     items(&TASKS.get()).any(|item| task_name(item) == name)
+}
+
+/// Whether the administrator has named the task in the setting, as against its being on by default.
+pub fn task_is_named(name: &str) -> bool {
+    let is_set = "SELECT source <> 'default' FROM pg_settings WHERE name = 'synapse_prune.tasks'";
+    task_is_on(name) && Sql::private().one(is_set, &[])
 }
 
 pub fn worker_runs_in(database: &str) -> bool {

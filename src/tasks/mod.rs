@@ -25,6 +25,11 @@ pub fn all() -> impl Iterator<Item = &'static Spec> {
     [streams::tasks(), state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
 }
 
+/// Whether the task runs when a call names none. Needs a transaction.
+pub fn is_on(name: &str) -> bool {
+    crate::settings::task_is_on(name) && !(name == compress::NAME && compress::gives_way())
+}
+
 /// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.
 pub fn check_isolation(guard: &str) -> Result<(), Outcome> {
     if transaction::is_read_committed() || !hooks::guard(guard) { Ok(()) } else { Err(reasons::isolation_level()) }

@@ -15,7 +15,7 @@ const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
 
 /// The mode, and why heavy work must wait if it must.
 pub fn mode_now(spec: &Spec) -> (Mode, Option<Outcome>) {
-    if !settings::task_is_on(spec.name) {
+    if !Commits::Worker.transaction(|| tasks::is_on(spec.name)) {
         return (Mode::StandDown, None);
     }
     match spec.heavy.then(|| outside_hours().or_else(standby_lags)).flatten() {

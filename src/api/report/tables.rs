@@ -10,7 +10,7 @@ use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::{parts, survey};
 use crate::tasks::sizes::{self, Size};
-use crate::{settings, words};
+use crate::words;
 
 pub struct Line {
     pub size: Size,
@@ -65,7 +65,7 @@ fn caveat(run: &Report) -> Option<String> {
     let task = run.task;
     match run.status {
         Status::Refused | Status::Failed => Some(run.sentence()),
-        _ if run.rows_removed > 0 && !settings::task_is_on(task) => {
+        _ if run.rows_removed > 0 && !crate::tasks::is_on(task) => {
             Some(format!("The task {task} is not in synapse_prune.tasks."))
         }
         Status::More => Some(format!("The budget cut the count of {task} short.")),

@@ -22,12 +22,9 @@ use crate::outcome::Outcome;
 use crate::synapse::{Synapse, state};
 use crate::{settings, words};
 
-pub const TASKS: &[Spec] = &[Spec {
-    on_by_default: false,
-    per_room: true,
-    after_backlog: true,
-    ..Spec::new("compress", |_| Box::new(Compress::default()))
-}];
+pub const NAME: &str = "compress";
+pub const TASKS: &[Spec] =
+    &[Spec { per_room: true, after_backlog: true, ..Spec::new(NAME, |_| Box::new(Compress::default())) }];
 
 #[derive(Default)]
 struct Compress {
@@ -58,6 +55,15 @@ fn max_hops() -> usize {
     settings::MAX_HOPS.get() as usize
 }
 
+fn has_outside_compressor() -> bool {
+    Synapse::locate().is_ok_and(|synapse| synapse.state().has_outside_compressor_tables())
+}
+
+/// Where synapse_auto_compressor has run, we take over only when asked to.
+pub fn gives_way() -> bool {
+    has_outside_compressor() && !settings::task_is_named(NAME)
+}
+
 /// This module's rows of `prune_check()`.
 pub fn findings() -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -68,12 +74,19 @@ pub fn findings() -> Vec<Finding> {
             "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
         ));
     }
-    if queue::has_begun() && Synapse::locate().is_ok_and(|synapse| synapse.state().has_outside_compressor_tables()) {
+    if has_outside_compressor() {
+        let detail = if queue::has_begun() {
+            "compress has run here, and the tables of synapse_auto_compressor are still there."
+        } else if gives_way() {
+            "compress stays off, because the tables of synapse_auto_compressor are here."
+        } else {
+            "compress is on, and the tables of synapse_auto_compressor are still there."
+        };
         findings.push(Finding::warning(
             "outside_compressor",
-            "compress has run here, and the tables of synapse_auto_compressor are still there.",
-            "Stop scheduling that tool, then DROP TABLE state_compressor_state, state_compressor_progress, \
-             state_compressor_total_progress.",
+            detail,
+            "To move over, stop scheduling that tool, then DROP TABLE state_compressor_state, \
+             state_compressor_progress, state_compressor_total_progress.",
         ));
     }
     findings
