@@ -248,6 +248,51 @@ def test_it_takes_over_a_layout_in_levels(db):
     assert "DROP TABLE" in db.value("SELECT hint FROM prune_check() WHERE name = 'outside_compressor'")
 
 
+def test_taking_over_adds_no_rows_for_the_sake_of_a_head(db):
+    room = Room(db, 90)  # a merged delta would cost far less than a snapshot
+    before = db.oracle()
+    assert db.prune(TASK).status == "done" and db.oracle() == before and room.parent(room.groups[-1])
+
+
+@pytest.mark.parametrize("why", ["marked", "unused"])
+def test_a_snapshot_that_was_passed_over_is_taken_up_later(db, why):
+    room = Room(db, 250)
+    passed_over = room.groups[100:200]
+    if why == "marked":
+        db.execute(
+            "INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) VALUES (%s, 0)", passed_over[:1]
+        )
+    else:
+        db.execute("DELETE FROM event_to_state_groups WHERE state_group = ANY (%s)", [passed_over])
+    assert db.prune(TASK).status == "done" and not room.is_compressed()
+    assert_writes_nothing(db)
+    db.execute("DELETE FROM state_groups_pending_deletion")
+    room.refer(passed_over[1])
+    assert db.prune(TASK).status == "done" and room.is_compressed()
+    assert_writes_nothing(db)
+
+
+@pytest.mark.parametrize(
+    "call", ["CALL prune_all(offline => true)", "SELECT prune_now(offline => true, budget => '1min')"]
+)
+def test_one_call_also_removes_what_a_rewrite_leaves_unused(db, call):
+    room = Room(db, 30)
+    db.execute("DELETE FROM event_to_state_groups WHERE state_group = ANY (%s)", [room.groups[1:-1]])
+    db.set(max_hops=5)  # so the last group has to leave its chain
+    before = db.oracle()
+    db.execute(call)
+    after = db.oracle()
+    assert (after.digest, after.clean) == (before.digest, True) and after.groups < before.groups
+
+
+def test_a_sample_gives_the_saving_of_a_large_database(workload_db):
+    db = workload_db(groups=20_000, rooms=20)
+    db.set(batch_time="1s")  # time enough for a fair sample in the one batch
+    short, whole = db.prune(TASK, dry_run=True, budget="0s"), db.prune(TASK, dry_run=True, budget="5min")
+    assert (short.status, whole.status) == ("more", "done")
+    assert short.rows_removed == pytest.approx(whole.rows_removed, rel=0.2)
+
+
 DAMAGE = {
     "two parents": "INSERT INTO state_group_edges VALUES (%(group)s, %(group)s - 5)",
     "a cycle": "UPDATE state_group_edges SET prev_state_group = %(group)s + 5 WHERE state_group = %(group)s",

@@ -56,12 +56,12 @@ def compress(db: Database) -> Measurement:
     return cost
 
 
-def read_times(*databases: Database) -> dict[str, list[float]]:
+def read_times(*databases: Database, reads: int = READS) -> dict[str, list[float]]:
     """For each of Synapse's queries, each database's mean milliseconds. They take turns on the same groups."""
     python = virtualenv() / "bin/python"
     queries = json.loads(subprocess.run([python, "-c", CAPTURE], check=True, stdout=subprocess.PIPE).stdout)
     used = databases[0].column("SELECT DISTINCT state_group FROM event_to_state_groups ORDER BY 1")
-    groups = random.Random(1).sample(used, READS)
+    groups = random.Random(1).sample(used, reads)
     for db in databases:
         db.execute("VACUUM ANALYZE")
         db.execute("SET enable_seqscan = off")  # as Synapse does
@@ -73,7 +73,7 @@ def read_times(*databases: Database) -> dict[str, list[float]]:
                 start = time.perf_counter()
                 db.execute(query, [group, *args])
                 own.append(time.perf_counter() - start)
-        means[name] = [1000 * statistics.mean(own[READS:]) for own in times]  # the first pass warms the cache
+        means[name] = [1000 * statistics.mean(own[reads:]) for own in times]  # the first pass warms the cache
     return means
 
 

@@ -9,4 +9,19 @@ CREATE OR REPLACE VIEW prune_history AS
 SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason
 FROM synapse_prune.runs ORDER BY started_at DESC;
 
+ALTER TABLE synapse_prune.compress_survey ADD backfill boolean NOT NULL DEFAULT false;
+CREATE TABLE synapse_prune.compress_candidates (
+    room_id text,
+    size bigint,
+    state_group bigint,
+    is_tried boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (room_id, size, state_group)
+);
+CREATE TABLE synapse_prune.compress_watched (
+    until text,
+    state_group bigint,
+    room_id text NOT NULL,
+    PRIMARY KEY (until, state_group)
+);
+
 SELECT synapse_prune.wake_worker();

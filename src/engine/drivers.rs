@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Report, Run};
 use crate::outcome::Status;
 use crate::pg::{report, server};
-use crate::tasks::{Mode, Next, Request, Spec};
+use crate::tasks::{Mode, Next, Request, Spec, state_groups};
 use crate::words;
 
 const NOTICE_EVERY: Duration = Duration::from_secs(3);
@@ -25,7 +25,7 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
         let left = budget.saturating_sub(start.elapsed());
         // A dry run cannot go on next time, so it leaves the later tasks enough to estimate from.
         let allowed = if request.is_dry_run() && tasks_left > 1 { left / 2 } else { left };
-        tasks_left -= u32::from(choice.on);
+        tasks_left = tasks_left.saturating_sub(choice.on.into());
         let began = Instant::now();
         let mut report = drive(*choice, request, |_, next| next == Next::More && began.elapsed() < allowed);
         if request.is_dry_run() && report.status == Status::More {
@@ -35,7 +35,7 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
         }
         report
     };
-    choices.iter().map(run_one).collect()
+    in_order(choices, run_one)
 }
 
 /// Works until nothing is left that can be done now, and tells the client how it is going.
@@ -59,7 +59,27 @@ pub fn to_the_end(choices: &[Choice], request: &Request) -> Vec<Report> {
         }
         ended
     };
-    choices.iter().map(run_one).collect()
+    in_order(choices, run_one)
+}
+
+/// If a task leaves state groups unused, `state_groups` runs once more, so that one call settles.
+fn in_order(choices: &[Choice], mut run_one: impl FnMut(&Choice) -> Report) -> Vec<Report> {
+    let mut reports: Vec<Report> = Vec::new();
+    for choice in choices {
+        let report = run_one(choice);
+        let has_ended = |ran: &Report| matches!(ran.status, Status::Done | Status::Waiting);
+        if report.left_garbage
+            && let Some(at) = reports.iter().position(|ran| ran.task == state_groups::NAME && has_ended(ran))
+        {
+            let mut again = run_one(&choices[at]);
+            again.rows_removed += reports[at].rows_removed;
+            again.elapsed += reports[at].elapsed;
+            again.summary = words::sentences([&reports[at].summary, &again.summary]);
+            reports[at] = again;
+        }
+        reports.push(report);
+    }
+    reports
 }
 
 fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next) -> bool) -> Report {

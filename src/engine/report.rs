@@ -17,12 +17,14 @@ pub struct Report {
     /// What the task says it has done.
     pub summary: String,
     pub outcomes: Outcomes,
+    /// See [`crate::tasks::LEFT_GARBAGE`].
+    pub left_garbage: bool,
 }
 
 impl Report {
     pub fn new(task: &'static str, status: Status) -> Self {
         let (elapsed, summary, outcomes) = Default::default();
-        Self { task, status, rows_removed: 0, remaining: None, elapsed, summary, outcomes }
+        Self { task, status, rows_removed: 0, remaining: None, elapsed, summary, outcomes, left_garbage: false }
     }
 
     pub fn off(task: &'static str) -> Self {

@@ -149,6 +149,7 @@ impl Run {
             report.rows_removed += progress.rows_removed;
             report.remaining = progress.remaining;
             report.summary = progress.detail;
+            report.left_garbage = batch.total(tasks::LEFT_GARBAGE) > 0;
             batch.reported().into_iter().for_each(|outcome| report.outcomes.add(outcome));
             if progress.next == Next::Done {
                 report.finish();

@@ -19,6 +19,11 @@ const DAY: i32 = 24 * HOUR;
 const DECADE: i32 = 3650 * DAY;
 
 pub static ENABLED: Switch = Switch::new(c"synapse_prune.enabled", c"Pauses the background worker when off.", true);
+pub static COMPRESS_BACKFILL: Switch = Switch::new(
+    c"synapse_prune.compress_backfill",
+    c"Lets the task compress add state groups of its own, with negative ids, to store backfilled history once.",
+    false,
+);
 
 /// Declares numeric settings, and lists them for [`register`].
 macro_rules! numbers {
@@ -73,6 +78,7 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     KNOWN_TASKS.get_or_init(|| tasks.iter().map(|task| task.0).collect());
     let on_by_default: Vec<_> = tasks.iter().filter(|task| task.1).map(|task| task.0).collect();
     ENABLED.define();
+    COMPRESS_BACKFILL.define();
     NUMBERS.iter().for_each(|number| number.define());
     TASKS.define_checked::<TaskList>(&on_by_default.join(", "));
     WORK_HOURS.define_checked::<WorkHours>("");

@@ -20,6 +20,8 @@ use crate::synapse::Synapse;
 
 /// A brief batch aims for this fraction of `batch_time`.
 pub const BRIEF_DIVISOR: u32 = 20;
+/// The [`Batch::count`] by which a task says that it has left state groups unused.
+pub const LEFT_GARBAGE: &str = "left_garbage";
 
 pub struct Spec {
     pub name: &'static str,

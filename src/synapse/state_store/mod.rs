@@ -2,6 +2,7 @@
 //!
 //! Wherever a function takes the ids of groups, they must ascend.
 
+mod bases;
 mod marks;
 mod outside_compressor;
 mod removal;

@@ -47,6 +47,34 @@ impl StateStore<'_> {
         )
     }
 
+    /// The room's last `limit` ids below `before`, in order. A small room is read whole, and a large one by ids.
+    pub fn ids_in_room_before(&self, room: &str, before: i64, limit: i64) -> Vec<i64> {
+        const SMALL_ROOM: i64 = 5000;
+        let query = "SELECT ARRAY(SELECT id FROM $schema.state_groups WHERE room_id = $1 LIMIT $2)";
+        let mut ids: Vec<i64> = self.sql().one(query, &[&room, &SMALL_ROOM]);
+        if ids.len() as i64 == SMALL_ROOM {
+            ids = self.sql().rows(
+                "SELECT id FROM (SELECT id, room_id FROM $schema.state_groups WHERE id < $2 ORDER BY id DESC OFFSET 0) earlier
+                 WHERE room_id = $1 LIMIT $3",
+                &[&room, &before, &limit],
+            );
+        }
+        ids.retain(|&id| id < before);
+        ids.sort_unstable();
+        ids.split_off(ids.len().saturating_sub(limit as usize))
+    }
+
+    /// The groups and rooms of up to `count` state rows from all over the table, in no order.
+    pub fn sample_rows(&self, count: i64) -> Vec<(i64, String)> {
+        let blocks = self.synapse.table(ROWS).map_or(0, |table| table.blocks());
+        let percent = (100.0 * 4.0 * count as f64 / blocks as f64).min(100.0);
+        self.sql().planned_freely().rows(
+            "SELECT state_group, room_id FROM $schema.state_groups_state TABLESAMPLE SYSTEM ($1) REPEATABLE (0)
+             ORDER BY hashtext(ctid::text) LIMIT $2",
+            &[&percent, &count],
+        )
+    }
+
     /// The ids, within `gaps` between existing groups, that still have rows, edges or a mark. `gaps` are low and high
     /// ends, highest first. There is a list for each table, highest first and of at most `limit`.
     pub fn leftovers(&self, gaps: &(Vec<i64>, Vec<i64>), limit: i64) -> [Vec<i64>; 3] {

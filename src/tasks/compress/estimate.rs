@@ -1,12 +1,14 @@
 //! Makes the plans that a run would make, and only counts them.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
-use super::check_schema;
-use super::plan::{Reader, Unfit};
+use super::plan::{Candidate, Plan, Reader, Unfit};
 use super::queue::{self, ENOUGH_GROUPS, Room};
+use super::sample::Sample;
 use super::tables::Tables;
 use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
+use super::{adds_bases, check_schema};
 use crate::outcome::Outcome;
 use crate::pg::server;
 use crate::synapse::{Synapse, state};
@@ -44,6 +46,10 @@ struct RoomEstimate {
     room: Room,
     reader: Reader,
     is_head_checked: bool,
+    candidates: Vec<Candidate>,
+    is_at_bases: bool,
+    /// What the windows saved on each group. Bases are planned from the tables, and would count that again.
+    saved_on: HashMap<i64, i64>,
 }
 
 impl RoomEstimate {
@@ -52,23 +58,64 @@ impl RoomEstimate {
         let room = Room::load(room);
         let mut reader = room.reader();
         let is_due = is_named || room.is_queued || reader.has_news(&Tables { synapse, room: &room }, ENOUGH_GROUPS);
-        is_due.then_some(Self { room, reader, is_head_checked: false })
+        let (is_head_checked, candidates, is_at_bases, saved_on) = Default::default();
+        is_due.then_some(Self { room, reader, is_head_checked, candidates, is_at_bases, saved_on })
     }
 
     /// Counts one window. Returns whether there are more.
     fn advance(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, Unfit> {
         server::check_for_interrupts();
-        let (window, plan) = Tables { synapse, room: &self.room }.plan_next(&mut self.reader, work)?;
+        if self.is_at_bases {
+            return self.count_bases(synapse, work, counts);
+        }
+        let (window, mut plan) = Tables { synapse, room: &self.room }.plan_next(&mut self.reader, work)?;
         counts.groups += window.range.len() as i64;
         counts.work += window.work as i64;
+        if !self.count(synapse, &plan, counts) {
+            return Ok(false);
+        }
+        if adds_bases() {
+            self.candidates.append(&mut plan.candidates);
+            for rewrite in &plan.rewrites {
+                let stored = self.reader.forest.groups[&rewrite.id].rows.len() as i64;
+                *self.saved_on.entry(rewrite.id).or_default() += stored - rewrite.rows.len() as i64;
+            }
+        }
+        self.reader.move_past(&window, plan);
+        if window.groups_ahead > 0 {
+            return Ok(true);
+        }
+        if adds_bases() {
+            self.candidates.extend(super::backfill::next(&self.room.id));
+            self.candidates.sort_unstable_by_key(|candidate| (candidate.size, candidate.id));
+        }
+        (self.reader, self.is_at_bases) = (self.room.reader(), true);
+        Ok(!self.candidates.is_empty())
+    }
+
+    fn count_bases(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, Unfit> {
+        let tables = Tables { synapse, room: &self.room };
+        let planned = tables.plan_bases(&mut self.reader, &self.candidates, work, <[_]>::to_vec)?;
+        let Some((window, mut plan, taken)) = planned else { return Ok(false) };
+        counts.work += window.work as i64;
+        plan.saving -= plan.rewrites.iter().filter_map(|rewrite| self.saved_on.remove(&rewrite.id)).sum::<i64>();
+        if !self.count(synapse, &plan, counts) {
+            return Ok(false);
+        }
+        self.reader.forest.apply(plan.rewrites);
+        self.candidates.drain(..taken);
+        Ok(!self.candidates.is_empty())
+    }
+
+    /// Returns false if a run would leave the room alone instead.
+    fn count(&mut self, synapse: &Synapse, plan: &Plan, counts: &mut Counts) -> bool {
         let must_check = !plan.rewrites.is_empty() && !std::mem::replace(&mut self.is_head_checked, true);
         if must_check && synapse.is_damaged(&self.room.id) {
-            return Ok(false);
+            return false;
         }
         counts.rewritten += plan.rewrites.len() as i64;
         counts.saved += plan.saving;
-        self.reader.move_past(&window, plan.rewrites);
-        Ok(window.groups_ahead > 0)
+        true
     }
 }
 
@@ -79,6 +126,7 @@ pub struct Estimate {
     estimate: Option<RoomEstimate>,
     counts: Counts,
     groups_to_do: Option<i64>,
+    sample: Option<Sample>,
 }
 
 impl Estimate {
@@ -87,6 +135,13 @@ impl Estimate {
             state::check_contents(synapse)?;
         }
         let named = batch.request.room.as_deref();
+        if named.is_none() {
+            let sample = self.sample.get_or_insert_with(|| Sample::draw(synapse));
+            // Until the sample is complete, it gets most of the time.
+            if !sample.is_complete() {
+                sample.plan_until(synapse, Instant::now() + 3 * batch.time);
+            }
+        }
         let (size, before) = (batch.size("planning", FIRST_ROWS, MOST_ROWS), self.counts);
         let mut next = Next::More;
         while next == Next::More && self.counts.work - before.work < size {
@@ -107,6 +162,8 @@ impl Estimate {
         batch.used(work - before.work);
         let remaining = if next == Next::Done {
             Some(0)
+        } else if let Some(in_all) = self.sample.as_ref().and_then(Sample::saving) {
+            Some((in_all - saved).max(0))
         } else {
             let left = (*self.groups_to_do.get_or_insert_with(|| groups_to_do(synapse, named)) - groups).max(0);
             (groups > 0).then(|| (saved.max(0) as f64 * left as f64 / groups as f64) as i64)

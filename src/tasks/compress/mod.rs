@@ -3,15 +3,19 @@
 //! [`queue`] surveys new groups and says which room has most to gain. [`task`] takes that room a window at a time:
 //! [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window commits
 //! with the room's position, so any backend can go on from there. [`estimate`] makes the same plans and writes nothing.
+//! [`backfill`] keeps the groups that may get a base of our own, and [`revisit`] those that a room waits on.
 //!
 //! A group's state never changes, so what we read of it needs no lock. What can change is how it is stored and whether
 //! it is still wanted; [`rewrite`] checks both under locks. One race remains: a delta that Synapse adds to an old group
 //! while we move that group deeper can lie past `max_hops` until the room's next visit. That costs time, not state.
 
+mod backfill;
 mod estimate;
 mod plan;
 mod queue;
+mod revisit;
 mod rewrite;
+mod sample;
 mod tables;
 mod task;
 
@@ -53,6 +57,10 @@ fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
 
 fn max_hops() -> usize {
     settings::MAX_HOPS.get() as usize
+}
+
+fn adds_bases() -> bool {
+    settings::COMPRESS_BACKFILL.get()
 }
 
 fn has_outside_compressor() -> bool {

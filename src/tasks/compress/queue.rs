@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::max_hops;
 use super::plan::Reader;
+use super::{adds_bases, max_hops};
 use crate::pg::Sql;
 use crate::synapse::Synapse;
 
 /// Before any id.
-const START: i64 = -1;
+pub const START: i64 = -1;
 /// A room is due after a snapshot, or this many new groups: half of what a shallow head has room for.
 pub const ENOUGH_GROUPS: usize = 24;
 const QUEUED_AT_ONCE: i64 = 50_000;
@@ -28,13 +28,14 @@ pub struct Room {
 }
 
 impl Room {
-    /// Progress made under another `max_hops` does not count.
+    /// Progress made under other settings does not count.
     pub fn load(id: &str) -> Self {
         let row = Sql::private().optional(
             "SELECT done_through, done_groups, recent, new_groups, gain, is_queued, problem
              FROM synapse_prune.compress_rooms
-             WHERE room_id = $1 AND EXISTS (SELECT FROM synapse_prune.compress_survey WHERE max_hops = $2)",
-            &[&id, &(max_hops() as i64)],
+             WHERE room_id = $1
+               AND EXISTS (SELECT FROM synapse_prune.compress_survey WHERE max_hops = $2 AND backfill = $3)",
+            &[&id, &(max_hops() as i64), &adds_bases()],
         );
         let id = id.to_owned();
         match row {
@@ -47,7 +48,7 @@ impl Room {
 
     /// One that starts where the room has got to.
     pub fn reader(&self) -> Reader {
-        Reader::new(self.done_through, self.recent.clone())
+        Reader::new(self.done_through, self.recent.clone(), !adds_bases())
     }
 
     pub fn save(&self) {
@@ -104,24 +105,35 @@ pub fn has_begun() -> bool {
     Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.compress_survey)", &[])
 }
 
-/// `None` if there has been no survey under this `max_hops`.
+/// `None` if there has been no survey under these settings.
 pub fn surveyed_through() -> Option<i64> {
     Sql::private().optional(
-        "SELECT surveyed_through FROM synapse_prune.compress_survey WHERE max_hops = $1",
-        &[&(max_hops() as i64)],
+        "SELECT surveyed_through FROM synapse_prune.compress_survey WHERE max_hops = $1 AND backfill = $2",
+        &[&(max_hops() as i64), &adds_bases()],
     )
 }
 
 /// Forgets all progress. Returns the new [`surveyed_through`].
 pub fn start_again() -> i64 {
     let sql = Sql::private().planned_freely();
-    sql.execute("DELETE FROM synapse_prune.compress_rooms", &[]);
-    sql.execute("DELETE FROM synapse_prune.compress_survey", &[]);
+    for table in ["compress_rooms", "compress_candidates", "compress_watched", "compress_survey"] {
+        sql.execute(&format!("DELETE FROM synapse_prune.{table}"), &[]);
+    }
     sql.execute(
-        "INSERT INTO synapse_prune.compress_survey (max_hops, surveyed_through) VALUES ($1, $2)",
-        &[&(max_hops() as i64), &START],
+        "INSERT INTO synapse_prune.compress_survey (max_hops, backfill, surveyed_through) VALUES ($1, $2, $3)",
+        &[&(max_hops() as i64), &adds_bases(), &START],
     );
     START
+}
+
+/// Forgets the progress in these rooms, and queues them.
+pub fn start_rooms_again(rooms: Vec<String>) {
+    Sql::private().execute(
+        "UPDATE synapse_prune.compress_rooms
+         SET done_through = $2, recent = '{}', new_groups = new_groups + done_groups, done_groups = 0, is_queued = true
+         WHERE room_id = ANY ($1)",
+        &[&rooms, &START],
+    );
 }
 
 /// Counts up to `limit` groups above `after` into their rooms. Returns the last id and the number of groups.
@@ -186,6 +198,8 @@ fn forget_deleted_rooms(synapse: &Synapse) -> String {
         &[&TIDIED_AT_ONCE],
     );
     let gone = synapse.state().rooms_without_groups(&rooms);
-    sql.execute("DELETE FROM synapse_prune.compress_rooms WHERE room_id = ANY ($1)", &[&gone]);
+    for table in ["compress_rooms", "compress_candidates"] {
+        sql.execute(&format!("DELETE FROM synapse_prune.{table} WHERE room_id = ANY ($1)"), &[&gone]);
+    }
     rooms.get(TIDIED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
 }

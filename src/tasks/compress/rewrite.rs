@@ -2,15 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::{Forest, Group, Rewrite, Source, checksums};
+use super::plan::{Forest, Group, Rewrite, Source, bases, checksums};
 use super::tables::Tables;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
 use crate::pg::scan::Strength;
 use crate::synapse::Synapse;
+use crate::synapse::state_store::ascending;
 
 pub enum Attempt {
-    Written,
+    Written {
+        /// A former parent is now garbage.
+        left_garbage: bool,
+    },
     /// Somebody is removing one of the groups, or has just done so. Nothing was written.
     Locked,
     /// The tables have changed since we read them. Nothing was written.
@@ -19,15 +23,17 @@ pub enum Attempt {
 
 pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> Result<Attempt, Outcome> {
     let synapse = tables.synapse;
-    let ids: Vec<_> = rewrites.iter().map(|rewrite| rewrite.id).collect();
-    let bases: BTreeSet<_> = rewrites.iter().filter_map(|rewrite| rewrite.base).collect();
+    let (ids, new_bases): (Vec<_>, Vec<_>) =
+        rewrites.iter().map(|rewrite| rewrite.id).partition(|id| forest.groups.contains_key(id));
+    let mut bases: BTreeSet<_> = rewrites.iter().filter_map(|rewrite| rewrite.base).collect();
+    bases.retain(|id| forest.groups.contains_key(id));
     let changed: Vec<_> = bases.union(&ids.iter().copied().collect()).copied().collect();
-    let old_parents: BTreeSet<_> = ids.iter().filter_map(|id| forest.groups[id].parent).collect();
+    let old_parents = ascending(ids.iter().filter_map(|id| forest.groups[id].parent));
 
     hooks::pause("compress_planned");
     // Synapse's writers take FOR KEY SHARE, which passes both. Its deleter and our sweep take FOR UPDATE.
     let mode = if hooks::guard("compress_weak_lock") { Strength::NoKeyUpdate } else { Strength::Update };
-    if !(lock(synapse, &changed, mode) && lock(synapse, &Vec::from_iter(old_parents), Strength::KeyShare)) {
+    if !(lock(synapse, &changed, mode) && lock(synapse, &old_parents, Strength::KeyShare)) {
         return Ok(Attempt::Locked);
     }
     if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
@@ -38,12 +44,24 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
         synapse.state().touch(Vec::from_iter(bases));
     }
     delete(tables, forest, &ids)?;
+    if !new_bases.is_empty() {
+        synapse.state().insert_bases(&tables.room.id, &new_bases);
+    }
     insert(tables, forest, rewrites);
     if hooks::guard("compress_verify") {
         verify(tables, forest, &ids)?;
     }
     hooks::pause("compress_written");
-    Ok(Attempt::Written)
+    let unused: Vec<_> = old_parents.into_iter().filter(|id| !forest.groups[id].is_used).collect();
+    let left_garbage = !unused.is_empty() && has_only_garbage_below(tables, forest, &unused);
+    Ok(Attempt::Written { left_garbage })
+}
+
+/// Whether one of these groups, which no event uses, is left with no child that we know to be used.
+fn has_only_garbage_below(tables: &Tables, forest: &Forest, ids: &[i64]) -> bool {
+    let children = tables.synapse.state().view().children(ids);
+    let is_live = |child: &i64| forest.groups.get(child).is_none_or(|group| group.is_used || bases::is_base(*child));
+    ids.iter().any(|id| !children.get(id).is_some_and(|children| children.iter().any(is_live)))
 }
 
 fn lock(synapse: &Synapse, ids: &[i64], strength: Strength) -> bool {
@@ -99,7 +117,8 @@ fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
     state.insert_rows(&tables.room.id, rows);
 }
 
-/// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before.
+/// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before. That covers
+/// a new base too, since one of them is an empty delta on it.
 fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Outcome> {
     let (view, mut stored, mut unknown) = (tables.synapse.state().view(), BTreeMap::<i64, Group>::new(), None);
     let chains = view.ancestors(ids, usize::MAX, |id, parent| stored.entry(id).or_default().add_parent(id, parent));

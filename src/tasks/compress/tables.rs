@@ -1,7 +1,7 @@
 //! Reads one room's groups from the stores, for the planner.
 
 use super::max_hops;
-use super::plan::{self, Facts, Forest, Group, Plan, Reader, Source, Unfit, Window};
+use super::plan::{self, Candidate, Facts, Forest, Group, Plan, Reader, Source, Unfit, Window, bases};
 use super::queue::Room;
 use crate::outcome::Item;
 use crate::pg::hooks;
@@ -17,9 +17,29 @@ impl Tables<'_> {
     /// Reads about `work` rows of the room, and plans them.
     pub fn plan_next(&self, reader: &mut Reader, work: i64) -> Result<(Window, Plan), Unfit> {
         let window = reader.read(self, work.max(1) as usize)?;
-        let heads: Vec<_> = self.synapse.main().heads(&self.room.id).into_iter().flatten().collect();
-        let plan = plan::plan(&reader.forest, &window, &heads, max_hops())?;
+        let plan = plan::plan(&reader.forest, &window, &self.heads(), max_hops())?;
         Ok((window, plan))
+    }
+
+    /// Plans bases for the first of `candidates`, and says how many it took. `None` while a base is marked for deletion.
+    /// `numbers` gives an unused number for each group.
+    pub fn plan_bases(
+        &self,
+        reader: &mut Reader,
+        candidates: &[Candidate],
+        work: i64,
+        numbers: impl FnOnce(&[i64]) -> Vec<i64>,
+    ) -> Result<Option<(Window, Plan, usize)>, Unfit> {
+        let (window, taken) = reader.read_candidates(self, candidates, work.max(1) as usize)?;
+        if reader.forest.groups.iter().any(|(&id, group)| bases::is_base(id) && group.is_marked) {
+            return Ok(None);
+        }
+        let plan = bases::plan(&mut reader.forest, &window, &numbers(&window.range), &self.heads(), max_hops())?;
+        Ok(Some((window, plan, taken)))
+    }
+
+    fn heads(&self) -> Vec<i64> {
+        self.synapse.main().heads(&self.room.id).into_iter().flatten().collect()
     }
 
     pub fn item(&self) -> Item {
@@ -38,6 +58,12 @@ impl Source for Tables<'_> {
         } else {
             self.synapse.state().ids_in_room(&self.room.id, id, Some(limit as i64))
         }
+    }
+
+    fn bases(&self) -> Vec<i64> {
+        let mut ids = self.synapse.state().ids_in_room_below(&self.room.id, bases::ID_BOUND);
+        ids.retain(|id| bases::is_base(*id));
+        ids
     }
 
     fn own(&self, ids: &[i64]) -> Vec<i64> {

@@ -1,13 +1,15 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
-use super::plan::{Reader, Unfit};
+use super::plan::{Candidate, Plan, Reader, Unfit, Window, bases};
 use super::queue::{self, Room};
+use super::revisit::{self, Until};
 use super::rewrite::{self, Attempt};
 use super::tables::Tables;
+use super::{adds_bases, backfill, max_hops};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{hooks, server};
 use crate::synapse::{Synapse, state};
-use crate::tasks::{self, Batch, Next, Progress, space};
+use crate::tasks::{self, Batch, LEFT_GARBAGE, Next, Progress, space, state_groups};
 use crate::words::{count, number};
 
 /// Batch sizes, in rows read. The largest bounds memory.
@@ -24,6 +26,7 @@ pub struct Work {
     /// Groups that come after the run began are left to the next run.
     survey_to: Option<i64>,
     is_prepared: bool,
+    has_checked_watched: bool,
     remaining: Option<i64>,
     visit: Option<Visit>,
     has_visited: bool,
@@ -36,6 +39,8 @@ struct Visit {
     room: Room,
     reader: Reader,
     is_head_checked: bool,
+    /// The windows are done, and the candidates for bases come next.
+    is_at_bases: bool,
     failures: u32,
 }
 
@@ -69,6 +74,10 @@ impl Work {
                 return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::More });
             }
             self.survey_to = Some(last);
+        }
+
+        if !std::mem::replace(&mut self.has_checked_watched, true) {
+            revisit::queue_changed_rooms(synapse);
         }
 
         let size = batch.size("compressing", FIRST_ROWS, MOST_ROWS);
@@ -125,13 +134,19 @@ impl Work {
         let before = visit.room.clone();
         let item = Item::Room(before.id.clone());
         batch.work_on(Some(item.clone()));
-        let end = visit.window(batch, synapse, &mut work)?;
+        let end = match visit.is_at_bases {
+            false => visit.window(batch, synapse, &mut work)?,
+            true => visit.add_bases(batch, synapse, &mut work)?,
+        };
         batch.work_on(None);
         let room = &mut visit.room;
         match &end {
             WindowEnd::More => room.is_queued = true,
             WindowEnd::Again => {}
-            WindowEnd::PutOff(why) => batch.report(reasons::room_busy(&room.id, why).about(item)),
+            WindowEnd::PutOff(why) => {
+                batch.report(reasons::room_busy(&room.id, why).about(item));
+                room.is_queued |= visit.is_at_bases;
+            }
             WindowEnd::RoomDone => (room.is_queued, room.new_groups, room.gain, room.problem) = (false, 0, 0, None),
             WindowEnd::LeaveAlone(outcome) => {
                 batch.report(outcome.clone().about(item));
@@ -161,54 +176,38 @@ impl Work {
 pub fn describe_saving(rows: i64) -> String {
     match rows {
         0.. => format!("saves {}", count(rows, "row")),
-        _ => format!("adds {} to keep chains short", count(-rows, "row")),
+        _ => format!("adds {} to keep chains short or take bases out", count(-rows, "row")),
     }
 }
 
 impl Visit {
     fn new(room: Room) -> Self {
-        Self { reader: room.reader(), room, is_head_checked: false, failures: 0 }
+        Self { reader: room.reader(), room, is_head_checked: false, is_at_bases: false, failures: 0 }
     }
 
     /// Reads, plans and rewrites one window, and moves `room` past it.
     fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<WindowEnd, Outcome> {
-        let tables = Tables { synapse, room: &self.room };
-        let (window, plan) = match tables.plan_next(&mut self.reader, *work) {
+        let (window, mut plan) = match (Tables { synapse, room: &self.room }).plan_next(&mut self.reader, *work) {
             Ok(planned) => planned,
-            Err(Unfit::TooLarge) => return Ok(WindowEnd::LeaveAlone(reasons::state_too_large(&self.room.id))),
-            // A chain that is deleted while we read it looks damaged too.
-            Err(Unfit::Damaged(id)) => {
-                return Ok(self.retry(WindowEnd::LeaveAlone(reasons::damaged_group(&self.room.id, id, "is damaged"))));
-            }
+            Err(unfit) => return Ok(self.leave_alone(unfit)),
         };
         *work = window.work as i64;
-        if !plan.rewrites.is_empty() {
-            if synapse.main().rooms_under_purge().contains(&self.room.id) {
-                return Ok(WindowEnd::PutOff("Synapse is purging it"));
-            }
-            let was_checked = std::mem::replace(&mut self.is_head_checked, true);
-            if !was_checked && hooks::guard("head_check") && synapse.is_damaged(&self.room.id) {
-                return Ok(WindowEnd::LeaveAlone(reasons::damaged_room(&self.room.id)));
-            }
-            // The row of the highest group wins, so a descendant with a lower id would see our rewrite.
-            if let Some(child) = window.older_child
-                && hooks::guard("compress_order")
-            {
-                let fault = "has a parent there whose id is not lower, which Synapse never writes";
-                return Ok(WindowEnd::LeaveAlone(reasons::damaged_group(&self.room.id, child, fault)));
-            }
-            space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
-            match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites)? {
-                Attempt::Written => {}
-                Attempt::Locked => {
-                    return Ok(self.retry(WindowEnd::PutOff("another transaction has locked its groups")));
-                }
-                Attempt::Stale => return Ok(self.retry(WindowEnd::PutOff("its groups keep changing"))),
-            }
-            batch.count("rewritten", plan.rewrites.len() as i64);
-            batch.count("saved", plan.saving);
+        if let Some(end) = self.write(batch, synapse, &window, &plan)? {
+            return Ok(end);
         }
-        self.reader.move_past(&window, plan.rewrites);
+        if adds_bases() {
+            // Any candidate has the bases laid out again.
+            let too_deep = bases::too_deep(&self.reader.forest, max_hops());
+            plan.candidates.extend(too_deep.map(|id| Candidate { id, size: bases::size(id) }));
+            backfill::note(&self.room.id, &plan.candidates);
+            self.watch_bases();
+        }
+        revisit::watch(&self.room.id, std::mem::take(&mut plan.marked), Until::Unmarked);
+        let mut unused = std::mem::take(&mut plan.unused);
+        self.reader.move_past(&window, plan);
+        unused.retain(|&id| id <= self.reader.done_through);
+        revisit::watch(&self.room.id, unused, Until::Used);
+
         let (room, groups) = (&mut self.room, window.range.len() as i64);
         if room.done_through != self.reader.done_through {
             (room.done_through, room.recent) = (self.reader.done_through, self.reader.recent.clone());
@@ -216,8 +215,101 @@ impl Visit {
             room.new_groups = (room.new_groups - groups).max(0);
             room.gain = (room.gain - window.snapshot_rows as i64).max(0);
         }
+        if window.groups_ahead > 0 {
+            return Ok(WindowEnd::More);
+        }
+        self.reader = self.room.reader();
+        self.is_at_bases = adds_bases() && !backfill::next(&self.room.id).is_empty();
+        Ok(if self.is_at_bases { WindowEnd::More } else { WindowEnd::RoomDone })
+    }
+
+    /// Gives bases to the next of the room's candidates.
+    fn add_bases(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<WindowEnd, Outcome> {
+        let candidates = backfill::next(&self.room.id);
+        if candidates.is_empty() || !adds_bases() {
+            *work = 0;
+            return Ok(WindowEnd::RoomDone);
+        }
+        let tables = Tables { synapse, room: &self.room };
+        let numbers = |ids: &[i64]| synapse.state().draw_numbers(ids.len());
+        let (window, plan, taken) = match tables.plan_bases(&mut self.reader, &candidates, *work, numbers) {
+            Ok(Some(planned)) => planned,
+            Ok(None) => return Ok(WindowEnd::PutOff("some of our bases there are marked for deletion")),
+            Err(unfit) => return Ok(self.leave_alone(unfit)),
+        };
+        *work = window.work as i64;
+        if let Some(end) = self.write(batch, synapse, &window, &plan)? {
+            return Ok(end);
+        }
+        self.reader.forest.apply(plan.rewrites);
+        self.watch_bases();
+        let tried = &candidates[..taken];
+        let is_still_large = |tried: &&Candidate| {
+            window.groups.contains(&tried.id) && self.reader.forest.groups[&tried.id].rows.len() > tried.size / 8
+        };
+        backfill::finish(&self.room.id, tried, tried.iter().filter(is_still_large).map(|tried| tried.id).collect());
+        Ok(WindowEnd::More)
+    }
+
+    /// Carries out a plan. Says how the window ends if that cannot be done.
+    fn write(
+        &mut self,
+        batch: &Batch,
+        synapse: &Synapse,
+        window: &Window,
+        plan: &Plan,
+    ) -> Result<Option<WindowEnd>, Outcome> {
+        let room = &self.room.id;
+        if !plan.rewrites.is_empty() {
+            if synapse.main().rooms_under_purge().contains(room) {
+                return Ok(Some(WindowEnd::PutOff("Synapse is purging it")));
+            }
+            let was_checked = std::mem::replace(&mut self.is_head_checked, true);
+            if !was_checked && hooks::guard("head_check") && synapse.is_damaged(room) {
+                return Ok(Some(WindowEnd::LeaveAlone(reasons::damaged_room(room))));
+            }
+            // The row of the highest group wins, so a descendant with a lower id would see our rewrite.
+            if let Some(child) = window.older_child
+                && hooks::guard("compress_order")
+            {
+                let fault = "has a parent there whose id is not lower, which Synapse never writes";
+                return Ok(Some(WindowEnd::LeaveAlone(reasons::damaged_group(room, child, fault))));
+            }
+            space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
+            match rewrite::carry_out(&Tables { synapse, room: &self.room }, &mut self.reader.forest, &plan.rewrites)? {
+                Attempt::Written { left_garbage } => {
+                    if left_garbage {
+                        batch.count(LEFT_GARBAGE, 1);
+                        state_groups::search_again();
+                    }
+                }
+                Attempt::Locked => {
+                    return Ok(Some(self.retry(WindowEnd::PutOff("another transaction has locked its groups"))));
+                }
+                Attempt::Stale => return Ok(Some(self.retry(WindowEnd::PutOff("its groups keep changing")))),
+            }
+            batch.count("rewritten", plan.rewrites.len() as i64);
+            batch.count("saved", plan.saving);
+        }
         self.failures = 0;
-        Ok(if window.groups_ahead > 0 { WindowEnd::More } else { WindowEnd::RoomDone })
+        Ok(None)
+    }
+
+    /// A history purge takes all the bases that hang together, so it is enough to watch those at the top.
+    fn watch_bases(&self) {
+        let groups = self.reader.forest.groups.range(..bases::ID_BOUND);
+        let tops = groups.filter(|(_, group)| group.parent.is_none()).map(|(id, _)| *id);
+        revisit::watch(&self.room.id, tops.collect(), Until::Gone);
+    }
+
+    fn leave_alone(&mut self, unfit: Unfit) -> WindowEnd {
+        match unfit {
+            Unfit::TooLarge => WindowEnd::LeaveAlone(reasons::state_too_large(&self.room.id)),
+            // A chain that is deleted while we read it looks damaged too.
+            Unfit::Damaged(id) => {
+                self.retry(WindowEnd::LeaveAlone(reasons::damaged_group(&self.room.id, id, "is damaged")))
+            }
+        }
     }
 
     /// Forgets what was read, so that the window is planned afresh.

@@ -118,6 +118,8 @@ fn gaps(ids: &[i64], lowest: i64, highest: i64) -> (Vec<i64>, Vec<i64>) {
 /// How much of a walk down all ids is done when `next` is the next, from 0 to 1.
 pub fn share_done(synapse: &Synapse, next: i64) -> f64 {
     let (lowest, highest) = synapse.state().id_range().unwrap_or_default();
+    // The bases of `compress` are few, and their ids far below all others.
+    let lowest = lowest.max(0);
     ((highest as f64 - next as f64) / (highest as f64 - lowest as f64 + 1.0)).clamp(0.0, 1.0)
 }
 

@@ -77,3 +77,8 @@ fn short_grace() -> Option<Finding> {
         )
     })
 }
+
+/// Tells the worker that old groups have become garbage.
+pub fn search_again() {
+    cycle::Cycle::require_full_passes();
+}

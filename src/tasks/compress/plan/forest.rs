@@ -21,7 +21,7 @@ pub struct Entry {
     pub event: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Group {
     pub parent: Option<i64>,
     pub rows: Vec<Entry>,
@@ -120,7 +120,7 @@ impl Forest {
 
     pub fn apply(&mut self, rewrites: Vec<Rewrite>) {
         for Rewrite { id, base, rows, .. } in rewrites {
-            let group = self.groups.get_mut(&id).expect("a plan names groups of its forest");
+            let group = self.groups.entry(id).or_default();
             (group.parent, group.rows) = (base, rows);
         }
     }

@@ -93,7 +93,8 @@ pub fn arrange(nodes: &[Node], keys: usize, window: &Window, max_hops: usize) ->
                 rows: changes.iter().map(|change| Entry { key: change.key, event: change.new }).collect(),
             });
         }
-        layout.placed.push(Placed { parent, length: layout.placed[parent].length + 1, changes });
+        let depth = node.live.assumed_depth.unwrap_or(layout.placed[parent].length);
+        layout.placed.push(Placed { parent, length: depth + 1, changes });
     }
     rewrites
 }

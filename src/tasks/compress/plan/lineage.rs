@@ -62,12 +62,17 @@ pub fn trace(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, 
 
         let size = nodes[stored_parent].size + changes.iter().filter(|change| change.old == ABSENT).count();
         let mut parent = stored_parent;
+        if live.must_leave_base {
+            let state = (0..).zip(&target.state).filter(|(_, event)| **event != ABSENT);
+            changes = state.map(|(key, &new)| Change { key, old: ABSENT, new }).collect();
+            parent = EMPTY;
+        }
         if live.may_change
-            && let Some(nearest) = search(&nodes, stored_parent, changes.len(), &target.state)
+            && let Some(nearest) = search(&nodes, parent, changes.len(), &target.state)
         {
             base.go_to(&nodes, nearest);
             let between = std::iter::successors(Some(nearest), |&at| Some(nodes[at].parent))
-                .take_while(|&at| at != stored_parent)
+                .take_while(|&at| at != parent)
                 .flat_map(|at| &nodes[at].changes);
             changes = (changes.iter().chain(between))
                 .map(|&Change { key, .. }| Change {

@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Forest, Window, head_depth};
+use super::{Forest, Window, bases, head_depth};
 
 #[derive(Default)]
 pub struct LiveGroup {
@@ -13,6 +13,10 @@ pub struct LiveGroup {
     pub is_head: bool,
     /// If it may become a base: a group at or below it that an event uses.
     pub used_descendant: Option<i64>,
+    /// It is one of our bases, which all count as lying this deep.
+    pub assumed_depth: Option<usize>,
+    /// Its parent is one of our bases, and those are to go.
+    pub must_leave_base: bool,
     pub old_depth: usize,
     /// Leaves room for the descendants that cannot be moved.
     pub max_depth: usize,
@@ -21,9 +25,11 @@ pub struct LiveGroup {
 /// The live groups, in order of ids.
 pub fn groups(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) -> Vec<LiveGroup> {
     let heads: FxHashSet<_> = heads.iter().collect();
+    let assumed_depth = |id| bases::is_base(id).then(|| bases::max_depth(max_hops));
     let mut depths = FxHashMap::default();
     for (&id, group) in &forest.groups {
-        depths.insert(id, group.parent.map_or(0, |parent| depths.get(&parent).map_or(max_hops, |depth| depth + 1)));
+        let depth = group.parent.map_or(0, |parent| depths.get(&parent).map_or(max_hops, |depth| depth + 1));
+        depths.insert(id, assumed_depth(id).unwrap_or(depth));
     }
 
     // Children come first, and pass up to their parent that it is live, and how deep it may lie.
@@ -58,8 +64,18 @@ pub fn groups(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) 
         if is_live {
             let leads_to_next_window = live.is_empty() && window.groups_ahead > 0;
             let is_continued = is_head || has_unread_descendants || leads_to_next_window;
-            let used_descendant = used_descendant.filter(|_| !group.is_marked);
-            live.push(LiveGroup { id, may_change, is_continued, is_head, used_descendant, old_depth, max_depth });
+            let is_leaving = group.is_marked || (window.removes_bases && bases::is_base(id));
+            live.push(LiveGroup {
+                id,
+                may_change,
+                is_continued,
+                is_head,
+                used_descendant: used_descendant.filter(|_| !is_leaving),
+                assumed_depth: assumed_depth(id),
+                must_leave_base: may_change && window.removes_bases && group.parent.is_some_and(bases::is_base),
+                old_depth,
+                max_depth,
+            });
         }
     }
     live.reverse();

@@ -8,8 +8,11 @@
 //! 3. [`lineage`] gives each the earlier group that it differs least from, whatever the depth.
 //! 4. [`layout`] shortens those chains with merged deltas.
 //!
+//! [`bases`] then takes the groups that no earlier one is near to.
+//!
 //! Applying one window's rewrites together takes a valid layout to a valid layout.
 
+pub mod bases;
 mod forest;
 mod layout;
 mod lineage;
@@ -20,10 +23,11 @@ mod window;
 #[cfg(test)]
 mod tests;
 
+pub use bases::Candidate;
 pub use forest::{Entry, Forest, Group, Unfit, checksums};
 pub use window::{Facts, Reader, Source, Window};
 
-/// A group's new parent and rows.
+/// A group's new parent and rows, or a new base.
 pub struct Rewrite {
     pub id: i64,
     pub base: Option<i64>,
@@ -32,33 +36,57 @@ pub struct Rewrite {
     pub used_descendants: Vec<i64>,
 }
 
+#[derive(Default)]
 pub struct Plan {
     /// In order of ids.
     pub rewrites: Vec<Rewrite>,
-    /// State rows; negative when chains had to be shortened at a price.
+    /// State rows; negative when chains had to be shortened at a price, or bases taken out.
     pub saving: i64,
+    pub candidates: Vec<Candidate>,
+    /// Live groups that were passed over for their marks.
+    pub marked: Vec<i64>,
+    /// Snapshots that were passed over as garbage, and their children.
+    pub unused: Vec<i64>,
+}
+
+impl Plan {
+    fn of(forest: &Forest, rewrites: Vec<Rewrite>) -> Self {
+        let stored = |id| forest.groups.get(&id).map_or(0, |group| group.rows.len() as i64);
+        let saving = rewrites.iter().map(|rewrite| stored(rewrite.id) - rewrite.rows.len() as i64).sum();
+        Self { rewrites, saving, ..Self::default() }
+    }
 }
 
 /// Plans a window whose groups are in `forest`. `heads` are the groups that new events will build on.
 pub fn plan(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) -> Result<Plan, Unfit> {
-    let live_groups = live::groups(forest, window, heads, max_hops);
-    let nodes = lineage::trace(forest, live_groups)?;
-    let rewrites = layout::arrange(&nodes, forest.key_count(), window, max_hops);
-    let stored = |rewrite: &Rewrite| forest.groups[&rewrite.id].rows.len() as i64;
-    let saving: i64 = rewrites.iter().map(|rewrite| stored(rewrite) - rewrite.rows.len() as i64).sum();
+    let nodes = lineage::trace(forest, live::groups(forest, window, heads, max_hops))?;
+    let mut plan = Plan::of(forest, layout::arrange(&nodes, forest.key_count(), window, max_hops));
 
-    let pays = |node: &lineage::Node| {
+    let is_worth_the_price = |node: &lineage::Node| {
         let group = &node.live;
-        // A shallow head spares the room its next snapshot. A room that is new to us may never get that far.
-        let worth = if window.is_first { node.size / 4 } else { node.size };
-        let spares_snapshot = group.is_head && group.old_depth > head_depth(max_hops) && -saving <= worth as i64;
-        group.may_change && (group.old_depth > max_hops || spares_snapshot)
+        // A shallow head spares the room its next snapshot.
+        let worth = window.spare_rows.min(node.size as i64);
+        let spares_snapshot = group.is_head && group.old_depth > head_depth(max_hops) && -plan.saving <= worth;
+        group.may_change && (group.old_depth > max_hops || group.must_leave_base || spares_snapshot)
     };
-    Ok(if saving > 0 || nodes.iter().any(pays) {
-        Plan { rewrites, saving }
-    } else {
-        Plan { rewrites: vec![], saving: 0 }
-    })
+    if plan.saving <= 0 && !nodes.iter().any(is_worth_the_price) {
+        plan = Plan::default();
+    }
+
+    let is_unused_snapshot =
+        |plan: &Plan, id| plan.unused.binary_search(&id).is_ok() && forest.groups[&id].parent.is_none();
+    for &id in &window.range {
+        let group = &forest.groups[&id];
+        match nodes[1..].binary_search_by_key(&id, |node| node.live.id).map(|at| &nodes[1 + at]) {
+            Ok(_) if group.is_marked => plan.marked.push(id),
+            Ok(node) if node.changes.len() >= bases::LEAST_ROWS => {
+                plan.candidates.push(Candidate { id, size: node.size })
+            }
+            Err(_) if group.parent.is_none_or(|parent| is_unused_snapshot(&plan, parent)) => plan.unused.push(id),
+            _ => {}
+        }
+    }
+    Ok(plan)
 }
 
 /// Synapse adds deltas to a head until the chain has 99 hops, and then stores a snapshot.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::{Forest, Group, Rewrite, Unfit};
+use super::{Candidate, Forest, Group, Plan, Unfit, bases};
 
 /// Reading a group costs about as much as this many rows.
 const GROUP_COST: usize = 8;
@@ -15,6 +15,8 @@ const RECENT_GROUPS: usize = 512;
 /// What their chains may hold, beyond twice the rows of the newest.
 const RECENT_ROWS: usize = 20_000;
 const BACKLOG_GROUPS: usize = 64;
+/// The first base saves nothing by itself.
+const LEAST_CANDIDATES: usize = 4;
 const IDS_AT_ONCE: usize = 32_768;
 const FACTS_AT_ONCE: usize = 256;
 
@@ -25,6 +27,8 @@ pub type Facts = (i64, Group);
 pub trait Source {
     /// The lowest ids above `id`, in order.
     fn ids_after(&self, id: i64, limit: usize) -> Vec<i64>;
+    /// Our bases, in order.
+    fn bases(&self) -> Vec<i64>;
     /// Those of `ids` that are groups of this room, in order.
     fn own(&self, ids: &[i64]) -> Vec<i64>;
     /// For each of `ids`, which ascend. A group that has been deleted looks like an empty one that nothing uses.
@@ -52,8 +56,9 @@ pub struct Window {
     pub range: Vec<i64>,
     /// At least this many follow the range; zero at the room's end.
     pub groups_ahead: usize,
-    /// Nothing in the room has been done before.
-    pub is_first: bool,
+    /// What a shallow head may cost. A room that is new to us may be dormant, and so gets no more rows than it had.
+    pub spare_rows: i64,
+    pub removes_bases: bool,
     /// This visit to the room began with many groups to do.
     pub is_backlog: bool,
     /// In rows.
@@ -67,6 +72,8 @@ pub struct Reader {
     pub done_through: i64,
     /// The last done groups that events use, oldest first. With `done_through`, all that a successor needs.
     pub recent: Vec<i64>,
+    removes_bases: bool,
+    spare_rows: i64,
     next_facts: VecDeque<Facts>,
     next_ids: VecDeque<i64>,
     listed_through: Option<i64>,
@@ -74,9 +81,16 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(done_through: i64, recent: Vec<i64>) -> Self {
-        let (forest, next_facts, next_ids) = Default::default();
-        Self { forest, done_through, recent, next_facts, next_ids, listed_through: Some(done_through), listed: 0 }
+    pub fn new(done_through: i64, recent: Vec<i64>, removes_bases: bool) -> Self {
+        let spare_rows = if recent.is_empty() { 0 } else { i64::MAX };
+        let (forest, next_facts, next_ids, listed) = Default::default();
+        let listed_through = Some(done_through);
+        Self { forest, done_through, recent, removes_bases, spare_rows, next_facts, next_ids, listed_through, listed }
+    }
+
+    /// One that takes these groups, which ascend, for the whole room.
+    pub fn of_only(ids: Vec<i64>) -> Self {
+        Self { next_ids: ids.into(), listed_through: None, ..Self::new(i64::MIN, Vec::new(), false) }
     }
 
     /// Whether there are `enough` new groups, or a snapshot among them.
@@ -92,7 +106,8 @@ impl Reader {
         }
         // Each window goes over a whole state, so a larger state takes a larger window.
         let work = work.max(self.forest.row_count() / 4);
-        let mut window = Window { is_first: self.recent.is_empty(), ..Window::default() };
+        let mut window =
+            Window { spare_rows: self.spare_rows.max(0), removes_bases: self.removes_bases, ..Window::default() };
         while (window.work < work && window.range.len() < MAX_GROUPS) || self.is_near_end(source) {
             let run = self.next_run(source);
             let ids: Vec<_> = run.iter().map(|(id, _)| *id).collect();
@@ -101,7 +116,7 @@ impl Reader {
             }
             self.load(source, run)?;
             for group in ids.iter().map(|id| &self.forest.groups[id]) {
-                window.work += GROUP_COST + group.rows.len();
+                window.work += GROUP_COST + group.rows.len() + self.base_to_leave(group).map_or(0, bases::size);
                 window.snapshot_rows += if group.parent.is_none() { group.rows.len() } else { 0 };
             }
             window.range.extend(ids);
@@ -115,9 +130,49 @@ impl Reader {
         Ok(window)
     }
 
+    /// Reads the room's bases, and the first of `candidates` with their descendants and ancestors. Also returns how many
+    /// it has taken. One with too many descendants to move is taken, but left out of the window.
+    pub fn read_candidates(
+        &mut self,
+        source: &impl Source,
+        candidates: &[Candidate],
+        work: usize,
+    ) -> Result<(Window, usize), Unfit> {
+        self.forest.keep(&self.forest.groups.keys().copied().filter(|id| bases::is_base(*id)).collect());
+        if self.forest.groups.is_empty() {
+            self.load(source, source.facts(&source.bases()))?;
+        }
+        // One new base can move all the others.
+        let work = work.max(2 * self.forest.row_count());
+        let (mut window, mut taken) = (Window::default(), 0);
+        for &Candidate { id, size } in candidates {
+            if (window.work >= work && taken >= LEAST_CANDIDATES) || window.groups.len() >= MAX_GROUPS {
+                break;
+            }
+            taken += 1;
+            let family = if bases::is_base(id) { Vec::new() } else { source.descendants(&[id], MAX_DESCENDANTS) };
+            window.work += GROUP_COST * family.len();
+            if family.len() < MAX_DESCENDANTS && source.own(&family) == family && family.first() == Some(&id) {
+                self.load(source, source.facts(&family))?;
+                window.work += size;
+                window.range.push(id);
+                window.groups.extend(family);
+            }
+        }
+        window.range.sort_unstable();
+        window.range.dedup();
+        window.groups_ahead = candidates.len() - taken;
+        let groups = Vec::from_iter(window.groups.iter().copied());
+        window.older_child = source.children(&groups, i64::MAX, 1).first().map(|(child, _)| *child);
+        let used: Vec<_> = groups.into_iter().filter(|id| self.forest.groups[id].is_used).collect();
+        self.read_ancestors(source, &used)?;
+        Ok((window, taken))
+    }
+
     /// Moves past a window, whose plan has been carried out.
-    pub fn move_past(&mut self, window: &Window, rewrites: Vec<Rewrite>) {
-        self.forest.apply(rewrites);
+    pub fn move_past(&mut self, window: &Window, plan: Plan) {
+        self.spare_rows = self.spare_rows.saturating_add(plan.saving);
+        self.forest.apply(plan.rewrites);
         let used = window.range.iter().filter(|id| self.forest.groups[id].is_used);
         // The room's last groups may yet get their events.
         let last = if window.groups_ahead == 0 { used.clone().next_back() } else { window.range.last() };
@@ -160,14 +215,22 @@ impl Reader {
     /// The last merged delta is best placed with the head in sight, so a short last window joins the one before.
     fn is_near_end(&mut self, source: &impl Source) -> bool {
         self.look_ahead(source);
-        self.next_facts.len() < BACKLOG_GROUPS
-            && self.next_facts.iter().skip(1).all(|(_, group)| group.parent.is_some())
+        self.next_facts.len() < BACKLOG_GROUPS && self.next_facts.iter().skip(1).all(|(_, group)| self.is_delta(group))
+    }
+
+    /// A group that leaves its base is planned as a snapshot.
+    fn is_delta(&self, group: &Group) -> bool {
+        group.parent.is_some() && self.base_to_leave(group).is_none()
+    }
+
+    fn base_to_leave(&self, group: &Group) -> Option<i64> {
+        group.parent.filter(|&parent| self.removes_bases && bases::is_base(parent))
     }
 
     /// The groups up to the next snapshot. Few edges cross that point, so it is a good place to end a window.
     fn next_run(&mut self, source: &impl Source) -> Vec<Facts> {
         self.look_ahead(source);
-        let deltas = self.next_facts.iter().skip(1).take_while(|(_, group)| group.parent.is_some()).count();
+        let deltas = self.next_facts.iter().skip(1).take_while(|(_, group)| self.is_delta(group)).count();
         self.next_facts.drain(..self.next_facts.len().min(1 + deltas)).collect()
     }
 

@@ -11,7 +11,7 @@ use rooms::{grow, line, moves};
 use tables::{Stored, Tables};
 
 fn compress(tables: &mut Tables, max_hops: usize) -> Result<(), Unfit> {
-    let mut reader = Reader::new(-1, Vec::new());
+    let mut reader = Reader::new(-1, Vec::new(), true);
     while tables.step(&mut reader, 2000, max_hops)? {}
     Ok(())
 }
@@ -44,18 +44,18 @@ proptest! {
         moves in moves(true), max_hops in 1..=99_usize, work in 1..3000_usize, forgets in any::<bool>()
     ) {
         let mut tables = grow(&moves);
-        let (mut reader, mut has_more) = (Reader::new(-1, Vec::new()), true);
+        let (mut reader, mut has_more) = (Reader::new(-1, Vec::new(), true), true);
         while has_more {
             let before = tables.clone();
             has_more = tables.step(&mut reader, work, max_hops).unwrap();
             check_commit(&before, &tables, max_hops);
             if forgets {
-                reader = Reader::new(reader.done_through, reader.recent);
+                reader = Reader::new(reader.done_through, reader.recent, true);
             }
         }
         let done = tables.clone();
-        tables.step(&mut Reader::new(reader.done_through, reader.recent), work, max_hops).unwrap();
-        prop_assert!(tables == done, "a second run wrote something");
+        tables.step(&mut Reader::new(reader.done_through, reader.recent, true), work, max_hops).unwrap();
+        prop_assert!(tables.groups == done.groups, "a second run wrote something");
     }
 
     #[test]
@@ -63,6 +63,36 @@ proptest! {
         let mut tables = grow(&moves);
         compress(&mut tables, max_hops).unwrap();
         prop_assert!(tables.live().into_iter().all(|id| tables.depth(id) <= max_hops));
+    }
+
+    #[test]
+    fn bases_keep_every_state_and_can_be_taken_out(moves in moves(true), max_hops in 1..=99_usize) {
+        // The same states from new to old, in runs of a few groups.
+        let (forwards, mut tables) = (grow(&moves), Tables::default());
+        for (id, (&old_id, old)) in (1..).zip(forwards.groups.iter().rev()) {
+            let (rows, parent) = match id % 3 {
+                1 => (forwards.state(old_id).into_iter().collect(), None),
+                _ => (old.rows.clone(), Some(id - 1)),
+            };
+            tables.groups.insert(id, Stored { rows, parent, ..old.clone() });
+        }
+        let original = tables.clone();
+        compress(&mut tables, max_hops).unwrap();
+        let mut candidates = std::mem::take(&mut tables.candidates);
+        let mut reader = Reader::new(-1, Vec::new(), false);
+        while !candidates.is_empty() {
+            let before = tables.clone();
+            candidates.drain(..tables.add_bases(&mut reader, &candidates, max_hops));
+            prop_assert!(tables.row_count() <= before.row_count());
+            for (&id, old) in &before.groups {
+                prop_assert!(tables.groups[&id].parent < Some(id));
+                prop_assert!(!old.is_marked || tables.groups[&id] == *old);
+                prop_assert!(old.is_marked || tables.depth(id) <= max_hops.max(before.depth(id)));
+            }
+        }
+        prop_assert!(original.groups.keys().all(|&id| tables.state(id) == original.state(id)));
+        compress(&mut tables, max_hops).unwrap();
+        prop_assert!(tables.live().iter().all(|&id| id > 0 && tables.state(id) == original.state(id)));
     }
 
     #[test]
@@ -90,7 +120,7 @@ fn a_long_room_takes_few_rows_and_has_a_shallow_head() {
 #[test]
 fn a_chain_longer_than_a_window_is_shortened_and_never_deepened() {
     let mut tables = line(6000, 3000);
-    let (mut reader, mut has_more) = (Reader::new(-1, Vec::new()), true);
+    let (mut reader, mut has_more) = (Reader::new(-1, Vec::new(), true), true);
     while has_more {
         let deepest = [3000, 6000].map(|id| tables.depth(id));
         has_more = tables.step(&mut reader, 2000, 99).unwrap();

@@ -65,5 +65,5 @@ pub fn line(groups: i64, period: i64) -> Tables {
         let rows = (parent.unwrap_or(0) + 1..=id).map(row).collect();
         (id, Stored { parent, rows, is_used: true, is_marked: false })
     };
-    Tables { groups: (1..=groups).map(group).collect(), heads: vec![groups] }
+    Tables { groups: (1..=groups).map(group).collect(), heads: vec![groups], ..Tables::default() }
 }

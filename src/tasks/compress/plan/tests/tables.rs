@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::super::{Facts, Forest, Group, Reader, Source, Unfit, plan};
+use super::super::{Candidate, Facts, Forest, Group, Reader, Rewrite, Source, Unfit, bases, plan};
 
 pub type State = BTreeMap<String, String>;
 
@@ -18,6 +18,7 @@ pub struct Stored {
 pub struct Tables {
     pub groups: BTreeMap<i64, Stored>,
     pub heads: Vec<i64>,
+    pub candidates: Vec<Candidate>,
 }
 
 impl Tables {
@@ -55,20 +56,38 @@ impl Tables {
     pub fn step(&mut self, reader: &mut Reader, work: usize, max_hops: usize) -> Result<bool, Unfit> {
         let window = reader.read(self, work)?;
         let plan = plan(&reader.forest, &window, &self.heads, max_hops)?;
-        for rewrite in &plan.rewrites {
-            let group = self.groups.get_mut(&rewrite.id).unwrap();
+        self.write(&reader.forest, &plan.rewrites);
+        self.candidates.extend(&plan.candidates);
+        reader.move_past(&window, plan);
+        Ok(window.groups_ahead > 0)
+    }
+
+    /// Gives bases to the first of these. Returns how many it took.
+    pub fn add_bases(&mut self, reader: &mut Reader, candidates: &[Candidate], max_hops: usize) -> usize {
+        let (window, taken) = reader.read_candidates(self, candidates, 1).unwrap();
+        let plan = bases::plan(&mut reader.forest, &window, &window.range, &self.heads, max_hops).unwrap();
+        self.write(&reader.forest, &plan.rewrites);
+        reader.forest.apply(plan.rewrites);
+        taken
+    }
+
+    fn write(&mut self, forest: &Forest, rewrites: &[Rewrite]) {
+        for rewrite in rewrites {
+            let group = self.groups.entry(rewrite.id).or_default();
             group.parent = rewrite.base;
-            let rows = rewrite.rows.iter().map(|&entry| reader.forest.text(entry));
+            let rows = rewrite.rows.iter().map(|&entry| forest.text(entry));
             group.rows = rows.map(|[_, key, event]| (key.to_owned(), event.to_owned())).collect();
         }
-        reader.move_past(&window, plan.rewrites);
-        Ok(window.groups_ahead > 0)
     }
 }
 
 impl Source for Tables {
     fn ids_after(&self, id: i64, limit: usize) -> Vec<i64> {
         self.groups.range(id + 1..).map(|(&id, _)| id).take(limit).collect()
+    }
+
+    fn bases(&self) -> Vec<i64> {
+        self.groups.range(..0).map(|(&id, _)| id).collect()
     }
 
     fn own(&self, ids: &[i64]) -> Vec<i64> {

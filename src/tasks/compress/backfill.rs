@@ -1,0 +1,49 @@
+//! The groups that may get a base of our own. A room's windows note them, and its visit ends by taking them in order of
+//! size, so that most bases are added below those that are there.
+
+use super::plan::Candidate;
+use crate::pg::Sql;
+
+const TAKEN_AT_ONCE: i64 = 1000;
+
+/// Those that gained nothing before are tried again with the new ones.
+pub fn note(room: &str, candidates: &[Candidate]) {
+    if candidates.is_empty() {
+        return;
+    }
+    let (ids, sizes): (Vec<_>, Vec<_>) = candidates.iter().map(|new| (new.id, new.size as i64)).unzip();
+    let sql = Sql::private();
+    sql.execute(
+        "INSERT INTO synapse_prune.compress_candidates SELECT $1, unnest($2), unnest($3) ON CONFLICT DO NOTHING",
+        &[&room, &sizes, &ids],
+    );
+    sql.execute(
+        "UPDATE synapse_prune.compress_candidates SET is_tried = false WHERE room_id = $1 AND is_tried",
+        &[&room],
+    );
+}
+
+/// The smallest that are still to be tried.
+pub fn next(room: &str) -> Vec<Candidate> {
+    let rows: Vec<(i64, i64)> = Sql::private().rows(
+        "SELECT state_group, size FROM synapse_prune.compress_candidates
+         WHERE room_id = $1 AND NOT is_tried ORDER BY size, state_group LIMIT $2",
+        &[&room, &TAKEN_AT_ONCE],
+    );
+    rows.into_iter().map(|(id, size)| Candidate { id, size: size as usize }).collect()
+}
+
+/// Forgets candidates that have been tried, but for those in `kept`, which wait for more history to arrive.
+pub fn finish(room: &str, tried: &[Candidate], kept: Vec<i64>) {
+    let (ids, sizes): (Vec<_>, Vec<_>) = tried.iter().map(|tried| (tried.id, tried.size as i64)).unzip();
+    let sql = Sql::private();
+    let these = "room_id = $1 AND size = ANY ($2) AND state_group = ANY ($3)";
+    sql.execute(
+        &format!("DELETE FROM synapse_prune.compress_candidates WHERE {these} AND state_group <> ALL ($4)"),
+        &[&room, &sizes, &ids, &kept],
+    );
+    sql.execute(
+        &format!("UPDATE synapse_prune.compress_candidates SET is_tried = true WHERE {these}"),
+        &[&room, &sizes, &kept],
+    );
+}
