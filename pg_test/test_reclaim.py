@@ -87,7 +87,7 @@ def test_events_shrink_without_waking_their_foreign_keys(db):
         INSERT INTO un_partial_stated_event_stream SELECT stream_ordering, 'master', event_id, false FROM events""")
     tables = ["events", "un_partial_stated_event_stream"]  # the second has ON DELETE CASCADE
     rows, before = [checksum(db, table) for table in tables], size(db, "events")
-    db.set(reclaim_min_size="100kB")
+    db.set(reclaim_min_size="100kB", reclaim_tables="")
     reclaim(db)
     assert size(db, "events") == before
     db.set(reclaim_tables="events, evnets")
@@ -105,18 +105,6 @@ def test_marks_keep_their_sequence_numbers(db):
     assert reclaim(db)[0] == "done"
     assert checksum(db, marks) == rows
     assert size(db, marks) < before / 5
-
-
-def test_long_values_stay_and_are_named(db):
-    db.execute("""
-        ALTER TABLE event_json ALTER json SET STORAGE EXTERNAL;
-        INSERT INTO event_json SELECT n, '!room', '{}', repeat('x', 20000) FROM generate_series(1, 400) n;
-        DELETE FROM event_json WHERE event_id::int < 300""")
-    db.set(reclaim_tables="event_json")
-    rows = checksum(db, "event_json")
-    status, detail = reclaim(db)
-    assert (status, checksum(db, "event_json")) == ("done", rows)
-    assert "stay in event_json" in detail and "TOAST" in detail
 
 
 SPOIL = f"""CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.event_id = 0; RETURN NEW; END';
@@ -157,7 +145,7 @@ def test_a_table_with_synapses_deferred_key_shrinks(db):
         SELECT '$' || md5(n::text), '!room', 'm.room.message', true, false, n, n FROM generate_series(1, 4000) n;
         INSERT INTO {heads} SELECT event_id, room_id FROM events ORDER BY stream_ordering""")
     db.execute(f"DELETE FROM {heads} WHERE event_id IN (SELECT event_id FROM events WHERE stream_ordering < 3800)")
-    db.set(reclaim_tables=heads, reclaim_min_size="100kB")
+    db.set(reclaim_min_size="100kB")
     rows, before = checksum(db, heads), size(db, heads)
     assert (reclaim(db)[0], checksum(db, heads)) == ("done", rows)
     assert size(db, heads) < before / 5

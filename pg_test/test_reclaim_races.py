@@ -196,10 +196,11 @@ def test_the_worker_looks_after_quarantine_and_leases_during_a_long_chore(new_cl
     db.execute("UPDATE synapse_prune.ledger SET lease_ms = extract(epoch FROM now()) * 1000")
     graph.refer(late)
     db.close()  # reports the write to the statistics
+    renewed = "SELECT min(lease_ms) > extract(epoch FROM now() + interval '1 day') * 1000 FROM synapse_prune.ledger"
     with suppress(TimeoutError):
-        wait_until(lambda: graph.existing(late) and not graph.marked(), timeout=15)
+        wait_until(lambda: graph.existing(late) and db.value(renewed), timeout=15)
     with no_harm():
-        assert (graph.existing(late), graph.marked()) == ([late], [])
+        assert (graph.existing(late), db.value(renewed)) == ([late], True)
     assert chores(db) == chore
 
 
@@ -249,7 +250,7 @@ def test_a_running_synapse_does_not_notice(cluster, new_db):
     tables = [STATE, "event_json"]
     for table in tables:
         db.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = off)")
-    db.set(reclaim_tables="event_json, events", reclaim_min_size="64kB")
+    db.set(reclaim_min_size="64kB")
     with Homeserver(db) as homeserver:
         bloat.add_state(db, 30_000)
         db.execute(f"UPDATE {STATE} SET state_group = -1 - state_group")

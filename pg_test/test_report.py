@@ -20,7 +20,7 @@ def test_dead_space_is_what_a_rewrite_gives_back(cluster, new_db):
     db.execute("DELETE FROM event_json WHERE event_id::int > 1000")
     lines = report(db)
     assert list(lines)[:2] == [STATE, "event_json"]
-    assert "prune_all()" in lines[STATE].detail and "reclaim_tables" in lines["event_json"].detail
+    assert "prune_all()" in lines[STATE].detail and "prune_all()" in lines["event_json"].detail
     for table in [STATE, "event_json"]:
         line, sizes = lines[table], f"SELECT pg_table_size('{table}'), pg_indexes_size('{table}')"
         assert (line.table_bytes, line.index_bytes) == db.row(sizes)

@@ -1,6 +1,7 @@
 """Pruning on a disk that is nearly or quite full."""
 
 import os
+import re
 import shutil
 import subprocess
 import warnings
@@ -88,7 +89,8 @@ def test_work_waits_at_min_free_space_and_names_what_holds_the_wal(new_cluster):
     assert (status, size(db)) == ("waiting", before)
     for words in ["min_free_space", "pg_drop_replication_slot('forgotten')", "archive_command", "wal_keep_size"]:
         assert words in detail
-    db.set(min_free_space="1MB")
+    db.execute(re.findall(r"ALTER DATABASE .*?MB'", detail)[0])
+    db.close()
     assert reclaim(db)[0] == "done" and size(db) < before / 2
 
 

@@ -10,7 +10,10 @@ CREATE TABLE synapse_prune.surveys (
     slack bigint NOT NULL,
     empty_end bigint NOT NULL,
     unvacuumed bigint NOT NULL,
-    stubborn bigint NOT NULL
+    residual bigint NOT NULL, -- what the estimate still promised when all had been done
+    shrunk_at timestamptz,
+    shrunk_from bigint,
+    shrunk_to bigint
 );
 
 -- Rebuilds that have begun, with the indexes that the table had before: only what came since can be our leftover.

@@ -24,4 +24,7 @@ CREATE TABLE synapse_prune.compress_watched (
     PRIMARY KEY (until, state_group)
 );
 
+ALTER TABLE synapse_prune.surveys RENAME stubborn TO residual;
+ALTER TABLE synapse_prune.surveys ADD shrunk_at timestamptz, ADD shrunk_from bigint, ADD shrunk_to bigint;
+
 SELECT synapse_prune.wake_worker();

@@ -46,6 +46,9 @@ impl Commits {
     }
 }
 
+const AFTER_TIMEOUT: &str =
+    "What was done so far is committed. To finish, run SET statement_timeout = 0 and then the same CALL again.";
+
 /// Lets `work` use [`Commits::Procedure`]. `None` when the CALL is somewhere that cannot commit.
 pub fn as_procedure<T>(call: pg_sys::FunctionCallInfo, work: impl FnOnce() -> T) -> Option<T> {
     // SAFETY: `call` is the running function's own, and its context is checked to be a CallContext.
@@ -60,7 +63,14 @@ pub fn as_procedure<T>(call: pg_sys::FunctionCallInfo, work: impl FnOnce() -> T)
         pg_sys::SPI_connect_ext(pg_sys::SPI_OPT_NONATOMIC as i32);
         // Leave the CALL's own transaction, whose snapshot and isolation level are the caller's.
         pg_sys::SPI_commit();
-        let result = work();
+        let result = PgTryBuilder::new(AssertUnwindSafe(work))
+            .catch_when(PgSqlErrorCode::ERRCODE_QUERY_CANCELED, |error| {
+                if pg_sys::StatementTimeout == 0 {
+                    error.rethrow()
+                }
+                Caught { hint: Some(AFTER_TIMEOUT.into()), ..error.into() }.raise()
+            })
+            .execute();
         pg_sys::SPI_finish();
         Some(result)
     }

@@ -67,7 +67,7 @@ static DATABASES: Text =
 static WORK_HOURS: Text =
     Text::new(c"synapse_prune.work_hours", c"Times of day for heavy work, as 01:00-05:00; empty means always.");
 static RECLAIM_TABLES: Text =
-    Text::new(c"synapse_prune.reclaim_tables", c"More of Synapse's tables for the task reclaim, with commas between.");
+    Text::new(c"synapse_prune.reclaim_tables", c"The tables that the task reclaim shrinks: *, names and -names.");
 pub static SCHEMA: Text =
     Text::new(c"synapse_prune.schema", c"The schema of Synapse's tables; needed only when several have them.");
 
@@ -81,8 +81,9 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     COMPRESS_BACKFILL.define();
     NUMBERS.iter().for_each(|number| number.define());
     TASKS.define_checked::<TaskList>(&on_by_default.join(", "));
+    RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
-    for text in [&DATABASES, &RECLAIM_TABLES, &SCHEMA] {
+    for text in [&DATABASES, &SCHEMA] {
         text.define_checked::<AnyText>("");
     }
     hooks::register();

@@ -7,6 +7,7 @@
 //! Since no value changes, a trigger, rule or foreign key has nothing to learn from a move. They are kept from firing
 //! as logical replication does it, with `session_replication_role = replica`.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::Synapse;
@@ -18,8 +19,11 @@ use crate::pg::{Oid, Sql, hooks};
 /// A table that is locked so that nobody can add a trigger or a rule before this transaction ends.
 pub struct MovableTable {
     sql: Sql,
+    oid: Oid,
     /// An UPDATE that changes nothing, up to its WHERE.
     update: String,
+    /// With its schema, and quoted.
+    name: String,
     has_triggers: bool,
 }
 
@@ -49,6 +53,8 @@ impl Synapse {
         Ok(MovableTable {
             sql: self.sql.clone(),
             update: format!("UPDATE ONLY {} SET {column} = {column}", table.name),
+            oid: table.oid,
+            name: table.name,
             has_triggers: effects.has_triggers,
         })
     }
@@ -96,7 +102,23 @@ impl MovableTable {
         )
     }
 
-    /// The same for these rows.
+    /// Gives these rows fresh copies of their values in these columns. Returns how many of the rows were found.
+    ///
+    /// An UPDATE keeps a long value where it is if it is handed the old pointer. Putting a value into an array and
+    /// taking it out again fetches it, byte for byte, whatever its type. Any UPDATE drops a dropped column's value.
+    pub fn copy_long_values(&self, rows: &[Tid], columns: &BTreeSet<i16>) -> usize {
+        let assignments: Option<String> = Sql::private().one(
+            "SELECT string_agg(format(CASE WHEN typtype = 'b' AND typcategory = 'A' THEN '%1$I = array_cat(%1$I, NULL)'
+                                           ELSE '%1$I = (ARRAY[%1$I])[1]' END, attname), ', ' ORDER BY attnum)
+             FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = $1 AND attnum = ANY ($2)",
+            &[&self.oid, &Vec::from_iter(columns.iter().copied())],
+        );
+        let Some(assignments) = assignments else { return self.rewrite_rows(rows).len() };
+        let update = format!("UPDATE ONLY {} SET {assignments} WHERE ctid = ANY ($1)", self.name);
+        self.sql.execute(&update, &[&rows.to_vec()]) as usize
+    }
+
+    /// Writes a new version of each of these rows, and says where each went.
     pub fn rewrite_rows(&self, rows: &[Tid]) -> Vec<Tid> {
         self.sql.rows(&format!("{} WHERE ctid = ANY ($1) RETURNING ctid", self.update), &[&rows.to_vec()])
     }

@@ -17,8 +17,6 @@ pub struct Size {
     pub live_rows: i64,
     /// What rewriting the table and its indexes would give back.
     pub dead_bytes: i64,
-    /// The part of that which is among the long values.
-    pub dead_toast_bytes: i64,
 }
 
 impl Size {
@@ -53,14 +51,12 @@ fn measure_table(parts: &[Part], total_bytes: i64, mut surveyor: Surveyor) -> Si
     let heap = parts[0].clone();
     let index_bytes = Sql::private().one("SELECT coalesce(pg_indexes_size($1), 0)", &[&heap.table]);
     let relation = if heap.is_ours { heap.name.clone() } else { heap.table_name.clone() };
-    let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0, dead_toast_bytes: 0 };
+    let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0 };
     for part in parts {
         let survey = surveyor.survey(part);
         size.dead_bytes += survey.slack;
-        match part.kind {
-            Kind::Heap => size.live_rows = survey.live_rows,
-            Kind::Toast => size.dead_toast_bytes = survey.slack,
-            Kind::Index => {}
+        if part.kind == Kind::Heap {
+            size.live_rows = survey.live_rows;
         }
     }
     size

@@ -14,12 +14,14 @@ const WAL_SHARE: i64 = 4;
 /// And one batch this fraction of it.
 const BATCH_SHARE: i64 = 16;
 const LEAST_BATCH_WAL: i64 = 256 << 10;
+/// We suggest no reserve that is smaller than a segment of WAL.
+const LEAST_RESERVE_MB: i64 = 16;
 
 /// Call before a batch locks, deletes or writes. `bytes` is what it will add to the data files, beyond its WAL.
 pub fn ensure(bytes: i64) -> Result<(), Outcome> {
     let Some(shortage) = shortage(bytes, true) else { return Ok(()) };
     let holders: String = wal_holders().into_iter().map(|(holder, remedy)| format!("{holder} {remedy} ")).collect();
-    Err(reasons::low_disk_space(shortage.cause(), holders))
+    Err(reasons::low_disk_space(shortage.cause(), holders, shortage.remedy()))
 }
 
 /// For the watcher of another process's work, who must not wait for a checkpoint.
@@ -76,6 +78,21 @@ struct Shortage {
 }
 
 impl Shortage {
+    /// Suggests a reserve of a quarter of what would be left, which leaves the rest for WAL.
+    fn remedy(&self) -> String {
+        let lacking = words::bytes(settings::MIN_FREE_SPACE.get() + self.needed - self.free);
+        let megabytes = ((self.free - self.needed) / 4) >> 20;
+        if megabytes < LEAST_RESERVE_MB {
+            return format!("Free {lacking} outside the database, but never a file in pg_wal; then CALL prune_all().");
+        }
+        let database: String = Sql::private().one("SELECT quote_ident(current_database())", &[]);
+        format!(
+            "Free {lacking}, or as a superuser run \
+             ALTER DATABASE {database} SET synapse_prune.min_free_space = '{megabytes}MB' and connect again; \
+             then CALL prune_all()."
+        )
+    }
+
     fn cause(&self) -> String {
         let (free, reserve) = (words::bytes(self.free), words::bytes(settings::MIN_FREE_SPACE.get()));
         let work = match self.needed {
@@ -158,9 +175,9 @@ pub fn finding() -> Finding {
     };
     let (mut details, mut hints): (Vec<_>, Vec<_>) = wal_holders().into_iter().unzip();
     if free < settings::MIN_FREE_SPACE.get() {
-        let outcome = reasons::low_disk_space(Shortage { place, free, needed: 0 }.cause(), "");
-        details.insert(0, format!("{}. Pruning waits.", outcome.cause));
-        hints.push(outcome.remedy);
+        let shortage = Shortage { place, free, needed: 0 };
+        details.insert(0, format!("{}. Pruning waits.", shortage.cause()));
+        hints.push(shortage.remedy());
         return Finding::warning(NAME, details.join(" "), hints.join(" "));
     }
     details.insert(0, format!("The {place} file system has {} free.", words::bytes(free)));

@@ -8,9 +8,8 @@ use crate::engine::Report;
 use crate::outcome::Status;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, streams};
-use crate::tasks::reclaim::{parts, survey};
+use crate::tasks::reclaim::{choice, survey};
 use crate::tasks::sizes::{self, Size};
-use crate::words;
 
 pub struct Line {
     pub size: Size,
@@ -33,7 +32,7 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
     let names: Vec<_> = rows_of_task.keys().copied().chain(["compress"]).collect();
     let runs = dry_run(&names, None, deadline);
     let run_of = |task: &str| runs.iter().find(|run| run.task == task);
-    let covered = parts::table_names();
+    let covered = Vec::from_iter(choice::covered_tables(synapse).into_iter().map(|(_, name)| name));
 
     let line = |size: Size| {
         let task = task_of(&size.relation);
@@ -74,19 +73,12 @@ fn caveat(run: &Report) -> Option<String> {
 }
 
 fn about_dead_space(size: &Size, covered: &[String]) -> Option<String> {
-    let matters = |bytes| survey::is_worth(bytes, size.total_bytes);
-    if size.heap.is_ours || !matters(size.dead_bytes) {
+    if size.heap.is_ours || !survey::is_worth(size.dead_bytes, size.total_bytes) {
         return None;
     }
-    let advice = match size.heap.obstacle() {
+    Some(match size.heap.obstacle() {
         Some(obstacle) => format!("The task reclaim can rebuild its indexes, but not move its rows: {obstacle}."),
         None if covered.contains(&size.relation) => "CALL prune_all() gives dead space back.".into(),
         None => "To have dead space given back, add the table to synapse_prune.reclaim_tables.".into(),
-    };
-    Some(match size.dead_toast_bytes {
-        bytes if matters(bytes) => {
-            format!("{advice} Only VACUUM FULL frees the {} among its long values (TOAST).", words::bytes(bytes))
-        }
-        _ => advice,
     })
 }

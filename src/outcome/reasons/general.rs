@@ -65,9 +65,9 @@ reasons! {
     Waiting table_locked(holder, table, mode)
         "{holder} holds or awaits a lock on {table} ({mode})",
         "We gave way; the next run goes on from here.";
-    Waiting low_disk_space(shortage, holders)
+    Waiting low_disk_space(shortage, holders, remedy)
         "{shortage}",
-        "{holders}Free some space, or lower synapse_prune.min_free_space.";
+        "{holders}{remedy}";
     Waiting outside_work_hours(until)
         "It is outside synapse_prune.work_hours; the worker goes on at {until}",
         "";

@@ -6,27 +6,27 @@ reasons! {
         "{remedy}";
     Waiting table_in_use(table)
         "Vacuum could not cut off the end of {table}: other transactions kept using the table",
-        "The next run tries again.";
+        "The worker tries again by itself; otherwise run CALL prune_all('{{reclaim}}') at a quieter time.";
     Waiting move_gave_way(table, why)
         "We stood back from moving rows of {table}: {why}",
-        "The next run goes on from here.";
+        "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";
     Waiting command_gave_way(process, command)
         "Process {process} was waiting for {command}, so we stopped it",
-        "The next run goes on from here.";
+        "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";
     Waiting command_blocked(command, process)
         "{command} waited too long for the transaction of process {process}",
-        "The next run tries again.";
+        "Let it end, or run SELECT pg_terminate_backend({process}); then CALL prune_all('{{reclaim}}').";
     Waiting command_interrupted(command)
         "{command} was interrupted",
-        "The next run goes on from here.";
+        "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') again.";
     Waiting no_room(what, shortage)
         "{what}",
         "{shortage}";
     Refused library_replaced()
         "The library file of synapse_prune has been replaced since this session loaded it",
         "Connect again, run ALTER EXTENSION synapse_prune UPDATE, and repeat the call.";
-    Done row_breaks_constraint(table, message, sqlstate)
-        "Table {table} cannot shrink, because one of its old rows breaks a NOT VALID constraint: \
+    Done row_breaks_constraint(bytes, table, message, sqlstate)
+        "About {bytes} stay in {table}, because one of its old rows breaks a NOT VALID constraint: \
          {message} (SQLSTATE {sqlstate})",
         "Correct that row, or stop Synapse and run VACUUM FULL {table}.";
     Failed duplicate_rows(table, message, sqlstate)

@@ -13,7 +13,7 @@ use crate::pg::{Oid, guc};
 #[derive(Clone, Copy)]
 pub struct Tid {
     pub page: u32,
-    slot: u16,
+    pub(super) slot: u16,
 }
 
 impl Tid {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::parts::{Kind, Part};
-use super::survey::Survey;
+use super::survey::{Survey, Surveyor};
 use crate::pg::{Moment, Sql, transaction};
 use crate::settings;
 
@@ -15,27 +15,44 @@ pub struct CachedEstimate {
     /// The last survey, if too little has happened since to change the verdict.
     pub current: Option<Survey>,
     /// What the estimate still promised when all had been done.
-    pub stubborn: i64,
+    pub residual: i64,
+    /// What the file has taken again of the space that it gave back within the last week.
+    pub refilled: i64,
+    last_slack: i64,
+}
+
+impl CachedEstimate {
+    pub fn survey_afresh(&self, part: &Part, surveyor: &mut Surveyor) -> Survey {
+        let mut survey = surveyor.survey(part);
+        // Such an index is judged by its table, and stays as it is when the table shrinks.
+        if part.is_opaque {
+            survey.slack = survey.slack.max(self.last_slack).min(survey.size);
+        }
+        survey
+    }
 }
 
 pub fn read(part: &Part) -> CachedEstimate {
-    let found: Option<(Moment, i64, _, _, _, _, _)> = Sql::private().optional(
-        "SELECT surveyed_at, changes, size, slack, empty_end, unvacuumed, stubborn
+    let found: Option<(Moment, i64, _, _, _, _, _, _)> = Sql::private().optional(
+        "SELECT surveyed_at, changes, size, slack, empty_end, unvacuumed, residual,
+                CASE WHEN shrunk_at > now() - interval '7 days'
+                     THEN greatest(least($3, shrunk_from) - shrunk_to, 0) ELSE 0 END
          FROM synapse_prune.surveys WHERE relation = $1 AND filenode = $2",
-        &[&part.oid, &part.filenode],
+        &[&part.oid, &part.filenode, &part.bytes],
     );
-    found.map_or_else(CachedEstimate::default, |(at, changes, size, slack, empty_end, unvacuumed, stubborn)| {
-        let tolerated = part.rows.max(0) * settings::RECLAIM_MIN_PERCENT.get() / 100 / 4;
-        let holds = (0..=tolerated).contains(&(count_changes(part) - changes))
-            && part.bytes >= size
-            && Moment::now().since(at) < LONGEST_TRUST;
-        let survey = Survey { size, slack, empty_end, unvacuumed, ..Survey::default() };
+    let Some((surveyed_at, changes, size, slack, empty_end, unvacuumed, residual, refilled)) = found else {
+        return CachedEstimate::default();
+    };
+    let tolerated_changes = part.rows.max(0) * settings::RECLAIM_MIN_PERCENT.get() / 100 / 4;
+    let has_changed = !(0..=tolerated_changes).contains(&(count_changes(part) - changes)) || part.bytes < size;
+    let is_current = !has_changed && Moment::now().since(surveyed_at) < LONGEST_TRUST;
+    CachedEstimate {
+        current: is_current.then_some(Survey { size, slack, empty_end, unvacuumed, ..Survey::default() }),
         // For an index it is the estimate's own error, which lasts; a table's gaps change with its rows.
-        CachedEstimate {
-            current: holds.then_some(survey),
-            stubborn: if holds || part.kind == Kind::Index { stubborn } else { 0 },
-        }
-    })
+        residual: if is_current || part.kind == Kind::Index { residual } else { 0 },
+        refilled,
+        last_slack: slack,
+    }
 }
 
 /// Rows ever deleted from the table or replaced in it, with those that this process has yet to report.
@@ -48,15 +65,14 @@ fn count_changes(part: &Part) -> i64 {
 }
 
 /// On a full disk the work must go on without this, so an error is dropped.
-pub fn write(part: &Part, survey: &Survey, stubborn: i64) {
+pub fn write(part: &Part, survey: &Survey, residual: i64) {
     let _ = transaction::catching(|| {
         Sql::private().execute(
-            "WITH gone AS (DELETE FROM synapse_prune.surveys
-                           WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation OFFSET 0))
-             INSERT INTO synapse_prune.surveys VALUES ($1, $2, clock_timestamp(), $3, $4, $5, $6, $7, $8)
+            "INSERT INTO synapse_prune.surveys AS s VALUES ($1, $2, clock_timestamp(), $3, $4, $5, $6, $7, $8)
              ON CONFLICT (relation) DO UPDATE
              SET filenode = $2, surveyed_at = excluded.surveyed_at, changes = $3, size = $4, slack = $5,
-                 empty_end = $6, unvacuumed = $7, stubborn = $8",
+                 empty_end = $6, unvacuumed = $7, residual = $8,
+                 shrunk_at = CASE WHEN s.filenode = $2 THEN s.shrunk_at END",
             &[
                 &part.oid,
                 &part.filenode,
@@ -65,8 +81,22 @@ pub fn write(part: &Part, survey: &Survey, stubborn: i64) {
                 &survey.slack,
                 &survey.empty_end,
                 &survey.unvacuumed,
-                &stubborn,
+                &residual,
             ],
+        )
+    });
+}
+
+/// [`write`], for a file that had `size_before` when the run began.
+pub fn write_after_work(part: &Part, survey: &Survey, residual: i64, size_before: i64) {
+    write(part, survey, residual);
+    let _ = transaction::catching(|| {
+        Sql::private().execute(
+            "WITH gone AS (DELETE FROM synapse_prune.surveys
+                           WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation OFFSET 0))
+             UPDATE synapse_prune.surveys SET shrunk_at = surveyed_at, shrunk_from = $2, shrunk_to = size
+             WHERE relation = $1 AND size < $2",
+            &[&part.oid, &size_before],
         )
     });
 }

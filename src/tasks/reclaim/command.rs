@@ -88,7 +88,7 @@ impl SupervisedCommand {
             return Ok(POLL);
         }
         self.has_cut |= self.watch_locks(pid)?;
-        let may_look_seldom = context.is_brief && !self.has_cut && !space::is_tight();
+        let may_look_seldom = context.batch.is_brief && !self.has_cut && !space::is_tight();
         Ok(if may_look_seldom { SLOW_POLL } else { POLL })
     }
 
@@ -100,8 +100,10 @@ impl SupervisedCommand {
         }
         self.least_wal_headroom = space::wal_headroom() / 2;
         let pace = match self.kind {
-            Kind::Vacuum { bytes } if context.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
-            _ if (context.by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::Gentle,
+            Kind::Vacuum { bytes } if context.batch.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
+            _ if (context.batch.request.by_worker() && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => {
+                Pace::Gentle
+            }
             _ => Pace::Full,
         };
         self.worker = UtilityWorker::start(&self.statement, self.role, pace);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::outcome::Outcome;
 use crate::synapse::Synapse;
-use crate::tasks::Next;
+use crate::tasks::{Batch, Next};
 
 /// Short enough to get out of a client's way within a quarter of a second.
 pub const POLL: Step = Step::Again(Next::Poll(Duration::from_millis(20)));
@@ -27,10 +27,7 @@ pub enum Step {
 
 pub struct Context<'a> {
     pub synapse: &'a Synapse,
-    pub by_worker: bool,
-    /// See [`crate::tasks::Batch::is_brief`].
-    pub is_brief: bool,
-    pub batch_time: Duration,
+    pub batch: &'a Batch<'a>,
     /// An old snapshot has already made this run wait in vain.
     pub held_back: &'a mut bool,
 }
@@ -38,6 +35,6 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// How long to wait for others before giving up. Nobody waits for the worker, and giving up can cost a vacuum.
     pub fn patience(&self) -> Duration {
-        Duration::from_secs(if self.by_worker { 15 } else { 3 })
+        Duration::from_secs(if self.batch.request.by_worker() { 15 } else { 3 })
     }
 }

@@ -6,9 +6,12 @@
 //! are the record of progress: a run that is cut short is taken up by the next from a new survey.
 
 mod cache;
+pub mod choice;
 mod command;
+mod forecast;
 mod horizon;
 mod job;
+mod long_values;
 mod mover;
 pub mod parts;
 mod plan;
@@ -17,8 +20,14 @@ mod run;
 mod shrink;
 pub mod survey;
 
+pub use forecast::forecast;
+
 use super::{Finding, Spec, space};
 use crate::synapse::Synapse;
+
+/// Counts of a run, in bytes, that each batch brings up to date. See [`super::Batch::total`].
+pub const GIVEN_BACK: &str = "bytes given back";
+pub const STILL_TO_GO: &str = "bytes still to give back";
 
 pub const TASKS: &[Spec] =
     &[Spec { after_backlog: true, has_upkeep: true, ..Spec::new("reclaim", |_| Box::new(run::Reclaim::default())) }];
@@ -26,8 +35,8 @@ pub const TASKS: &[Spec] =
 /// This module's rows of `prune_check()`.
 pub fn findings() -> Vec<Finding> {
     let mut findings = vec![space::finding(), horizon::finding()];
-    if let Some(sentence) = Synapse::locate().ok().and_then(|synapse| parts::unknown_tables(&synapse)) {
-        findings.push(Finding::warning("reclaim_tables", sentence, "Give bare table names, with commas between."));
+    if let Some(sentence) = Synapse::locate().ok().and_then(|synapse| choice::unknown_tables(&synapse)) {
+        findings.push(Finding::warning("reclaim_tables", sentence, "Give names, * or -name, with commas between."));
     }
     findings
 }

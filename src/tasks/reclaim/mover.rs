@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::job::{Context, MORE, Step};
-use super::parts::Part;
+use super::long_values::Owners;
+use super::parts::{Kind, Part};
 use super::survey::Survey;
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
@@ -52,6 +53,8 @@ pub struct Mover {
     pub pass: Pass,
     /// The length that the file should end with.
     target: u32,
+    /// For a TOAST table.
+    owners: Option<Owners>,
     least_headroom: i64,
     /// After standing back: one clear look could fall between two tries of the same transaction.
     must_look_twice: bool,
@@ -69,6 +72,7 @@ impl Mover {
         Self {
             pass: Pass { length_before: length, emptied_from: length, end: End::Packed },
             target: packed + spare,
+            owners: (part.kind == Kind::Toast).then(|| Owners::new(length)),
             least_headroom: space::headroom() / 2,
             must_look_twice: false,
             held_up_since: None,
@@ -91,6 +95,15 @@ impl Mover {
             return Ok(Step::Finished);
         }
         let began = Instant::now();
+        if let Some(owners) = &mut self.owners {
+            if owners.are_found() && self.pass.emptied_from == owners.first_page {
+                *owners = Owners::new(self.pass.emptied_from);
+            }
+            if !owners.are_found() {
+                owners.search(part, self.target, began + context.batch.time);
+                return Ok(MORE);
+            }
+        }
         let hindrance = match transaction::attempt(|| self.batch(part, context)) {
             Ok(step) => return Ok(step),
             Err(outcome) if outcome.is_contention() => {
@@ -123,7 +136,7 @@ impl Mover {
         self.pass = Pass { emptied_from, end, ..self.pass };
         self.held_up_since = None;
 
-        let is_alone = !context.by_worker && server::other_clients().is_empty();
+        let is_alone = !context.batch.request.by_worker() && server::other_clients().is_empty();
         Ok(if is_alone { MORE } else { Step::Again(Next::Rest(SPACING.saturating_sub(began.elapsed()))) })
     }
 
@@ -136,14 +149,19 @@ impl Mover {
         began: Instant,
     ) -> Result<u32, Outcome> {
         let meter = space::Meter::start();
-        let most_pages = if context.is_brief { PAGES_AT_ONCE_WHEN_BRIEF } else { PAGES_AT_ONCE };
+        let most_pages = if context.batch.is_brief { PAGES_AT_ONCE_WHEN_BRIEF } else { PAGES_AT_ONCE };
         let (mut emptied_from, mut subtransactions) = (self.pass.emptied_from, 0);
-        while emptied_from > self.target && subtransactions < MAX_SUBTRANSACTIONS {
+        let first_page = self.owners.as_ref().map_or(self.target, |owners| owners.first_page);
+        while emptied_from > first_page && subtransactions < MAX_SUBTRANSACTIONS {
             // Ever fewer toward the target, which is an estimate: the subtransaction that finds no room is lost.
-            let count = ((emptied_from - self.target) / 4).clamp(1, most_pages);
+            let count = ((emptied_from - first_page) / 4).clamp(1, most_pages);
             let pages = emptied_from - count..emptied_from;
             placement::close_pages(part.oid, pages.clone());
-            match transaction::attempt::<_, Option<Caught>>(|| move_rows(table, &pages).ok_or(None)) {
+            let empty_pages = || match &self.owners {
+                Some(owners) => owners.move_values(table, part, &pages),
+                None => move_rows(table, &pages),
+            };
+            match transaction::attempt::<_, Option<Caught>>(|| empty_pages().ok_or(None)) {
                 Ok(moved) => subtransactions += u32::from(moved > 0),
                 Err(Some(error)) => return Err(error.into()),
                 Err(None) => {
@@ -156,7 +174,7 @@ impl Mover {
                 hooks::pause("rows_moved");
                 check_nobody_waits(part)?;
             }
-            if began.elapsed() >= context.batch_time || meter.is_spent() {
+            if began.elapsed() >= context.batch.time || meter.is_spent() {
                 break;
             }
         }

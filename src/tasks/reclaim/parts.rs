@@ -2,9 +2,7 @@
 
 use crate::outcome::Item;
 use crate::pg::{Oid, Sql};
-use crate::settings;
-use crate::synapse::{Synapse, moves, state};
-use crate::tasks::streams;
+use crate::synapse::{Synapse, moves};
 
 const OWN_SCHEMA: &str = "synapse_prune";
 /// Their rows all expire, so in time vacuum alone empties them.
@@ -14,7 +12,7 @@ const OWN_TABLES: [&str; 2] = ["synapse_prune.ledger", "synapse_prune.quarantine
 pub enum Kind {
     Heap,
     Toast,
-    /// A valid B-tree.
+    /// A valid one, of the heap or of its TOAST table.
     Index,
 }
 
@@ -24,10 +22,15 @@ pub struct Part {
     pub oid: Oid,
     pub kind: Kind,
     pub table: Oid,
+    /// For an index, the heap or TOAST table that it leads to.
+    pub heap: Oid,
+    /// An index that is no B-tree, so that we cannot read its pages.
+    pub is_opaque: bool,
     /// With its schema, and quoted. For long values, the table's.
     pub name: String,
     pub table_name: String,
     pub qualified_table: String,
+    /// Who vacuums or rebuilds it.
     pub owner: Oid,
     pub is_ours: bool,
     pub bytes: i64,
@@ -37,45 +40,39 @@ pub struct Part {
     pub rows: i64,
 }
 
-/// Synapse's tables that the task covers.
-pub fn table_names() -> Vec<String> {
-    let state = state::NEEDS.iter().filter(|need| need.written).map(|need| need.table);
-    state.chain(streams::pruned_tables()).map(str::to_owned).chain(settings::reclaim_tables()).collect()
-}
-
-/// The tables that the task covers: Synapse's, and two of ours.
-pub fn covered(synapse: &Synapse) -> Vec<(Oid, String)> {
-    let names = table_names();
-    let chosen = synapse.all_tables().into_iter().filter(|(_, name)| names.contains(name));
-    chosen.map(|(oid, name)| (oid, synapse.qualified(&name))).chain(own_tables()).collect()
-}
-
 /// Their names have the schema.
 pub fn own_tables() -> Vec<(Oid, String)> {
     Sql::private().rows("SELECT name::regclass::oid, name FROM unnest($1) name", &[&OWN_TABLES.to_vec()])
 }
 
 /// The heap, then the indexes and long values. Leaves out what is below `least_bytes`; the heap only if all is.
+///
+/// Only a superuser can name an index in the schema `pg_toast`. That is safe: such an index runs nobody's code.
 pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
+    let sql = Sql::private();
+    let found = sql.optional::<(String, String, bool, i64)>(
+        "SELECT oid::regclass::text, relname::text, relnamespace = $3::regnamespace, reltuples::bigint FROM pg_class
+         WHERE oid = $1 AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap') AND pg_total_relation_size($1) >= $2",
+        &[&table, &least_bytes, &OWN_SCHEMA],
+    );
+    let Some((qualified_table, table_name, is_ours, rows)) = found else { return Vec::new() };
     let mut parts = Vec::new();
-    Sql::private().for_each(
-        "SELECT p.oid, p.relkind::text, (CASE p.relkind WHEN 'i' THEN p.oid ELSE t.oid END)::regclass::text,
-                t.oid::regclass::text, t.relname::text, t.relowner, t.relnamespace = $3::regnamespace,
+    sql.for_each(
+        "SELECT p.oid, p.relkind::text, heap, (CASE p.relkind WHEN 'i' THEN p.oid ELSE $1 END)::regclass::text,
+                p.relkind = 'i' AND p.relam <> (SELECT oid FROM pg_am WHERE amname = 'btree'),
+                CASE WHEN p.relkind = 'i' AND heap <> $1
+                     THEN (SELECT nspowner FROM pg_namespace WHERE oid = p.relnamespace) ELSE p.relowner END,
                 pg_relation_size(p.oid), p.relfilenode,
                 (SELECT option_value::float8::int FROM pg_options_to_table(p.reloptions)
-                 WHERE option_name = 'fillfactor'),
-                t.reltuples::bigint
-         FROM (SELECT * FROM pg_class
-               WHERE oid = $1 AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
-                 AND pg_total_relation_size($1) >= $2 OFFSET 0) t,
-              unnest(ARRAY[t.oid, t.reltoastrelid] || ARRAY(
-                  SELECT indexrelid FROM pg_index WHERE indrelid = t.oid AND indisvalid AND NOT indisexclusion)) id,
+                 WHERE option_name = 'fillfactor')
+         FROM unnest(ARRAY[$1, (SELECT reltoastrelid FROM pg_class WHERE oid = $1)]) heap,
+              unnest(heap || ARRAY(SELECT indexrelid FROM pg_index
+                                   WHERE indrelid = heap AND indisvalid AND NOT indisexclusion)) id,
               LATERAL (SELECT * FROM pg_class WHERE oid = id OFFSET 0) p
-         WHERE (p.oid = t.oid OR pg_relation_size(p.oid) >= greatest($2, 1))
-           AND (p.relkind <> 'i' OR p.relam = (SELECT oid FROM pg_am WHERE amname = 'btree'))
-         ORDER BY p.oid <> t.oid, p.relkind <> 'i', p.oid",
-        &[&table, &least_bytes, &OWN_SCHEMA],
-        |(oid, kind, name, qualified_table, table_name, owner, is_ours, bytes, filenode, fill_factor, rows)| {
+         WHERE p.oid = $1 OR pg_relation_size(p.oid) >= greatest($2, 1)
+         ORDER BY p.oid <> $1, heap <> $1, p.relkind = 'i', p.oid",
+        &[&table, &least_bytes],
+        |(oid, kind, heap, name, is_opaque, owner, bytes, filenode, fill_factor)| {
             let kind = match String::as_str(&kind) {
                 "r" => Kind::Heap,
                 "t" => Kind::Toast,
@@ -85,9 +82,11 @@ pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
                 oid,
                 kind,
                 table,
+                heap,
+                is_opaque,
                 name,
-                table_name,
-                qualified_table,
+                table_name: table_name.clone(),
+                qualified_table: qualified_table.clone(),
                 owner,
                 is_ours,
                 bytes,
@@ -100,11 +99,8 @@ pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
     parts
 }
 
-/// A sentence on the names in `synapse_prune.reclaim_tables` that are not Synapse's tables.
-pub fn unknown_tables(synapse: &Synapse) -> Option<String> {
-    let unknown: Vec<_> = settings::reclaim_tables().into_iter().filter(|name| synapse.table(name).is_none()).collect();
-    (!unknown.is_empty())
-        .then(|| format!("synapse_prune.reclaim_tables names what is no table of Synapse's: {}.", unknown.join(", ")))
+fn reindex_is_unsafe() -> bool {
+    cfg!(feature = "pg14") && Sql::private().one("SELECT current_setting('server_version_num')::int < 140004", &[])
 }
 
 impl Part {
@@ -113,21 +109,21 @@ impl Part {
         Item::Table(self.qualified_table.clone())
     }
 
-    /// Why the table must be left alone altogether.
+    /// Why it must be left alone altogether.
     pub fn refusal(&self, synapse: &Synapse) -> Option<String> {
         if self.is_ours {
             return None;
         }
+        if self.kind == Kind::Index && reindex_is_unsafe() {
+            return Some("Before PostgreSQL 14.4, REINDEX CONCURRENTLY can corrupt an index. Upgrade it.".into());
+        }
         synapse.require(&self.table_name).err().map(|refusal| refusal.sentence())
     }
 
-    /// Why rewriting a row of this heap as it is would be unsafe or useless.
+    /// Why moving rows or long values would be unsafe or useless.
     pub fn obstacle(&self) -> Option<String> {
         if self.is_ours {
             return Some("they expire in time".into());
-        }
-        if self.kind == Kind::Toast {
-            return Some("they are long values (TOAST), which only VACUUM FULL moves".into());
         }
         if !self.may_truncate() {
             return Some("vacuum_truncate is off".into());
@@ -137,11 +133,11 @@ impl Part {
 
     pub fn may_truncate(&self) -> bool {
         Sql::private().one(
-            "SELECT coalesce((SELECT option_value FROM pg_options_to_table(reloptions)
-                              WHERE option_name = 'vacuum_truncate'),
-                             current_setting('vacuum_truncate', true), 'on')::boolean
-             FROM pg_class WHERE oid = $1",
-            &[&self.oid],
+            "SELECT bool_and(coalesce((SELECT option_value FROM pg_options_to_table(reloptions)
+                                       WHERE option_name = 'vacuum_truncate'),
+                                      current_setting('vacuum_truncate', true), 'on')::boolean) IS TRUE
+             FROM pg_class WHERE oid IN ($1, $2)",
+            &[&self.oid, &self.table],
         )
     }
 

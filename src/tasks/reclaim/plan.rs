@@ -1,103 +1,241 @@
 //! Decides which tables and indexes are worth working on, and in which order.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
-use super::cache;
 use super::parts::{self, Kind, Part};
 use super::shrink::Shrink;
 use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
+use super::{cache, choice, rebuild};
 use crate::outcome::Item;
 use crate::pg::Oid;
+use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::transaction::Commits;
 use crate::synapse::Synapse;
-use crate::tasks::Batch;
+use crate::tasks::space;
 use crate::{settings, words};
+
+/// Gains down to this fraction of `reclaim_min_size` count, if together they are worth having.
+const SMALL_GAIN_DIVISOR: i64 = 32;
+/// That is, if they reach `reclaim_min_size`, and this fraction of `reclaim_min_percent` of all that stays.
+const SMALL_GAINS_SHARE_DIVISOR: i64 = 5;
+const TABLES_NAMED: usize = 5;
+
+/// Rates of `CALL prune_all()` in `make bench ARGS=whole`, rounded.
+const SECONDS_PER_JOB: f64 = 0.15;
+const VACUUMED_PER_SECOND: f64 = 100e6;
+const MOVED_PER_SECOND: f64 = 8e6;
+const REBUILT_PER_SECOND: f64 = 30e6;
 
 pub struct Candidate {
     pub part: Part,
     survey: Survey,
     pub may_move: bool,
+    /// What the work is worth, in bytes; 0 if too small a share of the file.
+    promise: i64,
+    /// What would go back to the file system. A vacuum can be worth doing and give nothing back.
+    pub gain: i64,
+}
+
+impl Candidate {
+    /// Rows are moved in passes that fit, so only a rebuild has a least need.
+    pub fn room_needed(&self) -> i64 {
+        if self.part.kind == Kind::Index && self.gain > 0 { rebuild::room_needed(&self.survey) } else { 0 }
+    }
+
+    /// Roughly, at full speed.
+    pub fn time(&self) -> Duration {
+        let (size, packed) = (self.survey.size as f64, self.survey.packed() as f64);
+        let seconds = match self.part.kind {
+            Kind::Index => packed / REBUILT_PER_SECOND,
+            _ if !self.may_move => size / VACUUMED_PER_SECOND,
+            // If the rows are spread evenly, this share of them lies in the end that goes.
+            _ => 2.0 * size / VACUUMED_PER_SECOND + packed * (1.0 - packed / size.max(1.0)) / MOVED_PER_SECOND,
+        };
+        Duration::from_secs_f64(SECONDS_PER_JOB + seconds.max(0.0))
+    }
+}
+
+/// Dead space that the task leaves in a table.
+pub struct Kept {
+    pub table: String,
+    pub bytes: i64,
+    /// Whole sentences.
+    pub why: String,
 }
 
 pub struct Plan {
-    unseen: VecDeque<(Oid, String)>,
-    surveyor: Surveyor,
-    commits: Commits,
-    candidates: Vec<Candidate>,
-    /// What the candidates would give back.
-    pub bytes: i64,
-    /// Sentences on what is left alone.
-    pub notes: BTreeSet<String>,
+    pub candidates: VecDeque<Candidate>,
+    /// A file that would lose less is left alone.
+    pub least_gain: i64,
+    /// Largest first.
+    pub kept: Vec<Kept>,
+    unknown_tables: Option<String>,
 }
 
 impl Plan {
+    /// Sentences on what is left alone.
+    pub fn notes(&self) -> String {
+        let (named, others) = self.kept.split_at(self.kept.len().min(TABLES_NAMED));
+        let describe = |kept: &Kept| format!("About {} stay in {}. {}", words::bytes(kept.bytes), kept.table, kept.why);
+        let mut notes: Vec<_> = named.iter().map(describe).collect();
+        if !others.is_empty() {
+            let bytes = words::bytes(others.iter().map(|kept| kept.bytes).sum());
+            let tables = words::count(others.len() as i64, "more table");
+            notes.push(format!("About {bytes} stay in {tables}; see prune_report()."));
+        }
+        words::sentences(notes.iter().chain(&self.unknown_tables))
+    }
+}
+
+/// Makes a plan, a table at a time.
+pub struct Planner {
+    unseen: VecDeque<(Oid, String)>,
+    surveyor: Surveyor,
+    commits: Commits,
+    small_gain: i64,
+    total_bytes: i64,
+    /// The parts of each table, in the order of work.
+    tables: Vec<Vec<Candidate>>,
+    /// Bytes by table and reason.
+    kept: BTreeMap<(String, String), i64>,
+}
+
+impl Planner {
     pub fn new(synapse: &Synapse, commits: Commits) -> Self {
+        let covered = choice::covered_tables(synapse).into_iter().map(|(oid, name)| (oid, synapse.qualified(&name)));
         Self {
-            unseen: parts::covered(synapse).into(),
+            unseen: covered.chain(parts::own_tables()).collect(),
             surveyor: Surveyor::new(if commits == Commits::Caller { QUICK } else { THOROUGH }),
             commits,
-            candidates: Vec::new(),
-            bytes: 0,
-            notes: parts::unknown_tables(synapse).into_iter().collect(),
+            small_gain: (settings::RECLAIM_MIN_SIZE.get() / SMALL_GAIN_DIVISOR).max(PAGE_BYTES),
+            total_bytes: 0,
+            tables: Vec::new(),
+            kept: BTreeMap::new(),
         }
     }
 
-    /// Looks at one more table. Returns false when none is left.
-    pub fn advance(&mut self, batch: &Batch, synapse: &Synapse) -> bool {
-        let Some((table, name)) = self.unseen.pop_front() else { return false };
-        let item = Item::Table(name);
-        if !batch.is_set_aside(&item) {
-            batch.work_on(Some(item));
-            for part in parts::of_table(table, settings::RECLAIM_MIN_SIZE.get()) {
-                if !(part.is_ours && part.kind == Kind::Index) {
-                    self.consider(part, synapse);
-                }
-            }
-            batch.work_on(None);
-        }
-        true
+    pub fn next_table(&mut self) -> Option<(Oid, Item)> {
+        self.unseen.pop_front().map(|(table, name)| (table, Item::Table(name)))
     }
 
-    fn consider(&mut self, part: Part, synapse: &Synapse) {
-        let cached = cache::read(&part);
-        // A call looks afresh, since the counts of changes that vouch for a cached arrive late.
-        let survey = cached.current.filter(|_| self.commits == Commits::Worker).unwrap_or_else(|| {
-            let survey = self.surveyor.survey(&part);
-            if self.commits == Commits::Worker {
-                cache::write(&part, &survey, cached.stubborn);
-            }
-            survey
-        });
-        let is_worth = |bytes| survey.is_worth(bytes - cached.stubborn);
-        let table_shrinks = self.candidates.iter().any(|each| each.part.oid == part.table && each.may_move);
-        if !(is_worth(survey.slack.max(survey.unvacuumed)) || (table_shrinks && part.kind == Kind::Index)) {
-            return;
+    pub fn look_at(&mut self, table: Oid, synapse: &Synapse) {
+        let mut parts = parts::of_table(table, self.small_gain);
+        parts.retain(|part| !(part.is_ours && part.kind == Kind::Index));
+        // Moving long values spoils the heap, and moving rows spoils the indexes.
+        parts.sort_by_key(|part| (part.kind != Kind::Toast, part.kind != Kind::Heap));
+        let mut candidates: Vec<Candidate> = Vec::new();
+        for part in parts {
+            self.total_bytes += part.bytes;
+            let may_get_spoilt = candidates.iter().any(|earlier| earlier.may_move);
+            candidates.extend(self.consider(part, may_get_spoilt, synapse));
+        }
+        self.tables.push(candidates);
+    }
+
+    fn consider(&mut self, part: Part, may_get_spoilt: bool, synapse: &Synapse) -> Option<Candidate> {
+        if part.bytes < self.small_gain && !may_get_spoilt {
+            return None;
+        }
+        let (survey, cached) = self.survey(&part);
+        let small_gain = self.small_gain;
+        let if_worth = |bytes: i64| if survey.is_worth(bytes, small_gain) { bytes } else { 0 };
+        if if_worth(survey.slack.max(survey.unvacuumed)) == 0 && !may_get_spoilt {
+            return None;
         }
         if let Some(refusal) = part.refusal(synapse) {
-            self.notes.insert(refusal);
-            return;
+            self.keep(&part, if_worth(survey.slack), refusal);
+            return None;
         }
+
         let obstacle = if part.kind == Kind::Index { None } else { part.obstacle() };
-        let may_move = obstacle.is_none();
-        let cut = match may_move {
-            true => survey.slack,
-            false if part.may_truncate() => survey.empty_end,
-            false => 0,
-        };
-        if let Some(obstacle) = obstacle.filter(|_| !part.is_ours && survey.is_worth(survey.slack - cut)) {
-            let (bytes, name) = (words::bytes(survey.slack - cut), &part.table_name);
-            self.notes
-                .insert(format!("About {bytes} stay in {name} for new rows. Its rows are not moved: {obstacle}."));
+        let may_move = part.kind != Kind::Index && obstacle.is_none();
+        let (mut cut, mut promise) = (survey.slack, survey.slack);
+        if part.kind != Kind::Index {
+            promise = Shrink::promise(&survey, may_move);
         }
-        if part.kind == Kind::Index || is_worth(Shrink::promise(&survey, may_move)) {
-            self.bytes += if is_worth(cut) { cut } else { 0 };
-            self.candidates.push(Candidate { part, survey, may_move });
+        if let Some(obstacle) = obstacle {
+            cut = if part.may_truncate() { survey.empty_end } else { 0 };
+            self.keep(&part, if_worth(survey.slack - cut), format!("Its rows are not moved: {obstacle}."));
+        }
+        if may_move && if_worth(promise - cached.residual) == 0 {
+            self.keep(&part, if_worth(promise), "The last run could not pack its rows any tighter.".into());
+        }
+        promise = if_worth(promise - cached.residual);
+
+        // Whoever calls wants the space now, and so does a disk that is nearly full.
+        let avoids_churn = self.commits == Commits::Worker && !space::is_tight();
+        if avoids_churn && promise > 0 && if_worth(promise - cached.refilled) == 0 {
+            let why = "It has filled that space before, so the worker leaves it; CALL prune_all() gives it back.";
+            self.keep(&part, promise, why.into());
+            promise = 0;
+        }
+        let gain = if promise > 0 { if_worth(cut - cached.residual) } else { 0 };
+        let is_useful = promise > 0 || (may_get_spoilt && (may_move || part.kind == Kind::Index));
+        is_useful.then_some(Candidate { part, survey, may_move, promise, gain })
+    }
+
+    fn survey(&mut self, part: &Part) -> (Survey, cache::CachedEstimate) {
+        let cached = cache::read(part);
+        // A call looks afresh, since the counts of changes that vouch for the cache arrive late.
+        if self.commits == Commits::Worker
+            && let Some(survey) = cached.current
+        {
+            return (survey, cached);
+        }
+        let survey = cached.survey_afresh(part, &mut self.surveyor);
+        let must_outlast_its_table = part.is_opaque && survey.is_worth(survey.slack - cached.residual, self.small_gain);
+        if self.commits == Commits::Worker || (self.commits == Commits::Procedure && must_outlast_its_table) {
+            cache::write(part, &survey, cached.residual);
+        }
+        (survey, cached)
+    }
+
+    fn keep(&mut self, part: &Part, bytes: i64, why: String) {
+        if bytes > 0 && !part.is_ours {
+            *self.kept.entry((part.table_name.clone(), why)).or_default() += bytes;
         }
     }
 
-    /// Tables before indexes, which moving rows would spoil again; of each, first those that need the least room.
-    pub fn take_candidates(&mut self) -> VecDeque<Candidate> {
-        self.candidates.sort_by_key(|each| (each.part.kind == Kind::Index, each.survey.packed()));
-        std::mem::take(&mut self.candidates).into()
+    fn least_gain(&self) -> i64 {
+        let min_size = settings::RECLAIM_MIN_SIZE.get();
+        let gains = || self.tables.iter().flatten().map(|candidate| candidate.gain);
+        let small_gains: i64 = gains().filter(|&gain| gain < min_size).sum();
+        let staying = self.total_bytes - gains().sum::<i64>();
+        let least_sum = staying * settings::RECLAIM_MIN_PERCENT.get() / 100 / SMALL_GAINS_SHARE_DIVISOR;
+        if small_gains >= min_size.max(least_sum) { self.small_gain } else { min_size }
     }
+
+    pub fn finish(self, synapse: &Synapse) -> Plan {
+        let least_gain = self.least_gain();
+        let mut tables = self.tables;
+        for candidates in &mut tables {
+            let mut gets_spoilt = false;
+            candidates.retain(|candidate| {
+                let is_due = gets_spoilt || candidate.promise >= least_gain;
+                gets_spoilt |= is_due && candidate.may_move;
+                is_due
+            });
+        }
+
+        let kept = self.kept.into_iter().map(|((table, why), bytes)| Kept { table, bytes, why });
+        let mut kept: Vec<_> = kept.filter(|kept| kept.bytes >= least_gain).collect();
+        kept.sort_by_key(|kept| Reverse(kept.bytes));
+        Plan { candidates: in_order(tables), least_gain, kept, unknown_tables: choice::unknown_tables(synapse) }
+    }
+}
+
+/// The table with the largest gain first. On a nearly full disk, what needs the least room: first the tables, which
+/// make room for the rebuilds, and of each kind the smallest.
+fn in_order(mut tables: Vec<Vec<Candidate>>) -> VecDeque<Candidate> {
+    let room_needed = tables.iter().flatten().map(Candidate::room_needed).max().unwrap_or(0);
+    if !space::is_tight() && space::headroom() >= room_needed {
+        tables.sort_by_key(|parts| Reverse(parts.iter().map(|candidate| candidate.gain).sum::<i64>()));
+        return tables.into_iter().flatten().collect();
+    }
+    tables.sort_by_key(|parts| parts.iter().map(|candidate| candidate.survey.packed()).sum::<i64>());
+    let mut candidates: Vec<_> = tables.into_iter().flatten().collect();
+    candidates.sort_by_key(|candidate| (candidate.part.kind == Kind::Index, candidate.room_needed()));
+    candidates.into()
 }

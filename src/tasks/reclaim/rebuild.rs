@@ -5,16 +5,19 @@ use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, POLL, Step};
 use super::parts::{self, Part};
-use super::survey::{Surveyor, THOROUGH};
+use super::survey::{Survey, Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Oid, Sql, hooks};
 use crate::tasks::space;
 
 /// The new index, and as much again for sorting and for WAL.
-const ROOM_FACTOR: i64 = 2;
+pub fn room_needed(survey: &Survey) -> i64 {
+    2 * survey.packed()
+}
 
 pub struct Rebuild {
     part: Part,
+    least_gain: i64,
     stage: Stage,
 }
 
@@ -27,17 +30,18 @@ enum Stage {
 }
 
 impl Rebuild {
-    pub fn new(part: Part) -> Self {
-        Self { part, stage: Stage::Survey }
+    pub fn new(part: Part, least_gain: i64) -> Self {
+        Self { part, least_gain, stage: Stage::Survey }
     }
 
     fn is_due(&self) -> Result<bool, Outcome> {
-        let (survey, stubborn) = (Surveyor::new(THOROUGH).survey(&self.part), cache::read(&self.part).stubborn);
-        if !survey.is_worth(survey.slack - stubborn) {
-            cache::write(&self.part, &survey, stubborn);
+        let cached = cache::read(&self.part);
+        let survey = cached.survey_afresh(&self.part, &mut Surveyor::new(THOROUGH));
+        if !survey.is_worth(survey.slack - cached.residual, self.least_gain) {
+            cache::write(&self.part, &survey, cached.residual);
             return Ok(false);
         }
-        space::ensure(survey.packed() * ROOM_FACTOR).map_err(|cause| {
+        space::ensure(room_needed(&survey)).map_err(|cause| {
             reasons::no_room(format!("There is no room to rebuild index {}", self.part.name), cause.sentence())
         })?;
         Ok(true)
@@ -48,7 +52,7 @@ impl Rebuild {
         Sql::private().execute(
             "INSERT INTO synapse_prune.rebuilds
              VALUES ($1, $2, ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = $2)) ON CONFLICT DO NOTHING",
-            &[&self.part.oid, &self.part.table],
+            &[&self.part.oid, &self.part.heap],
         );
     }
 
@@ -57,7 +61,7 @@ impl Rebuild {
         let parts = parts::of_table(self.part.table, 0);
         if let Some(new) = parts.iter().find(|part| part.name == self.part.name) {
             let survey = Surveyor::new(THOROUGH).survey(new);
-            cache::write(new, &survey, survey.slack);
+            cache::write_after_work(new, &survey, survey.slack, self.part.bytes);
         }
     }
 }
@@ -106,10 +110,11 @@ impl DropLeftovers {
     /// The server names the unfinished copy `_ccnew`, and the original `_ccold` once the copy has taken its place.
     fn leftover() -> Option<(String, Oid)> {
         Sql::private().optional(
-            "SELECT c.oid::regclass::text, c.relowner
+            "SELECT c.oid::regclass::text, CASE n.nspname WHEN 'pg_toast' THEN n.nspowner ELSE c.relowner END
              FROM synapse_prune.rebuilds r
              JOIN pg_index i ON i.indrelid = r.table_id AND NOT i.indisvalid
              JOIN pg_class c ON c.oid = i.indexrelid
+             JOIN pg_namespace n ON n.oid = c.relnamespace
              JOIN pg_index original ON original.indexrelid = r.index_id
              JOIN pg_class o ON o.oid = r.index_id
              WHERE (c.oid = r.index_id AND c.relname ~ '_ccold[0-9]*$')

@@ -1,14 +1,13 @@
 //! One run of the task: plans, works through the jobs, and says what came of them.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::job::{Context, Job, Step};
-use super::mover;
 use super::parts::{Kind, Part};
-use super::plan::{Candidate, Plan};
+use super::plan::{Candidate, Plan, Planner};
 use super::rebuild::{DropLeftovers, Rebuild};
 use super::shrink::Shrink;
+use super::{GIVEN_BACK, STILL_TO_GO, forecast, mover};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::Code;
 use crate::pg::transaction::{self, Commits};
@@ -17,7 +16,6 @@ use crate::synapse::Synapse;
 use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
 use crate::words;
 
-const GIVEN_BACK: &str = "bytes given back";
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
 /// Plans in one run. A further one is made when a job lacked room and others have made some.
 const MAX_PLANS: u32 = 8;
@@ -25,9 +23,9 @@ const NOTHING: &str = "No table or index would shrink by enough to be worth it."
 
 #[derive(Default)]
 pub struct Reclaim {
+    /// Until it has made the plan.
+    planner: Option<Planner>,
     plan: Option<Plan>,
-    /// `None` while the plan is being made.
-    queue: Option<VecDeque<Candidate>>,
     current: Option<Current>,
     has_dropped_leftovers: bool,
     held_back: bool,
@@ -40,90 +38,97 @@ pub struct Reclaim {
 struct Current {
     job: Box<dyn Job>,
     /// What it works on, and the size of that table when it began.
-    subject: Option<(Part, i64)>,
+    subject: Option<(Candidate, i64)>,
 }
 
 impl Task for Reclaim {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, request) = (batch.synapse()?, batch.request);
         if request.commits == Commits::Caller {
-            let detail = if request.mode == Mode::StandDown { String::new() } else { forecast(batch, synapse) };
+            let detail = if request.mode == Mode::StandDown { String::new() } else { what_a_call_would_do(synapse) };
             return Ok(progress(detail, Next::Done));
         }
-        if self.current.is_none()
-            && !std::mem::replace(&mut self.has_dropped_leftovers, true)
-            && DropLeftovers::is_needed()
-        {
-            self.current = Some(Current { job: Box::new(DropLeftovers::default()), subject: None });
+        if self.current.is_none() && !self.has_dropped_leftovers {
+            self.has_dropped_leftovers = true;
+            if DropLeftovers::is_needed() {
+                self.current = Some(Current { job: Box::new(DropLeftovers::default()), subject: None });
+            }
         }
-        if self.current.is_some() {
-            return Ok(self.work(batch, synapse));
-        }
-        if request.mode != Mode::Prune {
-            return Ok(progress(String::new(), Next::Done));
-        }
-        let Some(queue) = self.queue(batch, synapse) else {
-            return Ok(progress("Measuring the tables and indexes.".into(), Next::More));
+        let progress = match self.current.take() {
+            Some(current) => self.work(current, batch, synapse),
+            None if request.mode != Mode::Prune => progress(String::new(), Next::Done),
+            None => self.begin_next_job(batch, synapse),
         };
-        queue.retain(|candidate| !batch.is_set_aside(&candidate.part.item()));
-        let Some(Candidate { part, may_move, .. }) = queue.pop_front() else { return self.end_plan(batch) };
-        if mover::is_purging(synapse) {
-            batch.report(reasons::purge_under_way().until(Some(Moment::now() + RETRY_AFTER_PURGE)));
-            return Ok(self.conclude(batch));
-        }
-        batch.work_on(Some(part.item()));
-        let subject = Some((part.clone(), part.table_bytes()));
-        let job: Box<dyn Job> = match part.kind {
-            Kind::Index => Box::new(Rebuild::new(part)),
-            Kind::Heap | Kind::Toast => Box::new(Shrink::new(part, may_move)),
-        };
-        let detail = job.activity();
-        self.current = Some(Current { job, subject });
-        Ok(progress(detail, Next::More))
+        batch.count(STILL_TO_GO, self.bytes_to_go() - batch.total(STILL_TO_GO));
+        Ok(progress)
     }
 }
 
 impl Reclaim {
-    /// Plans for the length of a batch. `None` if that was not enough.
-    fn queue(&mut self, batch: &Batch, synapse: &Synapse) -> Option<&mut VecDeque<Candidate>> {
-        if self.queue.is_none() {
-            let (began, plan) =
-                (Instant::now(), self.plan.get_or_insert_with(|| Plan::new(synapse, batch.request.commits)));
-            while plan.advance(batch, synapse) {
-                if began.elapsed() > batch.time {
-                    return None;
-                }
-            }
-            self.queue = Some(plan.take_candidates());
-        }
-        self.queue.as_mut()
+    fn bytes_to_go(&self) -> i64 {
+        let waiting = self.plan.iter().flat_map(|plan| &plan.candidates);
+        let begun = self.current.iter().flat_map(|current| &current.subject).map(|(candidate, _)| candidate);
+        waiting.chain(begun).map(|candidate| candidate.gain).sum()
     }
 
-    fn work(&mut self, batch: &Batch, synapse: &Synapse) -> Progress {
-        let Current { mut job, subject } = self.current.take().expect("checked by the caller");
-        let mut context = Context {
-            synapse,
-            by_worker: batch.request.by_worker(),
-            is_brief: batch.is_brief,
-            batch_time: batch.time,
-            held_back: &mut self.held_back,
+    /// Plans for the length of a batch.
+    fn go_on_planning(&mut self, batch: &Batch, synapse: &Synapse) {
+        let began = Instant::now();
+        let mut planner = self.planner.take().unwrap_or_else(|| Planner::new(synapse, batch.request.commits));
+        while let Some((table, item)) = planner.next_table() {
+            if !batch.is_set_aside(&item) {
+                batch.work_on(Some(item));
+                planner.look_at(table, synapse);
+                batch.work_on(None);
+            }
+            if began.elapsed() > batch.time {
+                self.planner = Some(planner);
+                return;
+            }
+        }
+        self.plan = Some(planner.finish(synapse));
+    }
+
+    fn begin_next_job(&mut self, batch: &Batch, synapse: &Synapse) -> Progress {
+        if self.plan.is_none() {
+            self.go_on_planning(batch, synapse);
+        }
+        let Some(plan) = &mut self.plan else {
+            return progress("Measuring the tables and indexes.".into(), Next::More);
         };
-        batch.work_on(subject.as_ref().map(|(part, _)| part.item()));
-        let step = job.step(&mut context);
-        let detail = words::sentences([given_back(batch).unwrap_or_default(), job.activity()]);
+        plan.candidates.retain(|candidate| !batch.is_set_aside(&candidate.part.item()));
+        let Some(candidate) = plan.candidates.pop_front() else { return self.end_plan(batch) };
+        if mover::is_purging(synapse) {
+            batch.report(reasons::purge_under_way().until(Some(Moment::now() + RETRY_AFTER_PURGE)));
+            return self.conclude(batch);
+        }
+        let part = candidate.part.clone();
+        batch.work_on(Some(part.item()));
+        let size_before = part.table_bytes();
+        let job: Box<dyn Job> = match part.kind {
+            Kind::Index => Box::new(Rebuild::new(part, plan.least_gain)),
+            Kind::Heap | Kind::Toast => Box::new(Shrink::new(part, candidate.may_move, plan.least_gain)),
+        };
+        let detail = describe(batch, job.as_ref());
+        self.current = Some(Current { job, subject: Some((candidate, size_before)) });
+        progress(detail, Next::More)
+    }
+
+    fn work(&mut self, Current { mut job, subject }: Current, batch: &Batch, synapse: &Synapse) -> Progress {
+        batch.work_on(subject.as_ref().map(|(candidate, _)| candidate.part.item()));
+        let step = job.step(&mut Context { synapse, batch, held_back: &mut self.held_back });
+        let detail = describe(batch, job.as_ref());
         if let Ok(Step::Again(next)) = step {
             self.current = Some(Current { job, subject });
             return progress(detail, next);
         }
         // Stops its process, if it has one, before we ask for any lock.
         drop(job);
-        let Some((part, size_before)) = subject else {
-            if let Err(outcome) | Ok(Step::LacksRoom(outcome)) = step {
-                batch.report(outcome);
-                // Further rebuilds could pile up more leftovers.
-                self.queue = Some(VecDeque::new());
-            }
-            return progress(detail, Next::More);
+        let Some((Candidate { part, .. }, size_before)) = subject else {
+            let (Err(outcome) | Ok(Step::LacksRoom(outcome))) = step else { return progress(detail, Next::More) };
+            // Further rebuilds could pile up more leftovers.
+            batch.report(outcome);
+            return self.conclude(batch);
         };
         if part.kind == Kind::Index && !matches!(step, Ok(Step::Finished)) {
             self.has_dropped_leftovers = false;
@@ -138,31 +143,33 @@ impl Reclaim {
         progress(detail, Next::More)
     }
 
-    fn end_plan(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
+    fn end_plan(&mut self, batch: &Batch) -> Progress {
         self.plans += 1;
         let before = std::mem::replace(&mut self.given_back_before_plan, batch.total(GIVEN_BACK));
         // The first try may also have failed only for want of a checkpoint.
         let has_hope = self.plans == 1 || self.given_back_before_plan > before;
         if self.no_room.is_some() && has_hope && self.plans < MAX_PLANS && space::ensure(0).is_ok() {
-            (self.plan, self.queue, self.no_room) = (None, None, None);
-            return Ok(progress("Trying again what lacked room.".into(), Next::More));
+            (self.plan, self.no_room) = (None, None);
+            return progress("Trying again what lacked room.".into(), Next::More);
         }
-        Ok(self.conclude(batch))
+        self.conclude(batch)
     }
 
     fn conclude(&mut self, batch: &Batch) -> Progress {
-        self.no_room.take().into_iter().for_each(|outcome| batch.report(outcome));
+        if let Some(shortage) = self.no_room.take() {
+            batch.report(shortage);
+        }
         let is_done = !batch.is_hindered();
-        let result = given_back(batch);
-        if let Some(result) = result.as_ref().filter(|_| batch.request.by_worker()) {
+        let result = match batch.total(GIVEN_BACK) {
+            bytes @ 1.. => format!("Gave {} back to the file system.", words::bytes(bytes)),
+            _ if is_done => NOTHING.into(),
+            _ => String::new(),
+        };
+        if batch.request.by_worker() && batch.total(GIVEN_BACK) > 0 {
             report::log(&format!("reclaim: {result}"));
         }
-        let result = result.or_else(|| is_done.then(|| NOTHING.into()));
-        let notes = self.plan.iter().flat_map(|plan| &plan.notes);
-        Progress {
-            remaining: is_done.then_some(0),
-            ..progress(words::sentences(result.iter().chain(notes)), Next::Done)
-        }
+        let notes = self.plan.as_ref().map(Plan::notes).unwrap_or_default();
+        Progress { remaining: is_done.then_some(0), ..progress(words::sentences([result, notes]), Next::Done) }
     }
 }
 
@@ -173,9 +180,6 @@ fn explained(outcome: Outcome, part: &Part) -> Outcome {
     let (message, sqlstate) = (&error.message, error.sqlstate());
     let known = match error.code {
         Code::ERRCODE_UNIQUE_VIOLATION => reasons::duplicate_rows(table, message, sqlstate),
-        Code::ERRCODE_CHECK_VIOLATION | Code::ERRCODE_NOT_NULL_VIOLATION => {
-            reasons::row_breaks_constraint(table, message, sqlstate)
-        }
         Code::ERRCODE_INDEX_CORRUPTED => reasons::damaged_index(table, format!("{message} (SQLSTATE {sqlstate})")),
         _ => return outcome.blamed_on(item),
     };
@@ -183,23 +187,27 @@ fn explained(outcome: Outcome, part: &Part) -> Outcome {
 }
 
 /// All that can be done inside the caller's transaction.
-fn forecast(batch: &Batch, synapse: &Synapse) -> String {
-    let mut plan = Plan::new(synapse, Commits::Caller);
-    while plan.advance(batch, synapse) {}
-    let verdict = match plan.bytes {
+fn what_a_call_would_do(synapse: &Synapse) -> String {
+    let forecast = forecast(synapse);
+    let verdict = match forecast.bytes() {
         0 => format!("{NOTHING} Giving space back is for prune_all() and the worker: prune_now() cannot."),
         bytes => format!(
-            "CALL prune_all() would give about {} back to the file system. prune_now() cannot, \
-             because vacuum does not run inside a transaction.",
-            words::bytes(bytes)
+            "CALL prune_all() would give about {} back to the file system, in about {} and with {} of free space. \
+             prune_now() cannot, because vacuum does not run inside a transaction.",
+            words::bytes(bytes),
+            words::duration(forecast.time.max(Duration::from_secs(1))),
+            words::bytes(forecast.room_needed)
         ),
     };
-    words::sentences([&verdict].into_iter().chain(&plan.notes))
+    words::sentences([verdict, forecast.notes])
 }
 
-fn given_back(batch: &Batch) -> Option<String> {
-    let bytes = batch.total(GIVEN_BACK);
-    (bytes > 0).then(|| format!("Gave {} back to the file system.", words::bytes(bytes)))
+fn describe(batch: &Batch, job: &dyn Job) -> String {
+    let (given_back, to_go) = (batch.total(GIVEN_BACK), batch.total(STILL_TO_GO));
+    if given_back <= 0 {
+        return job.activity();
+    }
+    format!("Gave {} back so far, about {} to go. {}", words::bytes(given_back), words::bytes(to_go), job.activity())
 }
 
 fn progress(detail: String, next: Next) -> Progress {

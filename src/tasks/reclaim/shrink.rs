@@ -5,22 +5,28 @@ use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
 use super::mover::{End, Mover, Pass};
-use super::parts::Part;
-use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
+use super::parts::{self, Part};
+use super::survey::{Survey, Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::PAGE_BYTES;
+use crate::pg::report::Code;
 use crate::tasks::space;
 use crate::words;
 
 /// Passes that other transactions may spoil.
 const MAX_MISSES: u32 = 3;
+/// Only a constraint that is NOT VALID can refuse a row that is in the table already.
+const BREAKS_CONSTRAINT: [Code; 2] = [Code::ERRCODE_CHECK_VIOLATION, Code::ERRCODE_NOT_NULL_VIOLATION];
 
 pub struct Shrink {
     part: Part,
     may_move: bool,
+    least_gain: i64,
     stage: Stage,
     last_pass: Option<Pass>,
     misses: u32,
+    /// A row cannot be written again, so no pass gets further than the last.
+    is_stuck: bool,
 }
 
 enum Stage {
@@ -31,14 +37,25 @@ enum Stage {
 }
 
 impl Shrink {
-    pub fn new(part: Part, may_move: bool) -> Self {
-        Self { part, may_move, stage: Stage::Begin, last_pass: None, misses: 0 }
+    pub fn new(part: Part, may_move: bool, least_gain: i64) -> Self {
+        Self { part, may_move, least_gain, is_stuck: false, stage: Stage::Begin, last_pass: None, misses: 0 }
     }
 
-    /// On a busy server a few rows have always just been deleted; they are not worth waiting for.
-    fn must_await_horizon(&self) -> bool {
-        let survey = Surveyor::new(QUICK).survey(&self.part);
-        survey.recent * 20 > survey.slack
+    fn begin(&mut self) -> Step {
+        // Work on the table's long values may have changed it since the plan was made, for better or worse.
+        let survey = Surveyor::new(THOROUGH).survey(&self.part);
+        if !survey.is_worth(Self::promise(&survey, self.may_move), self.least_gain) {
+            return self.finish(&survey, 0);
+        }
+        // On a busy server a few rows have always just been deleted; they are not worth waiting for.
+        let must_wait = survey.recent * 20 > survey.slack;
+        self.stage = if must_wait { Stage::AwaitHorizon(HorizonWait::default()) } else { vacuum(&self.part) };
+        MORE
+    }
+
+    fn finish(&self, survey: &Survey, residual: i64) -> Step {
+        cache::write_after_work(&self.part, survey, residual, self.part.bytes);
+        Step::Finished
     }
 
     /// What this job is worth, in bytes.
@@ -49,20 +66,22 @@ impl Shrink {
         if may_move { cut } else { cut.max(survey.unvacuumed) }
     }
 
-    fn after_vacuum(&mut self) -> Result<Step, Outcome> {
+    fn after_vacuum(&mut self, context: &Context) -> Result<Step, Outcome> {
         let survey = Surveyor::new(THOROUGH).survey(&self.part);
         let promise = Self::promise(&survey, self.may_move);
-        if !survey.is_worth(promise) {
-            cache::write(&self.part, &survey, 0);
-            return Ok(Step::Finished);
+        if !survey.is_worth(promise, self.least_gain) {
+            return Ok(self.finish(&survey, 0));
+        }
+        if self.is_stuck {
+            // Whoever calls again may have corrected the row; the worker need not try before the table has changed.
+            return Ok(self.finish(&survey, if context.batch.request.by_worker() { promise } else { 0 }));
         }
         let name = &self.part.table_name;
         if !self.may_move {
-            if survey.is_worth(survey.empty_end) && self.part.may_truncate() {
+            if survey.is_worth(survey.empty_end, self.least_gain) && self.part.may_truncate() {
                 return Err(reasons::table_in_use(name));
             }
-            cache::write(&self.part, &survey, promise);
-            return Ok(Step::Finished);
+            return Ok(self.finish(&survey, promise));
         }
         if let Some(pass) = self.last_pass {
             let end_is_still_there = survey.pages() >= pass.emptied_from + survey.least_cut();
@@ -73,8 +92,7 @@ impl Shrink {
                     return Err(reasons::table_in_use(name));
                 }
             } else if pass.end == End::Packed {
-                cache::write(&self.part, &survey, promise);
-                return Ok(Step::Finished);
+                return Ok(self.finish(&survey, promise));
             } else if survey.pages() >= pass.length_before {
                 let shortage = space::ensure(i64::from(survey.least_cut()) * PAGE_BYTES).err();
                 let shortage = shortage.map(|outcome| outcome.sentence()).unwrap_or_default();
@@ -96,18 +114,30 @@ fn vacuum(part: &Part) -> Stage {
 impl Job for Shrink {
     fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         let step = match &mut self.stage {
-            Stage::Begin => Step::Finished,
+            Stage::Begin => return Ok(self.begin()),
             Stage::AwaitHorizon(wait) => wait.step(self.part.table, context)?,
             Stage::Vacuum(command) => command.step(context)?,
-            Stage::Move(mover) => mover.step(&self.part, context)?,
+            Stage::Move(mover) => match mover.step(&self.part, context) {
+                Err(Outcome { error: Some(error), .. }) if BREAKS_CONSTRAINT.contains(&error.code) => {
+                    let (table, bytes) = (&self.part.qualified_table, words::bytes(mover.bytes_left()));
+                    context.batch.report(reasons::row_breaks_constraint(
+                        bytes,
+                        table,
+                        &error.message,
+                        error.sqlstate(),
+                    ));
+                    self.is_stuck = true;
+                    Step::Finished
+                }
+                step => step?,
+            },
         };
         if !matches!(step, Step::Finished) {
             return Ok(step);
         }
         self.stage = match &self.stage {
-            Stage::Begin if self.must_await_horizon() => Stage::AwaitHorizon(HorizonWait::default()),
             Stage::Begin | Stage::AwaitHorizon(_) => vacuum(&self.part),
-            Stage::Vacuum(_) => return self.after_vacuum(),
+            Stage::Vacuum(_) => return self.after_vacuum(context),
             Stage::Move(mover) => {
                 self.last_pass = Some(mover.pass);
                 Stage::AwaitHorizon(HorizonWait::default())
@@ -122,7 +152,8 @@ impl Job for Shrink {
             Stage::AwaitHorizon(_) => format!("Waiting for open transactions to end before vacuuming {name}."),
             Stage::Begin | Stage::Vacuum(_) => format!("Vacuuming {name}."),
             Stage::Move(mover) => {
-                format!("Moving the last rows of {name}, {} to go.", words::bytes(mover.bytes_left()))
+                let what = if self.part.kind == parts::Kind::Toast { "long values" } else { "rows" };
+                format!("Moving the last {what} of {name}, {} to go.", words::bytes(mover.bytes_left()))
             }
         }
     }

@@ -14,6 +14,8 @@ pub const QUICK: u32 = 100;
 
 const HEAP_PAGE_ROOM: f64 = (PAGE_BYTES - 24) as f64;
 const INDEX_PAGE_ROOM: f64 = (PAGE_BYTES - 40) as f64;
+/// What a whole chunk of a long value takes: four fit in a page.
+const TOAST_CHUNK_BYTES: i64 = 2036;
 /// A B-tree's inner pages, for each leaf.
 const INNER_PAGES: f64 = 0.01;
 
@@ -41,8 +43,9 @@ impl Survey {
         self.size - self.slack
     }
 
-    pub fn is_worth(&self, bytes: i64) -> bool {
-        is_worth(bytes, self.size)
+    /// Whether losing `bytes` meets `reclaim_min_percent`, and is at least `least_gain`.
+    pub fn is_worth(&self, bytes: i64, least_gain: i64) -> bool {
+        bytes >= least_gain && bytes * 100 >= self.size * settings::RECLAIM_MIN_PERCENT.get()
     }
 
     /// Vacuum does not trouble to cut off fewer pages than this.
@@ -53,39 +56,59 @@ impl Survey {
 
 /// Whether losing `bytes` of `size` meets the settings.
 pub fn is_worth(bytes: i64, size: i64) -> bool {
-    bytes >= settings::RECLAIM_MIN_SIZE.get() && bytes * 100 >= size * settings::RECLAIM_MIN_PERCENT.get()
+    Survey { size, ..Survey::default() }.is_worth(bytes, settings::RECLAIM_MIN_SIZE.get())
 }
 
 /// Surveys parts, reading each table once for all its indexes.
 pub struct Surveyor {
     pages: u32,
-    /// The last table read, and the share of its index entries that lead to live rows.
-    live_share: Option<(Oid, f64)>,
+    last_heap: Option<HeapShares>,
+}
+
+#[derive(Clone, Copy)]
+struct HeapShares {
+    heap: Oid,
+    /// Of its index entries, those that lead to live rows.
+    live: f64,
+    /// Of its file, what it would lose.
+    slack: f64,
 }
 
 impl Surveyor {
     pub fn new(pages: u32) -> Self {
-        Self { pages, live_share: None }
+        Self { pages, last_heap: None }
     }
 
     pub fn survey(&mut self, part: &Part) -> Survey {
         if part.kind != Kind::Index {
-            return self.heap(part.oid, part.fill_factor);
+            return self.heap(part.oid, part.fill_factor, part.kind == Kind::Toast).0;
         }
-        if self.live_share.is_none_or(|(table, _)| table != part.table) {
-            self.heap(part.table, None);
+        let shares = match self.last_heap {
+            Some(shares) if shares.heap == part.heap => shares,
+            _ => self.heap(part.heap, None, false).1,
+        };
+        if part.is_opaque {
+            return Survey { size: part.bytes, slack: (part.bytes as f64 * shares.slack) as i64, ..Survey::default() };
         }
         let (length, used) = pages::of_btree(part.oid, |length| spread(length, self.pages));
-        let live_share = self.live_share.map_or(1.0, |(_, share)| share);
-        estimate_index(length, &used, live_share, part.fill_factor.unwrap_or(90))
+        estimate_index(length, &used, shares.live, part.fill_factor.unwrap_or(90))
     }
 
-    fn heap(&mut self, heap: Oid, fill_factor: Option<i32>) -> Survey {
+    fn heap(&mut self, heap: Oid, fill_factor: Option<i32>, is_toast: bool) -> (Survey, HeapShares) {
         let (length, sample) = pages::of_heap(heap, |length| spread(length, self.pages));
+        let mut survey = estimate_heap(length, &sample, fill_factor.unwrap_or(100));
+        if is_toast {
+            // A gap that takes no whole chunk would be there after VACUUM FULL too.
+            let usable = sum(&sample, |page| (HEAP_PAGE_ROOM as i64 - page.live_bytes) / TOAST_CHUNK_BYTES);
+            let scale = f64::from(length) / sample.len().max(1) as f64;
+            survey.slack = survey.slack.min((usable * scale) as i64 * PAGE_BYTES / 4);
+        }
         let (live, dead) = (sum(&sample, |page| page.live_rows), sum(&sample, |page| page.dead_rows));
         // With no row in the sample, all entries are taken for dead: the table is nearly empty.
-        self.live_share = Some((heap, live / (live + dead).max(1.0)));
-        estimate_heap(length, &sample, fill_factor.unwrap_or(100))
+        let live = live / (live + dead).max(1.0);
+        let shares = HeapShares { heap, live, slack: survey.slack as f64 / survey.size.max(1) as f64 };
+        self.last_heap = Some(shares);
+        (survey, shares)
     }
 }
 
