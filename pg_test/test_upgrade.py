@@ -187,6 +187,12 @@ def test_all_that_the_release_offered_is_still_there(old):
     )
 
 
+def test_a_function_that_gains_a_column_keeps_its_grants(old):
+    db = copy_of(old.db)
+    db.execute(f"GRANT EXECUTE ON FUNCTION prune_rooms TO pg_monitor; {UPDATE}")
+    assert db.value("SELECT has_function_privilege('pg_monitor', 'prune_rooms'::regproc, 'EXECUTE')")
+
+
 def test_before_the_update_every_call_works_or_asks_for_it(old):
     db = copy_of(old.db)
     assert len(calls := db.column(CALLS)) > 25

@@ -103,7 +103,10 @@ fn prepare(
     if room.is_some() {
         choices.retain(|choice| choice.spec.per_room);
         if choices.is_empty() {
-            bad_argument("none of these tasks works on one room", "room goes with state_groups and compress.");
+            bad_argument(
+                "none of these tasks works on one room",
+                "room goes with state_groups, compress and abandoned_rooms.",
+            );
         }
     }
     // Without Synapse's tables, each task says so itself.

@@ -24,6 +24,7 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
     }
     findings.extend(catching("tasks", failures));
     findings.extend(catching("streams", tasks::streams::findings));
+    findings.extend(catching("abandoned_rooms", tasks::abandoned_rooms::findings));
     findings.extend(catching("state_groups", tasks::state_groups::findings));
     findings.extend(catching("compress", tasks::compress::findings));
     findings.extend(catching("reclaim", tasks::reclaim::findings));

@@ -42,6 +42,8 @@ numbers! {
         c"Time from marking a state group to removing it.";
     QUARANTINE: c"synapse_prune.quarantine", Seconds, 7 * DAY, (0, DECADE),
         c"How long removed state groups can be brought back; 0 keeps none.";
+    ABANDONED_ROOM_AGE: c"synapse_prune.abandoned_room_age", Seconds, 30 * DAY, (0, i32::MAX),
+        c"The task abandoned_rooms purges, for good, a room that every local user left this long ago.";
     BATCH_TIME: c"synapse_prune.batch_time", Milliseconds, 100, (1, 60_000),
         c"The time that one transaction aims for.";
     DUTY_CYCLE: c"synapse_prune.duty_cycle", None, 25, (1, 100),
@@ -68,6 +70,8 @@ static WORK_HOURS: Text =
     Text::new(c"synapse_prune.work_hours", c"Times of day for heavy work, as 01:00-05:00; empty means always.");
 static RECLAIM_TABLES: Text =
     Text::new(c"synapse_prune.reclaim_tables", c"The tables that the task reclaim shrinks: *, names and -names.");
+static EXEMPT_ROOMS: Text =
+    Text::new(c"synapse_prune.exempt_rooms", c"Rooms that the task abandoned_rooms never purges, with commas between.");
 pub static SCHEMA: Text =
     Text::new(c"synapse_prune.schema", c"The schema of Synapse's tables; needed only when several have them.");
 
@@ -86,6 +90,8 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     for text in [&DATABASES, &SCHEMA] {
         text.define_checked::<AnyText>("");
     }
+    // A value that failed a check would leave no room exempt.
+    EXEMPT_ROOMS.define("");
     hooks::register();
     guc::reserve_prefix();
 }
@@ -111,6 +117,10 @@ pub fn work_hours() -> WorkHours {
 
 pub fn reclaim_tables() -> Vec<String> {
     items(&RECLAIM_TABLES.get()).map(|item| item.trim().to_lowercase()).collect()
+}
+
+pub fn exempt_rooms() -> Vec<String> {
+    items(&EXEMPT_ROOMS.get()).map(|item| item.trim().to_owned()).collect()
 }
 
 /// A task's name as people type it, in its proper spelling.

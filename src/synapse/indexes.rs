@@ -1,6 +1,6 @@
 //! Every index without which a task refuses to work.
 
-use super::{state, streams};
+use super::{purges, state, streams};
 
 #[derive(PartialEq)]
 pub struct NeededIndex {
@@ -24,6 +24,9 @@ pub fn needed() -> Vec<NeededIndex> {
         }
     }
     add("compress", "state_groups", &["room_id"]);
+    for (table, columns) in purges::NEEDS {
+        add("abandoned_rooms", table, columns);
+    }
     for table in streams::TABLES {
         if let Some(rule) = table.rule() {
             add(rule.task, table.name, &[table.id]);

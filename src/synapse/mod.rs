@@ -23,7 +23,7 @@ use std::cell::OnceCell;
 use std::ops::Deref;
 
 pub use additions::Additions;
-pub use main_store::MainStore;
+pub use main_store::{MainStore, purges};
 pub use state_store::StateStore;
 pub use table::Table;
 

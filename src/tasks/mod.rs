@@ -1,5 +1,6 @@
 //! The tasks, in the order in which they run.
 
+pub mod abandoned_rooms;
 pub mod compress;
 mod finding;
 pub mod publications;
@@ -22,7 +23,16 @@ use crate::pg::lock::{Lock, Until};
 use crate::pg::{hooks, lock_wait, transaction};
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
-    [streams::tasks(), state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS].into_iter().flatten()
+    [
+        streams::tasks(),
+        abandoned_rooms::TASKS,
+        state_groups::TASKS,
+        compress::TASKS,
+        reclaim::TASKS,
+        publications::TASKS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// Whether the task runs when a call names none. Needs a transaction.

@@ -74,6 +74,7 @@ fn prune_rooms(
         name!(prunable_rows, Option<i64>),
         name!(prunable_bytes, Option<i64>),
         name!(compressible_bytes, Option<i64>),
+        name!(abandoned_since, Option<TimestampWithTimeZone>),
     ),
 > {
     let hint = "Give the number of rooms to list, as 20.";
@@ -94,6 +95,7 @@ fn prune_rooms(
             room.prunable_rows,
             room.prunable_bytes,
             room.compressible_bytes,
+            room.abandoned_since.and_then(|time| time.into_timestamp()),
         )
     }))
 }

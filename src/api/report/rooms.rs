@@ -1,18 +1,21 @@
 //! The rows of `prune_rooms()`.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::{counted, dry_run};
+use crate::pg::{Moment, report};
 use crate::synapse::Synapse;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::tasks::room_sizes::{self, RoomSize};
-use crate::tasks::{compress, sizes};
+use crate::tasks::{abandoned_rooms, compress, sizes};
 
 #[derive(Default)]
 pub struct Room {
     pub id: String,
     pub name: Option<String>,
     pub no_local_users: Option<bool>,
+    pub abandoned_since: Option<Moment>,
     pub size: RoomSize,
     pub prunable_rows: Option<i64>,
     pub prunable_bytes: Option<i64>,
@@ -22,8 +25,13 @@ pub struct Room {
 pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room> {
     let deadline = Instant::now() + budget;
     let sizes = sizes::measure(synapse);
-    let by_room = room_sizes::measure(synapse, &sizes);
-    let mut rooms: Vec<_> = by_room.into_iter().map(|(id, size)| Room { id, size, ..Room::default() }).collect();
+    let mut by_room = room_sizes::measure(synapse, &sizes);
+    let abandoned = abandoned(synapse);
+    for id in abandoned.keys() {
+        by_room.entry(id.clone()).or_default();
+    }
+    let room = |(id, size)| Room { abandoned_since: abandoned.get(&id).copied(), id, size, ..Room::default() };
+    let mut rooms: Vec<_> = by_room.into_iter().map(room).collect();
     rooms.sort_by(|a, b| b.size.total_bytes.cmp(&a.size.total_bytes).then_with(|| a.id.cmp(&b.id)));
     rooms.truncate(max_rooms);
     for room in &mut rooms {
@@ -49,4 +57,13 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
         room.compressible_bytes = rows.map(|rows| sizes::bytes_of_rows(&sizes, &[ROWS], rows));
     }
     rooms
+}
+
+/// The rooms that the task `abandoned_rooms` would purge, and when each was left.
+fn abandoned(synapse: &Synapse) -> HashMap<String, Moment> {
+    let rooms = abandoned_rooms::search::all(synapse).unwrap_or_else(|refusal| {
+        report::warn(format!("abandoned_since is left empty. {}", refusal.cause), refusal.remedy);
+        Vec::new()
+    });
+    rooms.into_iter().map(|room| (room.id, room.left_at)).collect()
 }

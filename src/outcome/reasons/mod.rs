@@ -22,11 +22,13 @@ macro_rules! reasons {
 mod general;
 mod publications;
 mod reclaim;
+mod rooms;
 mod state;
 mod streams;
 
 pub use general::*;
 pub use publications::*;
 pub use reclaim::*;
+pub use rooms::*;
 pub use state::*;
 pub use streams::*;

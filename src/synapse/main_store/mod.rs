@@ -1,5 +1,7 @@
 //! What Synapse's `main` store says of events and rooms. It can be read only here.
 
+pub mod purges;
+
 use std::collections::HashSet;
 use std::time::Duration;
 

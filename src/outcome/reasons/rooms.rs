@@ -1,0 +1,27 @@
+//! Reasons of the task `abandoned_rooms`.
+
+reasons! {
+    Refused room_age_too_short(age)
+        "synapse_prune.abandoned_room_age is {age}, which is less than a day",
+        "Give it a unit, as '30d'.";
+    Refused unknown_exempt_room(room)
+        "synapse_prune.exempt_rooms names \"{room}\", which is not the id of a room here",
+        "Correct it or take it out. Give ids, as '!abc:example.org', not aliases, with commas between.";
+    Waiting purge_in_transaction()
+        "prune_now() cannot have a room purged, because Synapse must see the request at once",
+        "Run CALL prune_all('{{abandoned_rooms, reclaim}}'). It cannot be undone.";
+    Waiting scheduler_absent()
+        "Synapse's task scheduler has not looked for work, so no room was handed to it",
+        "Start Synapse and the worker that runs its background tasks. \
+         If they are running, see that track_activities is on, and that scheduled_tasks has under 5 active rows.";
+    Waiting purge_not_started(room)
+        "Synapse is not at work on the purge of {room}, so the request was withdrawn",
+        "The next run tries again. If this repeats, look for errors of the task scheduler in Synapse's log.";
+    Waiting room_in_use(room)
+        "Synapse is at work in room {room}, so it was not purged",
+        "The next run tries again.";
+    Failed purge_failed(room, error)
+        "Synapse failed to purge room {room}: {error}",
+        "See Synapse's log. It is tried again after a day, or when you give it as room; \
+         to keep it, add it to synapse_prune.exempt_rooms.";
+}

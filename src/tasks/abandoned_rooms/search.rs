@@ -1,0 +1,137 @@
+//! Which rooms are abandoned, and how large they are.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::outcome::{Outcome, reasons};
+use crate::pg::{DAY, Moment, hooks, server};
+use crate::synapse::Synapse;
+use crate::synapse::purges::Purges;
+use crate::tasks::{room_sizes, sizes};
+use crate::{settings, words};
+
+/// A number without a unit is seconds, where days were meant.
+const LEAST_AGE: Duration = DAY;
+const MOST_ROOMS: usize = 100_000;
+const ROOMS_AT_ONCE: i64 = 1000;
+/// A room with more events than this is large enough for a sample to count them.
+const EVENTS_COUNTED: i64 = 2000;
+
+pub struct Room {
+    pub id: String,
+    pub left_at: Moment,
+    pub events: i64,
+    pub bytes: i64,
+}
+
+/// The settings, checked. They are checked here and not when they are set, since the server answers a bad value in its
+/// configuration file by using the default, which would purge more.
+pub struct Criteria {
+    pub age: Duration,
+    exempt: Vec<String>,
+}
+
+impl Criteria {
+    pub fn read(purges: &Purges) -> Result<Self, Outcome> {
+        let (age, exempt) = (settings::ABANDONED_ROOM_AGE.duration(), settings::exempt_rooms());
+        if age < LEAST_AGE {
+            return Err(reasons::room_age_too_short(words::duration(age)));
+        }
+        if let Some(unknown) = purges.unknown(&exempt).first()
+            && hooks::guard("exempt_rooms_exist")
+        {
+            return Err(reasons::unknown_exempt_room(words::shortened(unknown)));
+        }
+        Ok(Self { age, exempt })
+    }
+
+    /// When the room was left, if it may be purged.
+    pub fn abandoned_since(&self, purges: &Purges, room: &str) -> Option<Moment> {
+        let left_at = purges.left_at(room)?;
+        let is_old = left_at <= Moment::now() - self.age;
+        let is_exempt = self.exempt.iter().any(|exempt| exempt == room);
+        (is_old && !is_exempt).then_some(left_at)
+    }
+}
+
+/// Goes through the rooms by id.
+#[derive(Default)]
+pub struct Search {
+    after: String,
+    pub found: Vec<Room>,
+    pub is_done: bool,
+}
+
+impl Search {
+    pub fn advance(&mut self, purges: &Purges, criteria: &Criteria, rooms: i64) {
+        let page = purges.rooms_after(&self.after, rooms);
+        page.iter().for_each(|room| self.consider(purges, criteria, room));
+        self.is_done = (page.len() as i64) < rooms || self.found.len() >= MOST_ROOMS;
+        self.after = page.last().cloned().unwrap_or_default();
+    }
+
+    pub fn consider(&mut self, purges: &Purges, criteria: &Criteria, room: &str) {
+        server::check_for_interrupts();
+        if let Some(left_at) = criteria.abandoned_since(purges, room) {
+            let events = purges.count_events(room, EVENTS_COUNTED);
+            self.found.push(Room { id: room.to_owned(), left_at, events, bytes: 0 });
+        }
+    }
+}
+
+/// Every abandoned room, not yet measured.
+pub fn all(synapse: &Synapse) -> Result<Vec<Room>, Outcome> {
+    let purges = Purges::open(synapse)?;
+    let criteria = Criteria::read(&purges)?;
+    let mut search = Search::default();
+    while !search.is_done {
+        search.advance(&purges, &criteria, ROOMS_AT_ONCE);
+    }
+    Ok(search.found)
+}
+
+/// Gives the rooms the sizes that `prune_rooms()` shows, and puts the largest first.
+pub fn measure(synapse: &Synapse, rooms: &mut [Room]) {
+    if rooms.is_empty() {
+        return;
+    }
+    let by_room = room_sizes::measure(synapse, &sizes::measure(synapse));
+    for room in rooms.iter_mut() {
+        let size = by_room.get(&room.id).copied().unwrap_or_default();
+        room.bytes = size.total_bytes;
+        if room.events == EVENTS_COUNTED {
+            room.events = size.events.max(EVENTS_COUNTED);
+        }
+    }
+    rooms.sort_by_key(|room| std::cmp::Reverse((room.bytes, room.events)));
+}
+
+pub struct Totals {
+    pub rooms: i64,
+    pub events: i64,
+    pub bytes: i64,
+}
+
+impl Totals {
+    pub fn of<'a>(rooms: impl IntoIterator<Item = &'a Room>) -> Self {
+        let mut totals = Self { rooms: 0, events: 0, bytes: 0 };
+        for room in rooms {
+            totals.rooms += 1;
+            totals.events += room.events;
+            totals.bytes += room.bytes;
+        }
+        totals
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} ({})", words::count(self.rooms, "room"), size_in_words(self.events, self.bytes))
+    }
+}
+
+/// The sample that gives the bytes can miss a small room.
+pub fn size_in_words(events: i64, bytes: i64) -> String {
+    let events = words::count(events, "event");
+    if bytes == 0 { events } else { format!("{events}, about {}", words::bytes(bytes)) }
+}

@@ -1,0 +1,200 @@
+//! The order of the steps, and what the run says.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::handover::{self, Handover};
+use super::requests;
+use super::search::{self, Criteria, Room, Search, Totals};
+use super::watch::{Seen, Watch};
+use crate::outcome::{Item, Outcome, reasons};
+use crate::pg::transaction::Commits;
+use crate::pg::{DAY, Moment, report, server};
+use crate::synapse::purges::Purges;
+use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
+use crate::words;
+
+/// The scheduler looks once a minute, and can slip through between two of our transactions.
+const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(130);
+/// It also looks 100 ms after a task has ended. Being in time for that saves a minute for each room.
+const WATCH_EVERY: Duration = Duration::from_millis(20);
+const RETRY_AFTER: Duration = DAY;
+const ROOMS_NAMED: usize = 10;
+
+#[derive(Default)]
+pub struct AbandonedRooms {
+    search: Search,
+    /// Largest first, once the search has ended.
+    queue: Option<VecDeque<Room>>,
+    waiting_since: Option<Instant>,
+    watch: Watch,
+    /// The first few, for the summary.
+    purged: Vec<String>,
+}
+
+impl Task for AbandonedRooms {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
+        let events_before = batch.total("events");
+        let next = self.advance(batch)?;
+        let left = self.queue.as_ref().map(Totals::of);
+        if batch.request.is_dry_run() && next == Next::Done {
+            let rows_removed = left.map_or(0, |left| left.events);
+            return Ok(Progress { rows_removed, remaining: Some(0), detail: self.forecast(), next });
+        }
+        let rows_removed = batch.total("events") - events_before;
+        let detail = self.summary(batch, left.as_ref(), next);
+        Ok(Progress { rows_removed, remaining: left.map(|left| left.events), detail, next })
+    }
+}
+
+impl AbandonedRooms {
+    fn advance(&mut self, batch: &Batch) -> Result<Next, Outcome> {
+        let mode = batch.request.mode;
+        let only_watches = matches!(mode, Mode::Upkeep | Mode::StandDown);
+        if only_watches && requests::unsettled().is_empty() {
+            return Ok(Next::Done);
+        }
+        let synapse = batch.synapse()?;
+        let purges = Purges::open(synapse)?;
+
+        // One request at a time: the scheduler has few slots, and needs them for other work too.
+        if mode != Mode::DryRun
+            && let Some(next) = self.follow_requests(batch, &purges, only_watches)
+        {
+            return Ok(next);
+        }
+        if only_watches {
+            return Ok(Next::Done);
+        }
+
+        let criteria = Criteria::read(&purges)?;
+        if self.queue.is_none() {
+            self.search(batch, &purges, &criteria);
+            if !self.search.is_done {
+                return Ok(Next::More);
+            }
+            let mut rooms = std::mem::take(&mut self.search.found);
+            leave_out_failed(batch, &mut rooms);
+            search::measure(synapse, &mut rooms);
+            self.queue = Some(rooms.into());
+        }
+        let Some(queue) = self.queue.as_mut().filter(|queue| !queue.is_empty() && mode == Mode::Prune) else {
+            return Ok(Next::Done);
+        };
+
+        let has_waited = self.waiting_since.get_or_insert_with(Instant::now).elapsed();
+        if batch.request.commits == Commits::Caller {
+            batch.report(reasons::purge_in_transaction());
+            return Ok(Next::Done);
+        }
+        if has_waited > WAIT_FOR_SCHEDULER || server::other_clients().is_empty() {
+            batch.report(reasons::scheduler_absent());
+            return Ok(Next::Done);
+        }
+        space::ensure(0)?;
+        if !handover::meet_scheduler(&purges) {
+            return Ok(Next::Poll(Duration::ZERO));
+        }
+        self.waiting_since = None;
+        let room = queue.pop_front().expect("the queue is not empty");
+        match handover::request(synapse, &purges, &criteria, &room) {
+            Handover::Requested => _ = batch.count("requests", 1),
+            Handover::RoomBusy => batch.report(reasons::room_in_use(&room.id).about(Item::Room(room.id))),
+            Handover::NoLongerAbandoned => {}
+        }
+        Ok(Next::Poll(Duration::ZERO))
+    }
+
+    fn search(&mut self, batch: &Batch, purges: &Purges, criteria: &Criteria) {
+        if let Some(room) = &batch.request.room {
+            self.search.consider(purges, criteria, room);
+            self.search.is_done = true;
+        } else {
+            self.search.advance(purges, criteria, batch.size("looking at rooms", 500, 10_000));
+        }
+    }
+
+    /// What comes next, unless no request is open.
+    fn follow_requests(&mut self, batch: &Batch, purges: &Purges, only_watches: bool) -> Option<Next> {
+        let mut next = None;
+        for request in requests::unsettled() {
+            match self.watch.look(purges, &request) {
+                Seen::Purging if only_watches => {}
+                Seen::Starting | Seen::Purging => next = Some(Next::Poll(WATCH_EVERY)),
+                Seen::Purged => {
+                    let room = format!("{} ({})", request.room, search::size_in_words(request.events, request.bytes));
+                    report::log(&format!("Synapse has purged the abandoned room {room}"));
+                    if self.purged.len() < ROOMS_NAMED {
+                        self.purged.push(room);
+                    }
+                    batch.count("rooms", 1);
+                    batch.count("events", request.events);
+                    batch.count("bytes", request.bytes);
+                    // Unlike `Poll`, this lets the worker's other tasks have their turn.
+                    next = next.or(Some(Next::More));
+                }
+                // Somebody has come back, and Synapse was right to refuse.
+                Seen::Failed(_) if purges.left_at(&request.room).is_none() => {}
+                Seen::Failed(error) => batch.report(failure(&request.room, request.made_at, &error)),
+                Seen::NotStarted if batch.total("requests") > 0 => {
+                    batch.report(reasons::purge_not_started(&request.room));
+                    return Some(Next::Done);
+                }
+                Seen::NotStarted | Seen::Over => {}
+            }
+        }
+        next
+    }
+
+    fn forecast(&self) -> String {
+        let Some(rooms) = self.queue.as_ref().filter(|rooms| !rooms.is_empty()) else { return NONE.into() };
+        let name = |room: &Room| format!("{} ({})", room.id, search::size_in_words(room.events, room.bytes));
+        let named: Vec<_> = rooms.iter().take(ROOMS_NAMED).map(name).collect();
+        let (totals, list) = (Totals::of(rooms), listed(&named, rooms.len() as i64, "prune_rooms()"));
+        format!("Would have Synapse purge {totals}, which cannot be undone: {list}.")
+    }
+
+    fn summary(&self, batch: &Batch, left: Option<&Totals>, next: Next) -> String {
+        let purged = Totals { rooms: batch.total("rooms"), events: batch.total("events"), bytes: batch.total("bytes") };
+        let mut sentences = Vec::new();
+        if purged.rooms > 0 {
+            let list = listed(&self.purged, purged.rooms, "prune_purged_rooms");
+            sentences.push(format!("Synapse has purged {purged}, which cannot be undone: {list}."));
+        }
+        if let Some(left) = left.filter(|left| left.rooms > 0) {
+            sentences.push(format!("Still to be purged: {left}."));
+        }
+        if matches!(next, Next::Poll(_)) {
+            sentences.push("Waiting for Synapse, which looks for work once a minute.".into());
+        } else if sentences.is_empty() && !batch.is_hindered() {
+            sentences.push(if next == Next::Done { NONE } else { "Looking for abandoned rooms." }.into());
+        }
+        sentences.join(" ")
+    }
+}
+
+const NONE: &str = "No room is due to be purged.";
+
+fn listed(named: &[String], all: i64, source: &str) -> String {
+    match all - named.len() as i64 {
+        0 => named.join(", "),
+        more => format!("{} and {} more, which {source} lists", named.join(", "), words::number(more)),
+    }
+}
+
+/// A room that Synapse has failed to purge is tried again after a day, or when it is named.
+fn leave_out_failed(batch: &Batch, rooms: &mut Vec<Room>) {
+    if batch.request.room.is_some() {
+        return;
+    }
+    for (failed, at, error) in requests::failed_since(Moment::now() - RETRY_AFTER) {
+        if let Some(index) = rooms.iter().position(|room| room.id == failed) {
+            rooms.swap_remove(index);
+            batch.report(failure(&failed, at, &error));
+        }
+    }
+}
+
+fn failure(room: &str, at: Moment, error: &str) -> Outcome {
+    reasons::purge_failed(room, words::shortened(error)).about(Item::Room(room.into())).until(Some(at + RETRY_AFTER))
+}
