@@ -287,8 +287,8 @@ def test_one_call_also_removes_what_a_rewrite_leaves_unused(db, call):
 
 def test_a_sample_gives_the_saving_of_a_large_database(workload_db):
     db = workload_db(groups=20_000, rooms=20)
-    db.set(batch_time="1s")  # time enough for a fair sample in the one batch
-    short, whole = db.prune(TASK, dry_run=True, budget="0s"), db.prune(TASK, dry_run=True, budget="5min")
+    db.set(batch_time="1min")  # so that the one batch takes the whole sample
+    short, whole = db.prune(TASK, dry_run=True, budget="0s"), db.prune_until_settled(TASK)
     assert (short.status, whole.status) == ("more", "done")
     assert short.rows_removed == pytest.approx(whole.rows_removed, rel=0.2)
 

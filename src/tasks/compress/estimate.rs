@@ -136,11 +136,7 @@ impl Estimate {
         }
         let named = batch.request.room.as_deref();
         if named.is_none() {
-            let sample = self.sample.get_or_insert_with(|| Sample::draw(synapse));
-            // Until the sample is complete, it gets most of the time.
-            if !sample.is_complete() {
-                sample.plan_until(synapse, Instant::now() + 3 * batch.time);
-            }
+            self.sample.get_or_insert_with(|| Sample::draw(synapse)).plan_some(synapse, batch.time);
         }
         let (size, before) = (batch.size("planning", FIRST_ROWS, MOST_ROWS), self.counts);
         let mut next = Next::More;

@@ -3,12 +3,13 @@
 //! A few large rooms hold most of the rows, so the rooms planned so far say little about the rest. Each sampled row
 //! instead stands for its group, which is planned with the groups just before it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::adds_bases;
 use super::plan::{Reader, Unfit, bases};
 use super::queue::{self, Room};
 use super::tables::Tables;
+use crate::pg::server;
 use crate::synapse::Synapse;
 
 /// Below this many state rows, planning everything is about as quick.
@@ -37,15 +38,14 @@ impl Sample {
         }
     }
 
-    pub fn is_complete(&self) -> bool {
-        self.pending.is_empty()
-    }
-
-    pub fn plan_until(&mut self, synapse: &Synapse, deadline: Instant) {
+    /// Takes about this `time`, or a few times that until there is an estimate.
+    pub fn plan_some(&mut self, synapse: &Synapse, time: Duration) {
+        let began = Instant::now();
         while let Some((group, room)) = self.pending.pop() {
-            crate::pg::server::check_for_interrupts();
+            server::check_for_interrupts();
             self.shares.push(share_saved(synapse, &Room::load(&room), group).unwrap_or(0.0));
-            if Instant::now() >= deadline {
+            let allowed = if self.shares.len() < ENOUGH_PLANNED { 5 * time } else { time };
+            if began.elapsed() >= allowed {
                 break;
             }
         }

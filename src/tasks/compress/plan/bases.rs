@@ -71,7 +71,7 @@ pub fn plan(
     max_hops: usize,
 ) -> Result<Plan, Unfit> {
     let numbers: BTreeMap<_, _> = window.range.iter().copied().zip(numbers.iter().copied()).collect();
-    let mut live = live::groups(forest, window, heads, max_hops);
+    let mut live = live::groups(forest, &live::depths(forest, max_hops), window, heads, max_hops);
     let mut chosen = BTreeMap::new();
     for group in &mut live {
         if group.may_change && numbers.contains_key(&group.id) {
@@ -121,6 +121,7 @@ fn arrange(
     heads: &[i64],
     max_hops: usize,
 ) -> Result<Arranged, Unfit> {
+    let depths = live::depths(forest, max_hops);
     for (&base, Chosen { state, .. }) in chosen {
         forest.groups.insert(base, Group { rows: state.clone(), ..Group::default() });
     }
@@ -149,7 +150,7 @@ fn arrange(
         changed.insert(id, vec![used_descendant]);
     }
 
-    let nodes = lineage::trace(forest, live::groups(forest, window, heads, max_hops))?;
+    let nodes = lineage::trace(forest, live::groups(forest, &depths, window, heads, max_hops))?;
     let rewrites = layout::arrange(&nodes, forest.key_count(), window, max_hops);
     changed.extend(rewrites.iter().map(|rewrite| (rewrite.id, rewrite.used_descendants.clone())));
     forest.apply(rewrites);

@@ -22,16 +22,24 @@ pub struct LiveGroup {
     pub max_depth: usize,
 }
 
-/// The live groups, in order of ids.
-pub fn groups(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) -> Vec<LiveGroup> {
-    let heads: FxHashSet<_> = heads.iter().collect();
-    let assumed_depth = |id| bases::is_base(id).then(|| bases::max_depth(max_hops));
-    let mut depths = FxHashMap::default();
+pub type Depths = FxHashMap<i64, usize>;
+
+fn assumed_depth(id: i64, max_hops: usize) -> Option<usize> {
+    bases::is_base(id).then(|| bases::max_depth(max_hops))
+}
+
+pub fn depths(forest: &Forest, max_hops: usize) -> Depths {
+    let mut depths = Depths::default();
     for (&id, group) in &forest.groups {
         let depth = group.parent.map_or(0, |parent| depths.get(&parent).map_or(max_hops, |depth| depth + 1));
-        depths.insert(id, assumed_depth(id).unwrap_or(depth));
+        depths.insert(id, assumed_depth(id, max_hops).unwrap_or(depth));
     }
+    depths
+}
 
+/// The live groups, in order of ids. `depths` are those in the tables, which lack a new base.
+pub fn groups(forest: &Forest, depths: &Depths, window: &Window, heads: &[i64], max_hops: usize) -> Vec<LiveGroup> {
+    let heads: FxHashSet<_> = heads.iter().collect();
     // Children come first, and pass up to their parent that it is live, and how deep it may lie.
     let mut used_descendants: FxHashMap<i64, i64> = FxHashMap::default();
     let mut limits: FxHashMap<i64, usize> = FxHashMap::default();
@@ -41,7 +49,7 @@ pub fn groups(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) 
         let is_live = used_descendant.is_some();
         let may_change = is_live && !group.is_marked && window.groups.contains(&id);
         let has_unread_descendants = window.with_unread_descendants.contains(&id);
-        let (old_depth, is_head) = (depths[&id], heads.contains(&id));
+        let (old_depth, is_head) = (depths.get(&id).copied().unwrap_or_default(), heads.contains(&id));
 
         let mut max_depth = limits.get(&id).map_or(max_hops, |&limit| limit.min(max_hops));
         if is_head {
@@ -71,7 +79,7 @@ pub fn groups(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) 
                 is_continued,
                 is_head,
                 used_descendant: used_descendant.filter(|_| !is_leaving),
-                assumed_depth: assumed_depth(id),
+                assumed_depth: assumed_depth(id, max_hops),
                 must_leave_base: may_change && window.removes_bases && group.parent.is_some_and(bases::is_base),
                 old_depth,
                 max_depth,

@@ -59,7 +59,8 @@ impl Plan {
 
 /// Plans a window whose groups are in `forest`. `heads` are the groups that new events will build on.
 pub fn plan(forest: &Forest, window: &Window, heads: &[i64], max_hops: usize) -> Result<Plan, Unfit> {
-    let nodes = lineage::trace(forest, live::groups(forest, window, heads, max_hops))?;
+    let depths = live::depths(forest, max_hops);
+    let nodes = lineage::trace(forest, live::groups(forest, &depths, window, heads, max_hops))?;
     let mut plan = Plan::of(forest, layout::arrange(&nodes, forest.key_count(), window, max_hops));
 
     let is_worth_the_price = |node: &lineage::Node| {
