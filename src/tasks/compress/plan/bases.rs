@@ -141,7 +141,8 @@ fn arrange(
 
     // Each changed group, with the used groups that keep it alive. A base needs none.
     let mut changed: BTreeMap<_, _> = chosen.keys().map(|&base| (base, Vec::new())).collect();
-    let among_bases = Window { is_backlog: true, groups_ahead: window.groups_ahead, ..Window::default() };
+    let among_bases =
+        Window { is_of_bases: true, is_backlog: true, groups_ahead: window.groups_ahead, ..Window::default() };
     let rewrites = layout::arrange(&nodes, forest.key_count(), &among_bases, limit);
     changed.extend(rewrites.iter().map(|rewrite| (rewrite.id, Vec::new())));
     forest.apply(rewrites);

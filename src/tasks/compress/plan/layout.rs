@@ -57,6 +57,8 @@ struct Layout<'a> {
     nodes: &'a [Node],
     placed: Vec<Placed<'a>>,
     max_hops: usize,
+    /// The deepest that a merged delta may lie.
+    merged_depth: usize,
     /// We are catching up on history, so we can see where it ends and need not fold more than it takes to get there.
     is_backlog: bool,
     /// For each key, the last count of rows that met it.
@@ -77,8 +79,10 @@ pub fn arrange(nodes: &[Node], keys: usize, window: &Window, max_hops: usize) ->
     }
 
     let empty = Placed { parent: EMPTY, length: 0, changes: Cow::default() };
-    let mut layout =
-        Layout { nodes, placed: vec![empty], max_hops, is_backlog: window.is_backlog, seen: vec![0; keys], count: 0 };
+    // Bases have no head to keep shallow, so there merged deltas may take up most of the depth.
+    let merged_depth = if window.is_of_bases { max_hops * 7 / 8 } else { head_depth(max_hops).min(max_hops * 3 / 5) };
+    let (placed, is_backlog) = (vec![empty], window.is_backlog);
+    let mut layout = Layout { nodes, placed, max_hops, merged_depth, is_backlog, seen: vec![0; keys], count: 0 };
     let mut rewrites = Vec::new();
     for (at, node) in nodes.iter().enumerate().skip(1) {
         let future = window.groups_ahead + nodes.len() - at;
@@ -136,7 +140,7 @@ impl Layout<'_> {
     /// Folds one level of deltas after another, until the node leaves room for a run. The last level is folded only in
     /// part if that lasts to the room's end, or if it is only this node's own limit that asks for it.
     fn merge(&mut self, at: usize, future: usize) -> usize {
-        let merged_depth = head_depth(self.max_hops).min(self.max_hops * 3 / 5);
+        let merged_depth = self.merged_depth;
         let max_depth = self.nodes[at].live.max_depth.min(merged_depth);
         // Looking past a delta that dwarfs all below it would cost a whole state for each merged delta.
         let ancestors = self

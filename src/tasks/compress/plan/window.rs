@@ -59,6 +59,7 @@ pub struct Window {
     /// What a shallow head may cost. A room that is new to us may be dormant, and so gets no more rows than it had.
     pub spare_rows: i64,
     pub removes_bases: bool,
+    pub is_of_bases: bool,
     /// This visit to the room began with many groups to do.
     pub is_backlog: bool,
     /// In rows.

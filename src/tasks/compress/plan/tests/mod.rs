@@ -139,6 +139,20 @@ fn backfill_is_based_on_the_state_that_it_repeats() {
 }
 
 #[test]
+fn two_thousand_bases_hold_each_row_about_three_times() {
+    let mut forest = Forest::default();
+    let ids: Vec<_> = (1..=2000).map(|n| super::bases::ID_BOUND - 2001 + n).collect();
+    for (n, &id) in ids.iter().enumerate() {
+        let rows = (0..10).map(|key| forest.entry("type", &format!("{n} {key}"), "$event").unwrap()).collect();
+        forest.groups.insert(id, Group { parent: (n > 0).then_some(id - 1), rows, ..Group::default() });
+    }
+    let plan = super::bases::plan(&mut forest, &super::Window::default(), &[], &[], 99).unwrap();
+    forest.apply(plan.rewrites);
+    assert_eq!(super::bases::too_deep(&forest, 99), None);
+    assert!(forest.row_count() < 62_000, "{}", forest.row_count());
+}
+
+#[test]
 fn a_room_with_nothing_to_gain_is_not_rewritten() {
     let mut tables = line(40, 100);
     compress(&mut tables, 99).unwrap();
