@@ -145,9 +145,12 @@ fn two_thousand_bases_hold_each_row_about_three_times() {
     for (n, &id) in ids.iter().enumerate() {
         let rows = (0..10).map(|key| forest.entry("type", &format!("{n} {key}"), "$event").unwrap()).collect();
         forest.groups.insert(id, Group { parent: (n > 0).then_some(id - 1), rows, ..Group::default() });
+        if (n + 1) % 40 == 0 {
+            let window = super::Window { groups_ahead: (ids.len() - n - 1).min(1000), ..super::Window::default() };
+            let plan = super::bases::plan(&mut forest, &window, &[], &[], 99).unwrap();
+            forest.apply(plan.rewrites);
+        }
     }
-    let plan = super::bases::plan(&mut forest, &super::Window::default(), &[], &[], 99).unwrap();
-    forest.apply(plan.rewrites);
     assert_eq!(super::bases::too_deep(&forest, 99), None);
     assert!(forest.row_count() < 62_000, "{}", forest.row_count());
 }
