@@ -16,7 +16,7 @@ from pg_test.support.homeserver import Homeserver
 from pg_test.support.waiting import wait_until
 
 MB = 1 << 20
-EVENTS, COPIES, DELETED, PURGED = 500, 60, 30, 10
+EVENTS, COPIES, DELETED, PURGED = 400, 50, 25, 8
 GRACE_SECONDS = 5
 LOGGED_FROM_MS = 10
 SIZE = """SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
@@ -24,7 +24,7 @@ SIZE = """SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
 COPIED_TABLES = """rooms room_depth room_stats_state room_stats_current events event_json event_edges event_auth
     event_auth_chains event_auth_chain_links event_forward_extremities event_search state_events room_memberships
     current_state_events current_state_delta_stream local_current_membership event_to_state_groups state_groups
-    state_group_edges state_groups_state"""
+    state_group_edges state_groups_state sliding_sync_joined_rooms sliding_sync_membership_snapshots"""
 # The columns that hold an id from one of SEQUENCES.
 NUMBERED = re.compile(r"id|stream_id|.*stream_ordering|.*state_group|.*chain_id")
 SEQUENCES = ["events_stream_seq", "state_group_id_seq", "event_auth_chain_id"]
@@ -74,6 +74,9 @@ def fill(db: Database) -> None:
     with Homeserver(db) as homeserver:
         live_in_a_room(homeserver.api)
     copy_the_room(db)
+    with Homeserver(db) as homeserver:
+        wait_until(lambda: not db.rows("SELECT 1 FROM background_updates"), "Synapse's background updates", timeout=300)
+        delete_and_purge(db, homeserver.api)
 
 
 def delete_and_purge(db: Database, api: Api) -> None:
@@ -132,7 +135,6 @@ def measure_one(bench: Bench, template: str, name: str, prune: Callable[[Databas
         db.execute(f"ALTER ROLE {OWNER} IN DATABASE {db.name} SET log_min_duration_statement = {LOGGED_FROM_MS}")
         with Homeserver(db) as homeserver:
             api = homeserver.api
-            delete_and_purge(db, api)
             before = db.value(SIZE)
             bench.say(db.prune("reclaim", dry_run=True).detail)
             with chatting(api):
