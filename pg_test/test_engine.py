@@ -112,8 +112,8 @@ def test_prune_all_tells_how_it_is_going(backlog):
     slow_deletes(backlog, 3.1)
     backlog.execute(CALL)
     said = [notice.message for notice in backlog.notices if notice.severity == "NOTICE"]
-    assert re.match(r"state_groups: [\d,]+ rows removed, [\d,]+ a second, about \w+ left", said[0])
-    assert re.match(r"state_groups: done, [\d,]+ rows removed", said[-1])
+    assert re.match(r"state_groups: [\d,]+ rows removed \(\d+ [kM]B\), about \w+ left", said[0])
+    assert re.match(r"state_groups: done, [\d,]+ rows removed", said[-2])
 
 
 @pytest.mark.guard("all_deleted")

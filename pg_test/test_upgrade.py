@@ -193,6 +193,13 @@ def test_a_function_that_gains_a_column_keeps_its_grants(old):
     assert db.value("SELECT has_function_privilege('pg_monitor', 'prune_rooms'::regproc, 'EXECUTE')")
 
 
+def test_a_grant_on_a_procedure_that_is_replaced_stays(old):
+    db = copy_of(old.db)
+    db.execute("GRANT EXECUTE ON PROCEDURE prune_all TO pg_signal_backend")
+    db.execute(UPDATE)
+    assert db.value("SELECT has_function_privilege('pg_signal_backend', 'prune_all'::regproc, 'EXECUTE')")
+
+
 def test_before_the_update_every_call_works_or_asks_for_it(old):
     db = copy_of(old.db)
     assert len(calls := db.column(CALLS)) > 25

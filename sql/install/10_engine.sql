@@ -8,7 +8,9 @@ CREATE TABLE synapse_prune.last_runs (
     waits_until timestamptz,
     total_rows_removed bigint NOT NULL,
     last_progress timestamptz NOT NULL,
-    reason text
+    reason text,
+    total_bytes_given_back bigint NOT NULL DEFAULT 0,
+    bytes_remaining bigint
 );
 
 CREATE TABLE synapse_prune.runs (
@@ -21,6 +23,7 @@ CREATE TABLE synapse_prune.runs (
     rows_removed bigint NOT NULL,
     detail text NOT NULL,
     reason text,
+    bytes_given_back bigint, -- NULL if a release that did not count them wrote the row
     PRIMARY KEY (task, id)
 );
 
@@ -31,8 +34,9 @@ RETURNS TABLE (task text, status text, rows_removed bigint, remaining bigint, el
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_now_wrapper';
 COMMENT ON FUNCTION prune_now IS 'Prunes for a few seconds, in the caller''s transaction; returns a row per task';
 
-CREATE PROCEDURE prune_all(tasks text[] DEFAULT NULL, offline boolean DEFAULT false, room text DEFAULT NULL)
-LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
+CREATE PROCEDURE prune_all(
+    tasks text[] DEFAULT NULL, offline boolean DEFAULT false, room text DEFAULT NULL, budget interval DEFAULT NULL)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_0_2_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
 
 CREATE FUNCTION synapse_prune.task_status()
@@ -48,7 +52,7 @@ FROM synapse_prune.task_status() s;
 COMMENT ON VIEW prune_status IS 'A row per task: what happened last, what it waits for, and when it runs next';
 
 CREATE VIEW prune_history AS
-SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason
+SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason, bytes_given_back
 FROM synapse_prune.runs ORDER BY started_at DESC;
 COMMENT ON VIEW prune_history IS 'The last 200 runs of each task, leaving out the worker''s idle rounds';
 

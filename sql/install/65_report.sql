@@ -1,3 +1,8 @@
+CREATE FUNCTION prune_plan(budget interval DEFAULT '15 seconds')
+RETURNS TABLE (step text, bytes bigint, size text, takes interval, note text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_plan_wrapper';
+COMMENT ON FUNCTION prune_plan IS 'What each step would give back, how long it would take, and what is off; writes nothing';
+
 CREATE FUNCTION prune_report(budget interval DEFAULT '5 seconds')
 RETURNS TABLE (
     relation text, total_bytes bigint, table_bytes bigint, index_bytes bigint, live_rows bigint, dead_bytes bigint,
@@ -12,6 +17,6 @@ RETURNS TABLE (
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_rooms_wrapper';
 COMMENT ON FUNCTION prune_rooms IS 'Where the bytes are by room, largest first, and what could be freed';
 
-REVOKE ALL ON ROUTINE prune_report, prune_rooms FROM PUBLIC;
-GRANT EXECUTE ON ROUTINE prune_report, prune_rooms TO pg_database_owner WITH GRANT OPTION;
+REVOKE ALL ON ROUTINE prune_plan, prune_report, prune_rooms FROM PUBLIC;
+GRANT EXECUTE ON ROUTINE prune_plan, prune_report, prune_rooms TO pg_database_owner WITH GRANT OPTION;
 

@@ -1,12 +1,13 @@
 \echo Use "ALTER EXTENSION synapse_prune UPDATE" to load this file. \quit
 
-ALTER TABLE synapse_prune.last_runs ADD reason text;
-ALTER TABLE synapse_prune.runs ADD reason text;
+ALTER TABLE synapse_prune.last_runs
+    ADD reason text, ADD total_bytes_given_back bigint NOT NULL DEFAULT 0, ADD bytes_remaining bigint;
+ALTER TABLE synapse_prune.runs ADD reason text, ADD bytes_given_back bigint;
 CREATE OR REPLACE VIEW prune_status AS
 SELECT s.*, (SELECT reason FROM synapse_prune.last_runs r WHERE (r.task, r.status, r.detail) = (s.task, s.status, s.detail))
 FROM synapse_prune.task_status() s;
 CREATE OR REPLACE VIEW prune_history AS
-SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason
+SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason, bytes_given_back
 FROM synapse_prune.runs ORDER BY started_at DESC;
 
 ALTER TABLE synapse_prune.compress_survey ADD backfill boolean NOT NULL DEFAULT false;
@@ -67,5 +68,31 @@ BEGIN
     END LOOP;
 END $$;
 DROP FUNCTION prune_rooms_before_update;
+
+-- A procedure cannot gain an argument, so the new one takes over the old one's grants.
+ALTER PROCEDURE prune_all RENAME TO prune_all_0_1;
+CREATE PROCEDURE prune_all(
+    tasks text[] DEFAULT NULL, offline boolean DEFAULT false, room text DEFAULT NULL, budget interval DEFAULT NULL)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_0_2_wrapper';
+COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
+REVOKE ALL ON PROCEDURE prune_all FROM PUBLIC;
+DO $$
+DECLARE
+    granted record;
+BEGIN
+    FOR granted IN SELECT (aclexplode(proacl)).* FROM pg_proc WHERE oid = 'prune_all_0_1'::regproc LOOP
+        EXECUTE format('GRANT EXECUTE ON PROCEDURE prune_all TO %s %s',
+                       coalesce(nullif(granted.grantee, 0)::regrole::text, 'PUBLIC'),
+                       CASE WHEN granted.is_grantable THEN 'WITH GRANT OPTION' END);
+    END LOOP;
+END $$;
+DROP PROCEDURE prune_all_0_1;
+
+CREATE FUNCTION prune_plan(budget interval DEFAULT '15 seconds')
+RETURNS TABLE (step text, bytes bigint, size text, takes interval, note text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_plan_wrapper';
+COMMENT ON FUNCTION prune_plan IS 'What each step would give back, how long it would take, and what is off; writes nothing';
+REVOKE ALL ON FUNCTION prune_plan FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION prune_plan TO pg_database_owner WITH GRANT OPTION;
 
 SELECT synapse_prune.wake_worker();

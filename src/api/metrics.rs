@@ -5,16 +5,18 @@
 use pgrx::prelude::*;
 
 use crate::outcome::Status;
-use crate::pg::{Moment, Sql, board, server, transaction};
+use crate::pg::{Moment, Oid, Sql, board, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::worker::state;
+
+const LARGEST_TABLES: i64 = 10;
 
 /// A metric's name without the prefix, and its help. A name that ends in `_total` is a counter's.
 type Metric = (&'static str, &'static str);
 
 /// Metrics that one statement reads. Each row has an array of the labels' values, and one of the metrics' values.
-/// `$1` lists the statuses, and `$2` the state tables.
+/// `$1` lists the statuses, and `$2` the [`watched_tables`].
 struct Part {
     name: &'static str,
     labels: &'static [&'static str],
@@ -68,6 +70,19 @@ const PARTS: &[Part] = &[
                                            pg_total_relation_size('synapse_prune.quarantine')]",
     },
     Part {
+        name: "database",
+        labels: &[],
+        metrics: &[
+            ("database_bytes", "The size of the database on disk."),
+            ("given_back_bytes_total", "Bytes that have been given back to the file system."),
+            ("reclaimable_bytes", "Dead space that the last run of the task reclaim has left in the files."),
+        ],
+        query:
+            "SELECT '{}'::text[], ARRAY[pg_database_size(current_database()), coalesce(sum(total_bytes_given_back), 0),
+                                           sum(bytes_remaining)]::bigint[]
+                FROM synapse_prune.last_runs",
+    },
+    Part {
         name: "positions",
         labels: &["stream", "writer"],
         metrics: &[("stream_position", "The writer's position, as the task positions last saw it.")],
@@ -90,11 +105,11 @@ const PARTS: &[Part] = &[
     Part {
         name: "tables",
         labels: &["table"],
-        metrics: &[("table_bytes", "The size of a state or stream table on disk, with its indexes.")],
+        metrics: &[("table_bytes", "The size of a state, stream or other large table on disk, with its indexes.")],
         query: "SELECT ARRAY[table_name], ARRAY[bytes] FROM synapse_prune.stream_tables()
                 UNION ALL
                 SELECT ARRAY[relname::text COLLATE \"default\"], ARRAY[pg_total_relation_size(oid)] FROM pg_class
-                WHERE oid = ANY ($2)
+                WHERE oid = ANY ($2) AND relname NOT IN (SELECT table_name FROM synapse_prune.stream_tables())
                 ORDER BY 1",
     },
 ];
@@ -108,7 +123,7 @@ fn prune_metrics() -> String {
     add_worker(&mut page);
 
     let statuses: Vec<_> = Status::ALL.iter().map(|status| status.name().to_owned()).collect();
-    let tables = Synapse::locate().map(|synapse| synapse.state_table_oids()).unwrap_or_default();
+    let tables = Synapse::locate().map(|synapse| watched_tables(&synapse)).unwrap_or_default();
     let mut parts_read = Vec::new();
     for part in PARTS {
         let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&statuses, &tables]));
@@ -120,6 +135,17 @@ fn prune_metrics() -> String {
     }
     page.add(("part_up", "0 if this part of the metrics could not be read."), &["part"], parts_read);
     page.text
+}
+
+/// The state tables, and the largest by the planner's statistics, which need no lock.
+fn watched_tables(synapse: &Synapse) -> Vec<Oid> {
+    let all: Vec<_> = synapse.all_tables().into_iter().map(|(table, _)| table).collect();
+    let largest = Sql::private().planned_freely().rows(
+        "SELECT t.oid FROM pg_class t LEFT JOIN pg_class toast ON toast.oid = t.reltoastrelid
+         WHERE t.oid = ANY ($1) ORDER BY t.relpages::bigint + coalesce(toast.relpages, 0) DESC, 1 LIMIT $2",
+        &[&all, &LARGEST_TABLES],
+    );
+    [synapse.state_table_oids(), largest].concat()
 }
 
 fn add_worker(page: &mut Page) {

@@ -10,6 +10,7 @@ use crate::outcome::Status;
 use crate::pg::report::{Code, bad_argument, fail, required};
 use crate::pg::server;
 use crate::pg::transaction::{self, Caught, Commits};
+use crate::settings::TaskList;
 use crate::synapse::Synapse;
 use crate::tasks::{self, Mode, Request};
 use crate::{settings, words};
@@ -19,6 +20,7 @@ const DEFAULT_BUDGET: Duration = Duration::from_secs(3);
 /// A dry run locks no rows.
 const DEFAULT_DRY_RUN_BUDGET: Duration = Duration::from_secs(15);
 const MAX_TASK_NAMES: usize = 100;
+const AFTER_CANCEL: &str = "The work so far is kept, and CALL prune_all() goes on from there. Against a timeout, first SET statement_timeout = 0.";
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -53,15 +55,24 @@ fn prune_now(
     }))
 }
 
+/// The symbol of 0.1.0's procedure, which had no `budget`. It can only be reached before the update.
 #[pg_extern(sql = false)]
-fn prune_all(
+fn prune_all() {
+    super::require_current_install();
+}
+
+#[pg_extern(sql = false)]
+fn prune_all_0_2(
     tasks: Option<Array<'_, &str>>,
     offline: Option<bool>,
     room: Option<&str>,
+    budget: Option<Interval>,
     fcinfo: pg_sys::FunctionCallInfo,
 ) {
+    let budget = budget.map_or(Duration::MAX, |budget| super::duration("budget", budget, "1 hour"));
     let (choices, request) = prepare(tasks, Mode::Prune, Commits::Procedure, offline, room);
-    let Some(reports) = transaction::as_procedure(fcinfo, || drivers::to_the_end(&choices, &request)) else {
+    let work = || transaction::with_hint_on_cancel(AFTER_CANCEL, || drivers::to_the_end(&choices, &request, budget));
+    let Some(reports) = transaction::as_procedure(fcinfo, work) else {
         fail(
             Code::ERRCODE_INVALID_TRANSACTION_TERMINATION,
             "prune_all() commits as it goes, so it cannot run inside a transaction block",
@@ -95,10 +106,11 @@ fn prepare(
 ) -> (Vec<Choice>, Request) {
     let offline = required("offline", offline, "Give true or false.");
     super::require_current_install();
-    let names = names.map(|names| task_names(&names));
+    let list = names.map(|names| task_list(&names));
+    let is_named = |task| list.as_ref().is_some_and(|list| list.names(task));
     let mut choices: Vec<_> = tasks::all()
-        .filter(|spec| names.as_ref().is_none_or(|names| names.contains(&spec.name)))
-        .map(|spec| Choice { spec, on: names.is_some() || tasks::is_on(spec.name) })
+        .filter(|spec| list.as_ref().is_none_or(|list| list.contains(spec.name)))
+        .map(|spec| Choice { spec, on: is_named(spec.name) || tasks::is_on(spec.name) })
         .collect();
     if room.is_some() {
         choices.retain(|choice| choice.spec.per_room);
@@ -119,16 +131,11 @@ fn prepare(
     (choices, Request { mode, commits, offline, room: room.map(str::to_owned), caller: server::current_role() })
 }
 
-fn task_names(names: &Array<'_, &str>) -> Vec<&'static str> {
+fn task_list(names: &Array<'_, &str>) -> TaskList {
     let hint = settings::known_tasks_hint();
     if !(1..=MAX_TASK_NAMES).contains(&names.len()) {
         bad_argument(format!("tasks must have from 1 to {MAX_TASK_NAMES} names, or be NULL for the usual ones"), hint);
     }
-    let resolve = |name| {
-        let typed: &str = required("a task's name", name, &hint);
-        let typed = words::shortened(typed);
-        let spec = tasks::all().find(|spec| spec.name == settings::task_name(typed));
-        spec.unwrap_or_else(|| bad_argument(format!("there is no task \"{typed}\""), &hint)).name
-    };
-    names.iter().map(resolve).collect()
+    let items = names.iter().map(|name| required("a task's name", name, &hint)).collect();
+    settings::tasks_of_call(items).unwrap_or_else(|typed| bad_argument(format!("there is no task \"{typed}\""), &hint))
 }

@@ -8,6 +8,7 @@ mod sequences;
 use crate::engine::record;
 use crate::outcome::Status;
 use crate::pg::transaction;
+use crate::settings;
 use crate::synapse::Synapse;
 use crate::tasks::{self, Finding};
 
@@ -23,6 +24,7 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
         Err(none) => findings.push(Finding::warning("schema", format!("{}.", none.cause), none.remedy)),
     }
     findings.extend(catching("tasks", failures));
+    findings.push(main_tasks());
     findings.extend(catching("streams", tasks::streams::findings));
     findings.extend(catching("abandoned_rooms", tasks::abandoned_rooms::findings));
     findings.extend(catching("state_groups", tasks::state_groups::findings));
@@ -51,4 +53,20 @@ fn failures() -> Vec<Finding> {
         findings.push(Finding::ok("tasks", "No task failed in its last run."));
     }
     findings
+}
+
+/// Whoever sets `tasks = 'abandoned_rooms'` to add one task has switched all the others off.
+fn main_tasks() -> Finding {
+    const NAME: &str = "main_tasks";
+    let mut lost = vec!["cache_invalidation", tasks::state_groups::NAME, tasks::compress::NAME, tasks::reclaim::NAME];
+    let list = settings::tasks();
+    lost.retain(|task| !list.contains(task) && !list.excludes(task));
+    if lost.is_empty() {
+        return Finding::ok(NAME, "synapse_prune.tasks has lost none of the tasks that free the most space.");
+    }
+    Finding::warning(
+        NAME,
+        format!("synapse_prune.tasks leaves out {}.", lost.join(", ")),
+        format!("Begin the list with default. To keep a task off, name it with a minus sign, as -{}.", lost[0]),
+    )
 }

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::closing_line::closing_line;
+use super::progress::ProgressNotices;
 use super::{Report, Run};
 use crate::outcome::Status;
 use crate::pg::{report, server};
-use crate::tasks::{Mode, Next, Request, Spec, state_groups};
+use crate::tasks::{Mode, Next, Request, Spec, reclaim, state_groups};
 use crate::words;
-
-const NOTICE_EVERY: Duration = Duration::from_secs(3);
 
 /// A task of a call, and whether it is on.
 #[derive(Clone, Copy)]
@@ -38,15 +38,18 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
     in_order(choices, run_one)
 }
 
-/// Works until nothing is left that can be done now, and tells the client how it is going.
-pub fn to_the_end(choices: &[Choice], request: &Request) -> Vec<Report> {
+/// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
+pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
+    let (start, size_before) = (Instant::now(), request.commits.transaction(server::database_bytes));
     let run_one = |choice: &Choice| {
-        let (began, mut told) = (Instant::now(), Instant::now());
+        let mut progress = ProgressNotices::new(request.commits);
         let ended = drive(*choice, request, |so_far, next| {
-            if told.elapsed() >= NOTICE_EVERY {
-                report::notice(progress_sentence(so_far, began.elapsed()));
-                told = Instant::now();
+            // A rebuild that is longer than the budget would otherwise never end.
+            let is_utility_running = choice.spec.name == reclaim::NAME && matches!(next, Next::Poll(_));
+            if start.elapsed() >= budget && !is_utility_running {
+                return false;
             }
+            progress.tell(so_far);
             if let Next::Rest(rest) | Next::Poll(rest) = next {
                 server::sleep(rest);
             }
@@ -54,12 +57,14 @@ pub fn to_the_end(choices: &[Choice], request: &Request) -> Vec<Report> {
         });
         if ended.needs_attention() {
             ended.warn();
-        } else if choice.on {
+        } else if ended.is_news() {
             report::notice(ended.sentence());
         }
         ended
     };
-    in_order(choices, run_one)
+    let reports = in_order(choices, run_one);
+    report::notice(closing_line(&reports, size_before, request.commits.transaction(server::database_bytes)));
+    reports
 }
 
 /// If a task leaves state groups unused, `state_groups` runs once more, so that one call settles.
@@ -97,17 +102,4 @@ fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next)
     }
     let report = run.end();
     if choice.on || report.status == Status::Failed { report } else { Report::off(choice.spec.name) }
-}
-
-fn progress_sentence(report: &Report, elapsed: Duration) -> String {
-    if report.rows_removed == 0 {
-        return format!("{}: {}", report.task, report.detail());
-    }
-    let rate = report.rows_removed as f64 / elapsed.as_secs_f64();
-    let time_left = report
-        .remaining
-        .and_then(|remaining| Duration::try_from_secs_f64(remaining as f64 / rate).ok())
-        .map_or_else(|| "time left not yet known".to_owned(), |left| format!("about {} left", words::duration(left)));
-    let (removed, rate) = (words::count(report.rows_removed, "row"), words::number(rate as i64));
-    format!("{}: {removed} removed, {rate} a second, {time_left}. {}", report.task, report.detail())
 }

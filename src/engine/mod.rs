@@ -1,9 +1,11 @@
 //! Runs a task batch by batch: sizes batches by time, keeps one task's failure from the others, lets only one runner
 //! work on a task, and records what came of it.
 
+mod closing_line;
 pub mod drivers;
 mod gates;
 mod pace;
+mod progress;
 pub mod record;
 mod report;
 mod run;

@@ -14,13 +14,14 @@ pub struct Record {
     started: Moment,
     history_id: Option<i64>,
     rows_removed: i64,
-    /// Whether the run has removed rows, or has changed the task's status.
+    bytes_given_back: i64,
+    /// Whether the run has freed something, or has changed the task's status.
     pub is_news: bool,
 }
 
 impl Record {
     pub fn begin() -> Self {
-        Self { started: Moment::now(), history_id: None, rows_removed: 0, is_news: false }
+        Self { started: Moment::now(), history_id: None, rows_removed: 0, bytes_given_back: 0, is_news: false }
     }
 
     /// Called in the transaction of the work, so that a crash loses neither or both. A worker that has nothing new to
@@ -32,19 +33,21 @@ impl Record {
         let changes_reason = before.as_ref().is_some_and(|before| before.reason.as_deref() != report.reason());
         let is_new_end =
             report.status != Status::More && (changes_status || (changes_reason && report.needs_attention()));
-        self.is_news |= report.rows_removed != 0 || is_new_end;
+        self.is_news |= report.has_freed_something() || is_new_end;
         let repeats = before.is_some_and(|before| before.detail == report.detail() && before.rows_removed == 0);
         if commits == Commits::Worker && !self.is_news && repeats {
             return self;
         }
         sql.execute(
             "INSERT INTO synapse_prune.last_runs AS old (task, status, detail, last_run, rows_removed, remaining,
-                                                         waits_until, total_rows_removed, last_progress, reason)
-             VALUES ($1, $2, $3, clock_timestamp(), $4, $5, $6, $7, clock_timestamp(), $8)
+                                                         waits_until, total_rows_removed, last_progress, reason,
+                                                         total_bytes_given_back, bytes_remaining)
+             VALUES ($1, $2, $3, clock_timestamp(), $4, $5, $6, $7, clock_timestamp(), $8, $9, $10)
              ON CONFLICT (task) DO UPDATE
              SET status = $2, detail = $3, last_run = excluded.last_run, rows_removed = $4, remaining = $5,
                  waits_until = $6, reason = $8, total_rows_removed = old.total_rows_removed + $7,
-                 last_progress = CASE WHEN $7 <> 0 OR 'done' IN ($2, old.status) THEN excluded.last_run
+                 total_bytes_given_back = old.total_bytes_given_back + $9, bytes_remaining = $10,
+                 last_progress = CASE WHEN $7 <> 0 OR $9 > 0 OR 'done' IN ($2, old.status) THEN excluded.last_run
                                       ELSE old.last_progress END",
             &[
                 &report.task,
@@ -55,9 +58,12 @@ impl Record {
                 &report.outcomes.until(),
                 &(report.rows_removed - self.rows_removed),
                 &report.reason(),
+                &(report.bytes_given_back - self.bytes_given_back).max(0),
+                &report.bytes_remaining,
             ],
         );
         self.rows_removed = report.rows_removed;
+        self.bytes_given_back = self.bytes_given_back.max(report.bytes_given_back);
         if self.is_news || commits != Commits::Worker {
             let driver = match commits {
                 Commits::Caller => "prune_now",
@@ -80,11 +86,13 @@ impl Record {
     pub fn save_history(&mut self, report: &Report, driver: &str) {
         let sql = Sql::private();
         let id = sql.one(
-            "INSERT INTO synapse_prune.runs (task, id, driver, started_at, elapsed, status, rows_removed, detail, reason)
+            "INSERT INTO synapse_prune.runs (task, id, driver, started_at, elapsed, status, rows_removed, detail, reason,
+                                             bytes_given_back)
              VALUES ($1, coalesce($2, (SELECT max(id) + 1 FROM synapse_prune.runs WHERE task = $1), 1),
-                     $3, $4, make_interval(secs => $5), $6, $7, $8, $9)
+                     $3, $4, make_interval(secs => $5), $6, $7, $8, $9, $10)
              ON CONFLICT (task, id) DO UPDATE
-             SET elapsed = excluded.elapsed, status = $6, rows_removed = $7, detail = $8, reason = $9
+             SET elapsed = excluded.elapsed, status = $6, rows_removed = $7, detail = $8, reason = $9,
+                 bytes_given_back = $10
              RETURNING id",
             &[
                 &report.task,
@@ -96,6 +104,7 @@ impl Record {
                 &report.rows_removed,
                 &report.detail(),
                 &report.reason(),
+                &report.bytes_given_back,
             ],
         );
         if self.history_id.replace(id).is_none() {

@@ -12,6 +12,12 @@ pub struct Report {
     pub status: Status,
     pub rows_removed: i64,
     pub remaining: Option<i64>,
+    /// To the file system.
+    pub bytes_given_back: i64,
+    /// Dead space that is still in the files.
+    pub bytes_remaining: Option<i64>,
+    /// The summary is worth reading even though nothing was removed.
+    pub has_notes: bool,
     /// Time spent in batches, without the rests between them.
     pub elapsed: Duration,
     /// What the task says it has done.
@@ -24,13 +30,25 @@ pub struct Report {
 impl Report {
     pub fn new(task: &'static str, status: Status) -> Self {
         let (elapsed, summary, outcomes) = Default::default();
-        Self { task, status, rows_removed: 0, remaining: None, elapsed, summary, outcomes, left_garbage: false }
+        Self {
+            task,
+            status,
+            rows_removed: 0,
+            remaining: None,
+            bytes_given_back: 0,
+            bytes_remaining: None,
+            has_notes: false,
+            left_garbage: false,
+            elapsed,
+            summary,
+            outcomes,
+        }
     }
 
     pub fn off(task: &'static str) -> Self {
         let summary = match crate::settings::task_is_on(task) {
-            true => "Another tool does this job here: see prune_check(). To run it anyway, name it in tasks.".into(),
-            false => "Not in synapse_prune.tasks. Add it there, or name it in the argument tasks.".into(),
+            true => "Another tool does this job here. prune_check() says how to move over.".into(),
+            false => format!("This task is off. To switch it on, add +{task} to synapse_prune.tasks."),
         };
         Self { summary, ..Self::new(task, Status::Off) }
     }
@@ -59,9 +77,18 @@ impl Report {
         format!("{}: {}{}. {}", self.task, self.status.name(), rows.unwrap_or_default(), self.detail())
     }
 
-    /// Whether it takes a person to put something right. Waiting ends by itself.
+    pub fn has_freed_something(&self) -> bool {
+        self.rows_removed != 0 || self.bytes_given_back > 0
+    }
+
+    /// Whether there is more to say than that there was nothing to do.
+    pub fn is_news(&self) -> bool {
+        self.has_freed_something() || self.has_notes || self.outcomes.worst().is_some()
+    }
+
+    /// Whether it takes a person to put something right.
     pub fn needs_attention(&self) -> bool {
-        self.outcomes.has_other_than(Status::Waiting)
+        self.outcomes.needs_attention()
     }
 
     pub fn warn(&self) {

@@ -9,7 +9,7 @@ use crate::pg::lock::{Lock, Until};
 use crate::pg::server;
 use crate::pg::transaction::{self, Commits};
 use crate::settings;
-use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, space};
+use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, reclaim, space};
 
 /// Long enough for the worker to finish a batch and give the task up to a SQL call.
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
@@ -148,13 +148,18 @@ impl Run {
 
             report.rows_removed += progress.rows_removed;
             report.remaining = progress.remaining;
+            report.bytes_given_back = batch.total(reclaim::GIVEN_BACK).max(0);
+            report.bytes_remaining = (spec.name == reclaim::NAME).then(|| batch.total(reclaim::STILL_TO_GO));
+            report.has_notes = batch.total(tasks::NOTES) > 0;
             report.summary = progress.detail;
             report.left_garbage = batch.total(tasks::LEFT_GARBAGE) > 0;
             batch.reported().into_iter().for_each(|outcome| report.outcomes.add(outcome));
             if progress.next == Next::Done {
                 report.finish();
             }
-            let has_news = progress.next == Next::Done || progress.rows_removed != 0;
+            let has_news = progress.next == Next::Done
+                || progress.rows_removed != 0
+                || report.bytes_given_back != self.report.bytes_given_back;
             if (has_news || self.recorded_at.elapsed() > RECORD_EVERY) && is_recorded(request, &report) {
                 let so_far = Report { elapsed: report.elapsed + (ended - start), ..report.clone() };
                 record = Some(self.record.save(&so_far, request.commits));

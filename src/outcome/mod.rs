@@ -171,8 +171,9 @@ impl Outcomes {
         self.shown.first()
     }
 
-    pub fn has_other_than(&self, status: Status) -> bool {
-        self.shown.iter().any(|outcome| outcome.status != status)
+    /// Waiting ends by itself, unless it is for disk space.
+    pub fn needs_attention(&self) -> bool {
+        self.shown.iter().any(|outcome| outcome.status != Status::Waiting || outcome.reason == "low_disk_space")
     }
 
     pub fn is_set_aside(&self, item: &Item) -> bool {

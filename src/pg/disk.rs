@@ -6,6 +6,7 @@ use std::ffi::{CString, c_int};
 use std::fs;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pgrx::pg_sys;
@@ -32,12 +33,40 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// In bytes. The blocks that are reserved for root count as neither used nor free.
+pub struct FileSystem {
+    pub size: i64,
+    pub used: i64,
+    free: i64,
+}
+
+/// The one that has the data directory.
+pub fn data_file_system() -> Option<FileSystem> {
+    file_system(Path::new("base"))
+}
+
+pub fn wal_is_beside_data() -> bool {
+    let device = |path| fs::metadata(path).ok().map(|metadata| metadata.dev());
+    device("base") == device(WAL_DIRECTORY)
+}
+
+pub fn wal_bytes() -> i64 {
+    let sizes = entries(Path::new(WAL_DIRECTORY)).filter_map(|path| fs::metadata(path).ok());
+    sizes.map(|metadata| metadata.len().cast_signed()).sum()
+}
+
 fn free_bytes(path: &Path) -> Option<i64> {
+    file_system(path).map(|disk| disk.free)
+}
+
+fn file_system(path: &Path) -> Option<FileSystem> {
     let path = CString::new(path.as_os_str().as_bytes()).ok()?;
     let mut stats = MaybeUninit::<libc::statvfs>::uninit();
     // SAFETY: `path` is NUL-terminated, and `stats` is read only after the call has filled it.
     let stats = unsafe { (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
-    i64::try_from(u128::from(stats.f_bavail) * u128::from(stats.f_frsize)).ok()
+    let bytes = |blocks| i64::try_from(u128::from(blocks) * u128::from(stats.f_frsize)).ok();
+    let size = bytes(stats.f_blocks)?;
+    Some(FileSystem { size, used: size - bytes(stats.f_bfree)?, free: bytes(stats.f_bavail)? })
 }
 
 /// The write-ahead log of a primary, in bytes.

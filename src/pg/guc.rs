@@ -159,10 +159,7 @@ pub fn reserve_prefix() {
 }
 
 /// Runs `work` with these values. Afterwards, all that it has SET itself is undone too.
-pub(super) fn with_settings<'a, T>(
-    settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>,
-    work: impl FnOnce() -> T,
-) -> T {
+pub fn with_settings<'a, T>(settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>, work: impl FnOnce() -> T) -> T {
     // SAFETY: the level is closed below or, if `work` raises an error, by the abort of the (sub)transaction.
     let level = unsafe { pg_sys::NewGUCNestLevel() };
     for (name, value) in settings {

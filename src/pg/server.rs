@@ -116,3 +116,8 @@ pub fn sleep(duration: Duration) {
         nap(left);
     }
 }
+
+/// The size of this database on disk.
+pub fn database_bytes() -> i64 {
+    Sql::private().one("SELECT pg_database_size($1)", &[&database()])
+}

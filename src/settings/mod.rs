@@ -1,13 +1,15 @@
 //! The `synapse_prune.*` settings. All take effect on reload.
 
 mod hours;
+mod task_list;
 
 use std::sync::OnceLock;
 
 pub use hours::WorkHours;
+pub use task_list::TaskList;
 
 use crate::pg::guc::{self, Number, Switch, Syntax, Text, Unit};
-use crate::pg::{Sql, hooks};
+use crate::pg::hooks;
 use crate::words;
 
 /// Of a setting that is a text.
@@ -50,8 +52,8 @@ numbers! {
         c"Percent of the time that the worker may be busy.";
     MAX_REPLICA_LAG: c"synapse_prune.max_replica_lag", Kilobytes, 1 << 20, (0, i32::MAX),
         c"The worker rests while a streaming standby is further behind; 0 sets no limit.";
-    MIN_FREE_SPACE: c"synapse_prune.min_free_space", Megabytes, 1 << 10, (0, i32::MAX),
-        c"Work that needs room waits while the data or WAL file system has less.";
+    MIN_FREE_SPACE: c"synapse_prune.min_free_space", Megabytes, -1, (-1, i32::MAX),
+        c"Work that needs room waits while the data or WAL file system has less; -1 follows the size of the disk.";
     PUBLICATION_LINGER: c"synapse_prune.publication_linger", Seconds, MINUTE, (0, DECADE),
         c"How long an unused table stays in a managed publication.";
     MAX_HOPS: c"synapse_prune.max_hops", None, 99, (1, 99),
@@ -62,7 +64,8 @@ numbers! {
         c"The task reclaim acts when a table or index would shrink by this much, and by reclaim_min_percent.";
 }
 
-static TASKS: Text = Text::new(c"synapse_prune.tasks", c"The tasks that run when none is named, with commas between.");
+static TASKS: Text =
+    Text::new(c"synapse_prune.tasks", c"The tasks that run when none is named: names, default, +name and -name.");
 static DATABASES: Text =
     Text::new(c"synapse_prune.databases", c"Where the worker runs; empty means every database that has the extension.")
         .cluster_wide();
@@ -75,16 +78,17 @@ static EXEMPT_ROOMS: Text =
 pub static SCHEMA: Text =
     Text::new(c"synapse_prune.schema", c"The schema of Synapse's tables; needed only when several have them.");
 
-static KNOWN_TASKS: OnceLock<Vec<&'static str>> = OnceLock::new();
+/// All tasks, and those that are on by default.
+static KNOWN_TASKS: OnceLock<(Vec<&'static str>, TaskList)> = OnceLock::new();
 
 /// `tasks` gives each task's name, and whether it is on by default.
 pub fn register(tasks: Vec<(&'static str, bool)>) {
-    KNOWN_TASKS.get_or_init(|| tasks.iter().map(|task| task.0).collect());
-    let on_by_default: Vec<_> = tasks.iter().filter(|task| task.1).map(|task| task.0).collect();
+    let on_by_default = TaskList::unnamed(tasks.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| *name));
+    KNOWN_TASKS.get_or_init(|| (tasks.iter().map(|(name, _)| *name).collect(), on_by_default));
     ENABLED.define();
     COMPRESS_BACKFILL.define();
     NUMBERS.iter().for_each(|number| number.define());
-    TASKS.define_checked::<TaskList>(&on_by_default.join(", "));
+    TASKS.define_checked::<TaskList>("default");
     RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
     for text in [&DATABASES, &SCHEMA] {
@@ -96,14 +100,32 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     guc::reserve_prefix();
 }
 
-pub fn task_is_on(name: &str) -> bool {
-    items(&TASKS.get()).any(|item| task_name(item) == name)
+fn known_tasks() -> &'static (Vec<&'static str>, TaskList) {
+    KNOWN_TASKS.get().expect("listed before the setting is defined")
 }
 
-/// Whether the administrator has named the task in the setting, as against its being on by default.
-pub fn task_is_named(name: &str) -> bool {
-    let is_set = "SELECT source <> 'default' FROM pg_settings WHERE name = 'synapse_prune.tasks'";
-    task_is_on(name) && Sql::private().one(is_set, &[])
+fn task_setting(text: &str) -> Result<TaskList, &str> {
+    let (all, default) = known_tasks();
+    TaskList::parse(items(text), default, all)
+}
+
+/// What the setting `tasks` leaves on.
+pub fn tasks() -> TaskList {
+    task_setting(&TASKS.get()).expect("checked when it was set")
+}
+
+/// Reads the argument `tasks` of a call, where `default` stands for the setting. The error is the item at fault.
+pub fn tasks_of_call(items: Vec<&str>) -> Result<TaskList, &str> {
+    TaskList::parse(items, &tasks(), &known_tasks().0)
+}
+
+pub fn task_is_on(name: &str) -> bool {
+    tasks().contains(name)
+}
+
+/// Runs `work` as if `compress_backfill` were on.
+pub fn with_backfill<T>(work: impl FnOnce() -> T) -> T {
+    guc::with_settings([(c"synapse_prune.compress_backfill", c"on")], work)
 }
 
 pub fn worker_runs_in(database: &str) -> bool {
@@ -123,15 +145,8 @@ pub fn exempt_rooms() -> Vec<String> {
     items(&EXEMPT_ROOMS.get()).map(|item| item.trim().to_owned()).collect()
 }
 
-/// A task's name as people type it, in its proper spelling.
-pub fn task_name(typed: &str) -> String {
-    let words = typed.split(|letter: char| letter.is_whitespace() || letter == '-');
-    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-    words.join("_").to_lowercase()
-}
-
 pub fn known_tasks_hint() -> String {
-    format!("The tasks are: {}.", KNOWN_TASKS.get().map(|names| names.join(", ")).unwrap_or_default())
+    format!("The tasks are: {}.", known_tasks().0.join(", "))
 }
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
@@ -149,19 +164,11 @@ impl Syntax for AnyText {
     }
 }
 
-struct TaskList;
-
 impl Syntax for TaskList {
     fn check(text: &str) -> Result<(), String> {
         AnyText::check(text)?;
-        let known = KNOWN_TASKS.get().expect("listed before the setting is defined");
-        for item in items(text) {
-            if !known.contains(&task_name(item).as_str()) {
-                let item = words::shortened(item);
-                return Err(format!("\"{item}\" is no task. Put commas between names. {}", known_tasks_hint()));
-            }
-        }
-        Ok(())
+        let hint = |item| format!("\"{item}\" is no task. Put commas between names. {}", known_tasks_hint());
+        task_setting(text).map(drop).map_err(hint)
     }
 }
 

@@ -14,7 +14,7 @@ pub mod streams;
 mod task;
 
 pub use finding::{Finding, Severity};
-pub use task::{BRIEF_DIVISOR, Batch, LEFT_GARBAGE, Mode, Next, Progress, Request, Spec, Tally, Task, Work};
+pub use task::{BRIEF_DIVISOR, Batch, LEFT_GARBAGE, Mode, NOTES, Next, Progress, Request, Spec, Tally, Task, Work};
 
 use std::time::Duration;
 

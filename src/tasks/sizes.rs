@@ -1,9 +1,11 @@
 //! The size of each table, and how much of it is dead.
 
 use crate::pg::{Sql, report, transaction};
-use crate::synapse::Synapse;
+use crate::synapse::groups::{ROWS, STATE_TABLES};
+use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::parts::{self, Kind, Part};
 use crate::tasks::reclaim::survey::{QUICK, Surveyor, THOROUGH};
+use crate::tasks::{compress, state_groups};
 
 /// The largest files get a larger sample, since their error is the error of the whole.
 const THOROUGH_TABLES: usize = 5;
@@ -67,4 +69,25 @@ pub fn bytes_of_rows(sizes: &[Size], tables: &[&str], rows: i64) -> i64 {
     let sizes = sizes.iter().filter(|size| tables.contains(&size.relation.as_str()));
     let (all_bytes, all_rows) = sizes.fold((0, 0), |sum, size| (sum.0 + size.live_bytes(), sum.1 + size.live_rows));
     (all_bytes as f64 * (rows as f64 / all_rows.max(1) as f64).min(1.0)) as i64
+}
+
+/// Whether the rows that this task counts are in this table.
+pub fn removes_from(task: &str, table: &str) -> bool {
+    match task {
+        state_groups::NAME => STATE_TABLES.contains(&table),
+        compress::NAME => table == ROWS,
+        _ => streams::task_of(table) == Some(task),
+    }
+}
+
+/// The average size of the rows that this task counts, with their index entries. Zero if it has no tables.
+pub fn bytes_per_row(synapse: &Synapse, task: &str) -> f64 {
+    let (mut bytes, mut rows) = (0, 0);
+    for (table, _) in synapse.all_tables().into_iter().filter(|(_, name)| removes_from(task, name)) {
+        let parts = parts::of_table(table, 0);
+        let Some(heap) = parts.first() else { continue };
+        let size = measure_table(&parts, heap.table_bytes(), Surveyor::new(QUICK));
+        (bytes, rows) = (bytes + size.live_bytes(), rows + size.live_rows);
+    }
+    bytes as f64 / rows.max(1) as f64
 }

@@ -17,10 +17,18 @@ const LEAST_BATCH_WAL: i64 = 256 << 10;
 /// We suggest no reserve that is smaller than a segment of WAL.
 const LEAST_RESERVE_MB: i64 = 16;
 
+/// The free space that we leave alone. Unless it is set: a fiftieth of the disk, from 64 MB to 1 GB.
+pub fn reserve() -> i64 {
+    match settings::MIN_FREE_SPACE.get() {
+        bytes @ 0.. => bytes,
+        _ => (disk::data_file_system().map_or(i64::MAX, |disk| disk.size) / 50).clamp(64 << 20, 1 << 30),
+    }
+}
+
 /// Call before a batch locks, deletes or writes. `bytes` is what it will add to the data files, beyond its WAL.
 pub fn ensure(bytes: i64) -> Result<(), Outcome> {
     let Some(shortage) = shortage(bytes, true) else { return Ok(()) };
-    let holders: String = wal_holders().into_iter().map(|(holder, remedy)| format!("{holder} {remedy} ")).collect();
+    let holders = why_wal_is_held();
     Err(reasons::low_disk_space(shortage.cause(), holders, shortage.remedy()))
 }
 
@@ -31,12 +39,12 @@ pub fn has_run_out() -> bool {
 
 /// Bytes that the data files may still grow by.
 pub fn headroom() -> i64 {
-    disk::free_for_data().unwrap_or(i64::MAX) - settings::MIN_FREE_SPACE.get()
+    disk::free_for_data().unwrap_or(i64::MAX) - reserve()
 }
 
 /// Bytes that the log may still grow by.
 pub fn wal_headroom() -> i64 {
-    disk::free_for_wal().unwrap_or(i64::MAX) - settings::MIN_FREE_SPACE.get()
+    disk::free_for_wal().unwrap_or(i64::MAX) - reserve()
 }
 
 /// Whether the log could use up the headroom before the server starts a checkpoint of its own accord.
@@ -80,7 +88,7 @@ struct Shortage {
 impl Shortage {
     /// Suggests a reserve of a quarter of what would be left, which leaves the rest for WAL.
     fn remedy(&self) -> String {
-        let lacking = words::bytes(settings::MIN_FREE_SPACE.get() + self.needed - self.free);
+        let lacking = words::bytes(reserve() + self.needed - self.free);
         let megabytes = ((self.free - self.needed) / 4) >> 20;
         if megabytes < LEAST_RESERVE_MB {
             return format!("Free {lacking} outside the database, but never a file in pg_wal; then CALL prune_all().");
@@ -94,7 +102,7 @@ impl Shortage {
     }
 
     fn cause(&self) -> String {
-        let (free, reserve) = (words::bytes(self.free), words::bytes(settings::MIN_FREE_SPACE.get()));
+        let (free, reserve) = (words::bytes(self.free), words::bytes(reserve()));
         let work = match self.needed {
             0 => String::new(),
             needed => format!(" plus the {} that the next step needs", words::bytes(needed)),
@@ -110,7 +118,7 @@ fn shortage(bytes: i64, patient: bool) -> Option<Shortage> {
     if !hooks::guard("free_space") {
         return None;
     }
-    let reserve = settings::MIN_FREE_SPACE.get();
+    let reserve = reserve();
     let lacks = |place, free: Option<i64>, needed: i64| {
         free.filter(|free| free - reserve < needed).map(|free| Shortage { place, free, needed })
     };
@@ -130,6 +138,11 @@ fn shortage(bytes: i64, patient: bool) -> Option<Shortage> {
 fn checkpoint_helps(wal: &Wal, headroom: i64) -> bool {
     let may_grow = wal.spare <= wal.segment + headroom / BATCH_SHARE && wal.since_checkpoint >= headroom / WAL_SHARE;
     wal.since_checkpoint > 0 && headroom > -wal.total && (may_grow || headroom < 0)
+}
+
+/// Sentences, each followed by a space.
+pub fn why_wal_is_held() -> String {
+    wal_holders().into_iter().map(|(holder, remedy)| format!("{holder} {remedy} ")).collect()
 }
 
 /// Whatever keeps more than two segments of WAL that the server itself no longer needs, each with its remedy.
@@ -174,7 +187,7 @@ pub fn finding() -> Finding {
         return Finding::warning(NAME, "The file systems do not say how much is free.", "Watch the disk yourself.");
     };
     let (mut details, mut hints): (Vec<_>, Vec<_>) = wal_holders().into_iter().unzip();
-    if free < settings::MIN_FREE_SPACE.get() {
+    if free < reserve() {
         let shortage = Shortage { place, free, needed: 0 };
         details.insert(0, format!("{}. Pruning waits.", shortage.cause()));
         hints.push(shortage.remedy());

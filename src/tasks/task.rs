@@ -23,6 +23,9 @@ pub const BRIEF_DIVISOR: u32 = 20;
 /// The [`Batch::count`] by which a task says that it has left state groups unused.
 pub const LEFT_GARBAGE: &str = "left_garbage";
 
+/// A task counts this to have `prune_all()` show its summary, even though it has removed nothing.
+pub const NOTES: &str = "notes";
+
 pub struct Spec {
     pub name: &'static str,
     pub on_by_default: bool,

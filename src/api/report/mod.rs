@@ -1,5 +1,6 @@
-//! `prune_report()` and `prune_rooms()`. Both sample, write nothing, and leave NULL what the budget does not reach.
+//! `prune_plan()`, `prune_report()` and `prune_rooms()`. All sample, write nothing, and leave NULL what the budget does not reach.
 
+mod plan;
 mod rooms;
 mod tables;
 
@@ -14,9 +15,31 @@ use crate::pg::report::{bad_argument, required};
 use crate::pg::server;
 use crate::pg::transaction::Commits;
 use crate::tasks::{self, Mode, Request};
+use crate::words;
 
 const MAX_ROOMS: i32 = 100_000;
 const MAX_BUDGET: Duration = Duration::from_secs(24 * 3600);
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn prune_plan(
+    budget: Option<Interval>,
+) -> TableIterator<
+    'static,
+    (
+        name!(step, &'static str),
+        name!(bytes, Option<i64>),
+        name!(size, Option<String>),
+        name!(takes, Option<Interval>),
+        name!(note, String),
+    ),
+> {
+    let budget = checked_budget(budget);
+    TableIterator::new(plan::plan(&super::synapse_of_caller(), budget).into_iter().map(|step| {
+        let whole_seconds = step.takes.map(|takes| Duration::from_secs_f64(takes.as_secs_f64().ceil()));
+        (step.name, step.bytes, step.bytes.map(words::bytes), whole_seconds.map(super::interval), step.note)
+    }))
+}
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]

@@ -23,7 +23,7 @@ use crate::outcome::Outcome;
 use crate::settings;
 use crate::synapse::Synapse;
 
-const NAME: &str = "abandoned_rooms";
+pub const NAME: &str = "abandoned_rooms";
 
 pub const TASKS: &[Spec] = &[Spec {
     on_by_default: false,

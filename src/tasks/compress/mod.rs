@@ -69,7 +69,7 @@ fn has_outside_compressor() -> bool {
 
 /// Where synapse_auto_compressor has run, we take over only when asked to.
 pub fn gives_way() -> bool {
-    has_outside_compressor() && !settings::task_is_named(NAME)
+    has_outside_compressor() && !settings::tasks().names(NAME)
 }
 
 /// This module's rows of `prune_check()`.

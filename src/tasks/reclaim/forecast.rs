@@ -4,9 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::plan::Planner;
+use super::parts::Kind;
+use super::plan::{Planner, small_gain, time_of_job};
+use super::survey::Survey;
+use super::choice;
 use crate::pg::transaction::{self, Commits};
 use crate::synapse::Synapse;
+use crate::tasks::sizes::Size;
 use crate::words;
 
 pub struct Forecast {
@@ -50,4 +54,32 @@ pub fn forecast(synapse: &Synapse) -> Forecast {
         time: plan.candidates.iter().map(|candidate| candidate.time()).sum(),
         notes: words::sentences(notes),
     }
+}
+
+/// What shrinking some tables would bring and cost.
+#[derive(Default)]
+pub struct Shrinking {
+    pub bytes: i64,
+    pub time: Duration,
+    pub room_needed: i64,
+}
+
+/// If this share of the live rows of these tables were removed first. Space that is dead already is not counted.
+pub fn after_removing(synapse: &Synapse, tables: &[&Size], share: f64) -> Shrinking {
+    let (covered, mut all) = (choice::covered_tables(synapse), Shrinking::default());
+    for table in tables.iter().filter(|table| covered.iter().any(|(oid, _)| *oid == table.heap.table)) {
+        let freed = (table.live_bytes() as f64 * share) as i64;
+        let survey = Survey { size: table.total_bytes, ..Survey::default() };
+        if freed == 0 || !survey.is_worth(freed + table.dead_bytes, small_gain()) {
+            continue;
+        }
+        let staying =
+            |bytes: i64| (bytes as f64 * (table.live_bytes() - freed) as f64 / table.total_bytes as f64) as i64;
+        let (heap, indexes) = (table.total_bytes - table.index_bytes, table.index_bytes);
+        all.bytes += freed;
+        all.time += time_of_job(Kind::Heap, true, heap, staying(heap));
+        all.time += time_of_job(Kind::Index, false, indexes, staying(indexes));
+        all.room_needed = all.room_needed.max(2 * staying(indexes));
+    }
+    all
 }

@@ -46,15 +46,23 @@ impl Candidate {
 
     /// Roughly, at full speed.
     pub fn time(&self) -> Duration {
-        let (size, packed) = (self.survey.size as f64, self.survey.packed() as f64);
-        let seconds = match self.part.kind {
-            Kind::Index => packed / REBUILT_PER_SECOND,
-            _ if !self.may_move => size / VACUUMED_PER_SECOND,
-            // If the rows are spread evenly, this share of them lies in the end that goes.
-            _ => 2.0 * size / VACUUMED_PER_SECOND + packed * (1.0 - packed / size.max(1.0)) / MOVED_PER_SECOND,
-        };
-        Duration::from_secs_f64(SECONDS_PER_JOB + seconds.max(0.0))
+        time_of_job(self.part.kind, self.may_move, self.survey.size, self.survey.packed())
     }
+}
+
+pub fn small_gain() -> i64 {
+    (settings::RECLAIM_MIN_SIZE.get() / SMALL_GAIN_DIVISOR).max(PAGE_BYTES)
+}
+
+pub fn time_of_job(kind: Kind, may_move: bool, size: i64, packed: i64) -> Duration {
+    let (size, packed) = (size as f64, packed as f64);
+    let seconds = match kind {
+        Kind::Index => packed / REBUILT_PER_SECOND,
+        _ if !may_move => size / VACUUMED_PER_SECOND,
+        // If the rows are spread evenly, this share of them lies in the end that goes.
+        _ => 2.0 * size / VACUUMED_PER_SECOND + packed * (1.0 - packed / size.max(1.0)) / MOVED_PER_SECOND,
+    };
+    Duration::from_secs_f64(SECONDS_PER_JOB + seconds.max(0.0))
 }
 
 /// Dead space that the task leaves in a table.
@@ -109,7 +117,7 @@ impl Planner {
             unseen: covered.chain(parts::own_tables()).collect(),
             surveyor: Surveyor::new(if commits == Commits::Caller { QUICK } else { THOROUGH }),
             commits,
-            small_gain: (settings::RECLAIM_MIN_SIZE.get() / SMALL_GAIN_DIVISOR).max(PAGE_BYTES),
+            small_gain: small_gain(),
             total_bytes: 0,
             tables: Vec::new(),
             kept: BTreeMap::new(),

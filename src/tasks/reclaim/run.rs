@@ -13,7 +13,7 @@ use crate::pg::report::Code;
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Moment, report};
 use crate::synapse::Synapse;
-use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
+use crate::tasks::{Batch, Mode, NOTES, Next, Progress, Task, space};
 use crate::words;
 
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
@@ -31,6 +31,8 @@ pub struct Reclaim {
     held_back: bool,
     plans: u32,
     given_back_before_plan: i64,
+    /// Dead space that this plan has had to leave.
+    bytes_missed: i64,
     /// Not reported until the end, since another job may yet make room.
     no_room: Option<Outcome>,
 }
@@ -68,7 +70,7 @@ impl Reclaim {
     fn bytes_to_go(&self) -> i64 {
         let waiting = self.plan.iter().flat_map(|plan| &plan.candidates);
         let begun = self.current.iter().flat_map(|current| &current.subject).map(|(candidate, _)| candidate);
-        waiting.chain(begun).map(|candidate| candidate.gain).sum()
+        waiting.chain(begun).map(|candidate| candidate.gain).sum::<i64>() + self.bytes_missed
     }
 
     /// Plans for the length of a batch.
@@ -124,7 +126,7 @@ impl Reclaim {
         }
         // Stops its process, if it has one, before we ask for any lock.
         drop(job);
-        let Some((Candidate { part, .. }, size_before)) = subject else {
+        let Some((Candidate { part, gain, .. }, size_before)) = subject else {
             let (Err(outcome) | Ok(Step::LacksRoom(outcome))) = step else { return progress(detail, Next::More) };
             // Further rebuilds could pile up more leftovers.
             batch.report(outcome);
@@ -134,6 +136,9 @@ impl Reclaim {
             self.has_dropped_leftovers = false;
         } else if let Ok(size) = transaction::catching(|| part.table_bytes()) {
             batch.count(GIVEN_BACK, size_before - size);
+        }
+        if !matches!(step, Ok(Step::Finished)) {
+            self.bytes_missed += gain;
         }
         match step {
             Ok(Step::LacksRoom(shortage)) => self.no_room = Some(shortage),
@@ -149,7 +154,7 @@ impl Reclaim {
         // The first try may also have failed only for want of a checkpoint.
         let has_hope = self.plans == 1 || self.given_back_before_plan > before;
         if self.no_room.is_some() && has_hope && self.plans < MAX_PLANS && space::ensure(0).is_ok() {
-            (self.plan, self.no_room) = (None, None);
+            (self.plan, self.no_room, self.bytes_missed) = (None, None, 0);
             return progress("Trying again what lacked room.".into(), Next::More);
         }
         self.conclude(batch)
@@ -169,6 +174,8 @@ impl Reclaim {
             report::log(&format!("reclaim: {result}"));
         }
         let notes = self.plan.as_ref().map(Plan::notes).unwrap_or_default();
+        batch.count(NOTES, i64::from(!notes.is_empty()));
+        self.bytes_missed += self.plan.iter().flat_map(|plan| &plan.kept).map(|kept| kept.bytes).sum::<i64>();
         Progress { remaining: is_done.then_some(0), ..progress(words::sentences([result, notes]), Next::Done) }
     }
 }

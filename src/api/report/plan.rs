@@ -1,0 +1,199 @@
+//! The rows of `prune_plan()`.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use super::{counted, dry_run};
+use crate::engine::Report;
+use crate::outcome::Status;
+use crate::pg::{disk, server};
+use crate::synapse::Synapse;
+use crate::tasks::sizes::{self, Size};
+use crate::tasks::{self, abandoned_rooms, compress, reclaim, space, state_groups};
+use crate::{settings, words};
+
+/// So that psql's table fits 100 columns.
+const NOTE_WIDTH: usize = 42;
+const STREAMS: &str = "old stream rows";
+
+/// Rates of `CALL prune_all()` in `make bench`, rounded down.
+const STREAM_ROWS_PER_SECOND: f64 = 800e3;
+const STATE_ROWS_SEARCHED_PER_SECOND: f64 = 2e6;
+const STATE_ROWS_REMOVED_PER_SECOND: f64 = 150e3;
+const ROWS_COMPRESSED_PER_SECOND: f64 = 300e3;
+const EVENTS_PURGED_PER_SECOND: f64 = 2e3;
+/// Synapse looks for rooms to purge once a minute.
+const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(30);
+
+pub struct Step {
+    pub name: &'static str,
+    pub bytes: Option<i64>,
+    pub takes: Option<Duration>,
+    pub note: String,
+    /// `CALL prune_all()` would do it at the present settings.
+    is_on: bool,
+    room_needed: i64,
+}
+
+impl Step {
+    fn new(name: &'static str, bytes: i64, takes: Duration, note: impl Into<String>) -> Self {
+        Self { takes: Some(takes), is_on: true, ..Self::fact(name, Some(bytes), note) }
+    }
+
+    /// A row that is no work of ours.
+    fn fact(name: &'static str, bytes: Option<i64>, note: impl Into<String>) -> Self {
+        Self { name, bytes, takes: None, note: note.into(), is_on: false, room_needed: 0 }
+    }
+
+    fn off(self, advice: String) -> Self {
+        Self { is_on: false, note: words::sentences(["Off.", &advice]), ..self }
+    }
+}
+
+pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
+    let deadline = Instant::now() + budget;
+    let sizes = sizes::measure(synapse);
+    let dead_space = reclaim::forecast(synapse);
+    let removes_rows = |task: &&str| sizes.iter().any(|size| sizes::removes_from(task, &size.relation));
+    let removers: Vec<_> = tasks::all().map(|spec| spec.name).filter(removes_rows).collect();
+    let time_for_backfill = deadline.saturating_duration_since(Instant::now()) / 4;
+    let runs = dry_run(&removers, None, deadline - time_for_backfill);
+
+    let (mut steps, mut streams_on, mut streams_off) = (Vec::new(), Vec::new(), Vec::new());
+    for run in &runs {
+        let step = removal(synapse, &sizes, run);
+        match run.task {
+            state_groups::NAME => steps.push(step),
+            compress::NAME => {
+                steps.extend(backfill(synapse, &sizes, &step, deadline));
+                steps.push(step);
+            }
+            _ if !tasks::is_on(run.task) => streams_off.push(step),
+            _ if step.bytes.is_none() => steps.push(Step { name: STREAMS, ..step }),
+            _ => streams_on.push(step),
+        }
+    }
+    steps.push(together(STREAMS, streams_on, "Rows that Synapse no longer reads."));
+    steps.push(together("other stream rows", streams_off, "Off. Read docs/streams.md first."));
+    steps.push(abandoned(synapse, &sizes));
+    let note = words::sentences(["Left by rows that are already gone.", &dead_space.notes]);
+    let (bytes, room_needed) = (dead_space.bytes(), dead_space.room_needed);
+    steps.push(Step { room_needed, ..Step::new("dead space", bytes, dead_space.time, note) });
+    steps.retain(|step| step.bytes != Some(0));
+    steps.sort_by_key(|step| Reverse(step.bytes));
+
+    let room_needed = steps.iter().filter(|step| step.is_on).map(|step| step.room_needed).max().unwrap_or(0);
+    steps.push(total(&steps));
+    steps.extend(disk_use(room_needed));
+    for step in &mut steps {
+        step.note = textwrap::fill(&step.note, NOTE_WIDTH);
+    }
+    steps
+}
+
+/// A task that removes rows, together with the shrinking of its tables afterwards.
+fn removal(synapse: &Synapse, sizes: &[Size], run: &Report) -> Step {
+    let Some(rows) = counted(run) else {
+        let note = if run.status == Status::More { "Not reached: give a larger budget.".into() } else { run.detail() };
+        return Step::fact(run.task, None, note);
+    };
+    let tables: Vec<_> = sizes.iter().filter(|size| sizes::removes_from(run.task, &size.relation)).collect();
+    let (rows, all_rows) = (rows as f64, tables.iter().map(|table| table.live_rows).sum::<i64>().max(1) as f64);
+    let (seconds, note) = match run.task {
+        state_groups::NAME => {
+            let grace = words::duration(settings::STATE_GRACE.duration());
+            let note = format!("State that no event uses. It goes in a second call, {grace} after the first.");
+            (all_rows / STATE_ROWS_SEARCHED_PER_SECOND + rows / STATE_ROWS_REMOVED_PER_SECOND, note)
+        }
+        compress::NAME => (all_rows / ROWS_COMPRESSED_PER_SECOND, "The same state in fewer rows.".into()),
+        _ => (rows / STREAM_ROWS_PER_SECOND, String::new()),
+    };
+    let after = reclaim::after_removing(synapse, &tables, (rows / all_rows).clamp(0.0, 1.0));
+    let takes = Duration::from_secs_f64(seconds.max(0.0)) + after.time;
+    let step = Step { room_needed: after.room_needed, ..Step::new(run.task, after.bytes, takes, note) };
+    match (tasks::is_on(run.task), settings::task_is_on(run.task)) {
+        (true, _) => step,
+        (false, true) => step.off("prune_check() says how to take over from synapse_auto_compressor.".into()),
+        (false, false) => step.off(how_to_switch_on(run.task)),
+    }
+}
+
+/// What `compress_backfill` would add to this step, if it is off and that is more than the error of two samples.
+fn backfill(synapse: &Synapse, sizes: &[Size], without: &Step, deadline: Instant) -> Option<Step> {
+    let bytes_without = without.bytes.filter(|_| !settings::COMPRESS_BACKFILL.get())?;
+    let run = settings::with_backfill(|| dry_run(&[compress::NAME], None, deadline)).pop()?;
+    let with = removal(synapse, sizes, &run);
+    let bytes = Some(with.bytes? - bytes_without).filter(|bytes| *bytes > bytes_without / 10)?;
+    let advice = "Stores other servers' history once. To switch it on, set synapse_prune.compress_backfill.";
+    Some(Step::new("compress_backfill", bytes, with.takes?, "").off(advice.into()))
+}
+
+fn abandoned(synapse: &Synapse, sizes: &[Size]) -> Step {
+    let (name, is_on) = (abandoned_rooms::NAME, settings::task_is_on(abandoned_rooms::NAME));
+    let totals = match abandoned_rooms::estimate(synapse) {
+        Ok(totals) => totals,
+        Err(refusal) => return Step::fact(name, (!is_on).then_some(0), refusal.sentence()),
+    };
+    let share = totals.bytes as f64 / sizes.iter().map(Size::live_bytes).sum::<i64>().max(1) as f64;
+    let after = reclaim::after_removing(synapse, &Vec::from_iter(sizes), share.min(1.0));
+    let purging = WAIT_FOR_SCHEDULER + Duration::from_secs_f64(totals.events as f64 / EVENTS_PURGED_PER_SECOND);
+    let note = format!("Purges {} that all local users have left. No undo.", words::count(totals.rooms, "room"));
+    let step = Step { room_needed: after.room_needed, ..Step::new(name, totals.bytes, purging + after.time, &note) };
+    if is_on { step } else { step.off(format!("{note} {}", how_to_switch_on(name))) }
+}
+
+fn how_to_switch_on(task: &str) -> String {
+    format!("To switch it on, add +{task} to synapse_prune.tasks.")
+}
+
+/// One row for the stream tasks. If they are off, it names those that would give something.
+fn together(name: &'static str, mut steps: Vec<Step>, note: &str) -> Step {
+    steps.retain(|step| step.bytes > Some(0));
+    let (bytes, takes) = sum(&steps);
+    let room_needed = steps.iter().map(|step| step.room_needed).max().unwrap_or(0);
+    let off: Vec<_> = steps.iter().filter(|step| !step.is_on).map(|step| step.name).collect();
+    if off.is_empty() {
+        return Step { room_needed, ..Step::new(name, bytes, takes, note) };
+    }
+    Step { is_on: false, ..Step::new(name, bytes, takes, format!("{note} {}", how_to_switch_on(&off.join(", +")))) }
+}
+
+fn sum<'a>(steps: impl IntoIterator<Item = &'a Step>) -> (i64, Duration) {
+    let add = |(bytes, takes), step: &Step| (bytes + step.bytes.unwrap_or(0), takes + step.takes.unwrap_or_default());
+    steps.into_iter().fold((0, Duration::ZERO), add)
+}
+
+fn total(steps: &[Step]) -> Step {
+    let (bytes, takes) = sum(steps.iter().filter(|step| step.is_on));
+    if !settings::task_is_on(reclaim::NAME) {
+        let note = format!("No file shrinks while reclaim is off. {}", how_to_switch_on(reclaim::NAME));
+        return Step::new("total", 0, takes, note);
+    }
+    let size = words::bytes(server::database_bytes());
+    if bytes < settings::RECLAIM_MIN_SIZE.get() {
+        return Step::new("total", 0, takes, format!("Of {size}. Too little to shrink a file."));
+    }
+    Step::new("total", bytes, takes, format!("Of {size}. To start: CALL prune_all();"))
+}
+
+/// What the work needs of the disk, and what else is on it.
+fn disk_use(room_needed: i64) -> Vec<Step> {
+    let needed = room_needed + space::reserve();
+    let note = match disk::free_for_data() {
+        Some(free) if free >= needed => format!("Enough: {} is free.", words::bytes(free)),
+        Some(free) if free > space::reserve() => {
+            format!("Only {} is free, so large indexes wait until the tables have shrunk.", words::bytes(free))
+        }
+        Some(free) => format!("Only {} is free. See docs/disk-full.md.", words::bytes(free)),
+        None => String::new(),
+    };
+    let mut rows = vec![Step::fact("free space needed", Some(needed), note)];
+
+    let (wal, holders) = (disk::wal_bytes(), space::why_wal_is_held());
+    let note = if holders.is_empty() { "PostgreSQL reuses it. Never delete it.".into() } else { holders };
+    rows.push(Step::fact("pg_wal", Some(wal), note));
+    let ours = server::database_bytes() + if disk::wal_is_beside_data() { wal } else { 0 };
+    let others = disk::data_file_system().map(|disk| (disk.used - ours).max(0));
+    rows.push(Step::fact("rest of the disk", others, "Other databases and files, such as media."));
+    rows
+}
