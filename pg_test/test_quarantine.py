@@ -16,7 +16,7 @@ LEASED = "SELECT count(*) FROM state_groups_pending_deletion WHERE insertion_ts 
 
 def test_undo_restores_every_row_and_can_be_repeated(fixture_db):
     db = fixture_db
-    db.set(batch_time="1ms")  # so that chains span parcels
+    db.set(batch_time="1ms")  # so that chains span quarantine rows
     before, garbage = checksums(db, *RESTORED), db.oracle().garbage
     for _ in range(2):
         db.prune_until_settled(TASK, offline=True)
@@ -98,7 +98,7 @@ def test_a_group_in_use_outlasts_its_quarantine_until_it_can_be_restored(db):
 
 
 def chain_in_parcels(db):
-    """Removes a child, then its parent, then a stranger, so that each has a parcel of its own."""
+    """Removes a child, then its parent, then a stranger, so that each has a quarantine row of its own."""
     graph = Graph(db)
     (parent, child), stranger = graph.chain(2), graph.group(graph.base)
     events = [graph.refer(group) for group in (child, parent, stranger)]

@@ -284,18 +284,18 @@ def test_lease_runs_out(db, scene, synapse):
     assert db.oracle().clean and scene.graph.marked() == []
 
 
-@pytest.mark.guard("witness")
+@pytest.mark.guard("later_event")
 def test_stale_events_copy_live(db, scene):
     elsewhere = scene.graph.chain(3)  # their events go to another database
     db.prune(TASK)
-    pass_grace(db, witness=False)
+    pass_grace(db, later_event=False)
     outcome = db.prune(TASK)
     with no_harm():  # events that we cannot see may have come to use the older groups too
         assert scene.kept() and scene.graph.existing(*elsewhere) == elsewhere
     assert outcome.status == "waiting" and "stored no event" in outcome.detail
 
 
-@pytest.mark.guard("ceiling")
+@pytest.mark.guard("newest_used_group")
 @pytest.mark.parametrize("offline", [True, False])
 def test_stale_events_copy_without_grace(db, scene, offline):
     elsewhere = scene.graph.chain(3)

@@ -48,7 +48,7 @@ def test_live_protocol_with_default_settings(cluster, new_db, source):
     assert abs(datetime.fromisoformat(said[1]) - in_an_hour) < timedelta(seconds=10)
     assert db.prune(TASK, dry_run=True).rows_removed == dry.rows_removed  # our own marks do not count
 
-    pass_grace(db, witness=False)
+    pass_grace(db, later_event=False)
     quiet = db.prune(TASK, budget="1min")
     assert quiet.status == "waiting" and "has stored no event since" in quiet.detail
 

@@ -72,10 +72,10 @@ class Graph:
         return self.db.column("SELECT state_group FROM state_groups_pending_deletion ORDER BY 1")
 
 
-def pass_grace(db: Database, *, witness: bool = True) -> None:
+def pass_grace(db: Database, *, later_event: bool = True) -> None:
     """Age our marks by two hours, and store an event on a group that is in use already."""
     db.execute("UPDATE synapse_prune.ledger SET marked_at = marked_at - interval '2 hours'")
-    if witness:
+    if later_event:
         query = """SELECT room_id, state_group FROM event_forward_extremities
                    JOIN event_to_state_groups USING (event_id) ORDER BY state_group LIMIT 1"""
         store_event(db, *db.row(query))

@@ -6,7 +6,7 @@ CREATE TABLE synapse_prune.ledger (
     size integer NOT NULL,
     marked_at timestamptz, -- set at commit
     lease_ms bigint NOT NULL, -- the insertion_ts of our marks
-    witness bigint, -- events_stream_seq at marking; NULL if recorded offline, without marks
+    event_position bigint, -- events_stream_seq at marking; NULL if recorded offline, without marks
     cluster bigint NOT NULL, -- the system identifier, which pg_upgrade changes
     while_off boolean NOT NULL, -- marked by a call that named the task while the setting left it out
     groups bytea NOT NULL, -- a Roaring bitmap
@@ -21,7 +21,7 @@ CREATE TABLE synapse_prune.cycles (
     state json NOT NULL
 );
 
--- Parcels of removed state groups.
+-- Removed state groups, a row for each batch.
 CREATE TABLE synapse_prune.quarantine (
     id bigint PRIMARY KEY,
     removed_at timestamptz NOT NULL,

@@ -25,6 +25,7 @@ CREATE TABLE synapse_prune.compress_watched (
     PRIMARY KEY (until, state_group)
 );
 
+ALTER TABLE synapse_prune.ledger RENAME witness TO event_position;
 ALTER TABLE synapse_prune.surveys RENAME stubborn TO residual;
 ALTER TABLE synapse_prune.surveys ADD shrunk_at timestamptz, ADD shrunk_from bigint, ADD shrunk_to bigint;
 

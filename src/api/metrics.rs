@@ -5,7 +5,7 @@
 use pgrx::prelude::*;
 
 use crate::outcome::Status;
-use crate::pg::{Moment, Oid, Sql, board, server, transaction};
+use crate::pg::{Oid, Sql, Timestamp, server, shared_status, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::worker::state;
@@ -116,10 +116,10 @@ const PARTS: &[Part] = &[
 
 #[pg_extern(sql = false)]
 fn prune_metrics() -> String {
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     let mut page = Page { database: sql.one("SELECT current_database()::text", &[]), text: String::new() };
     page.add(("info", "The library's version."), &["version"], [([env!("CARGO_PKG_VERSION")], 1)]);
-    page.add_time(("collected_timestamp_seconds", "When these metrics were read."), Some(Moment::now()));
+    page.add_time(("collected_timestamp_seconds", "When these metrics were read."), Some(Timestamp::now()));
     add_worker(&mut page);
 
     let statuses: Vec<_> = Status::ALL.iter().map(|status| status.name().to_owned()).collect();
@@ -140,7 +140,7 @@ fn prune_metrics() -> String {
 /// The state tables, and the largest by the planner's statistics, which need no lock.
 fn watched_tables(synapse: &Synapse) -> Vec<Oid> {
     let all: Vec<_> = synapse.all_tables().into_iter().map(|(table, _)| table).collect();
-    let largest = Sql::private().planned_freely().rows(
+    let largest = Sql::as_extension_owner().planned_freely().rows(
         "SELECT t.oid FROM pg_class t LEFT JOIN pg_class toast ON toast.oid = t.reltoastrelid
          WHERE t.oid = ANY ($1) ORDER BY t.relpages::bigint + coalesce(toast.relpages, 0) DESC, 1 LIMIT $2",
         &[&all, &LARGEST_TABLES],
@@ -153,7 +153,7 @@ fn add_worker(page: &mut Page) {
     let current = match worker.problem {
         None => "running",
         Some(_) if server::is_standby() => "standby",
-        Some(_) if !board::is_preloaded() || !settings::ENABLED.get() => "off",
+        Some(_) if !shared_status::is_preloaded() || !settings::ENABLED.get() => "off",
         Some(_) => "stuck",
     };
     let states = ["running", "standby", "off", "stuck"].map(|state| ([state], i64::from(state == current)));
@@ -183,7 +183,7 @@ impl Page {
         }
     }
 
-    fn add_time(&mut self, metric: Metric, moment: Option<Moment>) {
+    fn add_time(&mut self, metric: Metric, moment: Option<Timestamp>) {
         self.add(metric, &[], moment.map(|moment| (None::<&str>, moment.unix_ms() / 1000)));
     }
 }

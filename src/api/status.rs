@@ -5,7 +5,7 @@ use pgrx::prelude::*;
 use crate::engine::record::LastRun;
 use crate::engine::{self, Install, Report, record};
 use crate::outcome::{Outcome, Status};
-use crate::pg::{Moment, transaction};
+use crate::pg::{Timestamp, transaction};
 use crate::worker::state;
 use crate::{tasks, words};
 
@@ -27,7 +27,7 @@ fn task_status() -> TableIterator<
     ),
 > {
     let worker = state::current();
-    let timestamp = |moment: Option<Moment>| moment.and_then(Moment::into_timestamp);
+    let timestamp = |moment: Option<Timestamp>| moment.and_then(Timestamp::into_timestamp);
     let outdated = match engine::installed() {
         Install::Outdated(refusal) => Some(refusal),
         _ => None,

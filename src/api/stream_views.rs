@@ -90,7 +90,7 @@ fn stream_tables() -> TableIterator<
     let logs = INBOUND_LOGS.iter().map(|log| (log.name, None, "by age", Some(log.name), log.reason));
     let rows = streams.chain(logs).map(|(name, stream, policy, task, reason)| {
         let text = "SELECT pg_total_relation_size(oid), nullif(reltuples, -1)::bigint FROM pg_class WHERE oid = $1";
-        match synapse.table(name).and_then(|table| Sql::private().optional(text, &[&table.oid])) {
+        match synapse.table(name).and_then(|table| Sql::as_extension_owner().optional(text, &[&table.oid])) {
             Some((bytes, rows)) => (name, stream, bytes, rows, policy, task, task.map(settings::task_is_on), reason),
             None => (name, stream, None, None, "absent", None, None, "This release of Synapse has no such table."),
         }

@@ -6,7 +6,7 @@ use pgrx::prelude::*;
 
 use crate::outcome::OrRaise;
 use crate::pg::report::{self, Code, bad_argument, fail, required};
-use crate::pg::{DAY, Moment, hooks, server, transaction};
+use crate::pg::{DAY, Timestamp, hooks, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
 use crate::tasks::streams::holds::{self, Hold};
@@ -73,7 +73,7 @@ fn prune_hold(
         bad_argument("expires_in must be more than zero", "To end a hold, call prune_release().");
     }
     holds::require_fresh_snapshots().or_raise();
-    let hold = Hold { name: name.into(), stream_id: stream.id(position), expires_at: Moment::now() + lasts };
+    let hold = Hold { name: name.into(), stream_id: stream.id(position), expires_at: Timestamp::now() + lasts };
     if holds::take(stream, &hold) > MAX_HOLDS {
         let message = format!("there can be at most {MAX_HOLDS} holds");
         fail(Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED, message, "Release some: prune_holds lists them.");

@@ -9,7 +9,7 @@ use crate::engine::record::Record;
 use crate::outcome::{OrRaise, Status};
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
-use crate::pg::{Moment, server};
+use crate::pg::{Timestamp, server};
 use crate::synapse::state;
 use crate::tasks::state_groups::{self, restore};
 use crate::{engine, tasks, words};
@@ -32,7 +32,7 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
             "Cancel the prune_all(), or end the transaction that called prune_now(), and try again.",
         );
     }
-    let (mut record, began, since) = (Record::begin(), Instant::now(), Moment::from(since));
+    let (mut record, began, since) = (Record::begin(), Instant::now(), Timestamp::from(since));
     let restored = synapse.state().writing(|| restore::undo(&synapse, since));
 
     let mut summary = format!("Restored {} removed since {since}.", words::count(restored.back, "state group"));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{catching, cycles};
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::synapse::faults::{self, Fault};
 use crate::synapse::{Synapse, state};
 use crate::tasks::{Finding, Severity};
@@ -137,7 +137,7 @@ fn damaged_rooms(synapse: &Synapse, thorough: bool) -> Finding {
 }
 
 fn stalled_deleter(synapse: &Synapse) -> Finding {
-    match faults::oldest_mark(synapse, Moment::now() - OVERDUE) {
+    match faults::oldest_mark(synapse, Timestamp::now() - OVERDUE) {
         None => Finding::ok("synapse_cleanup", "Synapse's own deleter of state groups has nothing overdue."),
         Some(oldest) => Finding::warning(
             "synapse_cleanup",
@@ -148,7 +148,7 @@ fn stalled_deleter(synapse: &Synapse) -> Finding {
 }
 
 fn stale_persisting(synapse: &Synapse) -> Finding {
-    let (rows, instances) = faults::stale_persisting(synapse, Moment::now() - OVERDUE);
+    let (rows, instances) = faults::stale_persisting(synapse, Timestamp::now() - OVERDUE);
     match instances {
         None if !faults::persisting_is_dated(synapse) => {
             Finding::ok("stale_persisting", "state_groups_persisting has few rows. This Synapse does not date them.")

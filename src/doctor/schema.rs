@@ -68,7 +68,7 @@ fn invalid_indexes(synapse: &Synapse) -> Finding {
 }
 
 fn collation() -> Finding {
-    let collation: String = Sql::private().one(
+    let collation: String = Sql::as_extension_owner().one(
         "SELECT CASE WHEN to_jsonb(d) ->> 'datlocprovider' = 'i' THEN 'one of ICU' ELSE datcollate::text END
          FROM pg_database d WHERE datname = current_database()",
         &[],

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::pg::{Sql, Timestamp, hooks, server, transaction};
 use crate::tasks::{Mode, Request};
 use crate::words;
 
@@ -59,17 +59,17 @@ pub fn check_offline(request: &Request) -> Result<(), Outcome> {
 fn check_alone() -> Result<(), Outcome> {
     thread_local! {
         /// So that a call waits once, not once for each task.
-        static GAVE_UP: std::cell::Cell<Option<Moment>> = const { std::cell::Cell::new(None) };
+        static GAVE_UP: std::cell::Cell<Option<Timestamp>> = const { std::cell::Cell::new(None) };
     }
     let start = Instant::now();
-    let just_waited = GAVE_UP.get() == Some(Moment::statement_began());
+    let just_waited = GAVE_UP.get() == Some(Timestamp::statement_began());
     loop {
         let others = server::other_clients();
         if others.is_empty() {
             return Ok(());
         }
         if just_waited || start.elapsed() > TIME_TO_DISCONNECT {
-            GAVE_UP.set(Some(Moment::statement_began()));
+            GAVE_UP.set(Some(Timestamp::statement_began()));
             let count = words::count(others.len() as i64, "other client");
             let named = others[..others.len().min(CLIENTS_NAMED)].join(", ");
             return Err(reasons::other_clients(count, named));
@@ -80,7 +80,7 @@ fn check_alone() -> Result<(), Outcome> {
 
 /// Says who is in the way, after batches have run into locks.
 pub fn name_lock_holder(contention: Outcome) -> Outcome {
-    let holder: Option<(Option<i32>, String, String)> = Sql::private().optional(
+    let holder: Option<(Option<i32>, String, String)> = Sql::as_extension_owner().optional(
         "SELECT pid, mode, relation::regclass::text FROM pg_locks
          WHERE locktype = 'relation' AND database = $1 AND pid IS DISTINCT FROM pg_backend_pid()
            AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')

@@ -4,14 +4,14 @@ use super::Report;
 use crate::outcome::Status;
 use crate::pg::report::warn;
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{Moment, Sql};
+use crate::pg::{Sql, Timestamp};
 
 const RUNS_KEPT_PER_TASK: i64 = 200;
 
 /// How much of one run is on record.
 #[derive(Clone, Copy)]
 pub struct Record {
-    started: Moment,
+    started: Timestamp,
     history_id: Option<i64>,
     rows_removed: i64,
     bytes_given_back: i64,
@@ -21,13 +21,13 @@ pub struct Record {
 
 impl Record {
     pub fn begin() -> Self {
-        Self { started: Moment::now(), history_id: None, rows_removed: 0, bytes_given_back: 0, is_news: false }
+        Self { started: Timestamp::now(), history_id: None, rows_removed: 0, bytes_given_back: 0, is_news: false }
     }
 
     /// Called in the transaction of the work, so that a crash loses neither or both. A worker that has nothing new to
     /// say writes nothing.
     pub fn save(mut self, report: &Report, commits: Commits) -> Self {
-        let (sql, status) = (Sql::private(), report.status.name());
+        let (sql, status) = (Sql::as_extension_owner(), report.status.name());
         let before = last(report.task);
         let changes_status = before.as_ref().is_none_or(|before| before.status != status);
         let changes_reason = before.as_ref().is_some_and(|before| before.reason.as_deref() != report.reason());
@@ -84,7 +84,7 @@ impl Record {
     }
 
     pub fn save_history(&mut self, report: &Report, driver: &str) {
-        let sql = Sql::private();
+        let sql = Sql::as_extension_owner();
         let id = sql.one(
             "INSERT INTO synapse_prune.runs (task, id, driver, started_at, elapsed, status, rows_removed, detail, reason,
                                              bytes_given_back)
@@ -119,17 +119,17 @@ pub struct LastRun {
     pub status: String,
     pub reason: Option<String>,
     pub detail: String,
-    pub at: Moment,
+    pub at: Timestamp,
     pub rows_removed: i64,
     pub remaining: Option<i64>,
-    pub waits_until: Option<Moment>,
+    pub waits_until: Option<Timestamp>,
     pub total_rows_removed: i64,
     /// When the task last removed a row, or had nothing left to do.
-    pub last_progress: Moment,
+    pub last_progress: Timestamp,
 }
 
 pub fn last(task: &str) -> Option<LastRun> {
-    let (status, reason, detail, at, rows_removed, remaining, waits_until, total_rows_removed, last_progress) = Sql::private()
+    let (status, reason, detail, at, rows_removed, remaining, waits_until, total_rows_removed, last_progress) = Sql::as_extension_owner()
         .optional(
             "SELECT status, reason, detail, last_run, rows_removed, remaining, waits_until, total_rows_removed, last_progress
              FROM synapse_prune.last_runs WHERE task = $1",

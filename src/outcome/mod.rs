@@ -6,7 +6,7 @@ pub mod reasons;
 
 use std::collections::HashSet;
 
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::pg::report::{Code, fail};
 use crate::pg::transaction::Caught;
 use crate::words;
@@ -73,7 +73,7 @@ pub struct Outcome {
     /// The server's own error, with its SQLSTATE and detail.
     pub error: Option<Caught>,
     /// When it is worth trying again, if that is known.
-    pub until: Option<Moment>,
+    pub until: Option<Timestamp>,
 }
 
 impl Outcome {
@@ -86,7 +86,7 @@ impl Outcome {
         Self { cause: format!("Set {item} aside. {}", self.cause), ..self }.about(item)
     }
 
-    pub fn until(self, until: Option<Moment>) -> Self {
+    pub fn until(self, until: Option<Timestamp>) -> Self {
         Self { until, ..self }
     }
 
@@ -181,7 +181,7 @@ impl Outcomes {
     }
 
     /// The soonest time at which one of them is worth trying again.
-    pub fn until(&self) -> Option<Moment> {
+    pub fn until(&self) -> Option<Timestamp> {
         self.shown.iter().filter_map(|outcome| outcome.until).min()
     }
 

@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 pub mod bgworker;
-pub mod board;
 pub mod disk;
 pub mod guc;
 pub mod hooks;
@@ -16,6 +15,7 @@ pub mod publishing;
 pub mod report;
 pub mod scan;
 pub mod server;
+pub mod shared_status;
 mod sql;
 mod time;
 pub mod transaction;
@@ -23,7 +23,7 @@ mod values;
 
 pub use pgrx::pg_sys::Oid;
 pub use sql::{Sql, quote_identifier};
-pub use time::{DAY, Moment};
+pub use time::{DAY, Timestamp};
 pub use values::{Arg, Fields, Row};
 
 /// Makes a property test try the same cases in each run.

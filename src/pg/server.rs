@@ -73,7 +73,7 @@ pub fn other_clients() -> Vec<String> {
 pub fn activity() -> Sql {
     // SAFETY: frees the copy, which no row of a result points into.
     unsafe { pg_sys::pgstat_clear_snapshot() };
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     // To any other role, other roles' processes look idle.
     let blind = "SELECT quote_ident(current_user) WHERE NOT pg_has_role('pg_read_all_stats', 'USAGE')";
     if let Some(owner) = sql.optional::<String>(blind, &[]).filter(|_| hooks::guard("sees_all_sessions")) {
@@ -119,5 +119,5 @@ pub fn sleep(duration: Duration) {
 
 /// The size of this database on disk.
 pub fn database_bytes() -> i64 {
-    Sql::private().one("SELECT pg_database_size($1)", &[&database()])
+    Sql::as_extension_owner().one("SELECT pg_database_size($1)", &[&database()])
 }

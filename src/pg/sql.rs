@@ -75,7 +75,7 @@ impl Sql {
     }
 
     /// As the extension's owner, a superuser. For our own tables and the catalogues, never a user's table.
-    pub fn private() -> Self {
+    pub fn as_extension_owner() -> Self {
         // SAFETY: the tuple is valid between the search, whose key was just found, and the release.
         let owner = unsafe {
             let schema = pg_sys::get_namespace_oid(c"synapse_prune".as_ptr(), false);

@@ -13,9 +13,9 @@ const UNIX_MS_AT_2000: i64 = 946_684_800_000;
 
 /// A `timestamptz`: microseconds since 2000. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Moment(i64);
+pub struct Timestamp(i64);
 
-impl Moment {
+impl Timestamp {
     pub fn now() -> Self {
         // SAFETY: reads the clock.
         Self(unsafe { pg_sys::GetCurrentTimestamp() })
@@ -59,7 +59,7 @@ impl Moment {
     }
 }
 
-impl From<pgrx::datum::TimestampWithTimeZone> for Moment {
+impl From<pgrx::datum::TimestampWithTimeZone> for Timestamp {
     fn from(timestamp: pgrx::datum::TimestampWithTimeZone) -> Self {
         Self(timestamp.into())
     }
@@ -69,7 +69,7 @@ fn micros(duration: Duration) -> i64 {
     i64::try_from(duration.as_micros()).unwrap_or(i64::MAX)
 }
 
-impl Add<Duration> for Moment {
+impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {
@@ -77,7 +77,7 @@ impl Add<Duration> for Moment {
     }
 }
 
-impl Sub<Duration> for Moment {
+impl Sub<Duration> for Timestamp {
     type Output = Self;
 
     fn sub(self, duration: Duration) -> Self {
@@ -86,7 +86,7 @@ impl Sub<Duration> for Moment {
 }
 
 /// In the session's time zone, rounded up to the second, so that "after" this time is true.
-impl fmt::Display for Moment {
+impl fmt::Display for Timestamp {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let is_infinite = self.0 == i64::MIN;
         let to_next_second = if is_infinite { 0 } else { (1_000_000 - self.0.rem_euclid(1_000_000)) % 1_000_000 };
@@ -97,7 +97,7 @@ impl fmt::Display for Moment {
     }
 }
 
-impl IntoDatum for Moment {
+impl IntoDatum for Timestamp {
     fn into_datum(self) -> Option<pg_sys::Datum> {
         Some(self.0.into())
     }
@@ -107,7 +107,7 @@ impl IntoDatum for Moment {
     }
 }
 
-impl FromDatum for Moment {
+impl FromDatum for Timestamp {
     unsafe fn from_polymorphic_datum(datum: pg_sys::Datum, is_null: bool, oid: pg_sys::Oid) -> Option<Self> {
         // SAFETY: a timestamptz is stored as an int8.
         unsafe { i64::from_polymorphic_datum(datum, is_null, oid) }.map(Self)
@@ -128,7 +128,7 @@ mod tests {
 
         #[test]
         fn adding_and_subtracting_are_inverse(start in ORDINARY, micros in 0..1_u64 << 60) {
-            let (start, duration) = (Moment(start), Duration::from_micros(micros));
+            let (start, duration) = (Timestamp(start), Duration::from_micros(micros));
             prop_assert_eq!(start + duration - duration, start);
             prop_assert_eq!((start + duration).since(start), duration);
             prop_assert_eq!(start.since(start + duration), Duration::ZERO);
@@ -136,24 +136,24 @@ mod tests {
 
         #[test]
         fn arithmetic_never_wraps(start: i64, duration: Duration) {
-            let start = Moment(start);
+            let start = Timestamp(start);
             prop_assert!(start - duration <= start && start <= start + duration);
             prop_assert!((start + duration).since(start) <= duration);
         }
 
         #[test]
         fn unix_times_keep_their_value_and_order(ms in -(1_i64 << 50)..1 << 50, other: i64) {
-            prop_assert_eq!(Moment::from_unix_ms(ms).unix_ms(), ms);
-            prop_assert_eq!(Moment::from_unix_ms(ms).cmp(&Moment::from_unix_ms(other)), ms.cmp(&other));
+            prop_assert_eq!(Timestamp::from_unix_ms(ms).unix_ms(), ms);
+            prop_assert_eq!(Timestamp::from_unix_ms(ms).cmp(&Timestamp::from_unix_ms(other)), ms.cmp(&other));
         }
 
         #[test]
         fn rounding_goes_down_also_before_2000(micros in ORDINARY) {
-            let moment = Moment(micros);
+            let moment = Timestamp(micros);
             let second = moment.whole_second();
             prop_assert!(second <= moment && moment.since(second) < Duration::from_secs(1));
             prop_assert_eq!(second.0 % 1_000_000, 0);
-            prop_assert!(Moment::from_unix_ms(moment.unix_ms()) <= moment);
+            prop_assert!(Timestamp::from_unix_ms(moment.unix_ms()) <= moment);
         }
     }
 }

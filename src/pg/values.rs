@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use pgrx::{FromDatum, IntoDatum, pg_sys, varlena};
 
-use super::{Moment, Oid};
+use super::{Oid, Timestamp};
 
 /// A bound parameter. Its SQL type follows from its Rust type.
 pub trait Arg {
@@ -86,7 +86,7 @@ macro_rules! columns {
     )*};
 }
 
-columns!(bool, i16, i32, i64, f64, String, Oid, Moment);
+columns!(bool, i16, i32, i64, f64, String, Oid, Timestamp);
 columns!(Vec<u8>, Vec<i16>, Vec<i32>, Vec<i64>, Vec<Oid>, Vec<String>, Vec<Option<i64>>, Vec<Option<String>>);
 
 impl<T: Column> Row for T {

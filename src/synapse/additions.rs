@@ -33,7 +33,7 @@ impl Table {
 impl Additions {
     /// Of these tables together.
     pub(super) fn of(tables: &[Oid]) -> Self {
-        let found: Vec<(String, String)> = Sql::private().rows(
+        let found: Vec<(String, String)> = Sql::as_extension_owner().rows(
             "SELECT kind, name FROM unnest($1) t(id), LATERAL (
                  SELECT 'data', quote_ident(attname) FROM pg_attribute
                  WHERE attrelid = t.id AND attnum > 0 AND NOT attisdropped AND attidentity = ''
@@ -94,8 +94,9 @@ impl UpdateEffects {
     pub fn of(table: Oid) -> Self {
         /// `FirstNormalObjectId`: all below it came with the server.
         const FIRST_USER_OID: i64 = 16384;
-        let (has_triggers, fires_on_replica, generated_column, publication, calls_own_code) = Sql::private().one(
-            r"WITH triggers(name, enabled) AS (
+        let (has_triggers, fires_on_replica, generated_column, publication, calls_own_code) = Sql::as_extension_owner()
+            .one(
+                r"WITH triggers(name, enabled) AS (
                   SELECT format('trigger %I', tgname), tgenabled FROM pg_trigger
                   WHERE tgrelid = $1 AND tgenabled <> 'D' AND tgtype & $2 <> 0
                 UNION ALL
@@ -118,8 +119,8 @@ impl UpdateEffects {
                           SELECT FROM regexp_matches(tree, 'funcid (\d+)', 'g') called
                           WHERE called[1]::bigint >= $3
                              OR (SELECT provolatile FROM pg_proc WHERE oid = called[1]::oid) <> 'i'))",
-            &[&table, &ON_UPDATE, &FIRST_USER_OID],
-        );
+                &[&table, &ON_UPDATE, &FIRST_USER_OID],
+            );
         Self { has_triggers, fires_on_replica, generated_column, publication, calls_own_code }
     }
 }

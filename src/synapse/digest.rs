@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Synapse, state};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Moment, server};
+use crate::pg::{Timestamp, server};
 use crate::words;
 
 /// Bounds memory, at about 100 bytes a group.
@@ -20,7 +20,7 @@ enum Visit {
 }
 
 /// Covers each group of the room that an event uses; with `before`, an event received before then.
-pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<String, Outcome> {
+pub fn of_room(synapse: &Synapse, room: &str, before: Option<Timestamp>) -> Result<String, Outcome> {
     state::check_one_database(synapse)?;
     for table in ["state_groups", "state_groups_state", "state_group_edges", "event_to_state_groups", "events"] {
         synapse.require(table)?;
@@ -44,7 +44,7 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Moment>) -> Result<
          FROM $schema.state_groups g
          LEFT JOIN LATERAL (SELECT DISTINCT prev_state_group FROM $schema.state_group_edges WHERE state_group = g.id) e ON true
          WHERE g.room_id = $1",
-        &[&room, &before.map(Moment::unix_ms)],
+        &[&room, &before.map(Timestamp::unix_ms)],
         |(group, parent, is_used): (i64, Option<i64>, bool)| {
             used.extend(is_used.then_some(group));
             if parent.is_some_and(|parent| parent_of.insert(group, parent).is_some()) {

@@ -1,7 +1,7 @@
 //! Looks for what is wrong in the state tables, for the doctor. These statements may read whole tables.
 
 use super::Synapse;
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 
 /// Before schema 94 the rows of `state_groups_persisting` have no time, and only their number hints at a crash.
 const MANY_PERSISTING: i64 = 1000;
@@ -66,14 +66,14 @@ pub fn parents(synapse: &Synapse, group: i64) -> Vec<i64> {
 }
 
 /// The time of the oldest mark from before `cutoff` on a group that exists.
-pub fn oldest_mark(synapse: &Synapse, cutoff: Moment) -> Option<Moment> {
+pub fn oldest_mark(synapse: &Synapse, cutoff: Timestamp) -> Option<Timestamp> {
     let oldest = synapse.sql.optional(
         "SELECT insertion_ts FROM $schema.state_groups_pending_deletion m
          WHERE insertion_ts < $1 AND EXISTS (SELECT FROM $schema.state_groups WHERE id = m.state_group OFFSET 0)
          ORDER BY insertion_ts LIMIT 1",
         &[&cutoff.unix_ms()],
     );
-    oldest.map(Moment::from_unix_ms)
+    oldest.map(Timestamp::from_unix_ms)
 }
 
 pub fn persisting_is_dated(synapse: &Synapse) -> bool {
@@ -81,7 +81,7 @@ pub fn persisting_is_dated(synapse: &Synapse) -> bool {
 }
 
 /// The number of rows in `state_groups_persisting` that seem to be from before `cutoff`, and who left them.
-pub fn stale_persisting(synapse: &Synapse, cutoff: Moment) -> (i64, Option<String>) {
+pub fn stale_persisting(synapse: &Synapse, cutoff: Timestamp) -> (i64, Option<String>) {
     let table = "$schema.state_groups_persisting";
     let is_stale = match persisting_is_dated(synapse) {
         true => "inserted_ts < $1".to_owned(),

@@ -34,7 +34,7 @@ impl Synapse {
 
     /// The first `limit` by name.
     pub fn invalid_indexes(&self, limit: i64) -> Vec<String> {
-        Sql::private().rows(
+        Sql::as_extension_owner().rows(
             "SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid
              WHERE NOT indisvalid AND c.relnamespace = $1 ORDER BY 1 LIMIT $2",
             &[&self.namespace, &limit],

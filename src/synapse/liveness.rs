@@ -26,7 +26,7 @@ impl Synapse {
 
     /// The highest existing group that an event uses. Groups above it look just like live groups whose events are
     /// kept in another database.
-    pub fn ceiling(&self) -> i64 {
+    pub fn newest_used_group(&self) -> i64 {
         let exists = |id: &i64| !self.state().view().existing(&[*id]).is_empty();
         self.used_groups_downwards().find(exists).unwrap_or(i64::MIN)
     }
@@ -41,7 +41,7 @@ impl Synapse {
     /// A count that changes when references or edges are written, as far as the statistics have heard of it.
     /// If the server keeps none, it always changes.
     pub fn references_written(&self) -> i64 {
-        Sql::private().one(
+        Sql::as_extension_owner().one(
             "SELECT CASE WHEN current_setting('track_counts')::bool
                          THEN coalesce(sum(pg_stat_get_tuples_inserted(id) + pg_stat_get_tuples_updated(id)), 0)
                          ELSE extract(epoch FROM clock_timestamp()) END::bigint

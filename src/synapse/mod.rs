@@ -55,7 +55,7 @@ impl Synapse {
     /// Looks in the catalogue, never along a `search_path`.
     pub fn locate() -> Result<Self, Outcome> {
         let wanted = settings::SCHEMA.get();
-        let mut found: Vec<(String, Oid, Oid, bool)> = Sql::private().rows(
+        let mut found: Vec<(String, Oid, Oid, bool)> = Sql::as_extension_owner().rows(
             "SELECT n.nspname::text, n.oid, c.relowner,
                     r.rolsuper OR pg_has_role(c.relowner, 'pg_database_owner', 'MEMBER')
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_roles r ON r.oid = c.relowner
@@ -118,7 +118,7 @@ impl Synapse {
 
     /// The last value drawn from one of Synapse's sequences; `None` if this version has no such sequence.
     pub fn sequence_value(&self, name: &str) -> Option<i64> {
-        let exists: bool = Sql::private().one(
+        let exists: bool = Sql::as_extension_owner().one(
             "SELECT EXISTS (SELECT FROM pg_class WHERE relname = $1::name AND relnamespace = $2 AND relkind = 'S')",
             &[&name, &self.namespace],
         );

@@ -30,7 +30,7 @@ pub struct MovableTable {
 impl Synapse {
     /// The plain tables in Synapse's schema that its role has the rights to.
     pub fn all_tables(&self) -> Vec<(Oid, String)> {
-        Sql::private().planned_freely().rows(
+        Sql::as_extension_owner().planned_freely().rows(
             "SELECT oid, relname::text FROM pg_class
              WHERE relnamespace = $1 AND relkind = 'r' AND pg_has_role($2, relowner, 'USAGE') ORDER BY relname",
             &[&self.namespace, &self.owner],
@@ -44,7 +44,7 @@ impl Synapse {
         if let Some(obstacle) = obstacle_among(&effects) {
             return Err(reasons::move_gave_way(name, format!("now {obstacle}")));
         }
-        let column: String = Sql::private().one(
+        let column: String = Sql::as_extension_owner().one(
             "SELECT quote_ident(attname) FROM pg_attribute
              WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attidentity = '' AND attgenerated = ''
              ORDER BY attlen < 0, attnum LIMIT 1",
@@ -107,7 +107,7 @@ impl MovableTable {
     /// An UPDATE keeps a long value where it is if it is handed the old pointer. Putting a value into an array and
     /// taking it out again fetches it, byte for byte, whatever its type. Any UPDATE drops a dropped column's value.
     pub fn copy_long_values(&self, rows: &[Tid], columns: &BTreeSet<i16>) -> usize {
-        let assignments: Option<String> = Sql::private().one(
+        let assignments: Option<String> = Sql::as_extension_owner().one(
             "SELECT string_agg(format(CASE WHEN typtype = 'b' AND typcategory = 'A' THEN '%1$I = array_cat(%1$I, NULL)'
                                            ELSE '%1$I = (ARRAY[%1$I])[1]' END, attname), ', ' ORDER BY attnum)
              FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = $1 AND attnum = ANY ($2)",

@@ -125,7 +125,7 @@ fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
 
 /// Leaves out keys that fill themselves, and the outside compressor's notes of how far it has got.
 fn column_named_like_a_group(synapse: &Synapse, known: Vec<String>) -> Option<String> {
-    Sql::private().optional(
+    Sql::as_extension_owner().optional(
         "SELECT c.relname || '.' || a.attname
          FROM pg_class c, LATERAL (SELECT attname, atttypid FROM pg_attribute
                                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''

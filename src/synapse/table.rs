@@ -30,7 +30,7 @@ impl Synapse {
             _,
             _,
             _,
-        ) = Sql::private().optional(
+        ) = Sql::as_extension_owner().optional(
             "SELECT c.oid, c.relowner,
                         NOT pg_has_role(c.relowner, $3, 'USAGE'),
                         c.relrowsecurity,
@@ -109,7 +109,7 @@ impl Table {
 
     /// Whether a DELETE or UPDATE can work: under a publication it needs a replica identity.
     pub fn writable(&self) -> Result<(), Outcome> {
-        let publication: Option<String> = Sql::private().optional(
+        let publication: Option<String> = Sql::as_extension_owner().optional(
             "SELECT p.pubname::text FROM pg_publication p, pg_class c
              WHERE c.oid = $1 AND (p.pubdelete OR p.pubupdate)
                AND c.relreplident <> 'f' AND pg_get_replica_identity_index(c.oid) IS NULL
@@ -122,6 +122,6 @@ impl Table {
 
     /// The length of the table's file, in blocks.
     pub fn blocks(&self) -> i64 {
-        Sql::private().one("SELECT pg_relation_size($1) / current_setting('block_size')::int", &[&self.oid])
+        Sql::as_extension_owner().one("SELECT pg_relation_size($1) / current_setting('block_size')::int", &[&self.oid])
     }
 }

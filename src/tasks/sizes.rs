@@ -51,7 +51,7 @@ fn measure_all(synapse: &Synapse) -> Vec<Size> {
 
 fn measure_table(parts: &[Part], total_bytes: i64, mut surveyor: Surveyor) -> Size {
     let heap = parts[0].clone();
-    let index_bytes = Sql::private().one("SELECT coalesce(pg_indexes_size($1), 0)", &[&heap.table]);
+    let index_bytes = Sql::as_extension_owner().one("SELECT coalesce(pg_indexes_size($1), 0)", &[&heap.table]);
     let relation = if heap.is_ours { heap.name.clone() } else { heap.table_name.clone() };
     let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0 };
     for part in parts {

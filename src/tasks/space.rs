@@ -93,7 +93,7 @@ impl Shortage {
         if megabytes < LEAST_RESERVE_MB {
             return format!("Free {lacking} outside the database, but never a file in pg_wal; then CALL prune_all().");
         }
-        let database: String = Sql::private().one("SELECT quote_ident(current_database())", &[]);
+        let database: String = Sql::as_extension_owner().one("SELECT quote_ident(current_database())", &[]);
         format!(
             "Free {lacking}, or as a superuser run \
              ALTER DATABASE {database} SET synapse_prune.min_free_space = '{megabytes}MB' and connect again; \
@@ -147,7 +147,7 @@ pub fn why_wal_is_held() -> String {
 
 /// Whatever keeps more than two segments of WAL that the server itself no longer needs, each with its remedy.
 fn wal_holders() -> Vec<(String, String)> {
-    let holders: Vec<(String, String, i64)> = Sql::private().planned_freely().rows(
+    let holders: Vec<(String, String, i64)> = Sql::as_extension_owner().planned_freely().rows(
         "WITH segment(bytes) AS (SELECT pg_size_bytes(current_setting('wal_segment_size')))
          SELECT kind, name, held::bigint FROM segment, LATERAL (
              SELECT CASE WHEN active THEN 'slow slot' ELSE 'idle slot' END, quote_literal(slot_name),

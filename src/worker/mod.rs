@@ -12,7 +12,7 @@ pub mod state;
 
 use std::time::Duration;
 
-use crate::pg::{Oid, bgworker, board};
+use crate::pg::{Oid, bgworker, shared_status};
 
 const RESTART_LAUNCHER_AFTER: Duration = Duration::from_secs(5);
 
@@ -20,7 +20,7 @@ bgworker::entry_point!(synapse_prune_launcher, launcher::main);
 bgworker::entry_point!(synapse_prune_worker, round::main);
 
 pub fn register() {
-    board::request();
+    shared_status::request();
     let launcher = bgworker::describe("synapse_prune launcher", "synapse_prune_launcher", Oid::INVALID);
     bgworker::register_with_postmaster(launcher, RESTART_LAUNCHER_AFTER);
 }

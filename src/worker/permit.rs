@@ -7,7 +7,7 @@ use crate::engine::{self, Install, Report};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::Until;
 use crate::pg::transaction::Commits;
-use crate::pg::{Moment, Sql, server};
+use crate::pg::{Sql, Timestamp, server};
 use crate::tasks::{self, Mode, Spec};
 use crate::{settings, words};
 
@@ -25,7 +25,7 @@ pub fn mode_now(spec: &Spec) -> (Mode, Option<Outcome>) {
 }
 
 fn outside_hours() -> Option<Outcome> {
-    let now = Moment::now().whole_second();
+    let now = Timestamp::now().whole_second();
     let until = now + settings::work_hours().closed_for(now.second_of_day())?;
     Some(reasons::outside_work_hours(until).until(Some(until)))
 }
@@ -40,7 +40,7 @@ fn standby_lags() -> Option<Outcome> {
             &[&limit],
         )
     })?;
-    Some(reasons::standby_lags(standby, words::bytes(limit)).until(Some(Moment::now() + RETRY_AFTER_LAG)))
+    Some(reasons::standby_lags(standby, words::bytes(limit)).until(Some(Timestamp::now() + RETRY_AFTER_LAG)))
 }
 
 /// Puts into `prune_status` why heavy work must wait.

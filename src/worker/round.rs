@@ -6,10 +6,10 @@ use super::permit;
 use super::rest::Rest;
 use crate::engine::{self, Install, Run};
 use crate::outcome::{Outcome, Status, reasons};
-use crate::pg::board::{self, Phase};
 use crate::pg::lock::Lock;
+use crate::pg::shared_status::{self, Phase};
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{Moment, Oid, Sql, bgworker, hooks, report, server};
+use crate::pg::{Oid, Sql, Timestamp, bgworker, hooks, report, server};
 use crate::settings;
 use crate::tasks::{self, Mode, Next, Request, Spec};
 
@@ -24,15 +24,15 @@ const STAY_AWAY: Duration = Duration::from_secs(1);
 struct Slot {
     spec: &'static Spec,
     run: Option<Run>,
-    due: Moment,
-    upkeep_due: Moment,
+    due: Timestamp,
+    upkeep_due: Timestamp,
     /// It has asked for that time, which may be before the next round.
     needs_upkeep: bool,
 }
 
 impl Slot {
-    fn new(spec: &'static Spec, due: Moment) -> Self {
-        Self { spec, run: None, due, upkeep_due: Moment::default(), needs_upkeep: false }
+    fn new(spec: &'static Spec, due: Timestamp) -> Self {
+        Self { spec, run: None, due, upkeep_due: Timestamp::default(), needs_upkeep: false }
     }
 
     fn start(&mut self, mode: Mode) {
@@ -53,14 +53,14 @@ type Leave = Phase;
 
 pub fn main(database: Oid) {
     bgworker::connect(database);
-    let later_round = board::read(database).filter(|entry| !entry.is_round).map(|entry| entry.next_round);
+    let later_round = shared_status::read(database).filter(|entry| !entry.is_round).map(|entry| entry.next_round);
     let slots = tasks::all().map(|spec| Slot::new(spec, later_round.unwrap_or_default())).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
     worker.log_news();
 
-    let now = Moment::now();
+    let now = Timestamp::now();
     let next_round = match result {
         _ if !hooks::guard("interval") => now,
         Ok(()) => worker.slots.iter().map(|slot| slot.due).min().unwrap_or(now).max(now + worker.rest.owed),
@@ -68,11 +68,11 @@ pub fn main(database: Oid) {
         Err(_) => now + settings::INTERVAL.duration(),
     };
     let next_upkeep = worker.slots.iter().filter(|slot| slot.needs_upkeep).map(|slot| slot.upkeep_due).min();
-    board::update(database, |entry| {
+    shared_status::update(database, |entry| {
         entry.next_upkeep = next_upkeep;
         entry.phase = result.err().unwrap_or(Phase::Resting);
         // A reload or CREATE EXTENSION during the round has asked for another at once.
-        if entry.next_round != Moment::default() {
+        if entry.next_round != Timestamp::default() {
             entry.next_round = next_round;
         }
     });
@@ -89,8 +89,8 @@ impl Worker {
                 }
                 backlog |= self.slots[index].run.is_some();
             }
-            let now = Moment::now();
-            board::update(server::database(), |entry| {
+            let now = Timestamp::now();
+            shared_status::update(server::database(), |entry| {
                 entry.last_round = entry.is_round.then_some(now).or(entry.last_round)
             });
             if !backlog {
@@ -102,7 +102,7 @@ impl Worker {
 
     fn take_turn(&mut self, index: usize) -> Result<(), Leave> {
         let (began, spec) = (Instant::now(), self.slots[index].spec);
-        if self.slots[index].run.is_none() && self.slots[index].due > Moment::now() {
+        if self.slots[index].run.is_none() && self.slots[index].due > Timestamp::now() {
             while self.tend(index) {
                 self.rest(Duration::ZERO)?;
             }
@@ -148,7 +148,7 @@ impl Worker {
 
     fn begin_run(&mut self, index: usize, mode: Mode, closed: Option<Outcome>) {
         let slot = &mut self.slots[index];
-        slot.due = Moment::now() + settings::INTERVAL.duration();
+        slot.due = Timestamp::now() + settings::INTERVAL.duration();
         if let Some(closed) = closed {
             slot.due = slot.due.min(closed.until.unwrap_or(slot.due));
             permit::record_wait(slot.spec, closed);
@@ -162,7 +162,7 @@ impl Worker {
     /// `interval`. The task stays due for its real work. Returns whether there is more upkeep to do.
     fn tend(&mut self, index: usize) -> bool {
         let (slot, start) = (&mut self.slots[index], Instant::now());
-        if slot.spec.has_upkeep && slot.run.is_none() && slot.upkeep_due <= Moment::now() {
+        if slot.spec.has_upkeep && slot.run.is_none() && slot.upkeep_due <= Timestamp::now() {
             slot.start(if settings::task_is_on(slot.spec.name) { Mode::Upkeep } else { Mode::StandDown });
         }
         let Some(run) = slot.run.as_mut().filter(|run| run.mode() != Mode::Prune) else { return false };
@@ -179,11 +179,11 @@ impl Worker {
         let Some(run) = slot.run.take() else { return };
         let (is_news, interval) = (run.is_news(), settings::INTERVAL.duration());
         slot.needs_upkeep = run.upkeep_within.is_some_and(|time| time < interval);
-        slot.upkeep_due = Moment::now() + run.upkeep_within.unwrap_or(interval).min(interval);
+        slot.upkeep_due = Timestamp::now() + run.upkeep_within.unwrap_or(interval).min(interval);
         let report = run.end();
-        slot.due = slot.due.max(Moment::now() + STAY_AWAY);
+        slot.due = slot.due.max(Timestamp::now() + STAY_AWAY);
         if let Some(until) = report.outcomes.until() {
-            slot.due = slot.due.min(until.max(Moment::now() + STAY_AWAY));
+            slot.due = slot.due.min(until.max(Timestamp::now() + STAY_AWAY));
         }
         // A first "done" is news to prune_status, but not to a reader of the log.
         if is_news && report.needs_attention() {

@@ -6,7 +6,7 @@ use pgrx::prelude::*;
 
 use crate::pg::publishing::SERVER_MAJOR;
 use crate::pg::report::{bad_argument, notice, required};
-use crate::pg::{Moment, Oid, quote_identifier};
+use crate::pg::{Oid, Timestamp, quote_identifier};
 use crate::tasks::publications::publication::MOST_FILTERS;
 use crate::tasks::publications::shape::{MAX_COLUMNS, Request};
 use crate::tasks::publications::{handover, overview, widen};
@@ -20,13 +20,13 @@ fn publication_name(name: Option<&str>) -> &str {
     required("publication", name, "Give the name of a publication.")
 }
 
-fn expiry(expires_in: Interval) -> Moment {
+fn expiry(expires_in: Interval) -> Timestamp {
     let duration = super::duration("expires_in", expires_in, "1 hour");
     if duration.is_zero() || duration.as_secs() > MAX_EXPIRY_DAYS * 86_400 {
         let message = format!("expires_in must be above zero and at most {MAX_EXPIRY_DAYS} days");
         bad_argument(message, "For a shape that never expires, give NULL.");
     }
-    Moment::now() + duration
+    Timestamp::now() + duration
 }
 
 #[pg_extern(sql = false)]
@@ -130,8 +130,8 @@ fn published_tables() -> TableIterator<
             row.state.name(),
             row.columns,
             row.filter,
-            row.shrinks_at.and_then(Moment::into_timestamp),
-            row.gap_closed_at.and_then(Moment::into_timestamp),
+            row.shrinks_at.and_then(Timestamp::into_timestamp),
+            row.gap_closed_at.and_then(Timestamp::into_timestamp),
             row.detail,
         )
     }))

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::{counted, dry_run};
-use crate::pg::{Moment, report};
+use crate::pg::{Timestamp, report};
 use crate::synapse::Synapse;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::tasks::room_sizes::{self, RoomSize};
@@ -15,7 +15,7 @@ pub struct Room {
     pub id: String,
     pub name: Option<String>,
     pub no_local_users: Option<bool>,
-    pub abandoned_since: Option<Moment>,
+    pub abandoned_since: Option<Timestamp>,
     pub size: RoomSize,
     pub prunable_rows: Option<i64>,
     pub prunable_bytes: Option<i64>,
@@ -60,7 +60,7 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
 }
 
 /// The rooms that the task `abandoned_rooms` would purge, and when each was left.
-fn abandoned(synapse: &Synapse) -> HashMap<String, Moment> {
+fn abandoned(synapse: &Synapse) -> HashMap<String, Timestamp> {
     let rooms = abandoned_rooms::search::all(synapse).unwrap_or_else(|refusal| {
         report::warn(format!("abandoned_since is left empty. {}", refusal.cause), refusal.remedy);
         Vec::new()

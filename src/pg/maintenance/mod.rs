@@ -14,5 +14,5 @@ pub const PAGE_BYTES: i64 = pg_sys::BLCKSZ as i64;
 /// Opens a relation, waiting only briefly. The lock keeps the file from shrinking until the relation is dropped.
 fn open(relation: Oid) -> PgRelation {
     // SAFETY: takes the lock that reading needs; an unknown id raises an error.
-    Sql::private().in_frame(|| unsafe { PgRelation::with_lock(relation, pg_sys::AccessShareLock as i32) })
+    Sql::as_extension_owner().in_frame(|| unsafe { PgRelation::with_lock(relation, pg_sys::AccessShareLock as i32) })
 }

@@ -47,7 +47,7 @@ pub fn lock_for_reading(table: Oid) {
     // SAFETY: both take any id.
     unsafe {
         if !pg_sys::ConditionalLockRelationOid(table, mode) {
-            Sql::private().in_frame(|| pg_sys::LockRelationOid(table, mode));
+            Sql::as_extension_owner().in_frame(|| pg_sys::LockRelationOid(table, mode));
         }
     }
 }

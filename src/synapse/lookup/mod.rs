@@ -294,7 +294,7 @@ impl<'a> Lookup<'a> {
 }
 
 fn index_name(index: Oid) -> String {
-    Sql::private().one("SELECT $1::regclass::text", &[&index])
+    Sql::as_extension_owner().one("SELECT $1::regclass::text", &[&index])
 }
 
 /// The number of rows that the index leads to, and a sum of their keys.

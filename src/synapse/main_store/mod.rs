@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Synapse;
 use super::groups::REFERENCES;
 use super::lookup::Lookup;
-use crate::pg::{Moment, Sql, hooks};
+use crate::pg::{Sql, Timestamp, hooks};
 
 /// Synapse itself treats a lock as abandoned after this long without renewal.
 const LOCK_LIFETIME: Duration = Duration::from_secs(120);
@@ -37,7 +37,7 @@ impl MainStore<'_> {
     /// A count that changes when a purge deletes references, as far as the statistics have heard of it.
     pub fn references_deleted(&self) -> i64 {
         let query = "SELECT coalesce(pg_stat_get_tuples_deleted($1) + pg_stat_get_tuples_updated($1), 0)";
-        Sql::private().one(query, &[&self.synapse.table_id(REFERENCES)])
+        Sql::as_extension_owner().one(query, &[&self.synapse.table_id(REFERENCES)])
     }
 
     /// The last position given to an event, which may not have committed yet.
@@ -83,7 +83,7 @@ impl MainStore<'_> {
         let rooms = self.sql().rows(
             "SELECT lock_key FROM $schema.worker_read_write_locks
              WHERE lock_name = 'purge_pagination_lock' AND write_lock AND last_renewed_ts > $1",
-            &[&(Moment::now() - LOCK_LIFETIME).unix_ms()],
+            &[&(Timestamp::now() - LOCK_LIFETIME).unix_ms()],
         );
         rooms.into_iter().collect()
     }

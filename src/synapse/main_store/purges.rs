@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::LOCK_LIFETIME;
 use crate::outcome::Outcome;
-use crate::pg::{Moment, hooks, server};
+use crate::pg::{Timestamp, hooks, server};
 use crate::synapse::Synapse;
 
 /// The tables that we rely on, and what an index of each must lead with.
@@ -69,7 +69,7 @@ impl<'a> Purges<'a> {
 
     /// When the last local user left the room, or its last event came if that is later. `None` if a local user is
     /// joined, invited or knocking, if none ever was, if a fast join is under way, or if a time is unknown.
-    pub fn left_at(&self, room: &str) -> Option<Moment> {
+    pub fn left_at(&self, room: &str) -> Option<Timestamp> {
         let sql = &self.synapse.sql;
         let (has_member, is_joining): (bool, bool) = sql.one(
             "SELECT EXISTS (SELECT FROM $schema.local_current_membership
@@ -93,7 +93,7 @@ impl<'a> Purges<'a> {
              WHERE room_id = $1 AND stream_ordering IS NOT NULL ORDER BY stream_ordering DESC LIMIT 1",
             &[&room],
         )?;
-        Some(Moment::from_unix_ms(last_left?.max(last_event?)))
+        Some(Timestamp::from_unix_ms(last_left?.max(last_event?)))
     }
 
     pub fn count_events(&self, room: &str, limit: i64) -> i64 {
@@ -108,7 +108,7 @@ impl<'a> Purges<'a> {
             "SELECT EXISTS (SELECT FROM $schema.worker_read_write_locks
                             WHERE lock_name IN ('new_event_during_purge_lock', 'purge_pagination_lock')
                               AND lock_key = $1 AND last_renewed_ts > $2)",
-            &[&room, &(Moment::now() - LOCK_LIFETIME).unix_ms()],
+            &[&room, &(Timestamp::now() - LOCK_LIFETIME).unix_ms()],
         )
     }
 
@@ -133,7 +133,7 @@ impl<'a> Purges<'a> {
     /// Returns the task's id. Without the parameter `force`, Synapse refuses a room in which a local user is joined.
     pub fn schedule(&self, room: &str) -> String {
         // Due at once, also by a clock that is behind ours.
-        let due = Moment::now() - Duration::from_secs(3600);
+        let due = Timestamp::now() - Duration::from_secs(3600);
         self.synapse.sql.one(
             "INSERT INTO $schema.scheduled_tasks (id, action, status, timestamp, resource_id)
              VALUES ('synapse_prune-' || gen_random_uuid(), 'purge_room', 'scheduled', $1, $2) RETURNING id",

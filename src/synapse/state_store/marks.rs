@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::StateStore;
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 
 /// Synapse dates a mark by the clock of its own machine.
 const CLOCK_SKEW: Duration = Duration::from_secs(3600);
@@ -57,7 +57,7 @@ impl StateStore<'_> {
             return;
         }
         let (ids, numbers): (Vec<_>, Vec<_>) = marks.iter().map(|mark| (mark.group, mark.sequence_number)).unzip();
-        let leased_from = old_lease_ms.min(Moment::now().unix_ms() + 1);
+        let leased_from = old_lease_ms.min(Timestamp::now().unix_ms() + 1);
         let statement = format!(
             "{change} WHERE state_group = ANY (ARRAY(
                SELECT id FROM (SELECT unnest($1), unnest($2)) seen(id, number), LATERAL (
@@ -68,11 +68,11 @@ impl StateStore<'_> {
     }
 
     /// The newest `limit` marks that Synapse has made or bumped since this time.
-    pub fn marks_since(&self, since: Moment, limit: i64) -> FxHashMap<i64, i64> {
+    pub fn marks_since(&self, since: Timestamp, limit: i64) -> FxHashMap<i64, i64> {
         let marks = self.sql().rows(
             "SELECT state_group, sequence_number FROM $schema.state_groups_pending_deletion
              WHERE insertion_ts BETWEEN $1 AND $2 ORDER BY insertion_ts DESC LIMIT $3",
-            &[&(since - CLOCK_SKEW).unix_ms(), &(Moment::now() + CLOCK_SKEW).unix_ms(), &limit],
+            &[&(since - CLOCK_SKEW).unix_ms(), &(Timestamp::now() + CLOCK_SKEW).unix_ms(), &limit],
         );
         marks.into_iter().collect()
     }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use super::StateStore;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Moment, Sql, hooks, server, transaction};
+use crate::pg::{Sql, Timestamp, hooks, server, transaction};
 use crate::settings;
 
 const HEADS: &str = "state_compressor_state";
@@ -81,7 +81,9 @@ impl StateStore<'_> {
         let ends_idle_sessions = "SELECT current_setting('idle_session_timeout') <> '0' OR EXISTS (
                                       SELECT FROM pg_db_role_setting, unnest(setconfig) setting
                                       WHERE setdatabase IN (0, $1) AND setting ~ '^idle_session_timeout=.*[1-9]')";
-        if Sql::private().one(ends_idle_sessions, &[&server::database()]) && hooks::guard("idle_session_timeout") {
+        if Sql::as_extension_owner().one(ends_idle_sessions, &[&server::database()])
+            && hooks::guard("idle_session_timeout")
+        {
             return Err(reasons::idle_sessions_end());
         }
         Ok(())
@@ -89,16 +91,16 @@ impl StateStore<'_> {
 
     /// A restart cuts off a run that has read and has yet to write, and it then connects anew. Only the background
     /// worker is back soon enough to get in between. The checkpointer is as old as the last restart or crash.
-    fn end_of_wait_after_restart(&self) -> Option<Moment> {
+    fn end_of_wait_after_restart(&self) -> Option<Timestamp> {
         if !self.has_outside_compressor_tables() {
             return None;
         }
-        let restarted: Moment = server::activity().optional(
+        let restarted: Timestamp = server::activity().optional(
             "SELECT checkpointer.backend_start
              FROM pg_stat_get_activity(NULL) checkpointer, pg_stat_get_activity(pg_backend_pid()) own
              WHERE checkpointer.backend_type = 'checkpointer' AND own.backend_type <> 'client backend'",
             &[],
         )?;
-        Some(restarted + LONGEST_PLANNING.min(settings::STATE_GRACE.duration())).filter(|end| *end > Moment::now())
+        Some(restarted + LONGEST_PLANNING.min(settings::STATE_GRACE.duration())).filter(|end| *end > Timestamp::now())
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{StateRow, StateStore};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::{Code, fail};
-use crate::pg::{Fields, Moment, hooks, transaction};
+use crate::pg::{Fields, Timestamp, hooks, transaction};
 use crate::synapse::groups::{EDGES, GROUP_COLUMNS, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::Keys;
 
@@ -77,7 +77,7 @@ impl StateStore<'_> {
             group.parents.push(row.get(1));
             true
         })?;
-        let (now, mut synapses_marks) = (Moment::now().unix_ms(), 0);
+        let (now, mut synapses_marks) = (Timestamp::now().unix_ms(), 0);
         delete(MARKS, &["state_group", "insertion_ts"], Keys::Each(&ids), &mut |_, row| {
             synapses_marks += i64::from(row.get::<i64>(1) <= now);
             true

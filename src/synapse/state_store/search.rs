@@ -1,7 +1,7 @@
 //! Lists and counts groups. Nothing is removed or rewritten on these answers alone.
 
 use super::StateStore;
-use crate::pg::{Moment, Sql};
+use crate::pg::{Sql, Timestamp};
 use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROWS};
 
 impl StateStore<'_> {
@@ -122,14 +122,14 @@ impl StateStore<'_> {
                   + (SELECT count(*) FROM $schema.state_group_edges WHERE state_group = ANY ($1))
                   + (SELECT count(*) FILTER (WHERE insertion_ts <= $2)
                      FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1))",
-            &[&ids.to_vec(), &Moment::now().unix_ms()],
+            &[&ids.to_vec(), &Timestamp::now().unix_ms()],
         )
     }
 
     /// The groups and the state rows in all, by the planner's statistics.
     pub fn estimated_size(&self) -> [Option<i64>; 2] {
         let query = "SELECT reltuples::bigint FROM pg_class WHERE oid = $1 AND reltuples > 0";
-        [GROUPS, ROWS].map(|table| Sql::private().optional(query, &[&self.synapse.table_id(table)]))
+        [GROUPS, ROWS].map(|table| Sql::as_extension_owner().optional(query, &[&self.synapse.table_id(table)]))
     }
 
     /// Whether one of these groups has the room's `m.room.create` among its own rows.

@@ -2,7 +2,7 @@
 
 use super::TABLES;
 use crate::outcome::Outcome;
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::synapse::Synapse;
 
 const DELTAS: &str = "current_state_delta_stream";
@@ -105,9 +105,9 @@ impl Consumer {
     }
 
     /// A client that has been idle since before this may lose rows.
-    fn idle_since(&self) -> Moment {
+    fn idle_since(&self) -> Timestamp {
         let rule = TABLES.iter().filter(|table| table.name == self.reads).find_map(|table| table.rule());
-        Moment::now() - rule.map(|rule| rule.retention()).unwrap_or_default()
+        Timestamp::now() - rule.map(|rule| rule.retention()).unwrap_or_default()
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{DAY, Moment, hooks, server};
+use crate::pg::{DAY, Timestamp, hooks, server};
 use crate::synapse::Synapse;
 use crate::synapse::purges::Purges;
 use crate::tasks::{room_sizes, sizes};
@@ -19,7 +19,7 @@ const EVENTS_COUNTED: i64 = 2000;
 
 pub struct Room {
     pub id: String,
-    pub left_at: Moment,
+    pub left_at: Timestamp,
     pub events: i64,
     pub bytes: i64,
 }
@@ -46,9 +46,9 @@ impl Criteria {
     }
 
     /// When the room was left, if it may be purged.
-    pub fn abandoned_since(&self, purges: &Purges, room: &str) -> Option<Moment> {
+    pub fn abandoned_since(&self, purges: &Purges, room: &str) -> Option<Timestamp> {
         let left_at = purges.left_at(room)?;
-        let is_old = left_at <= Moment::now() - self.age;
+        let is_old = left_at <= Timestamp::now() - self.age;
         let is_exempt = self.exempt.iter().any(|exempt| exempt == room);
         (is_old && !is_exempt).then_some(left_at)
     }

@@ -9,7 +9,7 @@ use super::search::{self, Criteria, Room, Search, Totals};
 use super::watch::{Seen, Watch};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::transaction::Commits;
-use crate::pg::{DAY, Moment, report, server};
+use crate::pg::{DAY, Timestamp, report, server};
 use crate::synapse::purges::Purges;
 use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
 use crate::words;
@@ -187,7 +187,7 @@ fn leave_out_failed(batch: &Batch, rooms: &mut Vec<Room>) {
     if batch.request.room.is_some() {
         return;
     }
-    for (failed, at, error) in requests::failed_since(Moment::now() - RETRY_AFTER) {
+    for (failed, at, error) in requests::failed_since(Timestamp::now() - RETRY_AFTER) {
         if let Some(index) = rooms.iter().position(|room| room.id == failed) {
             rooms.swap_remove(index);
             batch.report(failure(&failed, at, &error));
@@ -195,6 +195,6 @@ fn leave_out_failed(batch: &Batch, rooms: &mut Vec<Room>) {
     }
 }
 
-fn failure(room: &str, at: Moment, error: &str) -> Outcome {
+fn failure(room: &str, at: Timestamp, error: &str) -> Outcome {
     reasons::purge_failed(room, words::shortened(error)).about(Item::Room(room.into())).until(Some(at + RETRY_AFTER))
 }

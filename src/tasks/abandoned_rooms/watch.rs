@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::requests::Request;
-use crate::pg::{DAY, Moment, hooks};
+use crate::pg::{DAY, Timestamp, hooks};
 use crate::synapse::purges::{Purges, TaskStatus};
 
 /// The scheduler was reading when we made the request, so it needs far less than this to start.
@@ -34,7 +34,7 @@ impl Watch {
         let is_purged = || !purges.unknown(std::slice::from_ref(&request.room)).is_empty();
         match status {
             TaskStatus::Scheduled => {
-                let is_late = Moment::now().since(request.made_at) > TIME_TO_START;
+                let is_late = Timestamp::now().since(request.made_at) > TIME_TO_START;
                 let has_changed = purges.left_at(&request.room).is_none_or(|left_at| left_at > request.made_at - DAY);
                 if !(is_late || has_changed) || !withdraw(purges, request, &status) {
                     Seen::Starting
@@ -64,7 +64,7 @@ impl Watch {
             TaskStatus::Forgotten if is_purged() => purged(request),
             // The record of a withdrawn request stays a day, in case Synapse had read it and goes ahead.
             TaskStatus::Failed(_) | TaskStatus::Forgotten => {
-                if Moment::now().since(request.made_at) > DAY {
+                if Timestamp::now().since(request.made_at) > DAY {
                     request.forget();
                 }
                 Seen::Over

@@ -12,7 +12,7 @@ pub fn note(room: &str, candidates: &[Candidate]) {
         return;
     }
     let (ids, sizes): (Vec<_>, Vec<_>) = candidates.iter().map(|new| (new.id, new.size as i64)).unzip();
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     sql.execute(
         "INSERT INTO synapse_prune.compress_candidates SELECT $1, unnest($2), unnest($3) ON CONFLICT DO NOTHING",
         &[&room, &sizes, &ids],
@@ -25,7 +25,7 @@ pub fn note(room: &str, candidates: &[Candidate]) {
 
 /// The smallest that are still to be tried.
 pub fn next(room: &str) -> Vec<Candidate> {
-    let rows: Vec<(i64, i64)> = Sql::private().rows(
+    let rows: Vec<(i64, i64)> = Sql::as_extension_owner().rows(
         "SELECT state_group, size FROM synapse_prune.compress_candidates
          WHERE room_id = $1 AND NOT is_tried ORDER BY size, state_group LIMIT $2",
         &[&room, &TAKEN_AT_ONCE],
@@ -36,7 +36,7 @@ pub fn next(room: &str) -> Vec<Candidate> {
 /// Forgets candidates that have been tried, but for those in `kept`, which wait for more history to arrive.
 pub fn finish(room: &str, tried: &[Candidate], kept: Vec<i64>) {
     let (ids, sizes): (Vec<_>, Vec<_>) = tried.iter().map(|tried| (tried.id, tried.size as i64)).unzip();
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     let these = "room_id = $1 AND size = ANY ($2) AND state_group = ANY ($3)";
     sql.execute(
         &format!("DELETE FROM synapse_prune.compress_candidates WHERE {these} AND state_group <> ALL ($4)"),

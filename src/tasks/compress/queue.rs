@@ -30,7 +30,7 @@ pub struct Room {
 impl Room {
     /// Progress made under other settings does not count.
     pub fn load(id: &str) -> Self {
-        let row = Sql::private().optional(
+        let row = Sql::as_extension_owner().optional(
             "SELECT done_through, done_groups, recent, new_groups, gain, is_queued, problem
              FROM synapse_prune.compress_rooms
              WHERE room_id = $1
@@ -52,7 +52,7 @@ impl Room {
     }
 
     pub fn save(&self) {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "INSERT INTO synapse_prune.compress_rooms VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
              ON CONFLICT (room_id) DO UPDATE
              SET (done_through, done_groups, recent, new_groups, gain, is_queued, problem)
@@ -74,7 +74,7 @@ impl Room {
 /// The queued rooms with most to gain, the best last. Beside an old snapshot, each look at the queue passes over all
 /// the rooms that have left it, so they are taken many at a time.
 pub fn best(except: Vec<String>) -> Vec<String> {
-    let mut rooms = Sql::private().rows(
+    let mut rooms = Sql::as_extension_owner().rows(
         "SELECT room_id FROM synapse_prune.compress_rooms
          WHERE is_queued AND room_id <> ALL ($1) ORDER BY gain DESC LIMIT $2",
         &[&except, &QUEUED_AT_ONCE],
@@ -85,7 +85,7 @@ pub fn best(except: Vec<String>) -> Vec<String> {
 
 /// The gain and the new groups of all queued rooms.
 pub fn backlog() -> (i64, i64) {
-    Sql::private().one(
+    Sql::as_extension_owner().one(
         "SELECT coalesce(sum(gain), 0)::bigint, coalesce(sum(new_groups), 0)::bigint
          FROM synapse_prune.compress_rooms WHERE is_queued",
         &[],
@@ -94,7 +94,7 @@ pub fn backlog() -> (i64, i64) {
 
 /// How many rooms were left alone, with one of them and the reason.
 pub fn problems() -> Option<(i64, String, String)> {
-    Sql::private().planned_freely().optional(
+    Sql::as_extension_owner().planned_freely().optional(
         "SELECT count(*) OVER (), room_id, problem FROM synapse_prune.compress_rooms
          WHERE problem IS NOT NULL ORDER BY room_id LIMIT 1",
         &[],
@@ -102,12 +102,12 @@ pub fn problems() -> Option<(i64, String, String)> {
 }
 
 pub fn has_begun() -> bool {
-    Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.compress_survey)", &[])
+    Sql::as_extension_owner().one("SELECT EXISTS (SELECT FROM synapse_prune.compress_survey)", &[])
 }
 
 /// `None` if there has been no survey under these settings.
 pub fn surveyed_through() -> Option<i64> {
-    Sql::private().optional(
+    Sql::as_extension_owner().optional(
         "SELECT surveyed_through FROM synapse_prune.compress_survey WHERE max_hops = $1 AND backfill = $2",
         &[&(max_hops() as i64), &adds_bases()],
     )
@@ -115,7 +115,7 @@ pub fn surveyed_through() -> Option<i64> {
 
 /// Forgets all progress. Returns the new [`surveyed_through`].
 pub fn start_again() -> i64 {
-    let sql = Sql::private().planned_freely();
+    let sql = Sql::as_extension_owner().planned_freely();
     for table in ["compress_rooms", "compress_candidates", "compress_watched", "compress_survey"] {
         sql.execute(&format!("DELETE FROM synapse_prune.{table}"), &[]);
     }
@@ -128,7 +128,7 @@ pub fn start_again() -> i64 {
 
 /// Forgets the progress in these rooms, and queues them.
 pub fn start_rooms_again(rooms: Vec<String>) {
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "UPDATE synapse_prune.compress_rooms
          SET done_through = $2, recent = '{}', new_groups = new_groups + done_groups, done_groups = 0, is_queued = true
          WHERE room_id = ANY ($1)",
@@ -147,7 +147,7 @@ pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
             .collect();
     // The snapshots are taken to be as large as the middle one.
     let sizes = synapse.state().count_rows(middles);
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     sql.execute(
         "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued)
          SELECT new.room_id, $6, groups, greatest(snapshots - (done_through IS NULL)::int, 0) * size,
@@ -191,7 +191,7 @@ fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, New
 
 /// Looks at a few rooms each time. Returns where to go on.
 fn forget_deleted_rooms(synapse: &Synapse) -> String {
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     let rooms: Vec<String> = sql.rows(
         "SELECT room_id FROM synapse_prune.compress_rooms
          WHERE room_id > (SELECT tidied_through FROM synapse_prune.compress_survey) ORDER BY room_id LIMIT $1",

@@ -28,7 +28,7 @@ impl Until {
 
 pub fn watch(room: &str, ids: Vec<i64>, until: Until) {
     if !ids.is_empty() {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "INSERT INTO synapse_prune.compress_watched SELECT $1, unnest($2), $3 ON CONFLICT DO NOTHING",
             &[&until.name(), &ids, &room],
         );
@@ -40,7 +40,7 @@ pub fn queue_changed_rooms(synapse: &Synapse) {
     for until in [Until::Unmarked, Until::Used, Until::Gone] {
         let mut after = i64::MIN;
         loop {
-            let ids: Vec<i64> = Sql::private().rows(
+            let ids: Vec<i64> = Sql::as_extension_owner().rows(
                 "SELECT state_group FROM synapse_prune.compress_watched
                  WHERE until = $1 AND state_group > $2 ORDER BY state_group LIMIT $3",
                 &[&until.name(), &after, &CHECKED_AT_ONCE],
@@ -76,7 +76,7 @@ fn forget(ids: Vec<i64>, until: Until) -> Vec<String> {
     if ids.is_empty() {
         return Vec::new();
     }
-    Sql::private().rows(
+    Sql::as_extension_owner().rows(
         "DELETE FROM synapse_prune.compress_watched WHERE until = $1 AND state_group = ANY ($2) RETURNING room_id",
         &[&until.name(), &ids],
     )

@@ -48,7 +48,7 @@ fn publications() -> Vec<Finding> {
 /// All of the server's, since they share one WAL.
 fn slots() -> Vec<Finding> {
     const NAME: &str = "replication_slots";
-    let slots: Vec<(String, bool, bool, Option<i64>)> = Sql::private().rows(
+    let slots: Vec<(String, bool, bool, Option<i64>)> = Sql::as_extension_owner().rows(
         "SELECT slot_name::text, active, wal_status IS NOT DISTINCT FROM 'lost',
                 (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END
                  - restart_lsn)::bigint

@@ -10,7 +10,7 @@ use crate::pg::{Oid, Sql};
 /// Returns how many of its tables have no shape.
 pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
     check_isolation().or_raise();
-    let (sql, oid) = (Sql::private(), lock_as_owner(name, Access::Exclusive));
+    let (sql, oid) = (Sql::as_extension_owner(), lock_as_owner(name, Access::Exclusive));
     check_kind_of(oid, name).or_raise();
     let id = Publication::find(oid).map_or_else(|| start_afresh(name, oid), |publication| publication.id);
     sql.execute(
@@ -30,7 +30,7 @@ pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
 fn start_afresh(name: &str, oid: Oid) -> i64 {
     forget_orphans_named(name);
     let is_free = |id: &i64| {
-        Sql::private().one("SELECT NOT EXISTS (SELECT FROM synapse_prune.publications WHERE id = $1)", &[id])
+        Sql::as_extension_owner().one("SELECT NOT EXISTS (SELECT FROM synapse_prune.publications WHERE id = $1)", &[id])
     };
     let id = (i64::from(oid.to_u32())..i64::MAX).find(is_free).expect("some id is free");
     store::forget(id);

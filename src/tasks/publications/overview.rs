@@ -5,7 +5,7 @@ use super::plan::{Plan, Verdict};
 use super::publication::Publication;
 use super::store;
 use super::table::Table;
-use crate::pg::{Moment, Oid, Sql, transaction};
+use crate::pg::{Oid, Sql, Timestamp, transaction};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum State {
@@ -46,8 +46,8 @@ pub struct Row {
     pub state: State,
     pub columns: Option<Vec<String>>,
     pub filter: Option<String>,
-    pub shrinks_at: Option<Moment>,
-    pub gap_closed_at: Option<Moment>,
+    pub shrinks_at: Option<Timestamp>,
+    pub gap_closed_at: Option<Timestamp>,
     pub detail: Option<String>,
 }
 
@@ -67,7 +67,7 @@ fn rows_of(publication: &Publication) -> Vec<Row> {
         rows.extend(row.unwrap_or_else(|error| {
             Some(Row {
                 table: Some(oid),
-                table_name: Sql::private().one("SELECT $1::regclass::text", &[&oid]),
+                table_name: Sql::as_extension_owner().one("SELECT $1::regclass::text", &[&oid]),
                 shapes: store::count(publication.id, oid),
                 ..blank(State::Unknown, Some(format!("The table could not be examined: {}.", error.message)))
             })

@@ -6,7 +6,7 @@ use super::publication::MOST_FILTERS;
 use super::store;
 use super::table::Table;
 use crate::outcome::{Outcome, reasons};
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::pg::publishing::SERVER_MAJOR;
 use crate::settings;
 
@@ -29,7 +29,7 @@ pub struct Plan {
     pub verdict: Verdict,
     /// Sentences on why more or less is published than the shapes ask for.
     pub notes: Vec<String>,
-    pub lingering: Option<(Moment, bool)>,
+    pub lingering: Option<(Timestamp, bool)>,
 }
 
 impl Plan {
@@ -55,7 +55,7 @@ impl Plan {
     }
 
     /// When the linger ends, if the task has seen it begin.
-    pub fn shrinks_at(&self) -> Option<Moment> {
+    pub fn shrinks_at(&self) -> Option<Timestamp> {
         let (since, was_unused) = self.lingering?;
         let applies = matches!(self.verdict, Verdict::Shrink { .. }) && was_unused != self.is_used;
         applies.then(|| since + settings::PUBLICATION_LINGER.duration())

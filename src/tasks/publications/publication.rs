@@ -67,7 +67,7 @@ impl Publication {
 
     fn load(query: &str, oid: Option<Oid>) -> Vec<Self> {
         type Row = (i64, Oid, String, Oid, bool, i32, bool, bool, bool, bool, bool, Option<String>);
-        let rows: Vec<Row> = Sql::private().rows(query, &[&server::system_identifier(), &oid]);
+        let rows: Vec<Row> = Sql::as_extension_owner().rows(query, &[&server::system_identifier(), &oid]);
         let read = |row: Row| {
             let publication = Self {
                 id: row.0,
@@ -92,7 +92,7 @@ impl Publication {
 
     /// Whether rows that this role wrote straight into our tables count.
     pub fn trusts(&self, role: &str) -> bool {
-        let role = Sql::private().optional("SELECT oid FROM pg_roles WHERE rolname = $1::name", &[&role]);
+        let role = Sql::as_extension_owner().optional("SELECT oid FROM pg_roles WHERE rolname = $1::name", &[&role]);
         !hooks::guard("restored_rows") || role.is_some_and(|role| server::has_rights_of(role, self.owner))
     }
 
@@ -134,7 +134,7 @@ pub(super) fn check_isolation() -> Result<(), Outcome> {
 /// [`Publication::check_kind`], for one that may not be managed yet.
 pub(super) fn check_kind_of(oid: Oid, name: &str) -> Result<(), Outcome> {
     let query = format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1");
-    if Sql::private().optional(&query, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
+    if Sql::as_extension_owner().optional(&query, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
 }
 
 fn wholesale(name: &str) -> Outcome {
@@ -157,7 +157,7 @@ pub(super) fn lock_as_owner(name: &str, access: Access) -> Oid {
 }
 
 pub(super) fn bind(id: i64, oid: Oid, name: &str) {
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "WITH named AS (UPDATE synapse_prune.publications SET name = $3 WHERE id = $1 AND name <> $3)
          INSERT INTO synapse_prune.publication_oids VALUES ($1, $2, $4)
          ON CONFLICT (publication) DO UPDATE SET oid = $2, cluster = $4",
@@ -175,7 +175,7 @@ pub struct Orphan {
 
 pub fn orphans() -> Vec<Orphan> {
     // Read first, so that a publication which is handed over meanwhile is not taken for one.
-    let rows: Vec<(i64, String, bool)> = Sql::private().rows(
+    let rows: Vec<(i64, String, bool)> = Sql::as_extension_owner().rows(
         "SELECT id, name, EXISTS (SELECT FROM synapse_prune.publication_oids o WHERE publication = id AND cluster = $1
                                   AND NOT EXISTS (SELECT FROM pg_publication p WHERE p.oid = o.oid))
          FROM synapse_prune.publications ORDER BY id",

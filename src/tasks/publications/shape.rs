@@ -10,7 +10,7 @@ use crate::outcome::{OrRaise, reasons};
 use crate::pg::publishing::{self, Filter};
 use crate::pg::report::{Code, bad_argument, fail};
 use crate::pg::transaction::Caught;
-use crate::pg::{Moment, Oid, quote_identifier, server};
+use crate::pg::{Oid, Timestamp, quote_identifier, server};
 use crate::words;
 
 const MAX_ID_BYTES: usize = 255;
@@ -23,7 +23,7 @@ pub struct Request<'a> {
     pub table: Oid,
     pub columns: Option<Vec<&'a str>>,
     pub filter: Option<&'a str>,
-    pub expires_at: Option<Moment>,
+    pub expires_at: Option<Timestamp>,
 }
 
 pub struct Shape<'a> {

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::cover::{Cover, Selection};
 use super::publication::Publication;
 use super::shape::Shape;
-use crate::pg::{Moment, Oid, Sql};
+use crate::pg::{Oid, Sql, Timestamp};
 
 const ROWS_AT_ONCE: usize = 5000;
 /// The shapes of publication `$1` and table `$2` that count.
@@ -17,7 +17,7 @@ const LIVE: &str = "FROM synapse_prune.shapes WHERE publication = $1 AND relatio
 /// Writes nothing if the shape is there as it is.
 pub fn put(publication: i64, shape: &Shape) {
     let (request, list) = (shape.request, |names: &Selection| names.clone().map(Vec::from_iter));
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "INSERT INTO synapse_prune.shapes AS old VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
          ON CONFLICT (publication, shape_id) DO UPDATE
          SET relation = $3, table_name = $4, columns = $5, filter = $6, terms = $7, hazard = $8, expires_at = $9,
@@ -39,7 +39,7 @@ pub fn put(publication: i64, shape: &Shape) {
 
 pub fn remove(publication: i64, id: &str) -> bool {
     let delete = "DELETE FROM synapse_prune.shapes WHERE publication = $1 AND shape_id = $2";
-    Sql::private().execute(delete, &[&publication, &id]) > 0
+    Sql::as_extension_owner().execute(delete, &[&publication, &id]) > 0
 }
 
 #[derive(Default)]
@@ -54,8 +54,8 @@ pub struct Replaced {
 /// The caller holds the registry exclusively.
 pub fn replace_all(publication: i64, shapes: &[Shape]) -> Replaced {
     type Names = Option<Vec<Option<String>>>;
-    type Row = (String, Option<Oid>, Names, Option<String>, Names, Option<Moment>, bool);
-    let (sql, now, mut replaced) = (Sql::private(), Moment::now(), Replaced::default());
+    type Row = (String, Option<Oid>, Names, Option<String>, Names, Option<Timestamp>, bool);
+    let (sql, now, mut replaced) = (Sql::as_extension_owner(), Timestamp::now(), Replaced::default());
     let places: FxHashMap<_, _> = shapes.iter().enumerate().map(|(place, shape)| (shape.request.id, place)).collect();
     let (mut is_stored, mut after) = (vec![false; shapes.len()], None::<String>);
     replaced.added = shapes.len() as i64;
@@ -97,7 +97,7 @@ fn insert(publication: i64, shapes: &[&Shape]) {
     fn each<'a, T>(shapes: &[&'a Shape<'a>], field: impl Fn(&'a Shape<'a>) -> T) -> Vec<T> {
         shapes.iter().map(|shape| field(shape)).collect()
     }
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "INSERT INTO synapse_prune.shapes
          SELECT $1, unnest($2), unnest($3), unnest($4), unnest($5)::text[], unnest($6), unnest($7)::text[], unnest($8),
                 unnest($9)",
@@ -127,22 +127,25 @@ fn without_nulls(items: Vec<Option<String>>) -> BTreeSet<String> {
 }
 
 pub fn has_shapes(publication: i64, table: Oid) -> bool {
-    Sql::private().one(&format!("SELECT EXISTS (SELECT {LIVE})"), &[&publication, &table])
+    Sql::as_extension_owner().one(&format!("SELECT EXISTS (SELECT {LIVE})"), &[&publication, &table])
 }
 
 pub fn count(publication: i64, table: Oid) -> i64 {
-    Sql::private().one(&format!("SELECT count(*) {LIVE}"), &[&publication, &table])
+    Sql::as_extension_owner().one(&format!("SELECT count(*) {LIVE}"), &[&publication, &table])
 }
 
 /// A role that wrote shapes of this table straight into the registry, without the right to add them.
 pub fn stranger(publication: &Publication, table: Oid) -> Option<String> {
     let query = format!("SELECT DISTINCT restored_by {LIVE} AND restored_by IS NOT NULL");
-    Sql::private().rows::<String>(&query, &[&publication.id, &table]).into_iter().find(|role| !publication.trusts(role))
+    Sql::as_extension_owner()
+        .rows::<String>(&query, &[&publication.id, &table])
+        .into_iter()
+        .find(|role| !publication.trusts(role))
 }
 
 /// The union of a table's shapes, as far as these options make use of it, and why a filter is left out.
 pub fn demand(id: i64, table: Oid, narrow_columns: bool, max_filters: usize) -> (Cover, Option<String>) {
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     // One more than the limit is enough to tell that it is passed.
     let union = |field: &str, limit: usize| -> Selection {
         let wants_all = format!("SELECT EXISTS (SELECT {LIVE} AND {field} IS NULL)");
@@ -165,7 +168,7 @@ pub fn demand(id: i64, table: Oid, narrow_columns: bool, max_filters: usize) -> 
 
 /// Every table that is in the publication, or has a shape or a note, in the order of OIDs.
 pub fn tables(publication: &Publication) -> Vec<Oid> {
-    Sql::private().rows(
+    Sql::as_extension_owner().rows(
         "WITH RECURSIVE shaped (relation) AS (
              SELECT 0::oid
              UNION ALL
@@ -183,7 +186,7 @@ pub fn tables(publication: &Publication) -> Vec<Oid> {
 
 /// The number of shapes for each name of a table that is gone.
 pub fn lost(publication: i64) -> Vec<(String, i64)> {
-    Sql::private().planned_freely().rows(
+    Sql::as_extension_owner().planned_freely().rows(
         "SELECT table_name, count(*) FROM synapse_prune.shapes
          WHERE publication = $1 AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relation) GROUP BY 1 ORDER BY 1",
         &[&publication],
@@ -193,11 +196,11 @@ pub fn lost(publication: i64) -> Vec<(String, i64)> {
 /// So that a later table with the same OID is not taken for theirs.
 pub fn mark_lost(publication: i64, table: Oid) {
     let update = "UPDATE synapse_prune.shapes SET relation = NULL WHERE publication = $1 AND relation = $2";
-    Sql::private().execute(update, &[&publication, &table]);
+    Sql::as_extension_owner().execute(update, &[&publication, &table]);
 }
 
 pub fn count_expired(publication: i64) -> i64 {
-    Sql::private().one(
+    Sql::as_extension_owner().one(
         "SELECT count(*) FROM synapse_prune.shapes WHERE publication = $1 AND expires_at <= statement_timestamp()",
         &[&publication],
     )
@@ -205,7 +208,7 @@ pub fn count_expired(publication: i64) -> i64 {
 
 /// Passes over a shape that is being renewed.
 pub fn remove_expired(publication: i64, limit: i64) -> i64 {
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "DELETE FROM synapse_prune.shapes WHERE publication = $1 AND shape_id = ANY (ARRAY(
              SELECT shape_id FROM synapse_prune.shapes WHERE publication = $1 AND expires_at <= statement_timestamp()
              ORDER BY expires_at LIMIT $2 FOR UPDATE SKIP LOCKED))",
@@ -215,7 +218,7 @@ pub fn remove_expired(publication: i64, limit: i64) -> i64 {
 
 /// Deletes all that we know of a publication. Returns the number of its shapes.
 pub fn forget(publication: i64) -> i64 {
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "WITH managed AS (DELETE FROM synapse_prune.publications WHERE id = $1),
               oids AS (DELETE FROM synapse_prune.publication_oids WHERE publication = $1),
               lingering AS (DELETE FROM synapse_prune.lingering_tables WHERE publication = $1),

@@ -1,6 +1,6 @@
 //! What a run of the task has come to, for its `detail`.
 
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::words;
 
 const MOST_NAMED: usize = 5;
@@ -12,7 +12,7 @@ pub struct Summary {
     pub narrowed: i64,
     pub widened: i64,
     pub lingering: i64,
-    pub first_linger_ends: Option<Moment>,
+    pub first_linger_ends: Option<Timestamp>,
     pub busy: i64,
     pub not_ours: Vec<String>,
 }

@@ -30,7 +30,8 @@ impl<'a> Table<'a> {
         let below = "WITH RECURSIVE tree (oid) AS (
                          SELECT $1 UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid)
                      SELECT oid FROM tree WHERE oid <> $1";
-        let partitions = if relation.is_partitioned { Sql::private().rows(below, &[&oid]) } else { Vec::new() };
+        let partitions =
+            if relation.is_partitioned { Sql::as_extension_owner().rows(below, &[&oid]) } else { Vec::new() };
         Some(Self {
             publication,
             relation,
@@ -59,7 +60,7 @@ impl<'a> Table<'a> {
             _ => "SELECT prattrs::int2[], prqual::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
         };
         let (numbers, tree): (Option<Vec<i16>>, Option<String>) =
-            Sql::private().optional(query, &[&self.relation.oid, &self.publication.oid])?;
+            Sql::as_extension_owner().optional(query, &[&self.relation.oid, &self.publication.oid])?;
         let names = |numbers| self.relation.numbered(&numbers).map(|column| column.name.clone()).collect();
         let columns = numbers.map(BTreeSet::from_iter).map(names);
         let inspect = |tree: String| {
@@ -145,7 +146,7 @@ impl<'a> Table<'a> {
         let relation = &self.relation;
         let has_published_partition = || {
             let partitions: Vec<_> = self.partitions.iter().map(|partition| partition.oid).collect();
-            Sql::private().one(
+            Sql::as_extension_owner().one(
                 "SELECT EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = ANY ($1) AND prpubid = $2)",
                 &[&partitions, &self.publication.oid],
             )

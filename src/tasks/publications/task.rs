@@ -9,7 +9,7 @@ use super::store;
 use super::summary::Summary;
 use super::visit::{self, Visit, relock};
 use crate::outcome::{Item, Outcome, reasons};
-use crate::pg::{Moment, Oid, Sql, server, transaction};
+use crate::pg::{Oid, Sql, Timestamp, server, transaction};
 use crate::tasks::{Batch, Next, Progress, Task, space};
 use crate::{settings, words};
 
@@ -85,7 +85,7 @@ impl Reconcile {
                     publication.bind();
                     // A restore creates a publication first and adds its tables later: leave it time to.
                     if request.by_worker() {
-                        let until = Moment::now() + settings::PUBLICATION_LINGER.duration();
+                        let until = Timestamp::now() + settings::PUBLICATION_LINGER.duration();
                         batch.report(reasons::restored_publication(publication.quoted()).until(Some(until)));
                         continue;
                     }
@@ -134,7 +134,7 @@ impl Reconcile {
         let work = || visit::table(&publication, oid, batch.request.is_dry_run(), &mut has_locked);
         // The frame is for its lock_timeout.
         let visit = transaction::attempt(|| Sql::as_role(batch.request.caller).in_frame(work));
-        let name = || -> String { Sql::private().one("SELECT $1::regclass::text", &[&oid]) };
+        let name = || -> String { Sql::as_extension_owner().one("SELECT $1::regclass::text", &[&oid]) };
         match visit {
             Ok(Visit::Left) => {}
             Ok(Visit::Lingers(until)) => {
@@ -158,7 +158,7 @@ impl Reconcile {
             Ok(Visit::Blocked(refusal)) => batch.report(refusal),
             Err(outcome) if outcome.is_contention() => {
                 self.summary.busy += 1;
-                let until = Moment::now() + RETRY_BUSY_TABLE;
+                let until = Timestamp::now() + RETRY_BUSY_TABLE;
                 batch.report(reasons::published_table_busy(name(), publication.quoted()).until(Some(until)));
             }
             Err(outcome) if outcome.error.is_some() => batch.report(outcome.blamed_on(Item::Table(name()))),

@@ -9,7 +9,7 @@ use super::store;
 use super::table::Table;
 use crate::outcome::Outcome;
 use crate::pg::publishing::locks::{self, Access};
-use crate::pg::{Moment, Oid, Sql, hooks};
+use crate::pg::{Oid, Sql, Timestamp, hooks};
 use crate::settings;
 use crate::tasks::space;
 
@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_millis(50);
 /// What came of visiting a table.
 pub enum Visit {
     Left,
-    Lingers(Moment),
+    Lingers(Timestamp),
     Dropped,
     Withdrawn(Outcome),
     Narrowed,
@@ -61,7 +61,7 @@ fn foresee(plan: Plan) -> Visit {
 fn without_writing(publication: &Publication, table: Oid, plan: Plan) -> Option<Visit> {
     let has_stale_gap = || Notes { publication: publication.id, table }.gap_closed_at().is_some();
     match plan.verdict {
-        Verdict::Shrink { .. } => plan.shrinks_at().filter(|at| *at > Moment::now()).map(Visit::Lingers),
+        Verdict::Shrink { .. } => plan.shrinks_at().filter(|at| *at > Timestamp::now()).map(Visit::Lingers),
         Verdict::Settled if !plan.is_used && has_stale_gap() => None,
         Verdict::Settled | Verdict::Blocked(_) if plan.lingering.is_none() => Some(foresee(plan)),
         _ => None,
@@ -87,7 +87,7 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Outcome> {
         }
         Verdict::Shrink { .. } => {
             space::ensure(0)?;
-            let now = Moment::now();
+            let now = Timestamp::now();
             let due = plan.shrinks_at().unwrap_or_else(|| {
                 notes.start_linger(now, !plan.is_used);
                 now + settings::PUBLICATION_LINGER.duration()
@@ -103,11 +103,11 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Outcome> {
     let Some(table) = table.pin(PATIENCE) else { return Ok(Visit::Left) };
     // The table or the publication may have been altered before we had these locks.
     let plan = Plan::make(&table);
-    Sql::private().with_lock_timeout(Duration::ZERO).in_frame(|| hooks::pause("before_alter_publication"));
+    Sql::as_extension_owner().with_lock_timeout(Duration::ZERO).in_frame(|| hooks::pause("before_alter_publication"));
     match &plan.verdict {
         Verdict::Settled | Verdict::Blocked(_) => {}
-        Verdict::Shrink { .. } if plan.shrinks_at().is_none_or(|due| due > Moment::now()) => {
-            return Ok(Visit::Lingers(Moment::now()));
+        Verdict::Shrink { .. } if plan.shrinks_at().is_none_or(|due| due > Timestamp::now()) => {
+            return Ok(Visit::Lingers(Timestamp::now()));
         }
         Verdict::Shrink { to } => table.publish(true, to.as_ref()),
         Verdict::Withdraw(_) => table.publish(true, None),

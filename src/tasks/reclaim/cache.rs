@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::parts::{Kind, Part};
 use super::survey::{Survey, Surveyor};
-use crate::pg::{Moment, Sql, transaction};
+use crate::pg::{Sql, Timestamp, transaction};
 use crate::settings;
 
 /// In case the server counts no changes (`track_counts`).
@@ -33,7 +33,7 @@ impl CachedEstimate {
 }
 
 pub fn read(part: &Part) -> CachedEstimate {
-    let found: Option<(Moment, i64, _, _, _, _, _, _)> = Sql::private().optional(
+    let found: Option<(Timestamp, i64, _, _, _, _, _, _)> = Sql::as_extension_owner().optional(
         "SELECT surveyed_at, changes, size, slack, empty_end, unvacuumed, residual,
                 CASE WHEN shrunk_at > now() - interval '7 days'
                      THEN greatest(least($3, shrunk_from) - shrunk_to, 0) ELSE 0 END
@@ -45,7 +45,7 @@ pub fn read(part: &Part) -> CachedEstimate {
     };
     let tolerated_changes = part.rows.max(0) * settings::RECLAIM_MIN_PERCENT.get() / 100 / 4;
     let has_changed = !(0..=tolerated_changes).contains(&(count_changes(part) - changes)) || part.bytes < size;
-    let is_current = !has_changed && Moment::now().since(surveyed_at) < LONGEST_TRUST;
+    let is_current = !has_changed && Timestamp::now().since(surveyed_at) < LONGEST_TRUST;
     CachedEstimate {
         current: is_current.then_some(Survey { size, slack, empty_end, unvacuumed, ..Survey::default() }),
         // For an index it is the estimate's own error, which lasts; a table's gaps change with its rows.
@@ -57,7 +57,7 @@ pub fn read(part: &Part) -> CachedEstimate {
 
 /// Rows ever deleted from the table or replaced in it, with those that this process has yet to report.
 fn count_changes(part: &Part) -> i64 {
-    Sql::private().one(
+    Sql::as_extension_owner().one(
         "SELECT pg_stat_get_tuples_deleted($1) + pg_stat_get_xact_tuples_deleted($1)
               + pg_stat_get_tuples_updated($1) + pg_stat_get_xact_tuples_updated($1)",
         &[&part.table],
@@ -67,7 +67,7 @@ fn count_changes(part: &Part) -> i64 {
 /// On a full disk the work must go on without this, so an error is dropped.
 pub fn write(part: &Part, survey: &Survey, residual: i64) {
     let _ = transaction::catching(|| {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "INSERT INTO synapse_prune.surveys AS s VALUES ($1, $2, clock_timestamp(), $3, $4, $5, $6, $7, $8)
              ON CONFLICT (relation) DO UPDATE
              SET filenode = $2, surveyed_at = excluded.surveyed_at, changes = $3, size = $4, slack = $5,
@@ -91,7 +91,7 @@ pub fn write(part: &Part, survey: &Survey, residual: i64) {
 pub fn write_after_work(part: &Part, survey: &Survey, residual: i64, size_before: i64) {
     write(part, survey, residual);
     let _ = transaction::catching(|| {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "WITH gone AS (DELETE FROM synapse_prune.surveys
                            WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation OFFSET 0))
              UPDATE synapse_prune.surveys SET shrunk_at = surveyed_at, shrunk_from = $2, shrunk_to = size

@@ -117,7 +117,7 @@ impl SupervisedCommand {
     fn watch_locks(&self, pid: i32) -> Result<bool, Outcome> {
         let statement = &self.statement;
         let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
-            Sql::private().one(
+            Sql::as_extension_owner().one(
                 "WITH locks AS (SELECT *, date_part('epoch', clock_timestamp() - waitstart) AS waited FROM pg_locks),
                       waiters AS (SELECT * FROM locks
                                   WHERE CASE WHEN NOT granted THEN $1 = ANY (pg_blocking_pids(pid)) END)
@@ -140,7 +140,8 @@ impl SupervisedCommand {
         if let Some(table) = cutting {
             // Vacuum cuts off what it has checked as soon as someone waits. Being that someone keeps each cut small:
             // a client that came during one cut of many gigabytes would wait for all of it.
-            let _ = transaction::catching(|| Sql::private().execute("SELECT pg_relation_size($1)", &[&table]));
+            let _ =
+                transaction::catching(|| Sql::as_extension_owner().execute("SELECT pg_relation_size($1)", &[&table]));
         }
         Ok(cutting.is_some())
     }

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::choice;
 use super::parts::Kind;
 use super::plan::{Planner, small_gain, time_of_job};
 use super::survey::Survey;
-use super::choice;
 use crate::pg::transaction::{self, Commits};
 use crate::synapse::Synapse;
 use crate::tasks::sizes::Size;

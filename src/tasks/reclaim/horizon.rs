@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::job::{Context, POLL, Step};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::pages::NextXid;
-use crate::pg::{Moment, Oid, Sql, server};
+use crate::pg::{Oid, Sql, Timestamp, server};
 use crate::tasks::Finding;
 use crate::words;
 
@@ -42,7 +42,7 @@ impl HorizonWait {
 struct Holder {
     who: String,
     remedy: String,
-    since: Option<Moment>,
+    since: Option<Timestamp>,
     /// In transactions.
     age: i32,
     is_streaming: bool,
@@ -59,7 +59,7 @@ impl Holder {
 
 /// A writer in another database counts too: every snapshot taken here must allow for it.
 fn oldest_holder() -> Option<Holder> {
-    let (who, remedy, since, age, is_streaming, is_abandoned) = Sql::private().planned_freely().optional(
+    let (who, remedy, since, age, is_streaming, is_abandoned) = Sql::as_extension_owner().planned_freely().optional(
         "SELECT who, remedy, since, age, is_streaming, is_abandoned FROM (
              SELECT format('The transaction of process %s', pid),
                     format('Let it end, or run SELECT pg_terminate_backend(%s).', pid), xact_start,
@@ -93,7 +93,7 @@ pub fn finding() -> Finding {
     let is_old = |holder: &Holder| {
         holder.is_abandoned
             || holder.age >= OLD_IN_TRANSACTIONS
-            || holder.since.is_some_and(|since| Moment::now().since(since) >= OLD)
+            || holder.since.is_some_and(|since| Timestamp::now().since(since) >= OLD)
     };
     match oldest_holder().filter(is_old).map(Holder::outcome) {
         Some(outcome) => Finding::warning(NAME, outcome.cause + ".", outcome.remedy),

@@ -229,7 +229,7 @@ fn check_no_slow_writer(part: &Part) -> Result<(), Outcome> {
     if !hooks::guard("slow_writer") {
         return Ok(());
     }
-    let writer: Option<i32> = Sql::private().optional(
+    let writer: Option<i32> = Sql::as_extension_owner().optional(
         "SELECT pid FROM pg_locks l
          WHERE database = $1 AND relation = $2 AND mode IN ('RowExclusiveLock', 'RowShareLock')
            AND pid <> pg_backend_pid()
@@ -244,7 +244,7 @@ fn check_nobody_waits(part: &Part) -> Result<(), Outcome> {
     if !hooks::guard("move_gives_way") {
         return Ok(());
     }
-    let waiter: Option<i32> = Sql::private().optional(
+    let waiter: Option<i32> = Sql::as_extension_owner().optional(
         "SELECT pid FROM pg_locks WHERE CASE WHEN NOT granted THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END",
         &[],
     );

@@ -42,14 +42,14 @@ pub struct Part {
 
 /// Their names have the schema.
 pub fn own_tables() -> Vec<(Oid, String)> {
-    Sql::private().rows("SELECT name::regclass::oid, name FROM unnest($1) name", &[&OWN_TABLES.to_vec()])
+    Sql::as_extension_owner().rows("SELECT name::regclass::oid, name FROM unnest($1) name", &[&OWN_TABLES.to_vec()])
 }
 
 /// The heap, then the indexes and long values. Leaves out what is below `least_bytes`; the heap only if all is.
 ///
 /// Only a superuser can name an index in the schema `pg_toast`. That is safe: such an index runs nobody's code.
 pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
-    let sql = Sql::private();
+    let sql = Sql::as_extension_owner();
     let found = sql.optional::<(String, String, bool, i64)>(
         "SELECT oid::regclass::text, relname::text, relnamespace = $3::regnamespace, reltuples::bigint FROM pg_class
          WHERE oid = $1 AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap') AND pg_total_relation_size($1) >= $2",
@@ -100,7 +100,8 @@ pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
 }
 
 fn reindex_is_unsafe() -> bool {
-    cfg!(feature = "pg14") && Sql::private().one("SELECT current_setting('server_version_num')::int < 140004", &[])
+    cfg!(feature = "pg14")
+        && Sql::as_extension_owner().one("SELECT current_setting('server_version_num')::int < 140004", &[])
 }
 
 impl Part {
@@ -132,7 +133,7 @@ impl Part {
     }
 
     pub fn may_truncate(&self) -> bool {
-        Sql::private().one(
+        Sql::as_extension_owner().one(
             "SELECT bool_and(coalesce((SELECT option_value FROM pg_options_to_table(reloptions)
                                        WHERE option_name = 'vacuum_truncate'),
                                       current_setting('vacuum_truncate', true), 'on')::boolean) IS TRUE
@@ -143,6 +144,6 @@ impl Part {
 
     /// The size of the whole table, with its indexes and long values.
     pub fn table_bytes(&self) -> i64 {
-        Sql::private().one("SELECT coalesce(pg_total_relation_size($1), 0)", &[&self.table])
+        Sql::as_extension_owner().one("SELECT coalesce(pg_total_relation_size($1), 0)", &[&self.table])
     }
 }

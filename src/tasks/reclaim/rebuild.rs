@@ -49,7 +49,7 @@ impl Rebuild {
 
     /// Commits before the rebuild starts, so that a crash cannot leave an index that we do not know of.
     fn announce(&self) {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "INSERT INTO synapse_prune.rebuilds
              VALUES ($1, $2, ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = $2)) ON CONFLICT DO NOTHING",
             &[&self.part.oid, &self.part.heap],
@@ -57,7 +57,7 @@ impl Rebuild {
     }
 
     fn finish(&self) {
-        Sql::private().execute("DELETE FROM synapse_prune.rebuilds WHERE index_id = $1", &[&self.part.oid]);
+        Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rebuilds WHERE index_id = $1", &[&self.part.oid]);
         let parts = parts::of_table(self.part.table, 0);
         if let Some(new) = parts.iter().find(|part| part.name == self.part.name) {
             let survey = Surveyor::new(THOROUGH).survey(new);
@@ -104,12 +104,12 @@ pub struct DropLeftovers(Option<SupervisedCommand>);
 
 impl DropLeftovers {
     pub fn is_needed() -> bool {
-        Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.rebuilds)", &[])
+        Sql::as_extension_owner().one("SELECT EXISTS (SELECT FROM synapse_prune.rebuilds)", &[])
     }
 
     /// The server names the unfinished copy `_ccnew`, and the original `_ccold` once the copy has taken its place.
     fn leftover() -> Option<(String, Oid)> {
-        Sql::private().optional(
+        Sql::as_extension_owner().optional(
             "SELECT c.oid::regclass::text, CASE n.nspname WHEN 'pg_toast' THEN n.nspowner ELSE c.relowner END
              FROM synapse_prune.rebuilds r
              JOIN pg_index i ON i.indrelid = r.table_id AND NOT i.indisvalid
@@ -127,7 +127,7 @@ impl DropLeftovers {
 
     /// A process that we have stopped may still be writing its last catalogue change.
     fn is_rebuilding() -> bool {
-        Sql::private().one(
+        Sql::as_extension_owner().one(
             "SELECT EXISTS (SELECT FROM pg_stat_activity
                             WHERE datname = current_database() AND backend_type = 'synapse_prune reclaim')",
             &[],
@@ -146,7 +146,7 @@ impl Job for DropLeftovers {
             return Ok(POLL);
         }
         let Some((index, owner)) = Self::leftover() else {
-            Sql::private().execute("DELETE FROM synapse_prune.rebuilds", &[]);
+            Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rebuilds", &[]);
             return Ok(Step::Finished);
         };
         self.0 = Some(SupervisedCommand::new(Kind::Drop, format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), owner));

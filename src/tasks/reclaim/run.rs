@@ -11,7 +11,7 @@ use super::{GIVEN_BACK, STILL_TO_GO, forecast, mover};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::Code;
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{Moment, report};
+use crate::pg::{Timestamp, report};
 use crate::synapse::Synapse;
 use crate::tasks::{Batch, Mode, NOTES, Next, Progress, Task, space};
 use crate::words;
@@ -101,7 +101,7 @@ impl Reclaim {
         plan.candidates.retain(|candidate| !batch.is_set_aside(&candidate.part.item()));
         let Some(candidate) = plan.candidates.pop_front() else { return self.end_plan(batch) };
         if mover::is_purging(synapse) {
-            batch.report(reasons::purge_under_way().until(Some(Moment::now() + RETRY_AFTER_PURGE)));
+            batch.report(reasons::purge_under_way().until(Some(Timestamp::now() + RETRY_AFTER_PURGE)));
             return self.conclude(batch);
         }
         let part = candidate.part.clone();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::sweep;
-use crate::pg::{DAY, Moment, Sql};
+use crate::pg::{DAY, Sql, Timestamp};
 use crate::synapse::audit;
 use crate::tasks::Request;
 
@@ -19,11 +19,12 @@ pub struct Cycle {
     /// A walk down the ids. It outlasts its cycle if it has to pause for a sweep.
     pub pass: Option<Pass>,
     /// The highest id that a finished pass has seen.
-    pub frontier: i64,
+    #[serde(alias = "frontier")]
+    pub searched_through: i64,
     pub last_full_pass: Option<Timing>,
     /// Deletions from `event_to_state_groups` when the last full pass began.
     pub purges_seen: i64,
-    /// Garbage below the frontier may have been let go.
+    /// Garbage below `searched_through` may have been let go.
     pub needs_full_pass: bool,
     pub last_audit: Option<Timing>,
     /// While this stays hidden, nothing is marked or removed.
@@ -34,7 +35,7 @@ pub struct Cycle {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Open {
-    pub began: Moment,
+    pub began: Timestamp,
     pub stage: Stage,
     /// Its pass covers all ids.
     pub full: bool,
@@ -54,7 +55,8 @@ pub struct Counts {
     pub found: i64,
     pub settled: i64,
     pub locked: i64,
-    pub above_ceiling: i64,
+    #[serde(alias = "above_ceiling")]
+    pub newer_than_used: i64,
     pub behind_child: i64,
     pub met_purge: bool,
 }
@@ -71,13 +73,13 @@ pub struct Pass {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
-    pub ended: Moment,
+    pub ended: Timestamp,
     pub cost: Duration,
 }
 
 impl Timing {
     /// When the work may be done again and still take only a hundredth of the time.
-    pub fn affordable_at(&self) -> Moment {
+    pub fn affordable_at(&self) -> Timestamp {
         self.ended + self.cost.saturating_mul(100)
     }
 }
@@ -85,34 +87,34 @@ impl Timing {
 impl Cycle {
     /// A history purge can orphan any group, so the worker goes over all of them again: as soon as that is affordable
     /// if references have been deleted, and otherwise daily, or less often if that would take a thousandth of the time.
-    pub fn full_pass_is_due(&self, now: Moment, purges: i64) -> bool {
+    pub fn full_pass_is_due(&self, now: Timestamp, purges: i64) -> bool {
         let routine = self.last_full_pass.map(|last| last.ended + DAY.max(last.cost.saturating_mul(1000)));
         self.full_pass_owed(purges).or(routine).is_none_or(|at| now >= at)
     }
 
     /// If there is reason to look at all groups again: when that will be affordable.
-    pub fn full_pass_owed(&self, purges: i64) -> Option<Moment> {
+    pub fn full_pass_owed(&self, purges: i64) -> Option<Timestamp> {
         self.last_full_pass
             .filter(|_| self.needs_full_pass || purges != self.purges_seen)
             .map(|last| last.affordable_at())
     }
 
-    pub fn next_audit(&self) -> Option<Moment> {
+    pub fn next_audit(&self) -> Option<Timestamp> {
         self.last_audit.map(|last| last.affordable_at().min(last.ended + LONGEST_DELAY))
     }
 
     /// Only bookmarks are kept here, so a row that another version wrote is simply started afresh.
     pub fn load(request: &Request) -> Self {
-        let stored: Option<String> = Sql::private()
+        let stored: Option<String> = Sql::as_extension_owner()
             .optional("SELECT state::text FROM synapse_prune.cycles WHERE scope = $1", &[&scope(request)]);
         stored.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
     }
 
     pub fn save(&self, request: &Request) {
         if request.room.is_some() && self.open.is_none() && self.pass.is_none() && self.alarm.is_none() {
-            Sql::private().execute("DELETE FROM synapse_prune.cycles WHERE scope = $1", &[&scope(request)]);
+            Sql::as_extension_owner().execute("DELETE FROM synapse_prune.cycles WHERE scope = $1", &[&scope(request)]);
         } else {
-            Sql::private().execute(
+            Sql::as_extension_owner().execute(
                 "INSERT INTO synapse_prune.cycles VALUES ($1, $2::json) ON CONFLICT (scope) DO UPDATE SET state = $2::json",
                 &[&scope(request), &serde_json::to_string(self).expect("plain data")],
             );
@@ -121,7 +123,7 @@ impl Cycle {
 
     /// After chunks have been released, every scope has garbage to find again.
     pub fn require_full_passes() {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             r#"UPDATE synapse_prune.cycles
                SET state = (state::jsonb || '{"needs_full_pass": true}')::json"#,
             &[],
@@ -140,7 +142,7 @@ mod tests {
 
     #[test]
     fn full_passes_take_a_bounded_share_of_the_time() {
-        let at = |seconds| Moment::default() + Duration::from_secs(seconds);
+        let at = |seconds| Timestamp::default() + Duration::from_secs(seconds);
         let after_pass_of = |cost| Cycle {
             last_full_pass: Some(Timing { ended: at(0), cost: Duration::from_secs(cost) }),
             ..Cycle::default()

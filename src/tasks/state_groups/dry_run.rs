@@ -28,15 +28,15 @@ impl Count {
             state::check_writable(synapse)?;
             state::check_contents(synapse)?;
         }
-        let awaits_witness = !batch.request.offline && settings::STATE_GRACE.get() > 0;
-        let ceiling = if awaits_witness { i64::MAX } else { synapse.ceiling() };
+        let awaits_later_event = !batch.request.offline && settings::STATE_GRACE.get() > 0;
+        let newest_used_group = if awaits_later_event { i64::MAX } else { synapse.newest_used_group() };
         let search = Search {
             synapse,
             known: &self.dead,
             health: &mut self.health,
             room_ids: &mut self.room_ids,
             purging: HashSet::new(),
-            ceiling,
+            newest_used_group,
         };
         let page = search.page(batch, i64::MIN, self.next.unwrap_or(i64::MAX))?;
 

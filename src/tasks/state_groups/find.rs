@@ -35,7 +35,7 @@ pub struct Search<'a> {
     pub room_ids: &'a mut Option<Vec<i64>>,
     pub purging: HashSet<String>,
     /// Existing groups above this count as live.
-    pub ceiling: i64,
+    pub newest_used_group: i64,
 }
 
 impl Search<'_> {
@@ -55,7 +55,7 @@ impl Search<'_> {
             let Some(room) = rooms.get(id) else { return true };
             let is_under_purge = self.purging.contains(room);
             skipped_for_purge |= is_under_purge;
-            !is_under_purge && !self.health.is_damaged(batch, self.synapse, room) && *id <= self.ceiling
+            !is_under_purge && !self.health.is_damaged(batch, self.synapse, room) && *id <= self.newest_used_group
         });
 
         let with_children = ids.iter().rev().map(|id| (*id, children.get(id).map_or(&[][..], Vec::as_slice)));

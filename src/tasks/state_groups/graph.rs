@@ -90,7 +90,7 @@ pub enum Obstacle {
     Child,
     OtherRoom,
     SetAside,
-    Ceiling,
+    NewerThanUsed,
     Purge,
     Lock,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::graph::GroupSet;
 use super::ledger::{self, Chunk, Ledger};
-use crate::pg::{DAY, Moment, Sql, hooks};
+use crate::pg::{DAY, Sql, Timestamp, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::ascending;
@@ -28,13 +28,13 @@ const MARKED: Ledger = Ledger { offline: false };
 /// The end of a lease that begins now, in Synapse's unit of time. Leases rise from chunk to chunk, so that if they
 /// ever run out Synapse too removes children first.
 pub fn after(earlier_chunks_lease: i64) -> i64 {
-    (Moment::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms().max(earlier_chunks_lease + 1)
+    (Timestamp::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms().max(earlier_chunks_lease + 1)
 }
 
 /// When the first lease ends. `None` if nothing is marked.
-pub fn deadline() -> Option<Moment> {
-    let query = "SELECT min(lease_ms) FROM synapse_prune.ledger WHERE witness IS NOT NULL";
-    Sql::private().one::<Option<i64>>(query, &[]).map(Moment::from_unix_ms)
+pub fn deadline() -> Option<Timestamp> {
+    let query = "SELECT min(lease_ms) FROM synapse_prune.ledger WHERE event_position IS NOT NULL";
+    Sql::as_extension_owner().one::<Option<i64>>(query, &[]).map(Timestamp::from_unix_ms)
 }
 
 /// Renews the first chunk whose lease is too short, or has been overtaken by a renewal. Returns its number of groups.
@@ -42,17 +42,17 @@ pub fn renew_next(batch: &Batch, synapse: &Synapse) -> Option<i64> {
     if !hooks::guard("renew_lease") {
         return None;
     }
-    let (id, old, earlier) = Sql::private().optional(
+    let (id, old, earlier) = Sql::as_extension_owner().optional(
         "SELECT id, lease_ms, earlier
          FROM (SELECT id, lease_ms, coalesce(lag(lease_ms) OVER (ORDER BY id), 0) AS earlier
-               FROM synapse_prune.ledger WHERE witness IS NOT NULL) chunk
+               FROM synapse_prune.ledger WHERE event_position IS NOT NULL) chunk
          WHERE lease_ms < $1 OR lease_ms <= earlier ORDER BY id LIMIT 1",
-        &[&(Moment::now() + LEAST_LEASE).unix_ms()],
+        &[&(Timestamp::now() + LEAST_LEASE).unix_ms()],
     )?;
     let (chunk, lease) = (MARKED.first_chunk(id, id)?, after(earlier));
     synapse.state().lease(&ledger::marks_of(&chunk.entries), old, lease);
-    Sql::private().execute("UPDATE synapse_prune.ledger SET lease_ms = $2 WHERE id = $1", &[&id, &lease]);
-    if old < Moment::now().unix_ms() {
+    Sql::as_extension_owner().execute("UPDATE synapse_prune.ledger SET lease_ms = $2 WHERE id = $1", &[&id, &lease]);
+    if old < Timestamp::now().unix_ms() {
         batch.count("lapsed", forget_deleted(synapse, &chunk));
     }
     Some(chunk.entries.len() as i64)
@@ -70,8 +70,8 @@ fn forget_deleted(synapse: &Synapse, chunk: &Chunk) -> i64 {
 /// Gives a bumped mark its lease back. Its new number stays, so the sweep starts that group's grace period again.
 /// Returns whether there may have been one.
 pub fn restore_after_bumps(synapse: &Synapse) -> bool {
-    let first_marked: Option<Moment> =
-        Sql::private().one("SELECT min(marked_at) FROM synapse_prune.ledger WHERE witness IS NOT NULL", &[]);
+    let first_marked: Option<Timestamp> = Sql::as_extension_owner()
+        .one("SELECT min(marked_at) FROM synapse_prune.ledger WHERE event_position IS NOT NULL", &[]);
     let Some(first_marked) = first_marked.filter(|_| hooks::guard("lease_after_bump")) else { return false };
     let recent = synapse.state().marks_since(first_marked, MOST_MARKS_READ);
     if recent.is_empty() {
@@ -90,11 +90,11 @@ pub fn restore_after_bumps(synapse: &Synapse) -> bool {
 /// The row `marks` of `prune_check()`.
 pub fn finding() -> Finding {
     let Some(deadline) = deadline() else { return Finding::ok("marks", "No state group is marked.") };
-    let verb = if deadline > Moment::now() { "will remove" } else { "has been free to remove" };
+    let verb = if deadline > Timestamp::now() { "will remove" } else { "has been free to remove" };
     let detail = format!(
         "Unless we run again first, Synapse {verb} the marked state groups after {deadline}, with no quarantine."
     );
-    if deadline > Moment::now() + ENDING {
+    if deadline > Timestamp::now() + ENDING {
         return Finding::ok("marks", detail);
     }
     Finding::warning("marks", detail, "CALL prune_all() now, and then at least once a month.")

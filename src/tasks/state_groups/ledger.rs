@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::find::Dead;
 use super::graph::GroupSet;
 use super::leases;
-use crate::pg::{DAY, Moment, Sql, hooks, server, transaction};
+use crate::pg::{DAY, Sql, Timestamp, hooks, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::Mark;
@@ -28,8 +28,8 @@ pub struct Chunk {
     pub id: i64,
     /// Highest first.
     pub entries: Vec<Entry>,
-    /// An event past this position is the witness. Chunks recorded offline have no marks, and no witness.
-    pub witness: Option<i64>,
+    /// An event must be stored past this position before the chunk is due. Offline chunks have none, and no marks.
+    pub event_position: Option<i64>,
     pub lease: i64,
 }
 
@@ -42,9 +42,9 @@ pub struct Ledger {
 /// The chunks that are not yet due.
 pub struct Pending {
     pub groups: i64,
-    pub first_marked: Moment,
-    pub all_due: Moment,
-    pub lacks_witness: bool,
+    pub first_marked: Timestamp,
+    pub all_due: Timestamp,
+    pub lacks_later_event: bool,
 }
 
 impl Ledger {
@@ -58,9 +58,9 @@ impl Ledger {
     pub fn for_each_chunk(self, through_chunk: i64, mut visit: impl FnMut(i64, GroupSet)) {
         let mut after = Some(0i64);
         while let Some(from) = after.take() {
-            Sql::private().for_each(
+            Sql::as_extension_owner().for_each(
                 "SELECT id, groups FROM synapse_prune.ledger
-                 WHERE id > $1 AND id <= $2 AND ($3 OR witness IS NOT NULL) ORDER BY id LIMIT 1000",
+                 WHERE id > $1 AND id <= $2 AND ($3 OR event_position IS NOT NULL) ORDER BY id LIMIT 1000",
                 &[&from, &through_chunk, &self.offline],
                 |(id, groups): (i64, Vec<u8>)| {
                     visit(id, GroupSet::from_bytes(&groups));
@@ -71,34 +71,34 @@ impl Ledger {
     }
 
     pub fn size(self) -> i64 {
-        Sql::private().one(
-            "SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger WHERE $1 OR witness IS NOT NULL",
+        Sql::as_extension_owner().one(
+            "SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger WHERE $1 OR event_position IS NOT NULL",
             &[&self.offline],
         )
     }
 
     /// Marks `dead`, which descend, and records them. Offline it only records them.
     pub fn add(self, synapse: &Synapse, dead: &[Dead]) {
-        let sql = Sql::private();
-        let witness = (!self.offline).then(|| synapse.main().last_event_position()).flatten();
+        let sql = Sql::as_extension_owner();
+        let event_position = (!self.offline).then(|| synapse.main().last_event_position()).flatten();
         for chunk in dead.chunks(CHUNK_GROUPS) {
             // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
             let (id, newest_lease): (i64, i64) = sql.one(
                 "SELECT greatest(max(id) + 1, $1 * 1000), coalesce(max(lease_ms), 0)
                  FROM (SELECT id, lease_ms FROM synapse_prune.ledger ORDER BY id DESC LIMIT 1) newest",
-                &[&Moment::now().unix_ms()],
+                &[&Timestamp::now().unix_ms()],
             );
             let lease = leases::after(newest_lease);
             let marks = if self.offline { vec![None; chunk.len()] } else { mark(synapse, chunk, lease) };
             sql.execute(
-                "INSERT INTO synapse_prune.ledger (id, groups, marks, size, lease_ms, witness, cluster, while_off)
+                "INSERT INTO synapse_prune.ledger (id, groups, marks, size, lease_ms, event_position, cluster, while_off)
                  VALUES ($1, $2, $3, cardinality($3), $4, $5, $6, $7)",
                 &[
                     &id,
                     &chunk.iter().map(|dead| dead.id).collect::<GroupSet>().to_bytes(),
                     &marks,
                     &lease,
-                    &witness,
+                    &event_position,
                     &server::system_identifier(),
                     &!settings::task_is_on(super::NAME),
                 ],
@@ -113,39 +113,42 @@ impl Ledger {
     pub fn due(self, synapse: &Synapse) -> (Option<i64>, Option<Pending>) {
         let grace =
             if self.offline || !hooks::guard("grace") { Duration::ZERO } else { settings::STATE_GRACE.duration() };
-        let (now, newest_witness) =
-            (Moment::now(), if hooks::guard("witness") { synapse.main().newest_event_with_state() } else { i64::MAX });
-        let (through, groups, first, last, highest_witness): (_, Option<i64>, Option<Moment>, Option<Moment>, Option<i64>) =
-            Sql::private().one(
+        let (now, newest_event) = (
+            Timestamp::now(),
+            if hooks::guard("later_event") { synapse.main().newest_event_with_state() } else { i64::MAX },
+        );
+        let (through, groups, first, last, highest_position): (_, Option<i64>, Option<Timestamp>, Option<Timestamp>, Option<i64>) =
+            Sql::as_extension_owner().one(
                 "SELECT max(id) FILTER (WHERE due), sum(size) FILTER (WHERE NOT due), min(at) FILTER (WHERE NOT due),
-                        max(at), max(witness)
-                 FROM (SELECT id, size, witness, coalesce(marked_at, $2) AS at,
-                              bool_and($3 OR coalesce(marked_at <= $4 AND witness < $5, false)) OVER (ORDER BY id) AS due
-                       FROM synapse_prune.ledger WHERE $1 OR witness IS NOT NULL) chunk",
-                &[&self.offline, &now, &grace.is_zero(), &(now - grace), &newest_witness],
+                        max(at), max(event_position)
+                 FROM (SELECT id, size, event_position, coalesce(marked_at, $2) AS at,
+                              bool_and($3 OR coalesce(marked_at <= $4 AND event_position < $5, false)) OVER (ORDER BY id) AS due
+                       FROM synapse_prune.ledger WHERE $1 OR event_position IS NOT NULL) chunk",
+                &[&self.offline, &now, &grace.is_zero(), &(now - grace), &newest_event],
             );
         let pending = groups.map(|groups| Pending {
             groups,
             first_marked: first.unwrap_or(now),
             all_due: last.unwrap_or(now) + grace,
-            lacks_witness: highest_witness >= Some(newest_witness),
+            lacks_later_event: highest_position >= Some(newest_event),
         });
         (through, pending)
     }
 
     /// The first chunk in this range of ids.
     pub fn first_chunk(self, from: i64, through: i64) -> Option<Chunk> {
-        let (id, groups, marks, witness, lease): (_, Vec<u8>, Vec<Option<i64>>, _, _) = Sql::private().optional(
-            "SELECT id, groups, marks, witness, lease_ms FROM synapse_prune.ledger
-             WHERE id BETWEEN $1 AND $2 AND ($3 OR witness IS NOT NULL) ORDER BY id LIMIT 1",
-            &[&from, &through, &self.offline],
-        )?;
+        let (id, groups, marks, event_position, lease): (_, Vec<u8>, Vec<Option<i64>>, _, _) =
+            Sql::as_extension_owner().optional(
+                "SELECT id, groups, marks, event_position, lease_ms FROM synapse_prune.ledger
+             WHERE id BETWEEN $1 AND $2 AND ($3 OR event_position IS NOT NULL) ORDER BY id LIMIT 1",
+                &[&from, &through, &self.offline],
+            )?;
         let ids = GroupSet::from_bytes(&groups).descending();
         assert_eq!(ids.len(), marks.len(), "chunk {id} of the ledger is damaged");
         Some(Chunk {
             id,
             entries: ids.into_iter().zip(marks).map(|(id, mark)| Entry { id, mark }).collect(),
-            witness,
+            event_position,
             lease,
         })
     }
@@ -156,11 +159,11 @@ impl Chunk {
     pub fn drop_entries(&self, gone: &GroupSet) {
         let left: Vec<_> = self.entries.iter().filter(|entry| !gone.contains(entry.id)).collect();
         if left.is_empty() {
-            Sql::private().execute("DELETE FROM synapse_prune.ledger WHERE id = $1", &[&self.id]);
+            Sql::as_extension_owner().execute("DELETE FROM synapse_prune.ledger WHERE id = $1", &[&self.id]);
         } else if left.len() < self.entries.len() {
             let groups: GroupSet = left.iter().map(|entry| entry.id).collect();
             let marks: Vec<_> = left.iter().map(|entry| entry.mark).collect();
-            Sql::private().execute(
+            Sql::as_extension_owner().execute(
                 "UPDATE synapse_prune.ledger SET groups = $2, marks = $3, size = cardinality($3) WHERE id = $1",
                 &[&self.id, &groups.to_bytes(), &marks],
             );
@@ -199,14 +202,14 @@ pub enum Release {
 /// Gives up the newest chunk if it, or one before it, has to go: parents are released before their children.
 /// Returns the number of groups.
 pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
-    let id: Option<i64> = Sql::private().one(
+    let id: Option<i64> = Sql::as_extension_owner().one(
         "SELECT CASE WHEN bool_or($1 OR $2 AND NOT while_off OR cluster <> $4) THEN max(id)
-                     ELSE max(id) FILTER (WHERE marked_at < $3 AND witness IS NULL) END
+                     ELSE max(id) FILTER (WHERE marked_at < $3 AND event_position IS NULL) END
          FROM synapse_prune.ledger",
         &[
             &(which == Release::All),
             &(which == Release::SwitchedOff),
-            &(Moment::now() - DAY),
+            &(Timestamp::now() - DAY),
             &server::system_identifier(),
         ],
     );
@@ -218,7 +221,7 @@ pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
 
 /// Starts the grace period of chunks that a prepared transaction has left without one.
 pub fn stamp_strays() {
-    if Sql::private().one("SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE marked_at IS NULL)", &[]) {
+    if Sql::as_extension_owner().one("SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE marked_at IS NULL)", &[]) {
         stamp_at_commit();
     }
 }
@@ -227,7 +230,7 @@ pub fn stamp_strays() {
 fn stamp_at_commit() {
     fn stamp() {
         if server::extension().is_some() && !transaction::is_read_only() {
-            Sql::private()
+            Sql::as_extension_owner()
                 .execute("UPDATE synapse_prune.ledger SET marked_at = clock_timestamp() WHERE marked_at IS NULL", &[]);
         }
     }

@@ -1,4 +1,4 @@
-//! Removed groups, kept compressed for `synapse_prune.quarantine`. A row is a parcel: the groups of one batch.
+//! Removed groups, kept compressed for `synapse_prune.quarantine`. A row is a quarantine row: the groups of one batch.
 //!
 //! Format 1 is a `Vec<StoredGroup>` in postcard's encoding, in one zstd frame with a checksum.
 
@@ -6,12 +6,12 @@ use std::io::{BufWriter, Write};
 
 use super::graph::GroupSet;
 use crate::pg::report::{self, Code};
-use crate::pg::{Moment, Sql};
+use crate::pg::{Sql, Timestamp};
 use crate::synapse::state_store::StoredGroup;
 
 const FORMAT: i16 = 1;
 const ZSTD_LEVEL: i32 = 1;
-/// A little more than a row takes in a parcel: an event id is 32 random bytes.
+/// A little more than a row takes in a quarantine row: an event id is 32 random bytes.
 pub const BYTES_PER_ROW: i64 = 60;
 
 pub fn store(mut groups: Vec<StoredGroup>) {
@@ -20,54 +20,56 @@ pub fn store(mut groups: Vec<StoredGroup>) {
     }
     // A room's snapshots repeat each other, so they compress best side by side.
     groups.sort_unstable_by(|a, b| (&a.room, a.id).cmp(&(&b.room, b.id)));
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "INSERT INTO synapse_prune.quarantine (id, removed_at, checked_at, size, groups, format, payload)
          SELECT coalesce(max(id), 0) + 1, $1, $1, $2, $3, $4, $5 FROM synapse_prune.quarantine",
-        &[&Moment::now(), &(groups.len() as i32), &ids(&groups).to_bytes(), &FORMAT, &encode(&groups)],
+        &[&Timestamp::now(), &(groups.len() as i32), &ids(&groups).to_bytes(), &FORMAT, &encode(&groups)],
     );
 }
 
-pub fn members(parcel: i64) -> GroupSet {
+pub fn members(quarantine_row: i64) -> GroupSet {
     GroupSet::from_bytes(
-        &Sql::private().one::<Vec<u8>>("SELECT groups FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]),
+        &Sql::as_extension_owner()
+            .one::<Vec<u8>>("SELECT groups FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]),
     )
 }
 
-/// Each parcel, with its members.
+/// Each quarantine row, with its members.
 pub fn all_members() -> impl Iterator<Item = (i64, GroupSet)> {
     let page = |from: i64| -> Option<Vec<(i64, Vec<u8>)>> {
         let query = "SELECT id, groups FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
-        Some(Sql::private().rows(query, &[&from])).filter(|rows| !rows.is_empty())
+        Some(Sql::as_extension_owner().rows(query, &[&from])).filter(|rows| !rows.is_empty())
     };
     let pages = std::iter::successors(page(0), move |rows| page(rows.last()?.0 + 1));
     pages.flatten().map(|(id, groups)| (id, GroupSet::from_bytes(&groups)))
 }
 
-/// Nothing, if the parcel has been emptied.
-pub fn open(parcel: i64) -> Vec<StoredGroup> {
+/// Nothing, if the quarantine row has been emptied.
+pub fn open(quarantine_row: i64) -> Vec<StoredGroup> {
     let query = "SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1";
-    let Some((format, payload)) = Sql::private().optional::<(i16, Vec<u8>)>(query, &[&parcel]) else {
+    let Some((format, payload)) = Sql::as_extension_owner().optional::<(i16, Vec<u8>)>(query, &[&quarantine_row])
+    else {
         return Vec::new();
     };
     decode(&payload).filter(|_| format == FORMAT).unwrap_or_else(|| {
         report::fail(
             Code::ERRCODE_DATA_CORRUPTED,
-            format!("parcel {parcel} of the quarantine cannot be read"),
+            format!("quarantine_row {quarantine_row} of the quarantine cannot be read"),
             format!(
-                "To go on without it, run DELETE FROM synapse_prune.quarantine WHERE id = {parcel} as a superuser."
+                "To go on without it, run DELETE FROM synapse_prune.quarantine WHERE id = {quarantine_row} as a superuser."
             ),
         )
     })
 }
 
-/// Leaves only these groups in the parcel.
-pub fn rewrite(parcel: i64, groups: &[StoredGroup]) {
+/// Leaves only these groups in the quarantine row.
+pub fn rewrite(quarantine_row: i64, groups: &[StoredGroup]) {
     if groups.is_empty() {
-        Sql::private().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
+        Sql::as_extension_owner().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]);
     } else {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "UPDATE synapse_prune.quarantine SET size = $2, groups = $3, format = $4, payload = $5 WHERE id = $1",
-            &[&parcel, &(groups.len() as i32), &ids(groups).to_bytes(), &FORMAT, &encode(groups)],
+            &[&quarantine_row, &(groups.len() as i32), &ids(groups).to_bytes(), &FORMAT, &encode(groups)],
         );
     }
 }

@@ -1,13 +1,13 @@
 //! Puts quarantined groups back: on request, or because something refers to one.
 //!
-//! A parent is removed no earlier than its children, so parcels in reverse order put parents first. Where another
+//! A parent is removed no earlier than its children, so quarantine rows in reverse order put parents first. Where another
 //! tool has upset that order, a further pass makes up for it.
 
 use std::collections::{BTreeSet, HashSet};
 
 use super::graph::GroupSet;
 use super::quarantine::{self};
-use crate::pg::{Moment, Sql, report, server, transaction};
+use crate::pg::{Sql, Timestamp, report, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::state_store::{StoredGroup, ascending};
 use crate::words;
@@ -23,28 +23,28 @@ pub struct Restored {
 }
 
 /// Restores the groups removed at or after `since`.
-pub fn undo(synapse: &Synapse, since: Moment) -> Restored {
-    let parcels: Vec<i64> = Sql::private().rows(
+pub fn undo(synapse: &Synapse, since: Timestamp) -> Restored {
+    let quarantine_rows: Vec<i64> = Sql::as_extension_owner().rows(
         "SELECT id FROM synapse_prune.quarantine
          WHERE id >= (SELECT min(id) FROM synapse_prune.quarantine WHERE removed_at >= $1) ORDER BY id DESC",
         &[&since],
     );
-    restore_all(synapse, &parcels, |_| true)
+    restore_all(synapse, &quarantine_rows, |_| true)
 }
 
-/// The groups of a parcel that an event or an edge refers to, with their ancestors.
+/// The groups of a quarantine row that an event or an edge refers to, with their ancestors.
 pub(super) struct Needed {
     example: i64,
     wanted: GroupSet,
     /// Where they are.
-    pub parcels: BTreeSet<i64>,
+    pub quarantine_rows: BTreeSet<i64>,
 }
 
-pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
-    let needed = synapse.referred_to(&ascending(quarantine::members(parcel).descending()));
+pub(super) fn needed(synapse: &Synapse, quarantine_row: i64) -> Option<Needed> {
+    let needed = synapse.referred_to(&ascending(quarantine::members(quarantine_row).descending()));
     let example = *needed.first()?;
     let mut wanted: GroupSet = needed.into_iter().collect();
-    let (mut parcels, mut known) = (BTreeSet::new(), 0);
+    let (mut quarantine_rows, mut known) = (BTreeSet::new(), 0);
     while known < wanted.len() {
         known = wanted.len();
         for (holder, members) in quarantine::all_members() {
@@ -58,16 +58,18 @@ pub(super) fn needed(synapse: &Synapse, parcel: i64) -> Option<Needed> {
                     group.parents.into_iter().for_each(|parent| wanted.insert(parent));
                 }
             }
-            parcels.insert(holder);
+            quarantine_rows.insert(holder);
         }
     }
-    Some(Needed { example, wanted, parcels })
+    Some(Needed { example, wanted, quarantine_rows })
 }
 
-/// Restores what is [`needed`] of a parcel.
-pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
-    let Some(Needed { example, wanted, parcels }) = needed(synapse, parcel) else { return Restored::default() };
-    let restored = restore_all(synapse, &Vec::from_iter(parcels.into_iter().rev()), |id| wanted.contains(id));
+/// Restores what is [`needed`] of a quarantine row.
+pub(super) fn rescue(synapse: &Synapse, quarantine_row: i64) -> Restored {
+    let Some(Needed { example, wanted, quarantine_rows }) = needed(synapse, quarantine_row) else {
+        return Restored::default();
+    };
+    let restored = restore_all(synapse, &Vec::from_iter(quarantine_rows.into_iter().rev()), |id| wanted.contains(id));
     if restored.stuck > 0 {
         report::warn(
             format!(
@@ -88,13 +90,13 @@ pub(super) fn rescue(synapse: &Synapse, parcel: i64) -> Restored {
     restored
 }
 
-fn restore_all(synapse: &Synapse, parcels: &[i64], is_wanted: impl Fn(i64) -> bool) -> Restored {
+fn restore_all(synapse: &Synapse, quarantine_rows: &[i64], is_wanted: impl Fn(i64) -> bool) -> Restored {
     let mut back = 0;
     loop {
         let mut pass = Restored { back, ..Restored::default() };
-        for &parcel in parcels {
+        for &quarantine_row in quarantine_rows {
             server::check_for_interrupts();
-            restore(synapse, parcel, &is_wanted, &mut pass);
+            restore(synapse, quarantine_row, &is_wanted, &mut pass);
         }
         if pass.stuck == 0 || pass.back == back {
             return pass;
@@ -105,8 +107,8 @@ fn restore_all(synapse: &Synapse, parcels: &[i64], is_wanted: impl Fn(i64) -> bo
 
 /// What is still there of a group gives way to our copy. Another tool may have written rows or an edge for it after
 /// it had gone, and only the copy is known to be whole.
-fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool, counts: &mut Restored) {
-    let mut groups = quarantine::open(parcel);
+fn restore(synapse: &Synapse, quarantine_row: i64, is_wanted: impl Fn(i64) -> bool, counts: &mut Restored) {
+    let mut groups = quarantine::open(quarantine_row);
     groups.sort_unstable_by_key(|group| group.id);
     let wanted = in_open_rooms(synapse, groups.iter().filter(|group| is_wanted(group.id)).collect(), counts);
 
@@ -144,7 +146,7 @@ fn restore(synapse: &Synapse, parcel: i64, is_wanted: impl Fn(i64) -> bool, coun
     }
     if back.len() > 0 {
         groups.retain(|group| !back.contains(group.id));
-        quarantine::rewrite(parcel, &groups);
+        quarantine::rewrite(quarantine_row, &groups);
     }
 }
 

@@ -3,7 +3,7 @@
 use super::cycle::Counts;
 use super::ledger::Pending;
 use crate::outcome::{Outcome, reasons};
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::synapse::Synapse;
 use crate::tasks::Batch;
 use crate::words;
@@ -42,16 +42,16 @@ pub fn rows_of(batch: &Batch, synapse: &Synapse, groups: i64) -> i64 {
 pub fn obstacles(
     counts: Counts,
     pending: Option<Pending>,
-    postponed: Option<(i64, Moment)>,
+    postponed: Option<(i64, Timestamp)>,
 ) -> (Vec<Outcome>, Vec<String>) {
     let (mut waits, mut sentences) = (Vec::new(), Vec::new());
     if let Some((groups, at)) = postponed {
         waits.push(reasons::check_postponed(words::count(groups, GROUP), at).until(Some(at)));
     }
-    if let Some(Pending { groups, first_marked, all_due, lacks_witness }) = pending {
+    if let Some(Pending { groups, first_marked, all_due, lacks_later_event }) = pending {
         let marked = format!("{} {} marked", words::count(groups, GROUP), if groups == 1 { "is" } else { "are" });
-        if all_due > Moment::now() {
-            let condition = if lacks_witness { ", once Synapse has stored another event" } else { "" };
+        if all_due > Timestamp::now() {
+            let condition = if lacks_later_event { ", once Synapse has stored another event" } else { "" };
             waits.push(reasons::grace_period(marked, all_due, condition).until(Some(all_due)));
         } else {
             waits.push(reasons::no_new_event(marked, first_marked));
@@ -63,10 +63,10 @@ pub fn obstacles(
     if counts.met_purge {
         waits.push(reasons::purge_under_way());
     }
-    if counts.above_ceiling > 0 {
+    if counts.newer_than_used > 0 {
         sentences.push(format!(
             "Kept {} newer than any that an event uses, until the state of some room next changes.",
-            words::count(counts.above_ceiling, GROUP)
+            words::count(counts.newer_than_used, GROUP)
         ));
     }
     (waits, sentences)

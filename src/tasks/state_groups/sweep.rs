@@ -53,7 +53,7 @@ struct Candidate {
     entry: Entry,
     chunk: i64,
     /// Synapse has stored an event here since the group was marked.
-    has_witness: bool,
+    has_later_event: bool,
     /// `None` if only its rows, edges or mark are left.
     room: Option<String>,
     must_stay: bool,
@@ -152,7 +152,7 @@ impl Sweep<'_> {
         while candidates.len() <= most
             && let Some(chunk) = self.ledger.first_chunk(from, through)
         {
-            let has_witness = chunk.witness.is_some_and(|position| position < newest_event);
+            let has_later_event = chunk.event_position.is_some_and(|position| position < newest_event);
             for &entry in &chunk.entries {
                 let is_ahead = chunk.id > cursor.chunk || entry.id <= cursor.group;
                 // Offline, a group can be in two chunks: one with marks and one without.
@@ -161,7 +161,7 @@ impl Sweep<'_> {
                     candidates.push(Candidate {
                         entry,
                         chunk,
-                        has_witness,
+                        has_later_event,
                         room: None,
                         must_stay: false,
                         obstacle: None,
@@ -192,10 +192,10 @@ impl Sweep<'_> {
         let roots = if self.ledger.offline { FxHashSet::default() } else { self.synapse.roots(&view, &ids)? };
         let mut rooms = view.rooms(&ids);
         let purging = self.synapse.main().rooms_under_purge();
-        let ceiling = self.synapse.ceiling();
+        let newest_used_group = self.synapse.newest_used_group();
         for candidate in candidates {
             candidate.room = rooms.remove(&candidate.entry.id);
-            candidate.obstacle = self.obstacle(candidate, &purging, ceiling);
+            candidate.obstacle = self.obstacle(candidate, &purging, newest_used_group);
             let examined_room = candidate.room.as_ref().filter(|_| candidate.obstacle.is_none());
             let is_damaged = examined_room.is_some_and(|room| self.health.is_damaged(self.batch, self.synapse, room));
             candidate.must_stay = is_damaged || roots.contains(&candidate.entry.id);
@@ -203,7 +203,7 @@ impl Sweep<'_> {
         Ok(())
     }
 
-    fn obstacle(&self, candidate: &Candidate, purging: &HashSet<String>, ceiling: i64) -> Option<Obstacle> {
+    fn obstacle(&self, candidate: &Candidate, purging: &HashSet<String>, newest_used_group: i64) -> Option<Obstacle> {
         let only_room = &self.batch.request.room;
         if only_room.is_some() && candidate.room != *only_room {
             return Some(Obstacle::OtherRoom);
@@ -215,9 +215,9 @@ impl Sweep<'_> {
         if self.batch.is_set_aside(&Item::Room(room.clone())) {
             return Some(Obstacle::SetAside);
         }
-        let may_be_used_elsewhere = !candidate.has_witness && candidate.entry.id > ceiling;
-        if may_be_used_elsewhere && hooks::guard("ceiling") {
-            return Some(Obstacle::Ceiling);
+        let may_be_used_elsewhere = !candidate.has_later_event && candidate.entry.id > newest_used_group;
+        if may_be_used_elsewhere && hooks::guard("newest_used_group") {
+            return Some(Obstacle::NewerThanUsed);
         }
         None
     }

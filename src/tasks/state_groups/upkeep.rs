@@ -5,25 +5,25 @@ use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
 use super::{leases, restore};
-use crate::pg::{Moment, Sql, hooks};
+use crate::pg::{Sql, Timestamp, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::tasks::Batch;
 
 /// Past this many groups, a SQL call too checks the quarantine only as often as the worker does.
 const MOST_CHECKED_BY_A_CALL: i64 = 1_000_000;
-/// A smaller parcel counts as this many groups.
-const PARCEL_COST: i32 = 20;
+/// A smaller quarantine row counts as this many groups.
+const LEAST_COST: i32 = 20;
 
-/// Checks parcels for groups that have come into use, and drops those whose time is up. Returns whether there were any.
+/// Checks quarantine rows for groups that have come into use, and drops those whose time is up. Returns whether there were any.
 ///
-/// A late reference most likely comes soon after the removal, so a parcel is checked only if references have been
+/// A late reference most likely comes soon after the removal, so a quarantine row is checked only if references have been
 /// written, and less often as it ages: at the least every 10 ms for each group in quarantine, which is about a
-/// thousandth of the time. Parcels not checked since `all_since` are checked in any case.
+/// thousandth of the time. Quarantine rows not checked since `all_since` are checked in any case.
 ///
-/// Parcels are dropped oldest first, since a group can come back only with its ancestors, which are in later ones.
-pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Moment>) -> bool {
-    let (sql, now) = (Sql::private(), Moment::now());
+/// Quarantine rows are dropped oldest first, since a group can come back only with its ancestors, which are in later ones.
+pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Timestamp>) -> bool {
+    let (sql, now) = (Sql::as_extension_owner(), Timestamp::now());
     let writes = synapse.references_written();
     let due: Vec<(i64, i32, bool)> = sql.rows(
         "SELECT id, size, removed_at <= $4 - kept FROM synapse_prune.quarantine,
@@ -40,7 +40,7 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
             &writes,
             &now,
             &MOST_CHECKED_BY_A_CALL,
-            &PARCEL_COST,
+            &LEAST_COST,
         ],
     );
     if due.is_empty() {
@@ -48,22 +48,22 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
     let (began, mut ancestors) = (Instant::now(), Ancestors::default());
-    for (parcel, groups, expired) in due {
-        let restored = restore::rescue(synapse, parcel);
-        let is_needed = restored.stuck > 0 || (expired && ancestors.are_in(synapse, parcel));
+    for (quarantine_row, groups, expired) in due {
+        let restored = restore::rescue(synapse, quarantine_row);
+        let is_needed = restored.stuck > 0 || (expired && ancestors.are_in(synapse, quarantine_row));
         if expired && !is_needed {
-            sql.execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&parcel]);
+            sql.execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]);
         } else {
             sql.execute(
                 "UPDATE synapse_prune.quarantine SET checked_at = greatest($2, $3), checked_writes = $4 WHERE id = $1",
-                &[&parcel, &now, &all_since, &(!is_needed).then_some(writes)],
+                &[&quarantine_row, &now, &all_since, &(!is_needed).then_some(writes)],
             );
         }
         batch.count("restored", restored.back);
-        used += i64::from(groups.max(PARCEL_COST));
+        used += i64::from(groups.max(LEAST_COST));
         // The next batch has to search for ancestors again, so this one must be worth its search.
         let is_full = used >= size && began.elapsed() >= 2 * ancestors.cost;
-        // A rescue may have emptied later parcels.
+        // A rescue may have emptied later quarantine rows.
         if is_full || restored.back > 0 {
             break;
         }
@@ -72,24 +72,25 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Momen
     true
 }
 
-/// The parcels that hold ancestors of groups which are in use and could not be restored yet.
+/// The quarantine rows that hold ancestors of groups which are in use and could not be restored yet.
 #[derive(Default)]
 struct Ancestors {
-    parcels: HashSet<i64>,
+    quarantine_rows: HashSet<i64>,
     searched_below: i64,
     cost: Duration,
 }
 
 impl Ancestors {
-    /// Ask in order of ids. Usually no earlier parcel is left to search.
-    fn are_in(&mut self, synapse: &Synapse, parcel: i64) -> bool {
-        let (from, began) = (std::mem::replace(&mut self.searched_below, parcel), Instant::now());
+    /// Ask in order of ids. Usually no earlier quarantine row is left to search.
+    fn are_in(&mut self, synapse: &Synapse, quarantine_row: i64) -> bool {
+        let (from, began) = (std::mem::replace(&mut self.searched_below, quarantine_row), Instant::now());
         let query = "SELECT id FROM synapse_prune.quarantine WHERE id >= $1 AND id < $2";
-        for earlier in Sql::private().rows(query, &[&from, &parcel]) {
-            self.parcels.extend(restore::needed(synapse, earlier).into_iter().flat_map(|needed| needed.parcels));
+        for earlier in Sql::as_extension_owner().rows(query, &[&from, &quarantine_row]) {
+            self.quarantine_rows
+                .extend(restore::needed(synapse, earlier).into_iter().flat_map(|needed| needed.quarantine_rows));
         }
         self.cost = self.cost.max(began.elapsed());
-        self.parcels.contains(&parcel) && hooks::guard("keep_ancestors")
+        self.quarantine_rows.contains(&quarantine_row) && hooks::guard("keep_ancestors")
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::history::SequenceHistory;
-use crate::pg::{Moment, hooks};
+use crate::pg::{Timestamp, hooks};
 use crate::synapse::streams::{Dating, Row};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub struct Age {
 
 impl Age {
     pub fn new(dating: Dating, retention: Duration, history: &SequenceHistory) -> Self {
-        let now = Moment::now();
+        let now = Timestamp::now();
         let cutoff = now - retention;
         let sampled = if retention.is_zero() { history.last_value } else { history.drawn_by(cutoff).unwrap_or(0) };
         let recent_after = history.first_after(cutoff).map_or(i64::MAX, |sample| sample.ordinal);

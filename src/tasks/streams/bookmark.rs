@@ -1,6 +1,6 @@
 //! Where a walk has got to. Starting there skips the dead index entries that pile up at the old end until a vacuum.
 
-use crate::pg::{Moment, Sql};
+use crate::pg::{Sql, Timestamp};
 
 /// Ids are ordinals.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -12,17 +12,17 @@ pub struct Bookmark {
     /// The rows from `passed` to here have no time.
     pub undated_to: i64,
     /// When the walk last began at the bottom, and the sequence's value then.
-    pub began_at: Moment,
+    pub began_at: Timestamp,
     pub began_head: i64,
 }
 
 impl Bookmark {
     pub fn at_the_bottom(last_value: i64) -> Self {
-        Self { began_at: Moment::now(), began_head: last_value, ..Self::default() }
+        Self { began_at: Timestamp::now(), began_head: last_value, ..Self::default() }
     }
 
     pub fn load(stream: &str, table: &str) -> Option<Self> {
-        let (passed, carried, undated_to, began_at, began_head) = Sql::private().optional(
+        let (passed, carried, undated_to, began_at, began_head) = Sql::as_extension_owner().optional(
             "SELECT passed, carried, undated_to, began_at, began_head FROM synapse_prune.stream_bookmarks
              WHERE stream = $1 AND relation = $2",
             &[&stream, &table],
@@ -31,7 +31,7 @@ impl Bookmark {
     }
 
     pub fn save(&self, stream: &str, table: &str) {
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "INSERT INTO synapse_prune.stream_bookmarks VALUES ($1, $2, $3, $4, $5, $6, $7)
              ON CONFLICT (stream, relation) DO UPDATE
              SET passed = $3, carried = $4, undated_to = $5, began_at = $6, began_head = $7",

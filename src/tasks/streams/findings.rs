@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::holds;
 use crate::outcome::Outcome;
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, LogRows, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
 use crate::tasks::Finding;
@@ -42,7 +42,7 @@ fn retention() -> Finding {
 }
 
 fn long_holds() -> Finding {
-    let limit = Moment::now() + SYNAPSE_CACHE_RETENTION;
+    let limit = Timestamp::now() + SYNAPSE_CACHE_RETENTION;
     match holds::on(CACHE_TABLE.stream).into_iter().find(|hold| hold.expires_at > limit) {
         Some(hold) => Finding::warning(
             "stream_holds",

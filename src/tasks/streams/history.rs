@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::pg::{DAY, Moment, Sql, hooks};
+use crate::pg::{DAY, Sql, Timestamp, hooks};
 use crate::synapse::Synapse;
 use crate::synapse::streams::Stream;
 
@@ -12,7 +12,7 @@ const SAMPLES_PER_DOUBLING_OF_AGE: u32 = 8;
 /// Every ordinal up to `ordinal` had been drawn by the time `at`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample {
-    pub at: Moment,
+    pub at: Timestamp,
     pub ordinal: i64,
 }
 
@@ -28,7 +28,7 @@ pub struct SequenceHistory {
 impl SequenceHistory {
     /// `None` if this release of Synapse lacks the stream.
     pub fn load(synapse: &Synapse, stream: &'static Stream) -> Option<Self> {
-        let rows = Sql::private().rows(
+        let rows = Sql::as_extension_owner().rows(
             "SELECT observed_at, ordinal FROM synapse_prune.stream_samples WHERE stream = $1 ORDER BY observed_at",
             &[&stream.name],
         );
@@ -43,11 +43,11 @@ impl SequenceHistory {
         Some(Self { stream, last_value, samples, went_backward })
     }
 
-    pub fn drawn_by(&self, time: Moment) -> Option<i64> {
+    pub fn drawn_by(&self, time: Timestamp) -> Option<i64> {
         self.samples.iter().filter(|sample| sample.at <= time).map(|sample| sample.ordinal).max()
     }
 
-    pub fn first_after(&self, time: Moment) -> Option<&Sample> {
+    pub fn first_after(&self, time: Timestamp) -> Option<&Sample> {
         self.samples.iter().find(|sample| sample.at > time)
     }
 
@@ -57,7 +57,7 @@ impl SequenceHistory {
 
     /// Over the last day, or as much of it as has been sampled.
     pub fn ids_per_day(&self) -> Option<i64> {
-        let now = Moment::now();
+        let now = Timestamp::now();
         let base = self.samples.iter().rfind(|sample| sample.at <= now - DAY).or(self.samples.first())?;
         let days = now.since(base.at).max(Duration::from_secs(1)).div_duration_f64(DAY);
         Some((self.last_value.saturating_sub(base.ordinal) as f64 / days) as i64)
@@ -68,7 +68,7 @@ impl SequenceHistory {
         if !std::mem::take(&mut self.went_backward) {
             return;
         }
-        Sql::private().execute(
+        Sql::as_extension_owner().execute(
             "WITH samples AS (DELETE FROM synapse_prune.stream_samples WHERE stream = $1),
                   bookmarks AS (DELETE FROM synapse_prune.stream_bookmarks WHERE stream = $1)
              UPDATE synapse_prune.stream_losses SET ordinal = $2 WHERE stream = $1 AND ordinal > $2",
@@ -79,13 +79,13 @@ impl SequenceHistory {
     /// Takes a sample if the sequence has moved, and the last sample is at least `spacing` old.
     pub fn sample(&mut self, spacing: Duration) {
         self.forget_if_contradicted();
-        let sample = Sample { at: Moment::now(), ordinal: self.last_value };
+        let sample = Sample { at: Timestamp::now(), ordinal: self.last_value };
         let is_needless = |last: &Sample| last.ordinal == self.last_value || sample.at.since(last.at) < spacing;
         if self.samples.last().is_some_and(is_needless) {
             return;
         }
         self.samples.push(sample);
-        let sql = Sql::private();
+        let sql = Sql::as_extension_owner();
         sql.execute(
             "INSERT INTO synapse_prune.stream_samples VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
             &[&self.stream.name, &sample.at, &sample.ordinal],
@@ -105,7 +105,7 @@ impl SequenceHistory {
 
 /// The times of the samples to drop. Time is cut into slots that widen with age, and each keeps its last sample. The
 /// first sample of all stays too, so that the date that a waiting task has given holds.
-fn surplus(samples: &[Sample], now: Moment) -> Vec<Moment> {
+fn surplus(samples: &[Sample], now: Timestamp) -> Vec<Timestamp> {
     let shares_slot = |pair: &&[Sample]| {
         let widest = SequenceHistory::spacing_for(now.since(pair[0].at)).as_millis().max(128);
         pair[0].at.unix_ms() >> widest.ilog2() == pair[1].at.unix_ms() >> widest.ilog2()
@@ -121,7 +121,7 @@ mod tests {
     fn years_of_samples_stay_few_and_dense_enough() {
         let (mut samples, step) = (Vec::new(), 600_000);
         for ordinal in 0..150_000 {
-            let at = Moment::from_unix_ms(1_800_000_000_000 + ordinal * step);
+            let at = Timestamp::from_unix_ms(1_800_000_000_000 + ordinal * step);
             samples.push(Sample { at, ordinal });
             if ordinal % 10 == 9 {
                 let dropped = surplus(&samples, at);

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::outcome::Outcome;
-use crate::pg::{Moment, Sql, hooks};
+use crate::pg::{Sql, Timestamp, hooks};
 use crate::synapse::streams::Stream;
 use crate::tasks;
 
@@ -16,7 +16,7 @@ const WAIT_FOR_BATCH: Duration = Duration::from_secs(60);
 pub struct Hold {
     pub name: String,
     pub stream_id: i64,
-    pub expires_at: Moment,
+    pub expires_at: Timestamp,
 }
 
 /// A snapshot taken before the lock would hide what the other side has just committed.
@@ -28,14 +28,14 @@ pub fn require_fresh_snapshots() -> Result<(), Outcome> {
 pub(super) fn freeze() -> Result<(), Outcome> {
     require_fresh_snapshots()?;
     if hooks::guard("hold_lock") {
-        Sql::private().execute("LOCK synapse_prune.stream_holds IN SHARE MODE", &[]);
+        Sql::as_extension_owner().execute("LOCK synapse_prune.stream_holds IN SHARE MODE", &[]);
     }
     Ok(())
 }
 
 /// The holds that have not expired.
 pub(super) fn on(stream: &Stream) -> Vec<Hold> {
-    let rows = Sql::private().rows(
+    let rows = Sql::as_extension_owner().rows(
         "SELECT name, stream_id, expires_at FROM synapse_prune.stream_holds
          WHERE stream = $1 AND expires_at > clock_timestamp() ORDER BY name",
         &[&stream.name],
@@ -45,7 +45,7 @@ pub(super) fn on(stream: &Stream) -> Vec<Hold> {
 
 /// Takes or moves a hold, once the batches in flight have committed. Returns how many holds there are now.
 pub fn take(stream: &Stream, hold: &Hold) -> i64 {
-    let sql = Sql::private().with_lock_timeout(WAIT_FOR_BATCH);
+    let sql = Sql::as_extension_owner().with_lock_timeout(WAIT_FOR_BATCH);
     sql.execute(
         "INSERT INTO synapse_prune.stream_holds VALUES ($1, $2, $3, $4)
          ON CONFLICT (name, stream) DO UPDATE SET stream_id = $3, expires_at = $4",
@@ -62,5 +62,5 @@ pub fn take(stream: &Stream, hold: &Hold) -> i64 {
 /// Whether there was a hold of this name that had not expired.
 pub fn release(name: &str) -> bool {
     let text = "DELETE FROM synapse_prune.stream_holds WHERE name = $1 RETURNING expires_at > clock_timestamp()";
-    Sql::private().with_lock_timeout(WAIT_FOR_BATCH).rows(text, &[&name]).contains(&true)
+    Sql::as_extension_owner().with_lock_timeout(WAIT_FOR_BATCH).rows(text, &[&name]).contains(&true)
 }

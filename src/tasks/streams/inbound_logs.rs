@@ -6,7 +6,7 @@
 use super::bookmark::Bookmark;
 use super::give_way;
 use crate::outcome::Outcome;
-use crate::pg::{DAY, Moment, hooks};
+use crate::pg::{DAY, Timestamp, hooks};
 use crate::synapse::streams::{INBOUND_LOGS, InboundLog, LogRows};
 use crate::tasks::{Batch, Next, Progress, Spec, Task, space};
 use crate::{settings, words};
@@ -37,17 +37,17 @@ impl Task for Pass {
         rows.table.writable()?;
         let least = if hooks::guard("least_retention") { self.log.least_retention } else { Default::default() };
         let retention = settings::STREAM_RETENTION.duration().max(least);
-        let (cutoff, age) = ((Moment::now() - retention).unix_ms(), words::duration(retention));
+        let (cutoff, age) = ((Timestamp::now() - retention).unix_ms(), words::duration(retention));
         let (blocks, all_young) = (rows.table.blocks(), format!("The rows left are younger than {age}."));
         let bookmark = self.bookmark.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
         if bookmark.passed == 0 {
-            if batch.request.by_worker() && Moment::now() < bookmark.began_at + DAY {
+            if batch.request.by_worker() && Timestamp::now() < bookmark.began_at + DAY {
                 return done(0, format!("The next pass begins after {}.", bookmark.began_at + DAY));
             }
             if !rows.may_have_older(cutoff) {
                 return done(0, all_young);
             }
-            bookmark.began_at = Moment::now();
+            bookmark.began_at = Timestamp::now();
         }
 
         let is_dry_run = batch.request.is_dry_run();

@@ -58,7 +58,7 @@ fn attempt<T>(batch: &Batch, stream: &Stream, read: impl FnOnce() -> Result<T, O
 
 fn recorded(stream: &Stream) -> Positions {
     let text = "SELECT writer, position FROM synapse_prune.stream_writers WHERE stream = $1";
-    Sql::private().rows(text, &[&stream.name]).into_iter().collect()
+    Sql::as_extension_owner().rows(text, &[&stream.name]).into_iter().collect()
 }
 
 fn record(stream: &Stream, now: Positions) {
@@ -67,7 +67,7 @@ fn record(stream: &Stream, now: Positions) {
         return;
     }
     let (writers, positions): (Vec<_>, Vec<_>) = now.into_iter().unzip();
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "WITH retired AS (DELETE FROM synapse_prune.stream_writers
                           WHERE stream = $1 AND writer <> ALL($2) AND observed_at < now() - interval '30 days')
          INSERT INTO synapse_prune.stream_writers AS known SELECT $1, unnest($2), unnest($3), clock_timestamp()
@@ -82,7 +82,7 @@ pub fn known(synapse: &Synapse, stream: &Stream) -> Result<Positions, Outcome> {
     let mut known = recorded(stream);
     let text = "SELECT writer, max(ordinal) FROM synapse_prune.stream_losses
                 WHERE stream = $1 AND writer <> '' GROUP BY writer";
-    for (writer, ordinal) in Sql::private().rows(text, &[&stream.name]) {
+    for (writer, ordinal) in Sql::as_extension_owner().rows(text, &[&stream.name]) {
         known.entry(writer).or_insert(stream.id(ordinal));
     }
     known.extend(positions::read(synapse, stream)?);

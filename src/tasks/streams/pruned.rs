@@ -21,7 +21,7 @@ pub(super) fn record(table: &StreamTable, pruned_up_to: PrunedUpTo) {
         return;
     }
     let (writers, ordinals): (Vec<_>, Vec<_>) = pruned_up_to.into_iter().unzip();
-    Sql::private().execute(
+    Sql::as_extension_owner().execute(
         "INSERT INTO synapse_prune.stream_losses AS known SELECT $1, unnest($3), $2, unnest($4)
          ON CONFLICT (stream, writer, relation) DO UPDATE SET ordinal = excluded.ordinal
          WHERE known.ordinal < excluded.ordinal",
@@ -31,7 +31,7 @@ pub(super) fn record(table: &StreamTable, pruned_up_to: PrunedUpTo) {
 
 /// The highest ordinal on record as gone, of one writer or of any.
 pub fn recorded(stream: &Stream, writer: Option<&str>) -> Option<i64> {
-    Sql::private().one(
+    Sql::as_extension_owner().one(
         "SELECT max(ordinal) FROM synapse_prune.stream_losses WHERE stream = $1 AND ($2 IS NULL OR writer IN ($2, $3))",
         &[&stream.name, &writer, &ANY_WRITER],
     )

@@ -8,7 +8,7 @@ use super::give_way;
 use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
 use crate::outcome::{Item, Outcome, reasons};
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
 use crate::tasks::{Batch, Next, Progress, Spec, Task};
 use crate::words;
@@ -76,7 +76,7 @@ impl StreamTask {
         }
         let retention = rule.retention();
         let mut age = Age::new(rule.dating, retention, &history);
-        let awaits_sample = !retention.is_zero() && history.drawn_by(Moment::now() - retention).is_none();
+        let awaits_sample = !retention.is_zero() && history.drawn_by(Timestamp::now() - retention).is_none();
         let has_times = matches!(rule.dating, Dating::Column(_));
         let counts_unsampled = is_dry_run && awaits_sample && !has_times;
         if counts_unsampled {
@@ -139,6 +139,6 @@ fn describe_undated(
     if row.ordinal > history.last_value {
         return reasons::row_beyond_sequence(subject, table.stream.sequence);
     }
-    let until = history.first_covering(row.ordinal).map_or_else(Moment::now, |sample| sample.at) + retention;
+    let until = history.first_covering(row.ordinal).map_or_else(Timestamp::now, |sample| sample.at) + retention;
     reasons::undated_rows(subject, until).until(Some(until))
 }

@@ -1,6 +1,6 @@
 //! What a run repeats between its stages: the refusals and the upkeep. And how it leaves when it must not go on.
 
-use super::{Report, Step, more};
+use super::{Advanced, Step, more};
 use crate::outcome::Outcome;
 use crate::synapse::{audit, state};
 use crate::tasks::state_groups::cycle::Cycle;
@@ -9,8 +9,8 @@ use crate::tasks::state_groups::upkeep;
 use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
-    /// A report if that took the batch, or if the run must end.
-    pub(super) fn check_and_tend(&mut self) -> Result<Option<Report>, Outcome> {
+    /// `Some` if that took the batch, or if the run must end.
+    pub(super) fn check_and_tend(&mut self) -> Result<Option<Advanced>, Outcome> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
         if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
             // Without a usable table of marks, their leases are left to run out.
@@ -48,26 +48,26 @@ impl Step<'_> {
     }
 
     /// Synapse's deleter would act on our marks once their leases ran out, so we take them back before we stop.
-    pub(super) fn leave(&mut self) -> Report {
+    pub(super) fn leave(&mut self) -> Advanced {
         self.batch.report(self.run.leaving.clone().expect("set by the caller"));
         self.cycle.open = None;
         let is_over = !self.release(Release::All) || Ledger { offline: true }.size() == 0;
         (if is_over { Next::Done } else { Next::More }, Vec::new())
     }
 
-    fn refuse(&mut self, refusal: Outcome) -> Report {
+    fn refuse(&mut self, refusal: Outcome) -> Advanced {
         self.run.leaving = Some(refusal);
         self.leave()
     }
 
-    pub(super) fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Report {
+    pub(super) fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Advanced {
         self.cycle.alarm = Some(hidden);
         self.run.leaving = Some(hidden.outcome(self.synapse));
         self.leave()
     }
 
-    /// Called before marking and sweeping. A report if the run must end.
-    pub(super) fn check_contents(&mut self) -> Option<Report> {
+    /// Called before marking and sweeping. `Some` if the run must end.
+    pub(super) fn check_contents(&mut self) -> Option<Advanced> {
         if std::mem::replace(&mut self.run.contents_checked, true) {
             return None;
         }

@@ -12,7 +12,7 @@ use super::graph::GroupSet;
 use super::ledger::Ledger;
 use super::{leases, summary};
 use crate::outcome::Outcome;
-use crate::pg::Moment;
+use crate::pg::Timestamp;
 use crate::synapse::Synapse;
 use crate::tasks::room_health::RoomHealth;
 use crate::tasks::{self, Batch, Mode, Next, Progress};
@@ -46,9 +46,9 @@ struct Step<'a> {
 }
 
 /// What comes next, and sentences that say so.
-type Report = (Next, Vec<String>);
+type Advanced = (Next, Vec<String>);
 
-fn more(sentence: impl Into<String>) -> Report {
+fn more(sentence: impl Into<String>) -> Advanced {
     (Next::More, vec![sentence.into()])
 }
 
@@ -80,13 +80,13 @@ impl Run {
 
 impl Step<'_> {
     /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
-    fn advance(&mut self) -> Result<Report, Outcome> {
+    fn advance(&mut self) -> Result<Advanced, Outcome> {
         if self.run.leaving.is_some() {
             return Ok(self.leave());
         }
         let prunes = self.batch.request.mode == Mode::Prune;
         if prunes && self.cycle.open.is_none() {
-            let open = Open { began: Moment::now(), stage: Stage::Find, full: false, counts: Counts::default() };
+            let open = Open { began: Timestamp::now(), stage: Stage::Find, full: false, counts: Counts::default() };
             self.cycle.open = Some(open);
         }
         self.run.batches_unchecked += 1;

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Report, Step, more};
+use super::{Advanced, Step, more};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Moment, report};
+use crate::pg::{Timestamp, report};
 use crate::synapse::audit::{self, Scanned};
 use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing};
 use crate::tasks::state_groups::find::{self, Search};
@@ -27,14 +27,14 @@ impl Step<'_> {
         let purges = self.synapse.main().references_deleted();
         let top = self.synapse.state().highest_id().unwrap_or(0);
         let pass = |lowest| Pass { next: i64::MAX, lowest, top, cost: Duration::ZERO };
-        if !self.batch.request.by_worker() || self.cycle.full_pass_is_due(Moment::now(), purges) {
+        if !self.batch.request.by_worker() || self.cycle.full_pass_is_due(Timestamp::now(), purges) {
             (self.cycle.purges_seen, self.cycle.needs_full_pass, self.cycle.damaged_room) = (purges, false, None);
             return Some(pass(i64::MIN));
         }
-        (top > self.cycle.frontier).then(|| pass(self.cycle.frontier + 1))
+        (top > self.cycle.searched_through).then(|| pass(self.cycle.searched_through + 1))
     }
 
-    pub(super) fn find(&mut self) -> Result<Report, Outcome> {
+    pub(super) fn find(&mut self) -> Result<Advanced, Outcome> {
         if self.cycle.pass.is_none() {
             self.cycle.pass = self.begin_pass();
         }
@@ -54,7 +54,7 @@ impl Step<'_> {
             health: &mut self.run.health,
             room_ids: &mut self.run.room_ids,
             purging,
-            ceiling: i64::MAX,
+            newest_used_group: i64::MAX,
         };
         let mut page = search.page(batch, pass.lowest, pass.next)?;
         let found = page.dead.len() as i64;
@@ -72,7 +72,7 @@ impl Step<'_> {
         open.full = full;
         open.counts.found += found;
         open.counts.met_purge |= page.skipped_for_purge;
-        let (found, is_overdue) = (open.counts.found, Moment::now().since(open.began) > LONGEST_DELAY);
+        let (found, is_overdue) = (open.counts.found, Timestamp::now().since(open.began) > LONGEST_DELAY);
         pass.cost += start.elapsed();
         self.cycle.pass = page.next.map(|next| Pass { next, ..pass });
         match page.next {
@@ -85,9 +85,9 @@ impl Step<'_> {
             }
             Some(_) => {}
             None => {
-                self.cycle.frontier = pass.top;
+                self.cycle.searched_through = pass.top;
                 if full {
-                    self.cycle.last_full_pass = Some(Timing { ended: Moment::now(), cost: pass.cost });
+                    self.cycle.last_full_pass = Some(Timing { ended: Timestamp::now(), cost: pass.cost });
                 }
             }
         }
@@ -102,12 +102,13 @@ impl Step<'_> {
         }
     }
 
-    fn after_finding(&mut self) -> Report {
+    fn after_finding(&mut self) -> Advanced {
         let has_candidates = self.batch.request.room.is_none() || self.open().counts.found > 0;
         let Some(through) = self.ledger.due(self.synapse).0.filter(|_| has_candidates) else {
             return self.finish(None);
         };
-        if let Some(at) = self.cycle.next_audit().filter(|at| self.batch.request.by_worker() && *at > Moment::now()) {
+        if let Some(at) = self.cycle.next_audit().filter(|at| self.batch.request.by_worker() && *at > Timestamp::now())
+        {
             return self.finish(Some(at));
         }
         self.open().stage = Stage::Audit { through, cursor: audit::Cursor::START, cost: Duration::ZERO };
@@ -115,7 +116,7 @@ impl Step<'_> {
         more(AUDITING)
     }
 
-    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Report, Outcome> {
+    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Advanced, Outcome> {
         let (ledger, start) = (self.ledger, Instant::now());
         let due = self.run.audited.get_or_insert_with(|| ledger.members(through));
         let size = self.batch.size(cursor.activity(), 256, 2048);
@@ -126,7 +127,7 @@ impl Step<'_> {
             Scanned::Found(hidden) => return Ok(self.raise_alarm(hidden)),
             Scanned::UpTo(cursor) => Stage::Audit { through, cursor, cost },
             Scanned::All => {
-                (self.cycle.last_audit, self.run.audited) = (Some(Timing { ended: Moment::now(), cost }), None);
+                (self.cycle.last_audit, self.run.audited) = (Some(Timing { ended: Timestamp::now(), cost }), None);
                 self.run.contents_checked = false;
                 Stage::Sweep { through, cursor: sweep::Cursor::START }
             }
@@ -134,7 +135,7 @@ impl Step<'_> {
         Ok(more(AUDITING))
     }
 
-    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Report, Outcome> {
+    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Advanced, Outcome> {
         if let Some(report) = self.check_contents() {
             return Ok(report);
         }
@@ -155,7 +156,7 @@ impl Step<'_> {
         let counts = &mut self.open().counts;
         counts.settled += with(Verdict::Remove) + with(Verdict::Restart) + with(Verdict::Live);
         counts.locked += with(Verdict::Defer(Obstacle::Lock));
-        counts.above_ceiling += with(Verdict::Defer(Obstacle::Ceiling));
+        counts.newer_than_used += with(Verdict::Defer(Obstacle::NewerThanUsed));
         counts.behind_child += with(Verdict::Defer(Obstacle::Child));
         counts.met_purge |= with(Verdict::Defer(Obstacle::Purge)) > 0;
         let Some(cursor) = swept.next else { return Ok(self.finish(None)) };
@@ -164,7 +165,7 @@ impl Step<'_> {
     }
 
     /// Ends the cycle. `next_audit` is set if groups are due, but their audit is put off.
-    fn finish(&mut self, next_audit: Option<Moment>) -> Report {
+    fn finish(&mut self, next_audit: Option<Timestamp>) -> Advanced {
         let Open { full, counts, .. } = self.cycle.open.take().expect("only an open cycle ends");
         let request = self.batch.request;
         let mut pending = self.ledger.due(self.synapse).1;
@@ -180,7 +181,7 @@ impl Step<'_> {
         let pass_can_go_on = self.cycle.pass.is_some() && self.ledger.size() < ledger::CAPACITY;
         // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
         let overtaken =
-            waits.is_empty() && counts.behind_child > 0 && counts.above_ceiling == 0 && request.room.is_none();
+            waits.is_empty() && counts.behind_child > 0 && counts.newer_than_used == 0 && request.room.is_none();
         let still_purging = counts.met_purge && !self.synapse.main().rooms_under_purge().is_empty();
         let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
         if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
