@@ -97,7 +97,7 @@ def test_a_group_in_use_outlasts_its_quarantine_until_it_can_be_restored(db):
     assert graph.existing(late) == [late]
 
 
-def chain_in_parcels(db):
+def chain_in_two_batches(db):
     """Removes a child, then its parent, then a stranger, so that each has a quarantine row of its own."""
     graph = Graph(db)
     (parent, child), stranger = graph.chain(2), graph.group(graph.base)
@@ -111,7 +111,7 @@ def chain_in_parcels(db):
 
 
 def test_a_parent_is_not_dropped_before_its_child_has_been_checked(db):
-    graph, parent, child = chain_in_parcels(db)
+    graph, parent, child = chain_in_two_batches(db)
     graph.refer(child)
     db.set(quarantine=0)
     db.prune(TASK)
@@ -121,7 +121,7 @@ def test_a_parent_is_not_dropped_before_its_child_has_been_checked(db):
 
 @pytest.mark.guard("keep_ancestors")
 def test_the_ancestors_of_a_group_in_use_outlast_their_quarantine_too(db):
-    graph, parent, child = chain_in_parcels(db)
+    graph, parent, child = chain_in_two_batches(db)
     graph.refer(child)
     take_purge_lock(db, graph.room)
     db.set(quarantine=0)

@@ -8,7 +8,16 @@ import psycopg
 import pytest
 
 from pg_test.support import bloat, served_state, templates
-from pg_test.support.bloat import STATE, STATE_INDEX, checksum, chores, invalid_indexes, last_run, reclaim, size
+from pg_test.support.bloat import (
+    STATE,
+    STATE_INDEX,
+    checksum,
+    utility_workers,
+    invalid_indexes,
+    last_run,
+    reclaim,
+    size,
+)
 from pg_test.support.community import Community
 from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import Homeserver
@@ -42,7 +51,7 @@ def stuck_reindex(db):
     db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")  # leaves only the index to do
     writer = begin(db, f"LOCK {STATE} IN ROW EXCLUSIVE MODE", "READ COMMITTED")
     job = db.background(CALL)
-    wait_until(lambda: f"{STATE_INDEX}_ccnew" in " ".join(invalid_indexes(db)) and chores(db))
+    wait_until(lambda: f"{STATE_INDEX}_ccnew" in " ".join(invalid_indexes(db)) and utility_workers(db))
     return job, writer
 
 
@@ -125,7 +134,7 @@ def test_it_stands_back_when_a_purge_begins_and_while_it_lasts(db):
     assert reclaim(db)[0] == "done" and last_page(db) < before / 2
 
 
-@pytest.mark.guard("chore_gives_way")
+@pytest.mark.guard("utility_gives_way")
 def test_a_reindex_stops_for_whoever_waits(db):
     job, writer = stuck_reindex(db)
     client = begin(db, "SET lock_timeout = '2s'", "READ COMMITTED")
@@ -149,7 +158,7 @@ def test_a_cancelled_call_ends_its_reindex_and_the_next_drops_only_our_leftover(
     job, writer = stuck_reindex(db)
     wait_until(lambda: len(invalid_indexes(db)) == 2)
     db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
-    wait_until(lambda: not chores(db), "the reindex to end")
+    wait_until(lambda: not utility_workers(db), "the reindex to end")
     writer.close()
     assert len(invalid_indexes(db)) == 2
     assert reclaim(db)[0] == "done"
@@ -162,7 +171,7 @@ def test_a_cancelled_call_ends_its_reindex_and_the_next_drops_only_our_leftover(
 def test_the_reindex_ends_with_a_parent_that_is_terminated(db):
     job, _writer = stuck_reindex(db)
     db.execute("SELECT pg_terminate_backend(%s)", [job.pid])
-    wait_until(lambda: not chores(db), "the reindex to end", timeout=3)
+    wait_until(lambda: not utility_workers(db), "the reindex to end", timeout=3)
     assert invalid_indexes(db) == [f"{STATE_INDEX}_ccnew"]
 
 
@@ -176,8 +185,8 @@ def make_reindex_endless(db, table, column, dead):
                      AS 'BEGIN PERFORM pg_sleep(60); RETURN n; END'""")
 
 
-@pytest.mark.guard("upkeep_beside_chore")
-def test_the_worker_looks_after_quarantine_and_leases_during_a_long_chore(new_cluster):
+@pytest.mark.guard("upkeep_beside_utility")
+def test_the_worker_looks_after_quarantine_and_leases_during_a_long_utility(new_cluster):
     cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", prune_interval="1s")
     db = cluster.create_database(templates.schema(cluster))
     graph = Graph(db)
@@ -190,7 +199,7 @@ def test_the_worker_looks_after_quarantine_and_leases_during_a_long_chore(new_cl
     db.execute(cache_rows_script(60_000, days=1))
     make_reindex_endless(db, "cache_invalidation_stream_by_instance", "stream_id", "stream_id > 100")
     cluster.reload(prune_enabled=True, prune_reclaim_min_size="100kB")
-    chore = wait_until(lambda: "slow" in str(running := chores(db)) and running)
+    utility = wait_until(lambda: "slow" in str(running := utility_workers(db)) and running)
     assert (graph.existing(late), graph.marked()) == ([], [dead])
 
     db.execute("UPDATE synapse_prune.ledger SET lease_ms = extract(epoch FROM now()) * 1000")
@@ -201,10 +210,10 @@ def test_the_worker_looks_after_quarantine_and_leases_during_a_long_chore(new_cl
         wait_until(lambda: graph.existing(late) and db.value(renewed), timeout=15)
     with no_harm():
         assert (graph.existing(late), db.value(renewed)) == ([late], True)
-    assert chores(db) == chore
+    assert utility_workers(db) == utility
 
 
-def test_a_crash_loses_nothing_and_the_workers_chore_lets_the_database_be_dropped(new_cluster):
+def test_a_crash_loses_nothing_and_the_workers_utility_lets_the_database_be_dropped(new_cluster):
     cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", prune_interval="1s")
     db = cluster.create_database(bloat.bloated(cluster))
     rows, before = checksum(db), size(db)
@@ -221,7 +230,7 @@ def test_a_crash_loses_nothing_and_the_workers_chore_lets_the_database_be_droppe
     make_reindex_endless(other, STATE, "state_group", "state_group > 3000")
     other.close()
     cluster.reload(prune_enabled=True, prune_reclaim_min_size="100kB")
-    wait_until(lambda: "slow" in str(chores(other)))
+    wait_until(lambda: "slow" in str(utility_workers(other)))
     cluster.admin.execute(f"DROP DATABASE {other.name}")
 
 

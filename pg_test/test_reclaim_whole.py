@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from pg_test.support import bloat, templates
-from pg_test.support.bloat import STATE, checksum, chores, invalid_indexes, last_run, reclaim, size
+from pg_test.support.bloat import STATE, checksum, utility_workers, invalid_indexes, last_run, reclaim, size
 from pg_test.support.database import OWNER
 from pg_test.support.waiting import wait_until
 
@@ -107,7 +107,7 @@ def test_an_interrupted_rebuild_of_a_toast_index_leaves_nothing(db):
     job = db.background(CALL)
     wait_until(lambda: "_ccold" in str(invalid_indexes(db)))
     db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
-    wait_until(lambda: not chores(db))
+    wait_until(lambda: not utility_workers(db))
     reader.execute("COMMIT")
     assert "pg_toast" in invalid_indexes(db)[0]
     assert (reclaim(db)[0], invalid_indexes(db)) == ("done", [])

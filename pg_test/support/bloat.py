@@ -60,7 +60,7 @@ def invalid_indexes(db: Database) -> list[str]:
     return db.column("SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid ORDER BY 1")
 
 
-def chores(db: Database) -> list[tuple[int, str]]:
+def utility_workers(db: Database) -> list[tuple[int, str]]:
     """The process id and statement of each vacuum, reindex or drop of ours."""
     query = "SELECT pid, query FROM pg_stat_activity WHERE backend_type = 'synapse_prune reclaim' AND datname = %s"
     return db.cluster.admin.rows(query, [db.name])

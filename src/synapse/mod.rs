@@ -1,6 +1,9 @@
 //! The one door to Synapse's tables: all that we assume about them, the checks of it, and every statement on them.
 //!
-//! A task asks [`StateStore`], [`MainStore`] or [`streams`] for facts and changes in Synapse's terms.
+//! A task asks [`StateStore`], [`MainStore`] or [`streams`] for facts and changes in Synapse's terms. It cannot do
+//! otherwise: what runs statements as their owner is private, and `clippy.toml` forbids making another.
+
+#![allow(clippy::disallowed_methods, reason = "this is the door")]
 
 mod additions;
 pub mod audit;
@@ -20,7 +23,6 @@ pub mod streams;
 mod table;
 
 use std::cell::OnceCell;
-use std::ops::Deref;
 
 pub use additions::Additions;
 pub use main_store::{MainStore, purges};
@@ -36,19 +38,11 @@ pub const NEWEST_KNOWN_SCHEMA: i32 = 94;
 
 /// Synapse's tables in this database. Its statements run as their owner, and name them as `$schema.table`.
 pub struct Synapse {
-    pub schema: String,
-    pub owner: Oid,
-    pub namespace: Oid,
+    schema: String,
+    owner: Oid,
+    namespace: Oid,
     sql: Sql,
     state_additions: OnceCell<Additions>,
-}
-
-impl Deref for Synapse {
-    type Target = Sql;
-
-    fn deref(&self) -> &Sql {
-        &self.sql
-    }
 }
 
 impl Synapse {

@@ -2,7 +2,7 @@
 //!
 //! The launcher is connected to no database and lives as long as the server. For each database that is due it starts
 //! a worker, which does a round and exits. So nothing of ours is connected between rounds, no memory builds up, and
-//! settings given with ALTER DATABASE are read afresh. They talk through [`crate::pg::board`].
+//! settings given with ALTER DATABASE are read afresh. They talk through [`crate::pg::shared_status`].
 
 mod launcher;
 mod permit;

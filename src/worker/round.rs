@@ -131,7 +131,7 @@ impl Worker {
                 Next::Rest(rest) => self.rest(rest)?,
                 // Watching another process costs next to nothing and must not be late, so what is owed can wait.
                 Next::Poll(wait) => {
-                    if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_chore") {
+                    if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_utility") {
                         (0..self.slots.len()).filter(|&other| other != index).for_each(|other| _ = self.tend(other));
                     }
                     let owed = std::mem::take(&mut self.rest.owed);

@@ -129,7 +129,7 @@ impl SupervisedCommand {
         let will_make_way = cutting.is_some() && waited <= TIME_TO_MAKE_WAY.as_secs_f64();
         if let Some(waiter) = waiter
             && !will_make_way
-            && hooks::guard("chore_gives_way")
+            && hooks::guard("utility_gives_way")
         {
             return Err(reasons::command_gave_way(waiter, statement));
         }
