@@ -18,7 +18,7 @@ def test_the_settings_and_their_defaults(empty_db):
     empty_db.execute("LOAD 'synapse_prune'")
     query = """SELECT substr(name, 15), coalesce(nullif(current_setting(name), ''), 'empty') FROM pg_settings
                WHERE name ~ '^synapse_prune\\.(?!test_)' AND short_desc <> ''"""
-    assert table("Settings") == dict(empty_db.rows(query)) | {"tasks": "see above"}
+    assert table("Settings") == dict(empty_db.rows(query))
 
 
 def test_the_tasks_and_their_defaults(empty_db):
