@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import textwrap
 import time
 
 from pg_test.support import served_state, templates
@@ -14,6 +15,7 @@ from pg_test.support.table import print_table
 
 GRACE_SECONDS = 5
 MAX_ROUNDS = 6
+WHOLE = "the whole database"
 TABLES = ("state_groups", "state_groups_state", "state_group_edges", "cache_invalidation_stream_by_instance")
 
 # Ids come from Synapse's sequences, so they cannot collide with those that it draws meanwhile.
@@ -52,7 +54,7 @@ def step(text: str) -> None:
 def sizes(db: Database) -> Sizes:
     """Rows and bytes by table."""
     found: Sizes = {t: db.row(f"SELECT count(*), pg_total_relation_size('{t}') FROM {t}") for t in TABLES}
-    return found | {"the whole database": (None, db.value("SELECT pg_database_size(current_database())"))}
+    return found | {WHOLE: (None, db.value("SELECT pg_database_size(current_database())"))}
 
 
 def print_sizes(before: Sizes, after: Sizes) -> None:
@@ -62,6 +64,14 @@ def print_sizes(before: Sizes, after: Sizes) -> None:
         return [name, *rows, *(f"{size / 2**20:.1f} MB" for _, size in both)]
 
     print_table(["table", "rows before", "rows after", "size before", "size after"], map(cells, before), "<>>>>")
+
+
+def print_plan(db: Database) -> int:
+    """Returns its total."""
+    print("   synapse=> SELECT * FROM prune_plan();")
+    table = db.cluster.run("psql", "-X", "-d", db.dsn_for(OWNER), "-c", "SELECT * FROM prune_plan()")
+    print(textwrap.indent(table, "   "))
+    return int(db.value("SELECT bytes FROM prune_plan() WHERE step = 'total'"))
 
 
 def prune_all(db: Database) -> None:
@@ -112,14 +122,17 @@ def demonstrate(db: Database, homeserver: Homeserver) -> list[str]:
     db.execute("CREATE EXTENSION synapse_prune")
     db.set(state_grace=f"{GRACE_SECONDS}s")
     print(f"   To finish in one go, synapse_prune.state_grace is {GRACE_SECONDS} s here. Keep the default of 1 h.\n")
+    planned = print_plan(db)
     api.seconds.clear()
     prune_beside_traffic(db, community)
     print(f"\n   Synapse answered {len(api.seconds):,} requests meanwhile, and {len(api.errors)} failed.")
 
     step("Before and after")
-    print_sizes(before, sizes(db))
-    left = db.oracle()
-    print(f"\n   State groups that are garbage: {garbage.garbage:,} before, {left.garbage:,} after.")
+    after, left = sizes(db), db.oracle()
+    print_sizes(before, after)
+    given_back = before[WHOLE][1] - after[WHOLE][1]
+    print(f"\n   The plan promised {planned / 2**20:.0f} MB, and {given_back / 2**20:.0f} MB came back.")
+    print(f"   State groups that are garbage: {garbage.garbage:,} before, {left.garbage:,} after.")
 
     step(f"Restarting Synapse to empty its caches, and asking again for the room state at {len(questions)} events")
     homeserver.restart()

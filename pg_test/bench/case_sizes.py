@@ -1,32 +1,22 @@
-"""A neglected database before and after, by each of the three drivers, judged by the oracle."""
+"""A federating server's state before and after, judged by the oracle."""
 
 import time
-from collections.abc import Callable
 
 from pg_test.bench import Bench
-from pg_test.bench.state_groups import GROUPS, MB
+from pg_test.bench.state_groups import MB
+from pg_test.support import templates
 from pg_test.support.database import Database
+from pg_test.support.room_copies import copy_rooms
 from pg_test.support.state import STATE_TABLES, assert_clean
-from pg_test.support.waiting import wait_until
 
-PARTS = {
-    "state tables": STATE_TABLES,
-    "cache invalidations": ("cache_invalidation_stream_by_instance",),
-    "quarantine": ("synapse_prune.quarantine",),
-}
-UNFINISHED = "WHERE task IN ('state_groups', 'cache_invalidation') AND status <> 'done'"
+PARTS = {"state tables": STATE_TABLES, "quarantine": ("synapse_prune.quarantine",)}
+COPIES = 30
+TOTAL = "SELECT bytes, takes FROM prune_plan() WHERE step = 'total'"
+SIZE = "SELECT pg_database_size(current_database())"
 
 
-def by_prune_now(db: Database) -> None:
-    while left := db.rows(f"SELECT * FROM prune_now(offline => true) {UNFINISHED}"):
-        if any(row.status != "more" for row in left):
-            raise RuntimeError(f"prune_now() is stuck: {left}")
-
-
-def by_the_worker(db: Database) -> None:
-    db.set(enabled=True, state_grace=0, tasks="state_groups, cache_invalidation")
-    db.cluster.reload()
-    wait_until(lambda: not db.rows(f"SELECT task FROM prune_status {UNFINISHED}"), "the worker", 3600)
+def grow(db: Database) -> None:
+    copy_rooms(db, COPIES)
 
 
 def report_sizes(bench: Bench, db: Database, stage: str) -> None:
@@ -37,24 +27,21 @@ def report_sizes(bench: Bench, db: Database, stage: str) -> None:
 
 def run(bench: Bench) -> None:
     bench.runs = 1
-    bench.cluster.restart(shared_preload_libraries="synapse_prune", prune_enabled=False)
-    template = bench.workload(groups=GROUPS, cache_rows=1_000_000)
-    with bench.fresh(template) as db:
+    federated = bench.cluster.template("many federated rooms", grow, templates.federated(bench.cluster))
+    with bench.fresh(federated) as db:
         before = db.oracle()
         report_sizes(bench, db, "before")
-        for stage, tasks in (("pruned", None), ("compressed too", ["compress", "reclaim"])):
-            db.execute("CALL prune_all(%s, offline => true)", [tasks])
-            if tasks:  # a rewrite can leave a few groups without descendants
-                db.execute("CALL prune_all('{state_groups}', offline => true)")
-            assert_clean(db, before)
-            report_sizes(bench, db, stage)
+        bench.say(bench.cluster.run("psql", "-X", "-d", db.dsn, "-c", "SELECT * FROM prune_plan()"))
+        planned, size = db.row(TOTAL), db.value(SIZE)
+        start = time.perf_counter()
+        db.execute("CALL prune_all(offline => true)")
+        seconds, given_back = time.perf_counter() - start, size - db.value(SIZE)
+        bench.report("the plan's total against the run: bytes", planned.bytes / MB, given_back / MB, unit="MB")
+        bench.report("the plan's total against the run: time", planned.takes.total_seconds(), seconds, unit="s")
+        report_sizes(bench, db, "by default")
+        db.set(compress_backfill=True)
+        db.execute("CALL prune_all(offline => true)")
+        report_sizes(bench, db, "with compress_backfill")
+        assert_clean(db, before)
         for notice in db.notices:
             bench.say(notice.message)
-
-    drivers: dict[str, Callable[[Database], None]] = {"prune_now() offline": by_prune_now, "the worker": by_the_worker}
-    for name, driver in drivers.items():
-        with bench.fresh(template) as db:
-            start = time.perf_counter()
-            driver(db)
-            bench.report(f"time until done, without reclaim, by {name}", time.perf_counter() - start, unit="s")
-            assert_clean(db, before)

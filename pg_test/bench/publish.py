@@ -8,27 +8,28 @@ from pg_test.bench import Row
 from pg_test.support.paths import ROOT
 
 RESULTS, PAGE, CHART = (ROOT / "docs" / name for name in ("benchmarks.json", "benchmarks.md", "before-after.svg"))
-STAGES = {"before": "Before", "pruned": "Default tasks", "compressed too": "With compress"}
-COLOURS = {"state tables": "#2b6cb0", "cache invalidations": "#dd8a1c", "quarantine": "#8a94a0"}
+STAGES = {"before": "Before", "by default": "By default", "with compress_backfill": "compress_backfill"}
+COLOURS = {"state tables": "#2b6cb0", "quarantine": "#8a94a0"}
 
 
 def cells(row: Row) -> list[str]:
     def figure(value: float | None, unit: str = "") -> str:
-        return "-" if value is None else f"{value:{',.0f' if abs(value) >= 100 else '.3g'}} {unit}".rstrip()
+        return "" if value is None else f"{value:{',.0f' if abs(value) >= 100 else '.3g'}} {unit}".rstrip()
 
     figures = [figure(row.ours, row.unit), figure(row.peer, row.unit), figure(row.ratio)]
-    return [row.measure, *figures, row.target or "-", {True: "yes", False: "NO", None: "-"}[row.met]]
+    verdict = {True: ": met", False: ": MISSED", None: ""}[row.met]
+    return [row.measure, *figures, f"{row.target or ''}{verdict}"]
 
 
 def table(result: dict[str, Any]) -> str:
-    header = [["Measure", "Ours", "Against", "Ratio", "Target", "Met"], ["---", "--:", "--:", "--:", "---", "---"]]
+    header = [["Measure", "Ours", "Against", "Ratio", "Target"], ["---", "--:", "--:", "--:", "---"]]
     lines = [f"| {' | '.join(line)} |" for line in header + [cells(Row(**row)) for row in result["rows"]]]
     return "\n".join([*lines, "", f"Runs: {result['runs']}."])
 
 
 def chart(rows: list[dict[str, Any]]) -> str:
     sizes = {row["measure"]: row["ours"] for row in rows}
-    left, scale = 120, 480 / sum(sizes[f"before: {part}"] for part in COLOURS)
+    left, scale = 140, 460 / sum(sizes[f"before: {part}"] for part in COLOURS)
     shapes = ['<rect width="680" height="176" fill="#fff"/>']
     for line, (stage, label) in enumerate(STAGES.items()):
         x, y = float(left), 16 + 40 * line
@@ -38,7 +39,7 @@ def chart(rows: list[dict[str, Any]]) -> str:
             shapes.append(f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="28" fill="{colour}"/>')
             x += width
         shapes.append(f'<text x="{x + 8:.1f}" y="{y + 19}">{(x - left) / scale:,.0f} MB</text>')
-    for x, (part, colour) in zip((left, left + 130, left + 305), COLOURS.items(), strict=True):
+    for x, (part, colour) in zip((left, left + 130), COLOURS.items(), strict=True):
         shapes.append(f'<rect x="{x}" y="146" width="12" height="12" fill="{colour}"/>')
         shapes.append(f'<text x="{x + 18}" y="157">{part}</text>')
     style = 'font-family="sans-serif" font-size="14" fill="#1a202c"'

@@ -99,6 +99,7 @@ impl Text {
         Self { context: pg_sys::GucContext::PGC_SIGHUP, ..self }
     }
 
+    #[cfg(feature = "test_hooks")]
     pub fn define(&'static self, default: &str) {
         self.define_with(default, None);
     }
