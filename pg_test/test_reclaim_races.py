@@ -12,11 +12,11 @@ from pg_test.support.bloat import (
     STATE,
     STATE_INDEX,
     checksum,
-    utility_workers,
     invalid_indexes,
     last_run,
     reclaim,
     size,
+    utility_workers,
 )
 from pg_test.support.community import Community
 from pg_test.support.harm import no_harm

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from pg_test.support import bloat, templates
-from pg_test.support.bloat import STATE, checksum, utility_workers, invalid_indexes, last_run, reclaim, size
+from pg_test.support.bloat import STATE, checksum, invalid_indexes, last_run, reclaim, size, utility_workers
 from pg_test.support.database import OWNER
 from pg_test.support.waiting import wait_until
 
