@@ -22,7 +22,7 @@ const SMALL_GAIN_DIVISOR: i64 = 32;
 const SMALL_GAINS_SHARE_DIVISOR: i64 = 5;
 const TABLES_NAMED: usize = 5;
 
-/// Rates of `CALL prune_all()` in `make bench ARGS=whole`, rounded.
+/// Rough rates of `CALL prune_all()`. `make bench ARGS=whole` prints the forecast beside the real time.
 const SECONDS_PER_JOB: f64 = 0.15;
 const VACUUMED_PER_SECOND: f64 = 100e6;
 const MOVED_PER_SECOND: f64 = 8e6;
