@@ -3,7 +3,6 @@
 import re
 import subprocess
 
-import psycopg
 import pytest
 
 from pg_test.support import templates
@@ -104,14 +103,6 @@ def test_a_budget_ends_the_call_and_the_next_goes_on(workload_db):
     assert db.oracle().garbage > 0
     assert "budget" not in said(db, "CALL prune_all('{state_groups}', offline => true, budget => '1h')")[-1]
     assert db.oracle().clean
-
-
-def test_a_timeout_says_what_to_type(fixture_db):
-    with fixture_db.paused("sweep_checked"), fixture_db.connect() as caller:
-        caller.execute("SET synapse_prune.state_grace = 0; SET statement_timeout = '1s'")
-        with pytest.raises(psycopg.errors.QueryCanceled) as raised:
-            caller.execute("CALL prune_all('{state_groups}')")
-    assert "SET statement_timeout = 0" in raised.value.diag.message_hint
 
 
 def test_the_readmes_cron_line_is_silent_when_all_is_well(fixture_db):

@@ -20,7 +20,6 @@ const DEFAULT_BUDGET: Duration = Duration::from_secs(3);
 /// A dry run locks no rows.
 const DEFAULT_DRY_RUN_BUDGET: Duration = Duration::from_secs(15);
 const MAX_TASK_NAMES: usize = 100;
-const AFTER_CANCEL: &str = "The work so far is kept, and CALL prune_all() goes on from there. Against a timeout, first SET statement_timeout = 0.";
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -71,8 +70,7 @@ fn prune_all_0_2(
 ) {
     let budget = budget.map_or(Duration::MAX, |budget| super::duration("budget", budget, "1 hour"));
     let (choices, request) = prepare(tasks, Mode::Prune, Commits::Procedure, offline, room);
-    let work = || transaction::with_hint_on_cancel(AFTER_CANCEL, || drivers::to_the_end(&choices, &request, budget));
-    let Some(reports) = transaction::as_procedure(fcinfo, work) else {
+    let Some(reports) = transaction::as_procedure(fcinfo, || drivers::to_the_end(&choices, &request, budget)) else {
         fail(
             Code::ERRCODE_INVALID_TRANSACTION_TERMINATION,
             "prune_all() commits as it goes, so it cannot run inside a transaction block",

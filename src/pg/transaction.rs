@@ -76,12 +76,6 @@ pub fn as_procedure<T>(call: pg_sys::FunctionCallInfo, work: impl FnOnce() -> T)
     }
 }
 
-/// Adds a hint to the error of a cancel or a `statement_timeout`.
-pub fn with_hint_on_cancel<T>(hint: &str, work: impl FnOnce() -> T) -> T {
-    let add_hint = |error| Caught { hint: Some(hint.into()), ..Caught::from(error) }.raise();
-    PgTryBuilder::new(AssertUnwindSafe(work)).catch_when(PgSqlErrorCode::ERRCODE_QUERY_CANCELED, add_hint).execute()
-}
-
 /// An error that [`attempt`] has rolled back.
 #[derive(Clone, Debug)]
 pub struct Caught {
