@@ -22,6 +22,7 @@ CALLS = [
     "SELECT prune_shape_remove('feed', 'other')",
     "SELECT prune_publication_unmanage('feed') = 0",
     "SELECT prune_now(dry_run => true)",
+    "SELECT prune_plan()",
     "SELECT prune_report()",
     "SELECT prune_rooms()",
     "SELECT prune_state_digest(min(room_id)) FROM rooms",
