@@ -36,7 +36,7 @@ def test_a_list_with_quotes(db, typed):
     assert db.column("SELECT task FROM prune_status WHERE status <> 'off' ORDER BY 1") == ["positions", "state_groups"]
 
 
-@pytest.mark.parametrize("name", ["tasks", "work_hours", "reclaim_tables", "schema"])
+@pytest.mark.parametrize("name", ["tasks", "work_hours", "reclaim_tables", "exempt_rooms", "schema"])
 def test_a_text_has_a_size_limit(db, name):
     with pytest.raises(psycopg.errors.InvalidParameterValue) as error:
         assign(db, name, "," * 32_769)

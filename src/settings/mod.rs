@@ -91,11 +91,10 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     TASKS.define_checked::<TaskList>("default");
     RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
-    for text in [&DATABASES, &SCHEMA] {
+    for text in [&DATABASES, &EXEMPT_ROOMS, &SCHEMA] {
         text.define_checked::<AnyText>("");
     }
     // A value that failed a check would leave no room exempt.
-    EXEMPT_ROOMS.define("");
     hooks::register();
     guc::reserve_prefix();
 }
