@@ -13,6 +13,7 @@ from pg_test.support import templates
 from pg_test.support.api import ADMIN, CLIENT, Api
 from pg_test.support.database import OWNER, Database
 from pg_test.support.homeserver import Homeserver
+from pg_test.support.room_copies import copy_rooms
 from pg_test.support.waiting import wait_until
 
 MB = 1 << 20
@@ -25,9 +26,6 @@ COPIED_TABLES = """rooms room_depth room_stats_state room_stats_current events e
     event_auth_chains event_auth_chain_links event_forward_extremities event_search state_events room_memberships
     current_state_events current_state_delta_stream local_current_membership event_to_state_groups state_groups
     state_group_edges state_groups_state sliding_sync_joined_rooms sliding_sync_membership_snapshots"""
-# The columns that hold an id from one of SEQUENCES.
-NUMBERED = re.compile(r"id|stream_id|.*stream_ordering|.*state_group|.*chain_id")
-SEQUENCES = ["events_stream_seq", "state_group_id_seq", "event_auth_chain_id"]
 
 
 def live_in_a_room(api: Api) -> None:
@@ -48,22 +46,7 @@ def live_in_a_room(api: Api) -> None:
 
 
 def copy_the_room(db: Database) -> None:
-    """The copies' rows are interleaved, as if all rooms had been busy at once: the hard case for giving space back."""
-    db.execute("SET session_replication_role = replica")
-    for table in COPIED_TABLES.split():
-        values = []
-        query = "SELECT attname, atttypid::regtype::text FROM pg_attribute WHERE attrelid = %s::regclass"
-        for column, kind in db.rows(f"{query} AND attnum > 0 AND NOT attisdropped ORDER BY attnum", [table]):
-            if kind == "text":
-                values.append(f"""regexp_replace("{column}", '[$!]', '\\&' || left(md5(copy::text), 6), 'g')""")
-            elif NUMBERED.fullmatch(column):
-                values.append(f"({column} + {EVENTS}) * {COPIES} + copy")
-            else:
-                values.append(f'"{column}"')
-        source = f"{table} t, generate_series(1, {COPIES - 1}) copy ORDER BY t.ctid, copy"
-        db.execute(f"INSERT INTO {table} SELECT {', '.join(values)} FROM {source}")
-    for sequence in SEQUENCES:
-        db.execute(f"SELECT setval('{sequence}', (last_value + {EVENTS} + 1) * {COPIES}) FROM {sequence}")
+    copy_rooms(db, COPIES, COPIED_TABLES)
     db.execute("UPDATE stream_positions SET stream_id = currval('events_stream_seq') WHERE stream_name = 'events'")
     for follower in ["stats_incremental_position", "user_directory_stream_pos", "room_forgetter_stream_pos"]:
         db.execute(f"UPDATE {follower} SET stream_id = (SELECT max(stream_id) FROM current_state_delta_stream)")
