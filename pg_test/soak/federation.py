@@ -129,7 +129,9 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int, settings: dict[
                     watch.look()
                     time.sleep(max(1, 3 * (time.monotonic() - began)))
                     if killed < kills and time.monotonic() > start + seconds * (killed + 1) / (kills + 1):
-                        crashes.kill(cluster, db, killed, dice)
+                        with story.no_kill:
+                            crashes.kill(cluster, db, killed, dice)
+                            cluster.wait_until_ready()
                         killed += 1
             except BaseException:
                 federation.abandon()

@@ -6,6 +6,7 @@ purges history and leaves. Each server's administrator stays in every room.
 
 import itertools
 import random
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -31,6 +32,7 @@ class Story:
         self.rooms: list[str] = []  # the newest first
         self.purged_below: dict[str, int] = {}  # the depth in each room, set before the purge begins
         self.done: Counter[str] = Counter()
+        self.no_kill = threading.Lock()  # Synapse exits if it starts without its database
 
     def run(self, until: float) -> None:
         """The first room goes through every step, however long that takes."""
@@ -80,7 +82,8 @@ class Story:
             with suppress(TimeoutError):
                 return self.ours.insist(attempt, what, seconds)
             print(f"restarting ours, which is stuck: waited {seconds} s for {what}", flush=True)
-            self.ours.homeserver.restart()
+            with self.no_kill:
+                self.ours.homeserver.restart()
             self.done["restarts of a stuck Synapse"] += 1
         return self.ours.insist(attempt, what)
 
@@ -152,7 +155,8 @@ class Story:
         for user in [user for user in self.ours.users if self.rooms[0] in user.joined][:1]:
             self.old.api.call(self.old.api.admin, "POST", f"{CLIENT}/rooms/{self.rooms[0]}/ban", {"user_id": user.id})
         self.talk(GAP_STEPS, *others)
-        each(lambda node: node.homeserver.start() if node is self.ours else node.homeserver.stop())
+        with self.no_kill:
+            each(lambda node: node.homeserver.start() if node is self.ours else node.homeserver.stop())
         self.talk(GAP_STEPS, self.ours)
         each(lambda node: node.homeserver.start(), *others)
         self.talk(15)
