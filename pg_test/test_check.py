@@ -100,7 +100,7 @@ def test_every_index_whose_loss_stops_a_task_is_named(fixture_db):
     db = fixture_db
     tasks = db.column("SELECT task FROM prune_status")
     lost = {
-        "state_groups_room_id_idx": ("warning", "compress"),
+        "state_groups_room_id_idx": ("error", "compress"),
         "push_rules_stream_user_stream_id": ("error", "push_rules"),
         "deleted_pushers_stream_id": ("error", "deleted_pushers"),
         "presence_stream_user_id": ("warning", "superseded_presence"),

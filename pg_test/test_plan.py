@@ -93,7 +93,7 @@ def test_space_that_cannot_be_given_back_is_a_warning_and_a_metric(fixture_db):
     db.execute("DELETE FROM event_json")
     db.set(reclaim_min_size="8kB", min_free_space="1000TB")
     db.execute("CALL prune_all('{reclaim}')")
-    assert any(notice.severity == "WARNING" and "min_free_space" in notice.message for notice in db.notices)
+    assert any(notice.severity == "WARNING" and "min_free_space" in notice.message for notice in db.notices), db.notices
     assert int(re.search(r"reclaimable_bytes\{.*\} (\d+)", db.value("SELECT prune_metrics()"))[1]) > 500_000
 
 

@@ -47,6 +47,8 @@ def test_undo_brings_back_no_purged_room_and_no_orphan(db):
     db.prune(TASK, offline=True)
     db.execute("DELETE FROM rooms WHERE room_id = %s", [purged.room])
     db.execute("DELETE FROM state_groups WHERE id = %s", [parent])
+    for table in ("state_groups_state", "state_group_edges"):
+        db.execute(f"DELETE FROM {table} WHERE state_group = %s", [parent])
     assert db.value(UNDO_ALL) == 1 and other.existing(snapshot, orphan, fine) == [fine]
     assert "2 state groups stayed in quarantine" in db.notices[-1].message
 

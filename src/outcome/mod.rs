@@ -173,7 +173,8 @@ impl Outcomes {
 
     /// Waiting ends by itself, unless it is for disk space.
     pub fn needs_attention(&self) -> bool {
-        self.shown.iter().any(|outcome| outcome.status != Status::Waiting || outcome.reason == "low_disk_space")
+        let lacks_space = |outcome: &Outcome| matches!(outcome.reason, "low_disk_space" | "no_room");
+        self.shown.iter().any(|outcome| outcome.status != Status::Waiting || lacks_space(outcome))
     }
 
     pub fn is_set_aside(&self, item: &Item) -> bool {
