@@ -71,9 +71,9 @@ def main() -> None:
                         save(bench)
         finally:
             print_table(
-                ["case", "measure", "ours", "peer", "ratio", "target", "met"],
+                ["case", "measure", "ours", "peer", "ratio", "target"],
                 ([row.case, *cells(row)] for row in rows),
-                "<<>>><<",
+                "<<>>><",
             )
 
 
