@@ -91,10 +91,10 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     TASKS.define_checked::<TaskList>("default");
     RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
+    // At start-up a value that fails the check is dropped, which for exempt_rooms leaves no room exempt.
     for text in [&DATABASES, &EXEMPT_ROOMS, &SCHEMA] {
         text.define_checked::<AnyText>("");
     }
-    // A value that failed a check would leave no room exempt.
     hooks::register();
     guc::reserve_prefix();
 }
