@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::outcome::{Outcome, Outcomes, Status};
 use crate::pg::report;
-use crate::words;
+use crate::{settings, words};
 
 #[derive(Clone)]
 pub struct Report {
@@ -46,9 +46,9 @@ impl Report {
     }
 
     pub fn off(task: &'static str) -> Self {
-        let summary = match crate::settings::task_is_on(task) {
+        let summary = match settings::task_is_on(task) {
             true => "Another tool does this job here. prune_check() says how to move over.".into(),
-            false => format!("This task is off. To switch it on, add +{task} to synapse_prune.tasks."),
+            false => format!("This task is off. {}", settings::how_to_switch_on(task)),
         };
         Self { summary, ..Self::new(task, Status::Off) }
     }

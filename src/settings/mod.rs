@@ -144,6 +144,10 @@ pub fn exempt_rooms() -> Vec<String> {
     items(&EXEMPT_ROOMS.get()).map(|item| item.trim().to_owned()).collect()
 }
 
+pub fn how_to_switch_on(task: &str) -> String {
+    format!("To switch it on, add +{task} to synapse_prune.tasks.")
+}
+
 pub fn known_tasks_hint() -> String {
     format!("The tasks are: {}.", known_tasks().0.join(", "))
 }

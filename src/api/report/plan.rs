@@ -7,6 +7,7 @@ use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
 use crate::pg::{disk, server};
+use crate::settings::how_to_switch_on;
 use crate::synapse::Synapse;
 use crate::tasks::sizes::{self, Size};
 use crate::tasks::{self, abandoned_rooms, compress, reclaim, space, state_groups};
@@ -140,10 +141,6 @@ fn abandoned(synapse: &Synapse, sizes: &[Size]) -> Step {
     let note = format!("Purges {} that all local users have left. No undo.", words::count(totals.rooms, "room"));
     let step = Step { room_needed: after.room_needed, ..Step::new(name, totals.bytes, purging + after.time, &note) };
     if is_on { step } else { step.off(format!("{note} {}", how_to_switch_on(name))) }
-}
-
-fn how_to_switch_on(task: &str) -> String {
-    format!("To switch it on, add +{task} to synapse_prune.tasks.")
 }
 
 /// One row for the stream tasks. If they are off, it names those that would give something.
