@@ -1,7 +1,7 @@
 # docker build -f packaging/alpine.Dockerfile --build-arg PG=17 -t postgres-synapse-prune:17-alpine .
 ARG PG=18
 
-FROM rust:1.95-alpine AS rust
+FROM rust:1.96-alpine AS rust
 
 FROM postgres:${PG}-alpine AS build
 ENV RUSTUP_HOME=/usr/local/rustup CARGO_HOME=/usr/local/cargo PATH=/usr/local/cargo/bin:$PATH

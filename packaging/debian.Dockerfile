@@ -4,7 +4,7 @@
 ARG PG=18
 ARG DEBIAN=trixie
 
-FROM rust:1.95-slim-bookworm AS rust
+FROM rust:1.96-slim-bookworm AS rust
 
 FROM postgres:${PG}-${DEBIAN} AS build
 ARG PG
