@@ -10,7 +10,7 @@ use crate::outcome::{OrRaise, Status};
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
 use crate::pg::{Timestamp, server};
-use crate::synapse::state;
+use crate::synapse::preconditions;
 use crate::tasks::state_groups::{self, restore};
 use crate::{engine, tasks, words};
 
@@ -22,8 +22,8 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
     let synapse = super::synapse_of_caller();
     engine::check_may_write()
         .and_then(|()| tasks::check_isolation("isolation_check"))
-        .and_then(|()| state::check_schema(&synapse))
-        .and_then(|()| state::check_writable(&synapse))
+        .and_then(|()| preconditions::check_schema(&synapse))
+        .and_then(|()| preconditions::check_writable(&synapse))
         .or_raise();
     if !tasks::wait_for_runner(tasks::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
         report::fail(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{catching, cycles};
 use crate::pg::Timestamp;
 use crate::synapse::faults::{self, Fault};
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Synapse, preconditions};
 use crate::tasks::{Finding, Severity};
 use crate::words;
 
@@ -69,7 +69,7 @@ const CHECKS: [Check; 5] = [
 ];
 
 pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
-    if state::check_schema(synapse).is_err() {
+    if preconditions::check_schema(synapse).is_err() {
         let hint = "Mend what the finding \"schema\" names, and try again.";
         return vec![Finding::warning("state", "The rows of the state tables were not looked at.", hint)];
     }
@@ -100,7 +100,7 @@ fn damaged_indexes(synapse: &Synapse, lowest: Option<i64>, thorough: bool) -> Fi
 }
 
 fn contents(synapse: &Synapse) -> Finding {
-    match state::check_contents(synapse) {
+    match preconditions::check_contents(synapse) {
         Ok(()) => Finding::ok("contents", "The newest events and a sample of the rooms fit the state tables."),
         Err(refusal) => Finding::refused("contents", refusal),
     }

@@ -3,14 +3,14 @@
 use crate::outcome::Outcome;
 use crate::pg::Sql;
 use crate::settings;
-use crate::synapse::{NEWEST_KNOWN_SCHEMA, Synapse, indexes, state};
+use crate::synapse::{NEWEST_KNOWN_SCHEMA, Synapse, indexes, preconditions};
 use crate::tasks::Finding;
 
 pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     let unless = |name, result: Result<(), Outcome>, fine: &str| {
         result.map_or_else(|refusal| Finding::refused(name, refusal), |()| Finding::ok(name, fine))
     };
-    let schema = state::check_schema(synapse).and_then(|()| state::check_writable(synapse));
+    let schema = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse));
     let known = match synapse.schema_version().unwrap_or_default() {
         version @ ..=NEWEST_KNOWN_SCHEMA => format!("Synapse's schema is version {version}."),
         version => format!("Synapse's schema (version {version}) is newer than we know, but has all that we rely on."),
@@ -19,7 +19,7 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
         unless("schema", schema, &known),
         unless(
             "state_database",
-            state::check_one_database(synapse),
+            preconditions::check_one_database(synapse),
             "The tables of state and of events are both here.",
         ),
         invalid_indexes(synapse),

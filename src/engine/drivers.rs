@@ -6,7 +6,7 @@ use super::closing_line::closing_line;
 use super::progress::ProgressNotices;
 use super::{Report, Run};
 use crate::outcome::Status;
-use crate::pg::{report, server};
+use crate::pg::{disk, report, server};
 use crate::tasks::{Mode, Next, Request, Spec, reclaim, state_groups};
 use crate::words;
 
@@ -40,7 +40,7 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
 
 /// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
 pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
-    let (start, size_before) = (Instant::now(), request.commits.transaction(server::database_bytes));
+    let (start, size_before) = (Instant::now(), request.commits.transaction(disk::database_bytes));
     let run_one = |choice: &Choice| {
         let mut progress = ProgressNotices::new(request.commits);
         let ended = drive(*choice, request, |so_far, next| {
@@ -63,7 +63,7 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Ve
         ended
     };
     let reports = in_order(choices, run_one);
-    report::notice(closing_line(&reports, size_before, request.commits.transaction(server::database_bytes)));
+    report::notice(closing_line(&reports, size_before, request.commits.transaction(disk::database_bytes)));
     reports
 }
 

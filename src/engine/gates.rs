@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, Timestamp, hooks, server, transaction};
+use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
 use crate::tasks::{Mode, Request};
 use crate::words;
 
@@ -64,7 +64,7 @@ fn check_alone() -> Result<(), Outcome> {
     let start = Instant::now();
     let just_waited = GAVE_UP.get() == Some(Timestamp::statement_began());
     loop {
-        let others = server::other_clients();
+        let others = activity::other_clients();
         if others.is_empty() {
             return Ok(());
         }

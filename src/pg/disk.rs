@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use pgrx::pg_sys;
 
-use super::server;
+use super::{Sql, server};
 
 const WAL_DIRECTORY: &str = "pg_wal";
 
@@ -50,9 +50,8 @@ pub fn wal_is_beside_data() -> bool {
     device("base") == device(WAL_DIRECTORY)
 }
 
-pub fn wal_bytes() -> i64 {
-    let sizes = entries(Path::new(WAL_DIRECTORY)).filter_map(|path| fs::metadata(path).ok());
-    sizes.map(|metadata| metadata.len().cast_signed()).sum()
+pub fn database_bytes() -> i64 {
+    Sql::as_extension_owner().one("SELECT pg_database_size($1)", &[&server::database()])
 }
 
 fn free_bytes(path: &Path) -> Option<i64> {
@@ -69,6 +68,21 @@ fn file_system(path: &Path) -> Option<FileSystem> {
     Some(FileSystem { size, used: size - bytes(stats.f_bfree)?, free: bytes(stats.f_bavail)? })
 }
 
+/// The size of the log's files, also on a standby.
+pub fn wal_bytes() -> i64 {
+    segment_numbers().len() as i64 * segment_bytes()
+}
+
+fn segment_bytes() -> i64 {
+    // SAFETY: a plain variable.
+    i64::from(unsafe { pg_sys::wal_segment_size })
+}
+
+fn segment_numbers() -> Vec<i64> {
+    let number = |path: PathBuf| segment_number(path.file_name()?.to_str()?, segment_bytes());
+    entries(Path::new(WAL_DIRECTORY)).filter_map(number).collect()
+}
+
 /// The write-ahead log of a primary, in bytes.
 pub struct Wal {
     pub segment: i64,
@@ -81,13 +95,10 @@ pub struct Wal {
 
 impl Wal {
     pub fn measure() -> Self {
-        // SAFETY: a plain variable, and two reads of shared memory under their own locks.
-        let (segment, written, redo) =
-            unsafe { (i64::from(pg_sys::wal_segment_size), pg_sys::GetXLogInsertRecPtr(), pg_sys::GetRedoRecPtr()) };
+        // SAFETY: two reads of shared memory under their own locks.
+        let (written, redo) = unsafe { (pg_sys::GetXLogInsertRecPtr(), pg_sys::GetRedoRecPtr()) };
+        let (segment, numbers) = (segment_bytes(), segment_numbers());
         let current = written.cast_signed() / segment;
-        let numbers: Vec<_> = entries(Path::new(WAL_DIRECTORY))
-            .filter_map(|path| segment_number(path.file_name()?.to_str()?, segment))
-            .collect();
         Self {
             segment,
             total: numbers.len() as i64 * segment,

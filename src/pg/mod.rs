@@ -4,6 +4,7 @@
 //! error unwinds through Rust like a panic; outside this module, only [`transaction::attempt`] stops it.
 #![allow(unsafe_code)]
 
+pub mod activity;
 pub mod bgworker;
 pub mod disk;
 pub mod guc;

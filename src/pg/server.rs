@@ -1,12 +1,11 @@
-//! Questions to the server about this process and its neighbours, and waiting.
+//! Questions to the server about this process, and waiting.
 
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys;
 
-use super::report::{Code, fail};
-use super::{Oid, Sql, hooks};
+use super::Oid;
 
 /// Whether the postmaster is loading us from `shared_preload_libraries`, outside `pg_upgrade`.
 pub fn is_preloading() -> bool {
@@ -58,34 +57,6 @@ pub fn extension() -> Option<Oid> {
     Some(unsafe { pg_sys::get_extension_oid(c"synapse_prune".as_ptr(), true) }).filter(|oid| *oid != Oid::INVALID)
 }
 
-/// The other clients of this database, each as a few words that identify it. Background workers are not clients.
-pub fn other_clients() -> Vec<String> {
-    activity().rows(
-        "SELECT format('process %s (%s)', pid, concat_ws(', ', 'user ' || pg_get_userbyid(usesysid),
-                       nullif(application_name, ''), 'from ' || host(client_addr)))
-         FROM pg_stat_get_activity(NULL)
-         WHERE datid = $1 AND backend_type = 'client backend' AND pid <> pg_backend_pid() ORDER BY backend_start",
-        &[&database()],
-    )
-}
-
-/// For statements on what other processes are doing now. The server would repeat its first answer in each transaction.
-pub fn activity() -> Sql {
-    // SAFETY: frees the copy, which no row of a result points into.
-    unsafe { pg_sys::pgstat_clear_snapshot() };
-    let sql = Sql::as_extension_owner();
-    // To any other role, other roles' processes look idle.
-    let blind = "SELECT quote_ident(current_user) WHERE NOT pg_has_role('pg_read_all_stats', 'USAGE')";
-    if let Some(owner) = sql.optional::<String>(blind, &[]).filter(|_| hooks::guard("sees_all_sessions")) {
-        fail(
-            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
-            format!("role {owner}, who created the extension, is no longer a superuser and cannot see other sessions"),
-            format!("As a superuser, run GRANT pg_monitor TO {owner}."),
-        );
-    }
-    sql
-}
-
 /// A number that changes whenever a transaction in any database begins to write.
 pub fn next_writer() -> u64 {
     // SAFETY: takes the lock that it needs.
@@ -115,9 +86,4 @@ pub fn sleep(duration: Duration) {
     while let Some(left) = duration.checked_sub(start.elapsed()).filter(|left| !left.is_zero()) {
         nap(left);
     }
-}
-
-/// The size of this database on disk.
-pub fn database_bytes() -> i64 {
-    Sql::as_extension_owner().one("SELECT pg_database_size($1)", &[&database()])
 }

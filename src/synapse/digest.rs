@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Synapse, state};
+use super::{Synapse, preconditions};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Timestamp, server};
 use crate::words;
@@ -21,7 +21,7 @@ enum Visit {
 
 /// Covers each group of the room that an event uses; with `before`, an event received before then.
 pub fn of_room(synapse: &Synapse, room: &str, before: Option<Timestamp>) -> Result<String, Outcome> {
-    state::check_one_database(synapse)?;
+    preconditions::check_one_database(synapse)?;
     for table in ["state_groups", "state_groups_state", "state_group_edges", "event_to_state_groups", "events"] {
         synapse.require(table)?;
     }

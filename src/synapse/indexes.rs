@@ -1,6 +1,6 @@
 //! Every index without which a task refuses to work.
 
-use super::{purges, state, streams};
+use super::{preconditions, purges, streams};
 
 #[derive(PartialEq)]
 pub struct NeededIndex {
@@ -18,7 +18,7 @@ pub fn needed() -> Vec<NeededIndex> {
             needed.push(index);
         }
     };
-    for need in &state::NEEDS {
+    for need in &preconditions::NEEDS {
         for &column in need.indexed {
             add("state_groups", need.table, &[column]);
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
-use crate::pg::{disk, server};
+use crate::pg::disk;
 use crate::settings::how_to_switch_on;
 use crate::synapse::Synapse;
 use crate::tasks::sizes::{self, Size};
@@ -166,7 +166,7 @@ fn total(steps: &[Step]) -> Step {
         let note = format!("No file shrinks while reclaim is off. {}", how_to_switch_on(reclaim::NAME));
         return Step::new("total", 0, takes, note);
     }
-    let size = words::bytes(server::database_bytes());
+    let size = words::bytes(disk::database_bytes());
     if bytes < settings::RECLAIM_MIN_SIZE.get() {
         return Step::new("total", 0, takes, format!("Of {size}. Too little to shrink a file."));
     }
@@ -189,7 +189,7 @@ fn disk_use(room_needed: i64) -> Vec<Step> {
     let (wal, holders) = (disk::wal_bytes(), space::why_wal_is_held());
     let note = if holders.is_empty() { "PostgreSQL reuses it. Never delete it.".into() } else { holders };
     rows.push(Step::fact("pg_wal", Some(wal), note));
-    let ours = server::database_bytes() + if disk::wal_is_beside_data() { wal } else { 0 };
+    let ours = disk::database_bytes() + if disk::wal_is_beside_data() { wal } else { 0 };
     let others = disk::data_file_system().map(|disk| (disk.used - ours).max(0));
     rows.push(Step::fact("rest of the disk", others, "Other databases and files, such as media."));
     rows

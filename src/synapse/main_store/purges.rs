@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::LOCK_LIFETIME;
 use crate::outcome::Outcome;
-use crate::pg::{Timestamp, hooks, server};
+use crate::pg::{Timestamp, activity, hooks};
 use crate::synapse::Synapse;
 
 /// The tables that we rely on, and what an index of each must lead with.
@@ -118,7 +118,7 @@ impl<'a> Purges<'a> {
     }
 
     pub fn waiter(&self) -> Waiter {
-        let is_scheduler = server::activity().one(
+        let is_scheduler = activity::sql().one(
             "SELECT bool_or(query ~ $1) FROM pg_stat_get_activity(NULL)
              WHERE CASE WHEN wait_event_type = 'Lock' THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END",
             &[&SCHEDULERS_FIRST_READ],

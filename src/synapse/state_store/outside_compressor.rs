@@ -16,7 +16,7 @@ use std::time::Duration;
 use super::StateStore;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, Timestamp, hooks, server, transaction};
+use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
 use crate::settings;
 
 const HEADS: &str = "state_compressor_state";
@@ -51,7 +51,7 @@ impl StateStore<'_> {
             return Ok(());
         }
         self.check_outside_compressor_is_visible()?;
-        let running: Option<i32> = server::activity().optional(
+        let running: Option<i32> = activity::sql().optional(
             r"SELECT pid FROM pg_stat_get_activity(NULL)
               WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
                 AND application_name <> 'psql' AND query ~* '^\s*(create|select|insert|update)\s'
@@ -75,7 +75,7 @@ impl StateStore<'_> {
         let hidden = "SELECT pid FROM pg_stat_get_activity(NULL)
                       WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
                         AND state = 'disabled'";
-        if let Some(process) = server::activity().optional::<i32>(hidden, &[&server::database()]) {
+        if let Some(process) = activity::sql().optional::<i32>(hidden, &[&server::database()]) {
             return Err(reasons::activity_hidden(process));
         }
         let ends_idle_sessions = "SELECT current_setting('idle_session_timeout') <> '0' OR EXISTS (
@@ -95,7 +95,7 @@ impl StateStore<'_> {
         if !self.has_outside_compressor_tables() {
             return None;
         }
-        let restarted: Timestamp = server::activity().optional(
+        let restarted: Timestamp = activity::sql().optional(
             "SELECT checkpointer.backend_start
              FROM pg_stat_get_activity(NULL) checkpointer, pg_stat_get_activity(pg_backend_pid()) own
              WHERE checkpointer.backend_type = 'checkpointer' AND own.backend_type <> 'client backend'",

@@ -9,7 +9,7 @@ use super::search::{self, Criteria, Room, Search, Totals};
 use super::watch::{Seen, Watch};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::transaction::Commits;
-use crate::pg::{DAY, Timestamp, report, server};
+use crate::pg::{DAY, Timestamp, activity, report};
 use crate::synapse::purges::Purges;
 use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
 use crate::words;
@@ -87,7 +87,7 @@ impl AbandonedRooms {
             batch.report(reasons::purge_in_transaction());
             return Ok(Next::Done);
         }
-        if has_waited > WAIT_FOR_SCHEDULER || server::other_clients().is_empty() {
+        if has_waited > WAIT_FOR_SCHEDULER || activity::other_clients().is_empty() {
             batch.report(reasons::scheduler_absent());
             return Ok(Next::Done);
         }

@@ -11,7 +11,7 @@ use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
 use super::{adds_bases, check_schema};
 use crate::outcome::Outcome;
 use crate::pg::server;
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Synapse, preconditions};
 use crate::tasks::{Batch, Next, Progress};
 use crate::words::count;
 
@@ -132,7 +132,7 @@ pub struct Estimate {
 impl Estimate {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         if self.last_room.is_none() {
-            state::check_contents(synapse)?;
+            preconditions::check_contents(synapse)?;
         }
         let named = batch.request.room.as_deref();
         if named.is_none() {

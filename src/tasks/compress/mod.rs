@@ -23,7 +23,7 @@ pub use estimate::saving;
 
 use super::{Batch, Finding, Progress, Spec, Task};
 use crate::outcome::Outcome;
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Synapse, preconditions};
 use crate::{settings, words};
 
 pub const NAME: &str = "compress";
@@ -51,8 +51,8 @@ impl Task for Compress {
 }
 
 fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
-    state::check_schema(synapse)?;
-    state::check_room_index(synapse)
+    preconditions::check_schema(synapse)?;
+    preconditions::check_room_index(synapse)
 }
 
 fn max_hops() -> usize {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::{Forest, Group, Rewrite, Source, bases, checksums};
+use super::plan::{Forest, Group, Rewrite, Source, base_ids, checksums};
 use super::tables::Tables;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
@@ -60,7 +60,7 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
 /// Whether one of these groups, which no event uses, is left with no child that we know to be used.
 fn has_only_garbage_below(tables: &Tables, forest: &Forest, ids: &[i64]) -> bool {
     let children = tables.synapse.state().view().children(ids);
-    let is_live = |child: &i64| forest.groups.get(child).is_none_or(|group| group.is_used || bases::is_base(*child));
+    let is_live = |child: &i64| forest.groups.get(child).is_none_or(|group| group.is_used || base_ids::is_base(*child));
     ids.iter().any(|id| !children.get(id).is_some_and(|children| children.iter().any(is_live)))
 }
 

@@ -1,7 +1,7 @@
 //! Reads one room's groups from the stores, for the planner.
 
 use super::max_hops;
-use super::plan::{self, Candidate, Facts, Forest, Group, Plan, Reader, Source, Unfit, Window, bases};
+use super::plan::{self, Candidate, Facts, Forest, Group, Plan, Reader, Source, Unfit, Window, base_ids, bases};
 use super::queue::Room;
 use crate::outcome::Item;
 use crate::pg::hooks;
@@ -31,7 +31,7 @@ impl Tables<'_> {
         numbers: impl FnOnce(&[i64]) -> Vec<i64>,
     ) -> Result<Option<(Window, Plan, usize)>, Unfit> {
         let (window, taken) = reader.read_candidates(self, candidates, work.max(1) as usize)?;
-        if reader.forest.groups.iter().any(|(&id, group)| bases::is_base(id) && group.is_marked) {
+        if reader.forest.groups.iter().any(|(&id, group)| base_ids::is_base(id) && group.is_marked) {
             return Ok(None);
         }
         let plan = bases::plan(&mut reader.forest, &window, &numbers(&window.range), &self.heads(), max_hops())?;
@@ -61,8 +61,8 @@ impl Source for Tables<'_> {
     }
 
     fn bases(&self) -> Vec<i64> {
-        let mut ids = self.synapse.state().ids_in_room_below(&self.room.id, bases::ID_BOUND);
-        ids.retain(|id| bases::is_base(*id));
+        let mut ids = self.synapse.state().ids_in_room_below(&self.room.id, base_ids::ID_BOUND);
+        ids.retain(|id| base_ids::is_base(*id));
         ids
     }
 

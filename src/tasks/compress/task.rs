@@ -1,6 +1,6 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
-use super::plan::{Candidate, Plan, Reader, Unfit, Window, bases};
+use super::plan::{Candidate, Plan, Reader, Unfit, Window, base_ids, bases};
 use super::queue::{self, Room};
 use super::revisit::{self, Until};
 use super::rewrite::{self, Attempt};
@@ -8,7 +8,7 @@ use super::tables::Tables;
 use super::{adds_bases, backfill, max_hops};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{hooks, server};
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Synapse, preconditions};
 use crate::tasks::{self, Batch, LEFT_GARBAGE, Next, Progress, space, state_groups};
 use crate::words::{count, number};
 
@@ -99,8 +99,8 @@ impl Work {
     /// The checks that an idle round can do without.
     fn prepare(&mut self, synapse: &Synapse) -> Result<(), Outcome> {
         if !std::mem::replace(&mut self.is_prepared, true) {
-            state::check_writable(synapse)?;
-            state::check_contents(synapse)?;
+            preconditions::check_writable(synapse)?;
+            preconditions::check_contents(synapse)?;
         }
         space::ensure(0)
     }
@@ -198,7 +198,7 @@ impl Visit {
         if adds_bases() {
             // Any candidate has the bases laid out again.
             let too_deep = bases::too_deep(&self.reader.forest, max_hops());
-            plan.candidates.extend(too_deep.map(|id| Candidate { id, size: bases::size(id) }));
+            plan.candidates.extend(too_deep.map(|id| Candidate { id, size: base_ids::size(id) }));
             backfill::note(&self.room.id, &plan.candidates);
             self.watch_bases();
         }
@@ -297,7 +297,7 @@ impl Visit {
 
     /// A history purge takes all the bases that hang together, so it is enough to watch those at the top.
     fn watch_bases(&self) {
-        let groups = self.reader.forest.groups.range(..bases::ID_BOUND);
+        let groups = self.reader.forest.groups.range(..base_ids::ID_BOUND);
         let tops = groups.filter(|(_, group)| group.parent.is_none()).map(|(id, _)| *id);
         revisit::watch(&self.room.id, tops.collect(), Until::Gone);
     }

@@ -1,7 +1,7 @@
 //! Which of Synapse's tables the task covers: the meaning of `synapse_prune.reclaim_tables`.
 
 use crate::pg::Oid;
-use crate::synapse::{Synapse, state};
+use crate::synapse::{Synapse, preconditions};
 use crate::tasks::streams;
 use crate::{settings, words};
 
@@ -40,7 +40,7 @@ pub fn covered_tables(synapse: &Synapse) -> Vec<(Oid, String)> {
     let (excluded, included): (Vec<_>, Vec<_>) = entries().into_iter().partition(|entry| entry.is_excluded);
     let starts_from_all = included.is_empty() && !excluded.is_empty();
     let mut pruned = streams::pruned_tables();
-    pruned.extend(state::NEEDS.iter().filter(|need| need.written).map(|need| need.table));
+    pruned.extend(preconditions::NEEDS.iter().filter(|need| need.written).map(|need| need.table));
 
     let mut tables = synapse.all_tables();
     tables.retain(|(_, table)| {

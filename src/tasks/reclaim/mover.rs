@@ -15,7 +15,7 @@ use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
 use crate::pg::maintenance::{PAGE_BYTES, placement};
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Sql, hooks, server};
+use crate::pg::{Sql, activity, hooks, server};
 use crate::synapse::Synapse;
 use crate::synapse::moves::MovableTable;
 use crate::tasks::{self, Next, compress, space, state_groups, streams};
@@ -136,7 +136,7 @@ impl Mover {
         self.pass = Pass { emptied_from, end, ..self.pass };
         self.held_up_since = None;
 
-        let is_alone = !context.batch.request.by_worker() && server::other_clients().is_empty();
+        let is_alone = !context.batch.request.by_worker() && activity::other_clients().is_empty();
         Ok(if is_alone { MORE } else { Step::Again(Next::Rest(SPACING.saturating_sub(began.elapsed()))) })
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::find::{self, Search};
 use super::graph::GroupSet;
 use crate::outcome::Outcome;
-use crate::synapse::state;
+use crate::synapse::preconditions;
 use crate::tasks::room_health::RoomHealth;
 use crate::tasks::{Batch, Next, Progress};
 use crate::{settings, words};
@@ -24,9 +24,9 @@ impl Count {
     pub fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let synapse = batch.synapse()?;
         if self.next.is_none() {
-            state::check_schema(synapse)?;
-            state::check_writable(synapse)?;
-            state::check_contents(synapse)?;
+            preconditions::check_schema(synapse)?;
+            preconditions::check_writable(synapse)?;
+            preconditions::check_contents(synapse)?;
         }
         let awaits_later_event = !batch.request.offline && settings::STATE_GRACE.get() > 0;
         let newest_used_group = if awaits_later_event { i64::MAX } else { synapse.newest_used_group() };

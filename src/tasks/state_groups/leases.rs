@@ -8,12 +8,10 @@ use std::time::Duration;
 use super::graph::GroupSet;
 use super::ledger::{self, Chunk, Ledger};
 use crate::pg::{DAY, Sql, Timestamp, hooks};
-use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::ascending;
 use crate::tasks::{Batch, Finding};
 
-const LEASE: Duration = DAY.saturating_mul(45);
 /// A run renews a lease that has less left, so that a monthly call is in time.
 const LEAST_LEASE: Duration = DAY.saturating_mul(35);
 /// The doctor warns when a lease has less left.
@@ -24,12 +22,6 @@ pub const LOOK_FOR_BUMPS_EVERY: Duration = Duration::from_secs(240);
 const MOST_MARKS_READ: i64 = 100_000;
 
 const MARKED: Ledger = Ledger { offline: false };
-
-/// The end of a lease that begins now, in Synapse's unit of time. Leases rise from chunk to chunk, so that if they
-/// ever run out Synapse too removes children first.
-pub fn after(earlier_chunks_lease: i64) -> i64 {
-    (Timestamp::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms().max(earlier_chunks_lease + 1)
-}
 
 /// When the first lease ends. `None` if nothing is marked.
 pub fn deadline() -> Option<Timestamp> {
@@ -49,7 +41,7 @@ pub fn renew_next(batch: &Batch, synapse: &Synapse) -> Option<i64> {
          WHERE lease_ms < $1 OR lease_ms <= earlier ORDER BY id LIMIT 1",
         &[&(Timestamp::now() + LEAST_LEASE).unix_ms()],
     )?;
-    let (chunk, lease) = (MARKED.first_chunk(id, id)?, after(earlier));
+    let (chunk, lease) = (MARKED.first_chunk(id, id)?, ledger::lease_after(earlier));
     synapse.state().lease(&ledger::marks_of(&chunk.entries), old, lease);
     Sql::as_extension_owner().execute("UPDATE synapse_prune.ledger SET lease_ms = $2 WHERE id = $1", &[&id, &lease]);
     if old < Timestamp::now().unix_ms() {

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::find::Dead;
 use super::graph::GroupSet;
-use super::leases;
 use crate::pg::{DAY, Sql, Timestamp, hooks, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
@@ -16,6 +15,7 @@ use crate::synapse::state_store::Mark;
 /// Bounds memory: marking pauses here until the sweep has made room.
 pub const CAPACITY: i64 = 16_000_000;
 const CHUNK_GROUPS: usize = 2000;
+const LEASE: Duration = DAY.saturating_mul(45);
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -88,7 +88,7 @@ impl Ledger {
                  FROM (SELECT id, lease_ms FROM synapse_prune.ledger ORDER BY id DESC LIMIT 1) newest",
                 &[&Timestamp::now().unix_ms()],
             );
-            let lease = leases::after(newest_lease);
+            let lease = lease_after(newest_lease);
             let marks = if self.offline { vec![None; chunk.len()] } else { mark(synapse, chunk, lease) };
             sql.execute(
                 "INSERT INTO synapse_prune.ledger (id, groups, marks, size, lease_ms, event_position, cluster, while_off)
@@ -169,6 +169,12 @@ impl Chunk {
             );
         }
     }
+}
+
+/// The end of a lease that begins now, in Synapse's unit of time. Leases rise from chunk to chunk, so that if they
+/// ever run out Synapse too removes children first.
+pub fn lease_after(earlier_chunks_lease: i64) -> i64 {
+    (Timestamp::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms().max(earlier_chunks_lease + 1)
 }
 
 /// Gives each existing group a mark unless it has one, and returns the marks' numbers.

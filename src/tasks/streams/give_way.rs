@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::pg::{hooks, server};
+use crate::pg::{activity, hooks, server};
 use crate::synapse::streams;
 
 const REST: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub fn rest_needed(table: &'static str) -> Option<Duration> {
 fn is_in_use(table: &str) -> bool {
     // The job may fail without ever waiting for us, so it is also known by its statements.
     let statements = streams::cleanup_statements(table);
-    server::activity().one(
+    activity::sql().one(
         "SELECT EXISTS (
              SELECT FROM pg_stat_get_activity(NULL)
              WHERE datid = $1 AND pid <> pg_backend_pid() AND xact_start > clock_timestamp() - interval '1 minute'

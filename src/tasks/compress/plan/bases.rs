@@ -10,16 +10,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::base_ids::{ID_BOUND, LOWEST_ID, base_id, is_base, max_depth};
 use super::lineage::{self, ABSENT, Node};
 use super::live::{self, LiveGroup};
 use super::{Entry, Forest, Group, Plan, Rewrite, Unfit, Window, layout};
 
-/// Synapse's processes pass ids to each other in JSON, where larger numbers are not portable.
-const LOWEST_ID: i64 = -(1 << 52);
-const NUMBER_BITS: u32 = 32;
-/// Every base has a lower id.
-pub const ID_BOUND: i64 = -(1 << NUMBER_BITS);
-const MOST_KEYS: usize = (1 << 20) - 2;
 /// A group that is nearer than this to an earlier one needs no base.
 pub const LEAST_ROWS: usize = 8;
 
@@ -29,23 +24,6 @@ pub struct Candidate {
     pub id: i64,
     /// The number of keys in its state.
     pub size: usize,
-}
-
-pub fn is_base(id: i64) -> bool {
-    (LOWEST_ID..ID_BOUND).contains(&id)
-}
-
-fn base_id(size: usize, number: i64) -> i64 {
-    LOWEST_ID + ((size.min(MOST_KEYS) as i64) << NUMBER_BITS) + number.rem_euclid(1 << NUMBER_BITS)
-}
-
-/// The number of keys in the state of this base.
-pub fn size(base: i64) -> usize {
-    ((base - LOWEST_ID) >> NUMBER_BITS) as usize
-}
-
-pub fn max_depth(max_hops: usize) -> usize {
-    max_hops / 4
 }
 
 /// A base in the forest that lies too deep, since `max_hops` has been lowered.

@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Forest, Window, bases, head_depth};
+use super::{Forest, Window, base_ids, head_depth};
 
 #[derive(Default)]
 pub struct LiveGroup {
@@ -25,7 +25,7 @@ pub struct LiveGroup {
 pub type Depths = FxHashMap<i64, usize>;
 
 fn assumed_depth(id: i64, max_hops: usize) -> Option<usize> {
-    bases::is_base(id).then(|| bases::max_depth(max_hops))
+    base_ids::is_base(id).then(|| base_ids::max_depth(max_hops))
 }
 
 pub fn depths(forest: &Forest, max_hops: usize) -> Depths {
@@ -72,7 +72,7 @@ pub fn groups(forest: &Forest, depths: &Depths, window: &Window, heads: &[i64], 
         if is_live {
             let leads_to_next_window = live.is_empty() && window.groups_ahead > 0;
             let is_continued = is_head || has_unread_descendants || leads_to_next_window;
-            let is_leaving = group.is_marked || (window.removes_bases && bases::is_base(id));
+            let is_leaving = group.is_marked || (window.removes_bases && base_ids::is_base(id));
             live.push(LiveGroup {
                 id,
                 may_change,
@@ -80,7 +80,7 @@ pub fn groups(forest: &Forest, depths: &Depths, window: &Window, heads: &[i64], 
                 is_head,
                 used_descendant: used_descendant.filter(|_| !is_leaving),
                 assumed_depth: assumed_depth(id, max_hops),
-                must_leave_base: may_change && window.removes_bases && group.parent.is_some_and(bases::is_base),
+                must_leave_base: may_change && window.removes_bases && group.parent.is_some_and(base_ids::is_base),
                 old_depth,
                 max_depth,
             });

@@ -12,6 +12,7 @@
 //!
 //! Applying one window's rewrites together takes a valid layout to a valid layout.
 
+pub mod base_ids;
 pub mod bases;
 mod forest;
 mod layout;

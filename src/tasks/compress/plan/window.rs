@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::{Candidate, Forest, Group, Plan, Unfit, bases};
+use super::{Candidate, Forest, Group, Plan, Unfit, base_ids};
 
 /// Reading a group costs about as much as this many rows.
 const GROUP_COST: usize = 8;
@@ -117,7 +117,7 @@ impl Reader {
             }
             self.load(source, run)?;
             for group in ids.iter().map(|id| &self.forest.groups[id]) {
-                window.work += GROUP_COST + group.rows.len() + self.base_to_leave(group).map_or(0, bases::size);
+                window.work += GROUP_COST + group.rows.len() + self.base_to_leave(group).map_or(0, base_ids::size);
                 window.snapshot_rows += if group.parent.is_none() { group.rows.len() } else { 0 };
             }
             window.range.extend(ids);
@@ -139,7 +139,7 @@ impl Reader {
         candidates: &[Candidate],
         work: usize,
     ) -> Result<(Window, usize), Unfit> {
-        self.forest.keep(&self.forest.groups.keys().copied().filter(|id| bases::is_base(*id)).collect());
+        self.forest.keep(&self.forest.groups.keys().copied().filter(|id| base_ids::is_base(*id)).collect());
         if self.forest.groups.is_empty() {
             self.load(source, source.facts(&source.bases()))?;
         }
@@ -151,7 +151,7 @@ impl Reader {
                 break;
             }
             taken += 1;
-            let family = if bases::is_base(id) { Vec::new() } else { source.descendants(&[id], MAX_DESCENDANTS) };
+            let family = if base_ids::is_base(id) { Vec::new() } else { source.descendants(&[id], MAX_DESCENDANTS) };
             window.work += GROUP_COST * family.len();
             if family.len() < MAX_DESCENDANTS && source.own(&family) == family && family.first() == Some(&id) {
                 self.load(source, source.facts(&family))?;
@@ -225,7 +225,7 @@ impl Reader {
     }
 
     fn base_to_leave(&self, group: &Group) -> Option<i64> {
-        group.parent.filter(|&parent| self.removes_bases && bases::is_base(parent))
+        group.parent.filter(|&parent| self.removes_bases && base_ids::is_base(parent))
     }
 
     /// The groups up to the next snapshot. Few edges cross that point, so it is a good place to end a window.

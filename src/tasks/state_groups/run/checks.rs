@@ -2,7 +2,7 @@
 
 use super::{Advanced, Step, more};
 use crate::outcome::Outcome;
-use crate::synapse::{audit, state};
+use crate::synapse::{audit, preconditions};
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
 use crate::tasks::state_groups::upkeep;
@@ -12,9 +12,10 @@ impl Step<'_> {
     /// `Some` if that took the batch, or if the run must end.
     pub(super) fn check_and_tend(&mut self) -> Result<Option<Advanced>, Outcome> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
-        if let Err(refusal) = state::check_schema(synapse).and_then(|()| state::check_writable(synapse)) {
+        if let Err(refusal) = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse))
+        {
             // Without a usable table of marks, their leases are left to run out.
-            if !state::can_release_marks(synapse) {
+            if !preconditions::can_release_marks(synapse) {
                 return Err(refusal);
             }
             return Ok(Some(self.refuse(refusal)));
@@ -71,6 +72,6 @@ impl Step<'_> {
         if std::mem::replace(&mut self.run.contents_checked, true) {
             return None;
         }
-        state::check_contents(self.synapse).err().map(|refusal| self.refuse(refusal))
+        preconditions::check_contents(self.synapse).err().map(|refusal| self.refuse(refusal))
     }
 }

@@ -141,7 +141,7 @@ fn backfill_is_based_on_the_state_that_it_repeats() {
 #[test]
 fn two_thousand_bases_hold_each_row_about_three_times() {
     let mut forest = Forest::default();
-    let ids: Vec<_> = (1..=2000).map(|n| super::bases::ID_BOUND - 2001 + n).collect();
+    let ids: Vec<_> = (1..=2000).map(|n| super::base_ids::ID_BOUND - 2001 + n).collect();
     for (n, &id) in ids.iter().enumerate() {
         let rows = (0..10).map(|key| forest.entry("type", &format!("{n} {key}"), "$event").unwrap()).collect();
         forest.groups.insert(id, Group { parent: (n > 0).then_some(id - 1), rows, ..Group::default() });

@@ -1,0 +1,34 @@
+//! What other processes are doing.
+
+use pgrx::pg_sys;
+
+use super::report::{Code, fail};
+use super::{Sql, hooks, server};
+
+/// The other clients of this database, each as a few words that identify it. Background workers are not clients.
+pub fn other_clients() -> Vec<String> {
+    sql().rows(
+        "SELECT format('process %s (%s)', pid, concat_ws(', ', 'user ' || pg_get_userbyid(usesysid),
+                       nullif(application_name, ''), 'from ' || host(client_addr)))
+         FROM pg_stat_get_activity(NULL)
+         WHERE datid = $1 AND backend_type = 'client backend' AND pid <> pg_backend_pid() ORDER BY backend_start",
+        &[&server::database()],
+    )
+}
+
+/// For statements on what other processes are doing now. The server would repeat its first answer in each transaction.
+pub fn sql() -> Sql {
+    // SAFETY: frees the copy, which no row of a result points into.
+    unsafe { pg_sys::pgstat_clear_snapshot() };
+    let sql = Sql::as_extension_owner();
+    // To any other role, other roles' processes look idle.
+    let blind = "SELECT quote_ident(current_user) WHERE NOT pg_has_role('pg_read_all_stats', 'USAGE')";
+    if let Some(owner) = sql.optional::<String>(blind, &[]).filter(|_| hooks::guard("sees_all_sessions")) {
+        fail(
+            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
+            format!("role {owner}, who created the extension, is no longer a superuser and cannot see other sessions"),
+            format!("As a superuser, run GRANT pg_monitor TO {owner}."),
+        );
+    }
+    sql
+}
