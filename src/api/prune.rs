@@ -12,7 +12,7 @@ use crate::pg::server;
 use crate::pg::transaction::{self, Caught, Commits};
 use crate::settings::TaskList;
 use crate::synapse::Synapse;
-use crate::tasks::{self, Mode, Request};
+use crate::tasks::{self, Mode, Request, Subject};
 use crate::{settings, words};
 
 /// Short, because the locks of `prune_now()` last until the caller commits.
@@ -121,7 +121,7 @@ fn prepare(
     }
     // Without Synapse's tables, each task says so itself.
     if let Ok(synapse) = Synapse::locate()
-        && choices.iter().any(|choice| choice.spec.changes_synapse)
+        && choices.iter().any(|choice| choice.spec.subject != Subject::Publications)
     {
         super::require_owner(&synapse);
         room.inspect(|room| super::require_room(&synapse, room));

@@ -5,7 +5,7 @@ mod graph;
 mod schema;
 mod sequences;
 
-use crate::engine::record;
+use crate::engine::{self, record};
 use crate::outcome::Status;
 use crate::pg::transaction;
 use crate::settings;
@@ -25,6 +25,7 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
     }
     findings.extend(catching("tasks", failures));
     findings.push(main_tasks());
+    findings.extend(engine::check_settings().err().map(|refusal| Finding::refused("settings", refusal)));
     findings.extend(catching("streams", tasks::streams::findings));
     findings.extend(catching("abandoned_rooms", tasks::abandoned_rooms::findings));
     findings.extend(catching("state_groups", tasks::state_groups::findings));

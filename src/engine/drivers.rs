@@ -7,7 +7,7 @@ use super::progress::ProgressNotices;
 use super::{Report, Run};
 use crate::outcome::Status;
 use crate::pg::{disk, report, server};
-use crate::tasks::{Mode, Next, Request, Spec, reclaim, state_groups};
+use crate::tasks::{Mode, Next, Request, Spec, state_groups};
 use crate::words;
 
 /// A task of a call, and whether it is on.
@@ -44,13 +44,11 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Ve
     let run_one = |choice: &Choice| {
         let mut progress = ProgressNotices::new(request.commits);
         let ended = drive(*choice, request, |so_far, next| {
-            // A rebuild that is longer than the budget would otherwise never end.
-            let is_utility_running = choice.spec.name == reclaim::NAME && matches!(next, Next::Poll(_));
-            if start.elapsed() >= budget && !is_utility_running {
+            if start.elapsed() >= budget && !matches!(next, Next::Supervise(_)) {
                 return false;
             }
             progress.tell(so_far);
-            if let Next::Rest(rest) | Next::Poll(rest) = next {
+            if let Next::Rest(rest) | Next::Poll(rest) | Next::Supervise(rest) = next {
                 server::sleep(rest);
             }
             true
@@ -88,9 +86,10 @@ fn in_order(choices: &[Choice], mut run_one: impl FnMut(&Choice) -> Report) -> V
 }
 
 fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next) -> bool) -> Report {
+    let off = || request.commits.transaction(|| Report::off(choice.spec.name));
     let stands_down = choice.spec.has_upkeep && !request.is_dry_run();
     if !choice.on && !stands_down {
-        return Report::off(choice.spec.name);
+        return off();
     }
     let mode = if choice.on { request.mode } else { Mode::StandDown };
     let mut run = Run::new(choice.spec, Request { mode, ..request.clone() });
@@ -101,5 +100,5 @@ fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next)
         }
     }
     let report = run.end();
-    if choice.on || report.status == Status::Failed { report } else { Report::off(choice.spec.name) }
+    if choice.on || report.status == Status::Failed { report } else { off() }
 }

@@ -6,7 +6,7 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
 use crate::tasks::{Mode, Request};
-use crate::words;
+use crate::{settings, words};
 
 /// A backend outlives its client by a moment.
 const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
@@ -49,6 +49,13 @@ pub fn check_may_write() -> Result<(), Outcome> {
         Err(reasons::read_only())
     } else {
         Ok(())
+    }
+}
+
+pub fn check_settings() -> Result<(), Outcome> {
+    match settings::rejected::find() {
+        Some(name) if hooks::guard("rejected_setting") => Err(reasons::rejected_setting(name)),
+        _ => Ok(()),
     }
 }
 

@@ -10,6 +10,6 @@ pub mod record;
 mod report;
 mod run;
 
-pub use gates::{Install, check_may_write, installed};
+pub use gates::{Install, check_may_write, check_settings, installed};
 pub use report::Report;
 pub use run::Run;

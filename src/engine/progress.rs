@@ -33,18 +33,13 @@ impl ProgressNotices {
             return;
         }
         self.next_after = elapsed + elapsed.min(LONGEST_PAUSE);
-        let time_left = |done: i64, to_go: Option<i64>| {
-            let left = Duration::try_from_secs_f64(elapsed.as_secs_f64() * to_go? as f64 / done as f64).ok()?;
-            Some(format!(", about {} left", words::duration(left)))
-        };
+        let left = so_far.time_left(elapsed).map(|left| format!(", about {left} left")).unwrap_or_default();
         let text = if so_far.bytes_given_back > 0 {
-            let left = time_left(so_far.bytes_given_back, so_far.bytes_remaining).unwrap_or_default();
             format!("{} given back{left}.", words::bytes(so_far.bytes_given_back))
         } else if so_far.rows_removed > 0 {
-            let (rows, left) = (so_far.rows_removed, time_left(so_far.rows_removed, so_far.remaining));
-            let bytes = (rows as f64 * self.bytes_per_row(so_far.task)) as i64;
+            let bytes = (so_far.rows_removed as f64 * self.bytes_per_row(so_far.task)) as i64;
             let size = if bytes > 0 { format!(" ({})", words::bytes(bytes)) } else { String::new() };
-            format!("{} removed{size}{}.", words::count(rows, "row"), left.unwrap_or_default())
+            format!("{} removed{size}{left}.", words::count(so_far.rows_removed, "row"))
         } else {
             so_far.summary.clone()
         };

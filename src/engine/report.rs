@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::outcome::{Outcome, Outcomes, Status};
 use crate::pg::report;
-use crate::{settings, words};
+use crate::{settings, tasks, words};
 
 #[derive(Clone)]
 pub struct Report {
@@ -45,10 +45,11 @@ impl Report {
         }
     }
 
+    /// Needs a transaction.
     pub fn off(task: &'static str) -> Self {
-        let summary = match settings::task_is_on(task) {
-            true => "Another tool does this job here. prune_check() says how to move over.".into(),
-            false => format!("This task is off. {}", settings::how_to_switch_on(task)),
+        let summary = match tasks::done_by_another(task).filter(|_| settings::task_is_on(task)) {
+            Some(another) => another.into(),
+            None => format!("This task is off. {}", settings::how_to_switch_on(task)),
         };
         Self { summary, ..Self::new(task, Status::Off) }
     }
@@ -73,8 +74,18 @@ impl Report {
     }
 
     pub fn sentence(&self) -> String {
-        let rows = (self.rows_removed != 0).then(|| format!(", {} removed", words::count(self.rows_removed, "row")));
+        let rows = (self.rows_removed > 0).then(|| format!(", {} removed", words::count(self.rows_removed, "row")));
         format!("{}: {}{}. {}", self.task, self.status.name(), rows.unwrap_or_default(), self.detail())
+    }
+
+    /// At the pace of a run that began this long ago.
+    pub fn time_left(&self, since_start: Duration) -> Option<String> {
+        let (done, to_go) = match self.bytes_given_back {
+            1.. => (self.bytes_given_back, self.bytes_remaining?),
+            _ => (self.rows_removed, self.remaining?),
+        };
+        let left = Duration::try_from_secs_f64(since_start.as_secs_f64() * to_go as f64 / done as f64).ok()?;
+        (to_go > 0).then(|| words::duration(left.max(Duration::from_secs(1))))
     }
 
     pub fn has_freed_something(&self) -> bool {

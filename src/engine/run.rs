@@ -9,7 +9,7 @@ use crate::pg::lock::{Lock, Until};
 use crate::pg::server;
 use crate::pg::transaction::{self, Commits};
 use crate::settings;
-use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, reclaim, space};
+use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, space};
 
 /// Long enough for the worker to finish a batch and give the task up to a SQL call.
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
@@ -35,6 +35,7 @@ pub struct Run {
     /// As in `report`, with every item that has been set aside.
     outcomes: Outcomes,
     record: Record,
+    began: Instant,
     recorded_at: Instant,
     contended: u32,
     rollbacks: u32,
@@ -54,6 +55,7 @@ impl Run {
             counts: Tally::new(),
             outcomes: Outcomes::default(),
             record: Record::begin(),
+            began: Instant::now(),
             recorded_at: Instant::now(),
             contended: 0,
             rollbacks: 0,
@@ -71,6 +73,11 @@ impl Run {
     /// Whether another runner is waiting for this task.
     pub fn is_wanted(&self) -> bool {
         self.runner_lock.is_some_and(Lock::has_waiters)
+    }
+
+    /// An aborted transaction has taken the runner lock with it, so the next batch must ask again.
+    pub fn forget_lock(&mut self) {
+        self.runner_lock = None;
     }
 
     /// Runs one batch, in one transaction.
@@ -140,6 +147,9 @@ impl Run {
             if request.is_dry_run() {
                 transaction::forbid_writes();
             }
+            if self.task.is_none() && matches!(request.mode, Mode::Prune | Mode::DryRun) {
+                gates::check_settings()?;
+            }
             gates::check_offline(request)?;
             let start = Instant::now();
             let progress = self.task.get_or_insert_with(|| (spec.start)(spec)).step(&batch)?;
@@ -148,10 +158,16 @@ impl Run {
 
             report.rows_removed += progress.rows_removed;
             report.remaining = progress.remaining;
-            report.bytes_given_back = batch.total(reclaim::GIVEN_BACK).max(0);
-            report.bytes_remaining = (spec.name == reclaim::NAME).then(|| batch.total(reclaim::STILL_TO_GO));
+            report.bytes_given_back = batch.total(tasks::BYTES_GIVEN_BACK).max(0);
+            report.bytes_remaining = batch.counted(tasks::BYTES_TO_GO);
             report.has_notes = batch.total(tasks::NOTES) > 0;
             report.summary = progress.detail;
+            if request.by_worker()
+                && progress.next != Next::Done
+                && let Some(left) = report.time_left(self.began.elapsed())
+            {
+                report.summary += &format!(" About {left} left.");
+            }
             report.left_garbage = batch.total(tasks::LEFT_GARBAGE) > 0;
             batch.reported().into_iter().for_each(|outcome| report.outcomes.add(outcome));
             if progress.next == Next::Done {

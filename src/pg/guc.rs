@@ -8,7 +8,7 @@ use std::time::Duration;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_guard, pg_sys};
 
 pub struct Switch {
-    name: &'static CStr,
+    pub name: &'static CStr,
     about: &'static CStr,
     value: GucSetting<bool>,
 }
@@ -37,7 +37,7 @@ pub enum Unit {
 }
 
 pub struct Number {
-    name: &'static CStr,
+    pub name: &'static CStr,
     about: &'static CStr,
     unit: Unit,
     limits: (i32, i32),
@@ -84,7 +84,7 @@ pub trait Syntax {
 }
 
 pub struct Text {
-    name: &'static CStr,
+    pub name: &'static CStr,
     about: &'static CStr,
     context: pg_sys::GucContext::Type,
     value: GucSetting<Option<CString>>,
@@ -172,10 +172,20 @@ pub fn with_settings<'a, T>(settings: impl IntoIterator<Item = (&'a CStr, &'a CS
     result
 }
 
-/// Far cheaper than setting it.
-pub(super) fn has_value(name: &CStr, value: &CStr) -> bool {
-    // SAFETY: an unknown name raises an error. The result is compared before any other call can overwrite it.
-    unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) == value }
+/// The value as SHOW would give it. That of a setting which is not defined yet is as it was typed.
+pub fn text_of(name: &CStr) -> Option<CString> {
+    // SAFETY: the result is NULL or a string, which is copied before any other call can overwrite it.
+    unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false).as_ref().map(|text| CStr::from_ptr(text).to_owned()) }
+}
+
+/// Whether the configuration file could give the setting this value.
+pub fn accepts(name: &CStr, value: &CStr) -> bool {
+    let (context, source) = (pg_sys::GucContext::PGC_SIGHUP, pg_sys::GucSource::PGC_S_TEST);
+    let (action, quietly) = (pg_sys::GucAction::GUC_ACTION_SET, pg_sys::DEBUG5 as i32);
+    // SAFETY: both strings are only read, and nothing is changed.
+    unsafe {
+        pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, false, quietly, false) != 0
+    }
 }
 
 /// As SET LOCAL.

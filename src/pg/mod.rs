@@ -12,6 +12,7 @@ pub mod hooks;
 pub mod lock;
 pub mod lock_wait;
 pub mod maintenance;
+mod planner;
 pub mod publishing;
 pub mod report;
 pub mod scan;

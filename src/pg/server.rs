@@ -18,7 +18,7 @@ pub fn is_standby() -> bool {
     unsafe { pg_sys::RecoveryInProgress() }
 }
 
-pub(super) fn in_transaction() -> bool {
+pub fn in_transaction() -> bool {
     // SAFETY: reads this process's transaction state.
     unsafe { pg_sys::IsTransactionState() }
 }

@@ -12,48 +12,12 @@ use std::time::Duration;
 use pgrx::pg_sys;
 
 use super::values::Cell;
-use super::{Arg, Oid, Row, guc, hooks, lock_wait};
+use super::{Arg, Oid, Row, guc, hooks, lock_wait, planner};
 
 const MAX_CACHED_PLANS: usize = 512;
 
 const ALWAYS: [(&CStr, &CStr); 3] =
     [(c"row_security", c"off"), (c"jit", c"off"), (c"max_parallel_workers_per_gather", c"0")];
-
-/// Our statements are written for the planner as it is shipped. The values are spelt as the server stores them.
-const PLANNER_DEFAULTS: [(&CStr, &CStr); 23] = [
-    (c"enable_seqscan", c"on"),
-    (c"enable_bitmapscan", c"on"),
-    (c"enable_hashjoin", c"on"),
-    (c"enable_mergejoin", c"on"),
-    (c"enable_indexscan", c"on"),
-    (c"enable_indexonlyscan", c"on"),
-    (c"enable_tidscan", c"on"),
-    (c"enable_nestloop", c"on"),
-    (c"enable_sort", c"on"),
-    (c"enable_incremental_sort", c"on"),
-    (c"enable_hashagg", c"on"),
-    (c"enable_material", c"on"),
-    (c"enable_memoize", c"on"),
-    (c"join_collapse_limit", c"8"),
-    (c"from_collapse_limit", c"8"),
-    (c"geqo_threshold", c"12"),
-    (c"seq_page_cost", c"1"),
-    (c"random_page_cost", c"4"),
-    (c"cpu_tuple_cost", c"0.01"),
-    (c"cpu_index_tuple_cost", c"0.005"),
-    (c"cpu_operator_cost", c"0.0025"),
-    (c"effective_cache_size", c"524288"),
-    (c"plan_cache_mode", c"auto"),
-];
-
-/// Synapse's statistics are often stale or skewed, and one sequential scan would take hours.
-const INDEXES_ONLY: [(&CStr, &CStr); 5] = [
-    (c"enable_seqscan", c"off"),
-    (c"enable_bitmapscan", c"off"),
-    (c"enable_hashjoin", c"off"),
-    (c"enable_mergejoin", c"off"),
-    (c"plan_cache_mode", c"force_generic_plan"),
-];
 
 thread_local! {
     static PLANS: RefCell<HashMap<(CString, Vec<Oid>), pg_sys::SPIPlanPtr>> = RefCell::default();
@@ -86,6 +50,11 @@ impl Sql {
             owner
         };
         Self::as_role(owner)
+    }
+
+    /// As the cluster's first role, for the server's own views that no other may read.
+    pub fn as_superuser() -> Self {
+        Self::as_role(Oid::from(10))
     }
 
     /// Makes `$schema` in a statement stand for this schema.
@@ -160,11 +129,10 @@ impl Sql {
     }
 
     fn frame<T>(&self, lock_timeout: &CStr, work: impl FnOnce() -> T) -> T {
-        let planning = if self.free_planning { &[][..] } else { &INDEXES_ONLY };
+        let planning = if self.free_planning { &[][..] } else { &planner::INDEXES_ONLY };
         let path = hooks::guard("search_path").then_some((c"search_path", c"pg_catalog, pg_temp"));
-        let resets_planner = hooks::guard("planner_defaults");
-        let defaults = PLANNER_DEFAULTS.iter().filter(|(name, value)| resets_planner && !guc::has_value(name, value));
-        let settings = defaults.chain(&ALWAYS).chain(planning).copied();
+        let defaults = if hooks::guard("planner_defaults") { planner::departures() } else { Vec::new() };
+        let settings = defaults.iter().chain(&ALWAYS).chain(planning).copied();
         let settings = settings.chain([(c"lock_timeout", lock_timeout)]).chain(path);
         let (mut user, mut context) = (Oid::INVALID, 0);
         // SAFETY: the pattern of amcheck and VACUUM. If `work` raises an error, the abort of the

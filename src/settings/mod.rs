@@ -1,6 +1,7 @@
 //! The `synapse_prune.*` settings. All take effect on reload.
 
 mod hours;
+pub mod rejected;
 mod task_list;
 
 use std::sync::OnceLock;
@@ -85,18 +86,20 @@ static KNOWN_TASKS: OnceLock<(Vec<&'static str>, TaskList)> = OnceLock::new();
 pub fn register(tasks: Vec<(&'static str, bool)>) {
     let on_by_default = TaskList::unnamed(tasks.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| *name));
     KNOWN_TASKS.get_or_init(|| (tasks.iter().map(|(name, _)| *name).collect(), on_by_default));
+    let texts = [&TASKS, &RECLAIM_TABLES, &WORK_HOURS, &EXEMPT_ROOMS, &SCHEMA].map(|text| text.name);
+    let early = rejected::early_values(NUMBERS.iter().map(|number| number.name).chain(texts));
     ENABLED.define();
     COMPRESS_BACKFILL.define();
     NUMBERS.iter().for_each(|number| number.define());
     TASKS.define_checked::<TaskList>("default");
     RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
-    // At start-up a value that fails the check is dropped, which for exempt_rooms leaves no room exempt.
     for text in [&DATABASES, &EXEMPT_ROOMS, &SCHEMA] {
         text.define_checked::<AnyText>("");
     }
     hooks::register();
     guc::reserve_prefix();
+    rejected::note_dropped(early);
 }
 
 fn known_tasks() -> &'static (Vec<&'static str>, TaskList) {

@@ -36,6 +36,13 @@ use crate::settings;
 /// The newest `schema_version` whose source we have read: that of Synapse 1.163.
 pub const NEWEST_KNOWN_SCHEMA: i32 = 94;
 
+/// The two parts into which Synapse divides its tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    Main,
+    State,
+}
+
 /// Synapse's tables in this database. Its statements run as their owner, and name them as `$schema.table`.
 pub struct Synapse {
     schema: String,

@@ -14,13 +14,18 @@ pub mod streams;
 mod task;
 
 pub use finding::{Finding, Severity};
-pub use task::{BRIEF_DIVISOR, Batch, LEFT_GARBAGE, Mode, NOTES, Next, Progress, Request, Spec, Tally, Task, Work};
+pub use task::{
+    BRIEF_DIVISOR, BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, LEFT_GARBAGE, Mode, NOTES, Next, Progress, Request, Spec,
+    Subject, Tally, Task, Timing, Work,
+};
 
 use std::time::Duration;
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{hooks, lock_wait, transaction};
+use crate::settings;
+use crate::synapse::Synapse;
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
     [
@@ -35,9 +40,18 @@ pub fn all() -> impl Iterator<Item = &'static Spec> {
     .flatten()
 }
 
+fn spec(name: &str) -> &'static Spec {
+    all().find(|spec| spec.name == name).expect("a task's own name")
+}
+
 /// Whether the task runs when a call names none. Needs a transaction.
 pub fn is_on(name: &str) -> bool {
-    crate::settings::task_is_on(name) && !(name == compress::NAME && compress::gives_way())
+    settings::task_is_on(name) && done_by_another(name).is_none()
+}
+
+/// Sentences on who does this task's job instead.
+pub fn done_by_another(name: &str) -> Option<&'static str> {
+    (spec(name).done_by_another)(&Synapse::locate().ok()?)
 }
 
 /// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.

@@ -16,7 +16,7 @@ use crate::outcome::{Item, Outcome, Outcomes, Status};
 use crate::pg::transaction::Commits;
 use crate::pg::{Oid, bgworker};
 use crate::settings;
-use crate::synapse::Synapse;
+use crate::synapse::{Store, Synapse};
 
 /// A brief batch aims for this fraction of `batch_time`.
 pub const BRIEF_DIVISOR: u32 = 20;
@@ -26,33 +26,52 @@ pub const LEFT_GARBAGE: &str = "left_garbage";
 /// A task counts this to have `prune_all()` show its summary, even though it has removed nothing.
 pub const NOTES: &str = "notes";
 
+/// Counts of a task that shrinks files, which each batch brings up to date.
+pub const BYTES_GIVEN_BACK: &str = "bytes given back";
+pub const BYTES_TO_GO: &str = "bytes still to give back";
+
 pub struct Spec {
     pub name: &'static str,
+    pub subject: Subject,
+    pub timing: Timing,
     pub on_by_default: bool,
-    /// The worker runs it only within `work_hours`, and while the standbys keep up.
-    pub heavy: bool,
     /// It honours [`Request::room`].
     pub per_room: bool,
-    /// The worker starts it only when the tasks before it have no backlog.
-    pub after_backlog: bool,
     /// It honours [`Mode::Upkeep`] and [`Mode::StandDown`]; other tasks never see those.
     pub has_upkeep: bool,
-    /// The caller needs the rights of the owner of Synapse's tables.
-    pub changes_synapse: bool,
+    /// Says who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
+    pub done_by_another: fn(&Synapse) -> Option<&'static str>,
     pub start: fn(&'static Spec) -> Box<dyn Task>,
 }
 
+/// What a task works on. For any of Synapse's tables, the caller needs their owner's rights.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Store(Store),
+    AllTables,
+    Publications,
+}
+
+/// When the worker runs a task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    EveryRound,
+    /// And only while the standbys keep up.
+    WorkHours,
+    /// As `WorkHours`, once the tasks before it have no backlog.
+    AfterBacklog,
+}
+
 impl Spec {
-    /// A heavy task on Synapse's tables that is on by default.
-    pub const fn new(name: &'static str, start: fn(&'static Spec) -> Box<dyn Task>) -> Self {
+    pub const fn new(name: &'static str, subject: Subject, start: fn(&'static Spec) -> Box<dyn Task>) -> Self {
         Self {
             name,
+            subject,
+            timing: Timing::WorkHours,
             on_by_default: true,
-            heavy: true,
             per_room: false,
-            after_backlog: false,
             has_upkeep: false,
-            changes_synapse: true,
+            done_by_another: |_| None,
             start,
         }
     }
@@ -113,8 +132,16 @@ pub enum Next {
     Rest(Duration),
     /// Another process works for us: ask again after this long. Meanwhile other tasks do only their upkeep.
     Poll(Duration),
+    /// As `Poll`, for a vacuum or reindex of our own. Its work would be lost, so no budget stops it.
+    Supervise(Duration),
     /// The run has ended.
     Done,
+}
+
+impl Next {
+    pub fn awaits_process(self) -> bool {
+        matches!(self, Self::Poll(_) | Self::Supervise(_))
+    }
 }
 
 /// Numbers by name, which the engine keeps for the length of a run.
@@ -246,6 +273,11 @@ impl<'a> Batch<'a> {
 
     pub fn total(&self, name: &'static str) -> i64 {
         self.count(name, 0)
+    }
+
+    /// `None` if the task keeps no such count.
+    pub fn counted(&self, name: &'static str) -> Option<i64> {
+        self.counts.borrow().get(name).copied()
     }
 
     /// The run's counts, and the work that was timed.

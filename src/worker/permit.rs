@@ -8,7 +8,7 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::Until;
 use crate::pg::transaction::Commits;
 use crate::pg::{Sql, Timestamp, server};
-use crate::tasks::{self, Mode, Spec};
+use crate::tasks::{self, Mode, Spec, Timing};
 use crate::{settings, words};
 
 const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
@@ -18,7 +18,7 @@ pub fn mode_now(spec: &Spec) -> (Mode, Option<Outcome>) {
     if !Commits::Worker.transaction(|| tasks::is_on(spec.name)) {
         return (Mode::StandDown, None);
     }
-    match spec.heavy.then(|| outside_hours().or_else(standby_lags)).flatten() {
+    match (spec.timing != Timing::EveryRound).then(|| outside_hours().or_else(standby_lags)).flatten() {
         Some(closed) => (Mode::Upkeep, Some(closed)),
         None => (Mode::Prune, None),
     }

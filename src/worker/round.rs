@@ -11,7 +11,7 @@ use crate::pg::shared_status::{self, Phase};
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Oid, Sql, Timestamp, bgworker, hooks, report, server};
 use crate::settings;
-use crate::tasks::{self, Mode, Next, Request, Spec};
+use crate::tasks::{self, Mode, Next, Request, Spec, Timing};
 
 /// A task with a backlog lets the others have a turn after this long, or after `interval` if that is shorter.
 const LONGEST_TURN: Duration = Duration::from_secs(30);
@@ -84,7 +84,7 @@ impl Worker {
             may_stay()?;
             let mut backlog = false;
             for index in 0..self.slots.len() {
-                if !(backlog && self.slots[index].spec.after_backlog) {
+                if !(backlog && self.slots[index].spec.timing == Timing::AfterBacklog) {
                     self.take_turn(index)?;
                 }
                 backlog |= self.slots[index].run.is_some();
@@ -119,7 +119,7 @@ impl Worker {
             let start = Instant::now();
             run.is_brief = self.rest.others_write();
             let next = run.advance();
-            if !matches!(next, Next::Poll(_)) {
+            if !next.awaits_process() {
                 self.rest.earn(start.elapsed());
             }
             match next {
@@ -130,7 +130,7 @@ impl Worker {
                 Next::More => self.rest(Duration::ZERO)?,
                 Next::Rest(rest) => self.rest(rest)?,
                 // Watching another process costs next to nothing and must not be late, so what is owed can wait.
-                Next::Poll(wait) => {
+                Next::Poll(wait) | Next::Supervise(wait) => {
                     if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_utility") {
                         (0..self.slots.len()).filter(|&other| other != index).for_each(|other| _ = self.tend(other));
                     }
@@ -140,7 +140,7 @@ impl Worker {
                 }
             }
             let turn_is_over = began.elapsed() >= LONGEST_TURN.min(settings::INTERVAL.duration());
-            if self.slots[index].run.is_none() || (turn_is_over && !matches!(next, Next::Poll(_))) {
+            if self.slots[index].run.is_none() || (turn_is_over && !next.awaits_process()) {
                 return Ok(());
             }
         }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
-use crate::synapse::groups::{ROWS, STATE_TABLES};
-use crate::synapse::{Synapse, streams};
+use crate::synapse::Synapse;
+use crate::synapse::groups::ROWS;
+use crate::tasks;
 use crate::tasks::reclaim::{choice, survey};
 use crate::tasks::sizes::{self, Size};
 
@@ -57,14 +58,14 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
 
 /// The task that removes rows of this table.
 fn task_of(table: &str) -> Option<&'static str> {
-    if STATE_TABLES.contains(&table) { Some("state_groups") } else { streams::task_of(table) }
+    tasks::all().map(|spec| spec.name).find(|task| sizes::removes_from(task, table))
 }
 
 fn caveat(run: &Report) -> Option<String> {
     let task = run.task;
     match run.status {
         Status::Refused | Status::Failed => Some(run.sentence()),
-        _ if run.rows_removed > 0 && !crate::tasks::is_on(task) => {
+        _ if run.rows_removed > 0 && !tasks::is_on(task) => {
             Some(format!("The task {task} is not in synapse_prune.tasks."))
         }
         Status::More => Some(format!("The budget cut the count of {task} short.")),

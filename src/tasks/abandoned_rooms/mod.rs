@@ -18,10 +18,10 @@ pub mod search;
 mod task;
 mod watch;
 
-use super::{Finding, Spec};
+use super::{Finding, Spec, Subject};
 use crate::outcome::Outcome;
 use crate::settings;
-use crate::synapse::Synapse;
+use crate::synapse::{Store, Synapse};
 
 pub const NAME: &str = "abandoned_rooms";
 
@@ -29,7 +29,7 @@ pub const TASKS: &[Spec] = &[Spec {
     on_by_default: false,
     per_room: true,
     has_upkeep: true,
-    ..Spec::new(NAME, |_| Box::<task::AbandonedRooms>::default())
+    ..Spec::new(NAME, Subject::Store(Store::Main), |_| Box::<task::AbandonedRooms>::default())
 }];
 
 /// What the task would purge now, whether it is on or not.

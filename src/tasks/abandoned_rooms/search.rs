@@ -24,8 +24,7 @@ pub struct Room {
     pub bytes: i64,
 }
 
-/// The settings, checked. They are checked here and not when they are set, since the server answers a bad value in its
-/// configuration file by using the default, which would purge more.
+/// The settings, checked against the rooms that exist.
 pub struct Criteria {
     pub age: Duration,
     exempt: Vec<String>,

@@ -21,14 +21,18 @@ mod task;
 
 pub use estimate::saving;
 
-use super::{Batch, Finding, Progress, Spec, Task};
+use super::{Batch, Finding, Progress, Spec, Subject, Task, Timing};
 use crate::outcome::Outcome;
-use crate::synapse::{Synapse, preconditions};
+use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
 pub const NAME: &str = "compress";
-pub const TASKS: &[Spec] =
-    &[Spec { per_room: true, after_backlog: true, ..Spec::new(NAME, |_| Box::new(Compress::default())) }];
+pub const TASKS: &[Spec] = &[Spec {
+    per_room: true,
+    timing: Timing::AfterBacklog,
+    done_by_another,
+    ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::new(Compress::default()))
+}];
 
 #[derive(Default)]
 struct Compress {
@@ -63,13 +67,10 @@ fn adds_bases() -> bool {
     settings::COMPRESS_BACKFILL.get()
 }
 
-fn has_outside_compressor() -> bool {
-    Synapse::locate().is_ok_and(|synapse| synapse.state().has_outside_compressor_tables())
-}
-
 /// Where synapse_auto_compressor has run, we take over only when asked to.
-pub fn gives_way() -> bool {
-    has_outside_compressor() && !settings::tasks().names(NAME)
+fn done_by_another(synapse: &Synapse) -> Option<&'static str> {
+    let gives_way = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);
+    gives_way.then_some("Another tool does this job here. prune_check() says how to move over.")
 }
 
 /// This module's rows of `prune_check()`.
@@ -82,10 +83,10 @@ pub fn findings() -> Vec<Finding> {
             "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
         ));
     }
-    if has_outside_compressor() {
+    if let Some(synapse) = Synapse::locate().ok().filter(|synapse| synapse.state().has_outside_compressor_tables()) {
         let detail = if queue::has_begun() {
             "compress has run here, and the tables of synapse_auto_compressor are still there."
-        } else if gives_way() {
+        } else if done_by_another(&synapse).is_some() {
             "compress stays off, because the tables of synapse_auto_compressor are here."
         } else {
             "compress is on, and the tables of synapse_auto_compressor are still there."

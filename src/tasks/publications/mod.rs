@@ -32,10 +32,9 @@ pub mod widen;
 
 pub use findings::findings;
 
-use super::Spec;
+use super::{Spec, Subject, Timing};
 
 pub const TASKS: &[Spec] = &[Spec {
-    heavy: false,
-    changes_synapse: false,
-    ..Spec::new("publications", |_| Box::<task::Reconcile>::default())
+    timing: Timing::EveryRound,
+    ..Spec::new("publications", Subject::Publications, |_| Box::<task::Reconcile>::default())
 }];

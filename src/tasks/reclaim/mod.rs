@@ -22,17 +22,16 @@ pub mod survey;
 
 pub use forecast::{after_removing, forecast};
 
-use super::{Finding, Spec, space};
+use super::{Finding, Spec, Subject, Timing, space};
 use crate::synapse::Synapse;
 
 pub const NAME: &str = "reclaim";
 
-/// Counts of a run, in bytes, that each batch brings up to date. See [`super::Batch::total`].
-pub const GIVEN_BACK: &str = "bytes given back";
-pub const STILL_TO_GO: &str = "bytes still to give back";
-
-pub const TASKS: &[Spec] =
-    &[Spec { after_backlog: true, has_upkeep: true, ..Spec::new(NAME, |_| Box::new(run::Reclaim::default())) }];
+pub const TASKS: &[Spec] = &[Spec {
+    timing: Timing::AfterBacklog,
+    has_upkeep: true,
+    ..Spec::new(NAME, Subject::AllTables, |_| Box::new(run::Reclaim::default()))
+}];
 
 /// This module's rows of `prune_check()`.
 pub fn findings() -> Vec<Finding> {

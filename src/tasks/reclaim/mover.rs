@@ -18,7 +18,7 @@ use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, activity, hooks, server};
 use crate::synapse::Synapse;
 use crate::synapse::moves::MovableTable;
-use crate::tasks::{self, Next, compress, space, state_groups, streams};
+use crate::tasks::{self, Next, Timing, compress, space, state_groups, streams};
 
 /// Pages emptied in one subtransaction, between two looks at the clock and at who waits.
 const PAGES_AT_ONCE: u32 = 32;
@@ -217,7 +217,7 @@ fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
 /// They may work through a table by TID, and would miss a row that moves behind them.
 fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
     for spec in [streams::tasks(), state_groups::TASKS, compress::TASKS].into_iter().flatten() {
-        if spec.heavy && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
+        if spec.timing != Timing::EveryRound && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
             let why = format!("another runner is working on the task {}", spec.name);
             return Err(reasons::move_gave_way(&part.table_name, why));
         }

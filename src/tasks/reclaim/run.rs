@@ -7,13 +7,13 @@ use super::parts::{Kind, Part};
 use super::plan::{Candidate, Plan, Planner};
 use super::rebuild::{DropLeftovers, Rebuild};
 use super::shrink::Shrink;
-use super::{GIVEN_BACK, STILL_TO_GO, forecast, mover};
+use super::{forecast, mover};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::Code;
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Timestamp, report};
 use crate::synapse::Synapse;
-use crate::tasks::{Batch, Mode, NOTES, Next, Progress, Task, space};
+use crate::tasks::{BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, Mode, NOTES, Next, Progress, Task, space};
 use crate::words;
 
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
@@ -61,7 +61,7 @@ impl Task for Reclaim {
             None if request.mode != Mode::Prune => progress(String::new(), Next::Done),
             None => self.begin_next_job(batch, synapse),
         };
-        batch.count(STILL_TO_GO, self.bytes_to_go() - batch.total(STILL_TO_GO));
+        batch.count(BYTES_TO_GO, self.bytes_to_go() - batch.total(BYTES_TO_GO));
         Ok(progress)
     }
 }
@@ -135,7 +135,7 @@ impl Reclaim {
         if part.kind == Kind::Index && !matches!(step, Ok(Step::Finished)) {
             self.has_dropped_leftovers = false;
         } else if let Ok(size) = transaction::catching(|| part.table_bytes()) {
-            batch.count(GIVEN_BACK, size_before - size);
+            batch.count(BYTES_GIVEN_BACK, size_before - size);
         }
         if !matches!(step, Ok(Step::Finished)) {
             self.bytes_missed += gain;
@@ -150,7 +150,7 @@ impl Reclaim {
 
     fn end_plan(&mut self, batch: &Batch) -> Progress {
         self.plans += 1;
-        let before = std::mem::replace(&mut self.given_back_before_plan, batch.total(GIVEN_BACK));
+        let before = std::mem::replace(&mut self.given_back_before_plan, batch.total(BYTES_GIVEN_BACK));
         // The first try may also have failed only for want of a checkpoint.
         let has_hope = self.plans == 1 || self.given_back_before_plan > before;
         if self.no_room.is_some() && has_hope && self.plans < MAX_PLANS && space::ensure(0).is_ok() {
@@ -165,12 +165,12 @@ impl Reclaim {
             batch.report(shortage);
         }
         let is_done = !batch.is_hindered();
-        let result = match batch.total(GIVEN_BACK) {
+        let result = match batch.total(BYTES_GIVEN_BACK) {
             bytes @ 1.. => format!("Gave {} back to the file system.", words::bytes(bytes)),
             _ if is_done => NOTHING.into(),
             _ => String::new(),
         };
-        if batch.request.by_worker() && batch.total(GIVEN_BACK) > 0 {
+        if batch.request.by_worker() && batch.total(BYTES_GIVEN_BACK) > 0 {
             report::log(&format!("reclaim: {result}"));
         }
         let notes = self.plan.as_ref().map(Plan::notes).unwrap_or_default();
@@ -210,7 +210,7 @@ fn what_a_call_would_do(synapse: &Synapse) -> String {
 }
 
 fn describe(batch: &Batch, job: &dyn Job) -> String {
-    let (given_back, to_go) = (batch.total(GIVEN_BACK), batch.total(STILL_TO_GO));
+    let (given_back, to_go) = (batch.total(BYTES_GIVEN_BACK), batch.total(BYTES_TO_GO));
     if given_back <= 0 {
         return job.activity();
     }

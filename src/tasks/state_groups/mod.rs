@@ -33,13 +33,17 @@ mod upkeep;
 
 use std::time::Duration;
 
-use super::{Batch, Finding, Progress, Spec, Task};
+use super::{Batch, Finding, Progress, Spec, Subject, Task};
 use crate::outcome::Outcome;
+use crate::synapse::Store;
 use crate::{settings, words};
 
 pub const NAME: &str = "state_groups";
-pub const TASKS: &[Spec] =
-    &[Spec { per_room: true, has_upkeep: true, ..Spec::new(NAME, |_| Box::<StateGroups>::default()) }];
+pub const TASKS: &[Spec] = &[Spec {
+    per_room: true,
+    has_upkeep: true,
+    ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::<StateGroups>::default())
+}];
 
 /// What Synapse's own deleter allows for work in flight.
 const SHORTEST_SAFE_GRACE: Duration = Duration::from_secs(600);

@@ -23,18 +23,20 @@ use std::sync::LazyLock;
 
 pub use findings::findings;
 
-use super::Spec;
+use super::{Spec, Subject, Timing};
+use crate::synapse::Store;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
 /// `positions`, then a task for each rule and each inbound log in the catalogue.
 pub fn tasks() -> &'static [Spec] {
     static TASKS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
-        let mut tasks = vec![Spec { heavy: false, ..Spec::new("positions", positions::start) }];
+        let subject = Subject::Store(Store::Main);
+        let mut tasks = vec![Spec { timing: Timing::EveryRound, ..Spec::new("positions", subject, positions::start) }];
         for rule in TABLES.iter().filter_map(|table| table.rule()) {
-            tasks.push(Spec { on_by_default: rule.on_by_default, ..Spec::new(rule.task, task::start) });
+            tasks.push(Spec { on_by_default: rule.on_by_default, ..Spec::new(rule.task, subject, task::start) });
         }
         for log in INBOUND_LOGS {
-            tasks.push(Spec { on_by_default: false, ..Spec::new(log.name, inbound_logs::start) });
+            tasks.push(Spec { on_by_default: false, ..Spec::new(log.name, subject, inbound_logs::start) });
         }
         tasks.dedup_by_key(|task| task.name);
         tasks
