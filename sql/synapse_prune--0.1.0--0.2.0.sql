@@ -96,4 +96,9 @@ COMMENT ON FUNCTION prune_plan IS 'What each step would give back, how long it w
 REVOKE ALL ON FUNCTION prune_plan FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION prune_plan TO pg_database_owner WITH GRANT OPTION;
 
+CREATE FUNCTION prune_worker_start() RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'prune_worker_start_wrapper';
+COMMENT ON FUNCTION prune_worker_start IS 'Runs the background worker until the server restarts; false if it runs already';
+-- It serves every database of the cluster, so it is not for the owner of one.
+REVOKE ALL ON FUNCTION prune_worker_start FROM PUBLIC;
+
 SELECT synapse_prune.wake_worker();

@@ -56,6 +56,11 @@ SELECT task, status, detail, started_at, elapsed, rows_removed, driver, reason, 
 FROM synapse_prune.runs ORDER BY started_at DESC;
 COMMENT ON VIEW prune_history IS 'The last 200 runs of each task, leaving out the worker''s idle rounds';
 
+CREATE FUNCTION prune_worker_start() RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'prune_worker_start_wrapper';
+COMMENT ON FUNCTION prune_worker_start IS 'Runs the background worker until the server restarts; false if it runs already';
+-- It serves every database of the cluster, so it is not for the owner of one.
+REVOKE ALL ON FUNCTION prune_worker_start FROM PUBLIC;
+
 CREATE FUNCTION synapse_prune.wake_worker() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'wake_worker_wrapper';
 COMMENT ON FUNCTION synapse_prune.wake_worker IS 'Has the background worker start a round once this transaction commits';
 SELECT synapse_prune.wake_worker();

@@ -153,7 +153,7 @@ fn add_worker(page: &mut Page) {
     let current = match worker.problem {
         None => "running",
         Some(_) if server::is_standby() => "standby",
-        Some(_) if !shared_status::is_preloaded() || !settings::ENABLED.get() => "off",
+        Some(_) if shared_status::attach_if_in_use().is_none() || !settings::ENABLED.get() => "off",
         Some(_) => "stuck",
     };
     let states = ["running", "standby", "off", "stuck"].map(|state| ([state], i64::from(state == current)));

@@ -12,6 +12,7 @@ mod status;
 mod stream_views;
 mod streams;
 mod undo;
+mod worker;
 
 use std::time::Duration;
 

@@ -5,7 +5,7 @@ use pgrx::prelude::*;
 use crate::engine::record::LastRun;
 use crate::engine::{self, Install, Report, record};
 use crate::outcome::{Outcome, Status};
-use crate::pg::{Timestamp, transaction};
+use crate::pg::Timestamp;
 use crate::worker::state;
 use crate::{tasks, words};
 
@@ -88,5 +88,5 @@ fn describe(
 /// The install and upgrade scripts call this, so that the first round does not wait for `interval`.
 #[pg_extern(sql = false)]
 fn wake_worker() {
-    transaction::after_commit(state::wake);
+    state::wake_after_commit();
 }

@@ -9,7 +9,8 @@ use super::{Sql, hooks, server};
 pub fn other_clients() -> Vec<String> {
     sql().rows(
         "SELECT format('process %s (%s)', pid, concat_ws(', ', 'user ' || pg_get_userbyid(usesysid),
-                       nullif(application_name, ''), 'from ' || host(client_addr)))
+                       nullif(application_name, ''), 'from ' || host(client_addr),
+                       CASE WHEN state = 'idle' THEN 'idle for ' || date_trunc('second', clock_timestamp() - state_change) END))
          FROM pg_stat_get_activity(NULL)
          WHERE datid = $1 AND backend_type = 'client backend' AND pid <> pg_backend_pid() ORDER BY backend_start",
         &[&server::database()],

@@ -1,7 +1,6 @@
 //! Starting background workers, and being one.
 
 use std::ffi::{CStr, CString, c_int};
-use std::time::Duration;
 
 use pgrx::bgworkers::BackgroundWorkerBuilder;
 use pgrx::pg_sys;
@@ -30,8 +29,26 @@ pub fn describe(name: &str, entry_point: &str, argument: Oid) -> BackgroundWorke
         .enable_spi_access()
 }
 
-pub fn register_with_postmaster(worker: BackgroundWorkerBuilder, restart_after: Duration) {
-    worker.set_restart_time(Some(restart_after)).load();
+/// `max_worker_processes`.
+pub fn slots() -> i32 {
+    // SAFETY: a plain variable.
+    unsafe { pg_sys::max_worker_processes }
+}
+
+/// For a worker that has a restart time. With any other exit code, the postmaster would forget it.
+pub fn exit_to_restart() -> ! {
+    // SAFETY: the ordinary way for a process of the server to end.
+    unsafe { pg_sys::proc_exit(1) }
+}
+
+/// Ends the [`super::server::nap`] of another process.
+pub(super) fn wake(pid: i32) {
+    // SAFETY: an entry stays in shared memory after its process has gone, and setting its latch does no harm.
+    unsafe {
+        if let Some(process) = pg_sys::BackendPidGetProc(pid).as_mut() {
+            pg_sys::SetLatch(&raw mut process.procLatch);
+        }
+    }
 }
 
 /// A worker that this process has started. Its start and its exit end a [`super::server::nap`].
@@ -54,6 +71,11 @@ impl Child {
                 .switch_to(|_| pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle))
                 .then(|| Self(handle))
         }
+    }
+
+    /// Lets it run on without us.
+    pub fn detach(self) {
+        std::mem::forget(self);
     }
 
     pub fn state(&self) -> ChildState {
@@ -86,9 +108,9 @@ unsafe extern "C-unwind" {
 
 /// The first thing a worker does. Connects as the superuser; to no database if the id is invalid.
 pub fn connect(database: Oid) {
-    #[cfg(not(feature = "pg18"))]
+    #[cfg(not(any(feature = "pg18", feature = "pg19")))]
     use pg_sys::pqsignal;
-    #[cfg(feature = "pg18")]
+    #[cfg(any(feature = "pg18", feature = "pg19"))]
     use pg_sys::pqsignal_be as pqsignal;
     // SAFETY: called once, in a new worker. With `die`, SIGTERM also ends a running statement or a lock wait.
     unsafe {
@@ -96,6 +118,7 @@ pub fn connect(database: Oid) {
         pqsignal(libc::SIGHUP, Some(SignalHandlerForConfigReload));
         pg_sys::BackgroundWorkerUnblockSignals();
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0);
+        pg_sys::pgstat_report_appname(c"synapse_prune".as_ptr());
     }
 }
 

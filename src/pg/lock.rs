@@ -58,6 +58,13 @@ impl Lock {
         lock
     }
 
+    pub(super) fn has_tag(self, tag: pg_sys::LOCKTAG) -> bool {
+        let fields = |tag: pg_sys::LOCKTAG| {
+            (tag.locktag_type, tag.locktag_field1, tag.locktag_field2, tag.locktag_field3, tag.locktag_field4)
+        };
+        fields(self.tag) == fields(tag)
+    }
+
     /// Fails at once if another backend holds the lock or waits for it.
     pub fn try_acquire(self, until: Until) -> bool {
         self.request(until, true)

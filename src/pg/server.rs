@@ -34,6 +34,11 @@ pub fn database() -> Oid {
     unsafe { pg_sys::MyDatabaseId }
 }
 
+pub fn process_id() -> i32 {
+    // SAFETY: a plain variable.
+    unsafe { pg_sys::MyProcPid }
+}
+
 pub fn current_role() -> Oid {
     // SAFETY: set once the backend is connected.
     unsafe { pg_sys::GetUserId() }

@@ -27,6 +27,14 @@ impl Timestamp {
         Self(unsafe { pg_sys::GetCurrentStatementStartTimestamp() })
     }
 
+    pub(super) const fn from_micros(micros: i64) -> Self {
+        Self(micros)
+    }
+
+    pub(super) const fn micros(self) -> i64 {
+        self.0
+    }
+
     /// From Synapse's unit of time.
     pub const fn from_unix_ms(ms: i64) -> Self {
         Self(ms.saturating_sub(UNIX_MS_AT_2000).saturating_mul(1000))

@@ -2,7 +2,8 @@
 //!
 //! The launcher is connected to no database and lives as long as the server. For each database that is due it starts
 //! a worker, which does a round and exits. So nothing of ours is connected between rounds, no memory builds up, and
-//! settings given with ALTER DATABASE are read afresh. They talk through [`crate::pg::shared_status`].
+//! settings given with ALTER DATABASE are read afresh. They talk through [`crate::pg::shared_status`]. With no slot for a
+//! worker, the [`launcher`] does its part.
 
 mod launcher;
 mod permit;
@@ -10,17 +11,43 @@ mod rest;
 mod round;
 pub mod state;
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::pg::{Oid, bgworker, shared_status};
+use pgrx::bgworkers::BackgroundWorkerBuilder;
 
-const RESTART_LAUNCHER_AFTER: Duration = Duration::from_secs(5);
+use crate::outcome::{Outcome, reasons};
+use crate::pg::bgworker::{self, Child};
+use crate::pg::{Oid, server, shared_status};
 
 bgworker::entry_point!(synapse_prune_launcher, launcher::main);
 bgworker::entry_point!(synapse_prune_worker, round::main);
 
+/// It comes back at once, and takes its own rest after a failure.
+fn launcher() -> BackgroundWorkerBuilder {
+    let launcher = bgworker::describe("synapse_prune launcher", "synapse_prune_launcher", Oid::INVALID);
+    launcher.set_restart_time(Some(Duration::ZERO))
+}
+
+/// While preloading.
 pub fn register() {
     shared_status::request();
-    let launcher = bgworker::describe("synapse_prune launcher", "synapse_prune_launcher", Oid::INVALID);
-    bgworker::register_with_postmaster(launcher, RESTART_LAUNCHER_AFTER);
+    launcher().load();
+}
+
+/// Starts the launcher in a running server. Returns false if it is there already.
+pub fn start() -> Result<bool, Outcome> {
+    if server::is_standby() {
+        return Err(reasons::worker_on_standby());
+    }
+    let shared = shared_status::attach();
+    if shared.is_registered.swap(true, SeqCst) {
+        return Ok(false);
+    }
+    let Some(child) = Child::start(launcher()) else {
+        shared.is_registered.store(false, SeqCst);
+        return Err(reasons::no_worker_slot(bgworker::slots() + 1));
+    };
+    child.detach();
+    Ok(true)
 }

@@ -1,5 +1,6 @@
 //! The worker of one database: runs the tasks in turn, rests between batches, and exits when none has more to do.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::permit;
@@ -7,6 +8,7 @@ use super::rest::Rest;
 use crate::engine::{self, Install, Run};
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Lock;
+use crate::pg::maintenance::{in_process, utility_worker};
 use crate::pg::shared_status::{self, Phase};
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Oid, Sql, Timestamp, bgworker, hooks, report, server};
@@ -52,7 +54,14 @@ struct Worker {
 type Leave = Phase;
 
 pub fn main(database: Oid) {
+    shared_status::attach();
     bgworker::connect(database);
+    run();
+}
+
+/// One round in the database that this process is connected to.
+pub fn run() {
+    let database = server::database();
     let later_round = shared_status::read(database).filter(|entry| !entry.is_round).map(|entry| entry.next_round);
     let slots = tasks::all().map(|spec| Slot::new(spec, later_round.unwrap_or_default())).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
@@ -76,6 +85,7 @@ pub fn main(database: Oid) {
             entry.next_round = next_round;
         }
     });
+    bgworker::show_activity("resting", false);
 }
 
 impl Worker {
@@ -129,6 +139,7 @@ impl Worker {
                 }
                 Next::More => self.rest(Duration::ZERO)?,
                 Next::Rest(rest) => self.rest(rest)?,
+                Next::Supervise(_) if in_process::is_scheduled() => self.run_utility(index),
                 // Watching another process costs next to nothing and must not be late, so what is owed can wait.
                 Next::Poll(wait) | Next::Supervise(wait) => {
                     if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_utility") {
@@ -143,6 +154,14 @@ impl Worker {
             if self.slots[index].run.is_none() || (turn_is_over && !next.awaits_process()) {
                 return Ok(());
             }
+        }
+    }
+
+    /// No other task can go on meanwhile, so none keeps its lock.
+    fn run_utility(&mut self, index: usize) {
+        (0..self.slots.len()).filter(|&other| other != index).for_each(|other| self.end_run(other));
+        if !in_process::run_scheduled() {
+            self.slots[index].run.iter_mut().for_each(Run::forget_lock);
         }
     }
 
@@ -226,6 +245,10 @@ fn database_name() -> String {
 
 fn may_stay() -> Result<(), Leave> {
     bgworker::reload_settings();
+    let is_launcher = shared_status::attach().pid.load(SeqCst) == server::process_id();
+    if is_launcher && utility_worker::awaited_in().is_some() {
+        return Err(Phase::Resting);
+    }
     if hooks::guard("leave_database") && !Lock::database().is_free() {
         return Err(Phase::Resting);
     }

@@ -1,8 +1,10 @@
 //! The worker of this database, as a SQL call sees it.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use crate::outcome::{Outcome, reasons};
 use crate::pg::shared_status::{self, Phase};
-use crate::pg::{Timestamp, server};
+use crate::pg::{Timestamp, bgworker, server, transaction};
 use crate::settings;
 
 pub struct WorkerState {
@@ -13,15 +15,17 @@ pub struct WorkerState {
 }
 
 pub fn current() -> WorkerState {
+    let launcher = shared_status::attach_if_in_use();
     let entry = shared_status::read(server::database());
     let phase = entry.map(|entry| entry.phase);
+    let is_registered = launcher.is_some_and(|launcher| launcher.is_registered.load(SeqCst));
     let problem = match phase {
-        _ if !shared_status::is_preloaded() => Some(reasons::worker_not_preloaded()),
+        _ if launcher.is_none() => Some(reasons::worker_not_preloaded()),
         _ if server::is_standby() => Some(reasons::worker_on_standby()),
         _ if !settings::ENABLED.get() => Some(reasons::worker_paused()),
-        _ if !launcher_runs() => Some(reasons::worker_not_started()),
+        _ if !is_registered => Some(reasons::worker_not_started(bgworker::slots() + 1)),
         None => Some(reasons::worker_elsewhere()),
-        Some(Phase::NoSlot) => Some(reasons::no_worker_slot()),
+        Some(Phase::NoSlot) => Some(reasons::no_worker_slot(bgworker::slots() + 1)),
         Some(Phase::Crashed) => Some(reasons::worker_crashed()),
         Some(Phase::NeedsUpdate) => Some(reasons::worker_needs_update()),
         Some(Phase::ReadOnly) => Some(reasons::read_only_database()),
@@ -35,12 +39,11 @@ pub fn current() -> WorkerState {
     }
 }
 
-fn launcher_runs() -> bool {
-    crate::pg::Sql::as_extension_owner()
-        .one("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_type = 'synapse_prune launcher')", &[])
-}
-
-/// Asks for a round in this database at once.
-pub fn wake() {
-    shared_status::update(server::database(), |entry| entry.next_round = Timestamp::default());
+/// Asks for a round in this database as soon as this transaction has committed.
+pub fn wake_after_commit() {
+    if shared_status::attach_if_in_use().is_some() {
+        transaction::after_commit(|| {
+            shared_status::update(server::database(), |entry| entry.next_round = Timestamp::default())
+        });
+    }
 }

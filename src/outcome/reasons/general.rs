@@ -31,7 +31,8 @@ reasons! {
         "Use BEGIN ISOLATION LEVEL READ COMMITTED, or CALL prune_all().";
     Refused other_clients(count, clients)
         "offline => true needs this database to itself, but it has {count}: {clients}",
-        "Stop Synapse and all its workers and close other sessions, or leave offline out.";
+        "Stop Synapse and all its workers and close other sessions, or leave offline out. \
+         Idle ones may be a pooler's: in PgBouncer, SHOW SERVERS lists them by remote_pid, and RECONNECT closes them.";
 
     Refused missing_table(table)
         "Table {table} is missing, or is not a plain table",
@@ -91,23 +92,24 @@ reasons! {
          Check the other indexes with pg_amcheck.";
 
     Waiting worker_not_preloaded()
-        "The background worker is not preloaded",
-        "Add synapse_prune to shared_preload_libraries and restart PostgreSQL, or CALL prune_all() regularly.";
+        "The background worker is not preloaded, and has not been started",
+        "As a superuser, SELECT prune_worker_start(). To have it start with the server, \
+         add synapse_prune to shared_preload_libraries. Or CALL prune_all() regularly.";
     Waiting worker_on_standby()
         "This server is a standby, so the background worker is idle",
         "It takes over on promotion.";
     Waiting worker_paused()
         "The background worker is paused",
         "Set synapse_prune.enabled = on and reload.";
-    Waiting worker_not_started()
-        "The background worker's launcher is not running",
-        "See the server's log. If it lacks a slot, raise max_worker_processes and restart PostgreSQL.";
+    Waiting worker_not_started(slots)
+        "The background worker is not running, because no slot was free for it",
+        "Set max_worker_processes = {slots} and restart PostgreSQL.";
     Waiting worker_elsewhere()
         "The background worker does not serve this database",
         "Add the database to synapse_prune.databases, or leave that empty. Templates are never served.";
-    Waiting no_worker_slot()
+    Waiting no_worker_slot(slots)
         "No background worker slot is free",
-        "Raise max_worker_processes and restart PostgreSQL.";
+        "Set max_worker_processes = {slots} and restart PostgreSQL.";
     Waiting worker_crashed()
         "The background worker's last round ended early",
         "See the server's log.";

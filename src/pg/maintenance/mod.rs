@@ -1,11 +1,14 @@
 //! What giving space back needs from the server: a look into pages, a say in where rows go, and a second process.
 
+pub mod in_process;
 pub mod pages;
 pub mod placement;
-mod utility_worker;
+mod utility;
+pub mod utility_worker;
 
 use pgrx::{PgRelation, pg_sys};
-pub use utility_worker::{Pace, UtilityWorker, WorkerState};
+pub use utility::{Pace, Utility};
+pub use utility_worker::{UtilityWorker, WorkerState};
 
 use super::{Oid, Sql};
 

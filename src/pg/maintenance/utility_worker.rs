@@ -1,4 +1,4 @@
-//! Runs one statement that cannot run inside a transaction, such as VACUUM, in a background worker.
+//! Runs a [`Utility`] in another process: a background worker of its own or, if no slot is free, the launcher.
 //!
 //! Parent and worker share a segment of dynamic memory, which needs no preloading: the order goes one way and the
 //! result the other. The server detaches the segment however the parent ends, and that stops the worker.
@@ -6,42 +6,19 @@
 //! Without preloading the worker loads the library afresh, so after a package upgrade it can be newer than its parent.
 //! It reads the order only if the [`Header`] shows that both agree on its layout.
 
-use std::ffi::{CStr, CString};
-use std::panic::AssertUnwindSafe;
-use std::ptr::null_mut;
+use std::ffi::CStr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32};
 
-use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard, pg_sys};
+use pgrx::{PgSqlErrorCode, pg_guard, pg_sys};
 
+use super::{Pace, Utility};
 use crate::pg::bgworker::{self, Child, ChildState};
 use crate::pg::transaction::Caught;
-use crate::pg::{Oid, hooks, server};
-
-/// They override whatever the database's owner has set with ALTER DATABASE.
-const SETTINGS: [(&CStr, &CStr); 6] = [
-    (c"search_path", c"pg_catalog, pg_temp"),
-    (c"default_transaction_isolation", c"read committed"),
-    (c"default_transaction_read_only", c"off"),
-    (c"lock_timeout", c"0"),
-    (c"max_parallel_maintenance_workers", c"0"),
-    if cfg!(any(feature = "pg17", feature = "pg18")) {
-        (c"transaction_timeout", c"0")
-    } else {
-        (c"statement_timeout", c"0")
-    },
-];
+use crate::pg::{Oid, hooks, server, shared_status};
 
 /// Room for a statement with two quoted names, or for a message.
 type Text = [u8; 1024];
-
-/// Of a vacuum. The server has no way to slow a reindex.
-#[derive(Clone, Copy)]
-pub enum Pace {
-    Full,
-    /// As autovacuum by default.
-    Gentle,
-    /// The same rests, after this `vacuum_cost_limit` of work.
-    Limited(u32),
-}
 
 /// The start of the segment. Its layout must stay the same in every release.
 #[derive(Clone, Copy)]
@@ -64,7 +41,6 @@ struct PackedError {
     hint: Option<Text>,
 }
 
-#[derive(Clone, Copy)]
 #[repr(C)]
 struct Order {
     header: Header,
@@ -72,13 +48,17 @@ struct Order {
     role: Oid,
     pace: Pace,
     statement: Text,
-    /// Written by the worker, and read only once it has exited.
+    /// Of whoever has taken it up.
+    pid: AtomicI32,
+    is_withdrawn: AtomicBool,
+    has_ended: AtomicBool,
+    /// Written by the worker, and read only once it has ended.
     result: Option<Result<(), PackedError>>,
 }
 
 pub struct UtilityWorker {
     segment: *mut pg_sys::dsm_segment,
-    /// Owned by the segment's detach callback.
+    /// Owned by the segment's detach callback. Null if the order is with the launcher.
     child: *const Child,
 }
 
@@ -97,37 +77,56 @@ pub enum WorkerState {
 
 impl UtilityWorker {
     /// `None` when `max_worker_processes` leaves no slot.
-    pub fn start(statement: &str, role: Oid, pace: Pace) -> Option<Self> {
+    pub fn start(utility: &Utility) -> Option<Self> {
+        let (mut worker, handle) = Self::write_order(utility);
+        let child = Child::start(bgworker::describe("synapse_prune reclaim", "synapse_prune_utility", handle.into()))?;
+        worker.child = Box::into_raw(Box::new(child));
+        // SAFETY: the callback takes the box over.
+        unsafe { pg_sys::on_dsm_detach(worker.segment, Some(stop_child), worker.child.into()) };
+        Some(worker)
+    }
+
+    /// `None` if there is no launcher, or another order waits for it.
+    pub fn hand_to_launcher(utility: &Utility) -> Option<Self> {
+        let launcher = shared_status::attach_if_in_use().filter(|launcher| launcher.is_registered.load(SeqCst))?;
+        let (worker, handle) = Self::write_order(utility);
+        let ticket = u64::from(u32::from(server::database())) << 32 | u64::from(handle);
+        // SAFETY: the segment holds an order.
+        unsafe { pg_sys::on_dsm_detach(worker.segment, Some(withdraw), ticket.into()) };
+        launcher.order.compare_exchange(0, ticket, SeqCst, SeqCst).ok()?;
+        bgworker::wake(launcher.pid.load(SeqCst));
+        Some(worker)
+    }
+
+    fn write_order(Utility { statement, role, pace }: &Utility) -> (Self, pg_sys::dsm_handle) {
         assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
         let library = if hooks::guard("same_library") { this_library() } else { pack("another release") };
-        let header = Header { library, is_rejected: false };
-        let order =
-            Order { header, database: server::database(), role, pace, statement: pack(statement), result: None };
-        // SAFETY: the segment is large enough and suitably aligned. Until it is pinned, an error detaches it.
+        let (header, (pid, is_withdrawn, has_ended)) = (Header { library, is_rejected: false }, Default::default());
+        let (database, role, pace, statement) = (server::database(), *role, *pace, pack(statement));
+        let order = Order { header, database, role, pace, statement, pid, is_withdrawn, has_ended, result: None };
+        // SAFETY: the segment is large enough and suitably aligned. It is pinned until we are dropped.
         unsafe {
             let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
             pg_sys::dsm_segment_address(segment).cast::<Order>().write(order);
-            let handle = pg_sys::dsm_segment_handle(segment).into();
-            let Some(child) =
-                Child::start(bgworker::describe("synapse_prune reclaim", "synapse_prune_utility", handle))
-            else {
-                pg_sys::dsm_detach(segment);
-                return None;
-            };
-            let child = Box::into_raw(Box::new(child));
-            pg_sys::on_dsm_detach(segment, Some(stop_child), child.into());
             pg_sys::dsm_pin_mapping(segment);
-            Some(Self { segment, child })
+            (Self { segment, child: std::ptr::null() }, pg_sys::dsm_segment_handle(segment))
         }
     }
 
     pub fn state(&self) -> WorkerState {
-        // SAFETY: both live until we are dropped, and a worker that has stopped writes no more.
+        // SAFETY: both live until we are dropped. Only atomics are read until the worker has ended and writes no more.
         unsafe {
-            match (*self.child).state() {
+            let order = pg_sys::dsm_segment_address(self.segment).cast::<Order>();
+            let state = match (self.child.as_ref(), (*order).pid.load(SeqCst)) {
+                (Some(child), _) => child.state(),
+                (None, _) if (*order).has_ended.load(SeqCst) => ChildState::Stopped,
+                (None, 0) => ChildState::Starting,
+                (None, pid) => ChildState::Running { pid },
+            };
+            match state {
                 ChildState::Starting => WorkerState::Starting,
                 ChildState::Running { pid } => WorkerState::Running { pid },
-                ChildState::Stopped => pg_sys::dsm_segment_address(self.segment).cast::<Order>().read().final_state(),
+                ChildState::Stopped => (*order).final_state(),
             }
         }
     }
@@ -135,7 +134,7 @@ impl UtilityWorker {
 
 impl Order {
     fn final_state(&self) -> WorkerState {
-        let text = |packed: Text| unpack(&packed).to_string_lossy().into_owned();
+        let text = |packed: Text| unpack(&packed);
         match self.result {
             None if self.header.is_rejected => WorkerState::OtherLibrary,
             None => WorkerState::Interrupted,
@@ -164,6 +163,26 @@ unsafe extern "C-unwind" fn stop_child(_segment: *mut pg_sys::dsm_segment, child
     drop(unsafe { Box::from_raw(child.cast_mut_ptr::<Child>()) });
 }
 
+#[pg_guard]
+unsafe extern "C-unwind" fn withdraw(segment: *mut pg_sys::dsm_segment, ticket: pg_sys::Datum) {
+    let _ = shared_status::attach().order.compare_exchange(ticket.value() as u64, 0, SeqCst, SeqCst);
+    // SAFETY: the segment is still mapped. The signal is that of pg_cancel_backend.
+    unsafe {
+        let order = pg_sys::dsm_segment_address(segment).cast::<Order>();
+        (*order).is_withdrawn.store(true, SeqCst);
+        let pid = (*order).pid.load(SeqCst);
+        if pid != 0 && !(*order).has_ended.load(SeqCst) {
+            libc::kill(pid, libc::SIGINT);
+        }
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn note_end(segment: *mut pg_sys::dsm_segment, _unused: pg_sys::Datum) {
+    // SAFETY: the segment is still mapped.
+    unsafe { (*pg_sys::dsm_segment_address(segment).cast::<Order>()).has_ended.store(true, SeqCst) }
+}
+
 fn pack(text: &str) -> Text {
     let mut packed = [0; size_of::<Text>()];
     let length = text.floor_char_boundary(packed.len() - 1);
@@ -171,89 +190,57 @@ fn pack(text: &str) -> Text {
     packed
 }
 
-fn unpack(text: &Text) -> CString {
-    CStr::from_bytes_until_nul(text).unwrap_or_default().to_owned()
+fn unpack(text: &Text) -> String {
+    CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 bgworker::entry_point!(synapse_prune_utility, main);
 
 fn main(handle: Oid) {
+    carry_out(handle.into(), bgworker::connect);
+}
+
+/// The database in which a SQL call waits for the launcher.
+pub fn awaited_in() -> Option<Oid> {
+    let ticket = shared_status::attach().order.load(SeqCst);
+    (ticket != 0).then(|| Oid::from((ticket >> 32) as u32))
+}
+
+/// For the launcher, once it is connected to that database.
+pub fn serve_order() {
+    let (order, here) = (&shared_status::attach().order, u64::from(u32::from(server::database())));
+    if let Ok(ticket) = order.try_update(SeqCst, SeqCst, |ticket| (ticket >> 32 == here).then_some(0)) {
+        carry_out(ticket as u32, drop);
+        // SAFETY: a plain flag. A cancel that came too late for the statement must not end the launcher.
+        unsafe { (&raw mut pg_sys::QueryCancelPending).write_volatile(0) };
+    }
+}
+
+fn carry_out(handle: pg_sys::dsm_handle, connect: fn(Oid)) {
     // SAFETY: the segment starts with a `Header`, and holds an `Order` if that names this library. With no resource
-    // owner it stays mapped until this process exits.
-    let shared = unsafe {
-        let segment = pg_sys::dsm_attach(handle.into());
+    // owner it stays mapped until we detach or exit. The parent reads `result` only after that.
+    unsafe {
+        let segment = pg_sys::dsm_attach(handle);
         if segment.is_null() {
             return; // the parent has gone already
         }
-        let address = pg_sys::dsm_segment_address(segment);
-        let header = &mut *address.cast::<Header>();
-        if header.library != this_library() {
-            header.is_rejected = true;
-            return;
+        let order = pg_sys::dsm_segment_address(segment).cast::<Order>();
+        let header = &mut *order.cast::<Header>();
+        header.is_rejected = header.library != this_library();
+        if !header.is_rejected {
+            pg_sys::on_dsm_detach(segment, Some(note_end), 0.into());
+            (*order).pid.store(server::process_id(), SeqCst);
+            connect((*order).database);
+            if !(*order).is_withdrawn.load(SeqCst) {
+                let utility =
+                    Utility { statement: unpack(&(*order).statement), role: (*order).role, pace: (*order).pace };
+                (*order).result = Some(utility.run().map_err(|error| {
+                    let (detail, hint) = (error.detail.as_deref().map(pack), error.hint.as_deref().map(pack));
+                    PackedError { code: error.code, message: pack(&error.message), detail, hint }
+                }));
+            }
         }
-        &mut *address.cast::<Order>()
-    };
-    let order = *shared;
-    bgworker::connect(order.database);
-    let result = PgTryBuilder::new(AssertUnwindSafe(|| {
-        execute(&order);
-        None
-    }))
-    .catch_others(|error| Some(Caught::from(error)))
-    .execute();
-    let Some(error) = result else {
-        shared.result = Some(Ok(()));
-        return;
-    };
-    let (detail, hint) = (error.detail.as_deref().map(pack), error.hint.as_deref().map(pack));
-    shared.result = Some(Err(PackedError { code: error.code, message: pack(&error.message), detail, hint }));
-    // SAFETY: rolls back whatever is open, as the server does after an error.
-    unsafe { pg_sys::AbortOutOfAnyTransaction() };
-}
-
-fn execute(order: &Order) {
-    let statement = unpack(&order.statement);
-    let delay = (c"vacuum_cost_delay", if matches!(order.pace, Pace::Full) { c"0" } else { c"2ms" });
-    let limit = match order.pace {
-        Pace::Limited(cost) => CString::new(cost.to_string()).ok(),
-        Pace::Full | Pace::Gentle => None,
-    };
-    let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
-    bgworker::show_activity(&statement.to_string_lossy(), true);
-    // SAFETY: the steps of exec_simple_query for a utility statement. It commits as it goes, so its tree and the
-    // parent of its own memory contexts must outlive transactions; it may also pop our snapshot.
-    unsafe {
-        for (name, value) in SETTINGS.into_iter().chain([delay]).chain(limit) {
-            let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE);
-            pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), context, source);
-        }
-        pg_sys::SetCurrentRoleId(order.role, false);
-        pg_sys::SetCurrentStatementStartTimestamp();
-        pg_sys::StartTransactionCommand();
-        pg_sys::PortalContext = pg_sys::TopMemoryContext;
-        pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
-        let parsed = (*(*pg_sys::pg_parse_query(statement.as_ptr())).elements).ptr_value.cast::<pg_sys::RawStmt>();
-        let mut planned = pg_sys::PlannedStmt {
-            type_: pg_sys::NodeTag::T_PlannedStmt,
-            commandType: pg_sys::CmdType::CMD_UTILITY,
-            utilityStmt: (*parsed).stmt,
-            ..Default::default()
-        };
-        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-        pg_sys::ProcessUtility(
-            &mut planned,
-            statement.as_ptr(),
-            false,
-            pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL,
-            null_mut(),
-            null_mut(),
-            pg_sys::None_Receiver,
-            null_mut(),
-        );
-        if pg_sys::ActiveSnapshotSet() {
-            pg_sys::PopActiveSnapshot();
-        }
-        pg_sys::CommitTransactionCommand();
+        pg_sys::dsm_detach(segment);
     }
 }
 
@@ -268,7 +255,7 @@ mod tests {
 
         #[test]
         fn a_text_comes_back_whole_or_cut_between_characters(text in "[a é€😀]{0,900}") {
-            let back = unpack(&pack(&text)).into_string().unwrap();
+            let back = unpack(&pack(&text));
             prop_assert!(text.starts_with(&back));
             let next_fits = text[back.len()..].chars().next().map(|next| back.len() + next.len_utf8() < size_of::<Text>());
             prop_assert_ne!(next_fits, Some(true));

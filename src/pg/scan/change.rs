@@ -69,7 +69,12 @@ impl Scan<'_> {
         // SAFETY: our snapshot keeps the row in its place. This is what DELETE comes to without triggers or rules.
         let result = unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
-            pg_sys::heap_delete(self.table, &mut place, command, null_mut(), true, &mut failure, false)
+            #[cfg(not(feature = "pg19"))]
+            let result =
+                pg_sys::heap_delete(self.table, &raw mut place, command, null_mut(), true, &mut failure, false);
+            #[cfg(feature = "pg19")]
+            let result = pg_sys::heap_delete(self.table, &raw mut place, command, 0, null_mut(), true, &mut failure);
+            result
         };
         self.deleted += 1;
         if self.deleted.is_multiple_of(WAKE_WAL_WRITER_EVERY) {

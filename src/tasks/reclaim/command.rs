@@ -1,14 +1,20 @@
-//! A vacuum, reindex or drop in a second process, watched so that it is in nobody's way and does not fill the disk.
+//! A vacuum, reindex or drop, watched so that it is in nobody's way and does not fill the disk.
+//!
+//! It runs in a second process. With no slot for one, the worker runs it itself, and a SQL call hands it to the launcher.
 
+use std::ffi::CString;
 use std::time::{Duration, Instant};
 
-use super::job::{Context, POLL, Step};
+use super::NAME;
+use super::job::{Context, Step};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::maintenance::{PAGE_BYTES, Pace, UtilityWorker, WorkerState};
+use crate::pg::maintenance::in_process::{End, Limits, Scheduled, Stop};
+use crate::pg::maintenance::{PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState};
 use crate::pg::report::Code;
-use crate::pg::{Oid, Sql, hooks, transaction};
+use crate::pg::transaction::Caught;
+use crate::pg::{Oid, Sql, bgworker, hooks, transaction};
 use crate::settings;
-use crate::tasks::{Next, space};
+use crate::tasks::{self, Next, space};
 
 /// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord.
 const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
@@ -16,8 +22,12 @@ const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 /// The slot of the last command, or of a parallel query, is soon free again.
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
+/// The launcher may have to end a batch, and restart.
+const WAIT_FOR_LAUNCHER: Duration = Duration::from_secs(10);
+/// Short enough to get out of a client's way within a quarter of a second.
+const POLL: Step = Step::Again(Next::Supervise(Duration::from_millis(20)));
 /// Until it first cuts, only DDL can wait for it, and each look takes a little from other writers.
-const SLOW_POLL: Step = Step::Again(Next::Poll(Duration::from_millis(80)));
+const SLOW_POLL: Step = Step::Again(Next::Supervise(Duration::from_millis(80)));
 /// The server's default for `vacuum_cost_page_dirty`: a page in each 2 ms, or 4 MB a second.
 const COST_OF_A_PAGE: i64 = 20;
 /// The server's default for `vacuum_cost_limit`.
@@ -30,6 +40,8 @@ pub enum Kind {
     Vacuum {
         bytes: i64,
     },
+    /// Has the table to itself throughout.
+    VacuumFull,
     Reindex,
     /// Makes room, so it must go on when there is none.
     Drop,
@@ -39,78 +51,150 @@ pub struct SupervisedCommand {
     statement: String,
     role: Oid,
     kind: Kind,
+    table: Oid,
     /// Half the room for WAL that there was at its start.
     least_wal_headroom: i64,
     began: Instant,
     has_cut: bool,
-    worker: Option<UtilityWorker>,
+    runner: Option<Runner>,
+}
+
+enum Runner {
+    OtherProcess(UtilityWorker),
+    ThisProcess(Scheduled),
 }
 
 impl SupervisedCommand {
-    pub fn new(kind: Kind, statement: String, role: Oid) -> Self {
-        Self { statement, role, kind, least_wal_headroom: 0, began: Instant::now(), has_cut: false, worker: None }
+    pub fn new(kind: Kind, statement: String, table: Oid, role: Oid) -> Self {
+        Self {
+            statement,
+            role,
+            kind,
+            table,
+            least_wal_headroom: 0,
+            began: Instant::now(),
+            has_cut: false,
+            runner: None,
+        }
     }
 
-    pub fn step(&mut self, context: &Context) -> Result<Step, Outcome> {
-        let Some(worker) = &self.worker else { return self.start(context) };
+    pub fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         let statement = &self.statement;
-        match worker.state() {
-            WorkerState::Starting => Ok(POLL),
-            WorkerState::Running { pid } => self.supervise(pid, context),
-            WorkerState::Succeeded => Ok(Step::Finished),
-            WorkerState::Interrupted => Err(reasons::command_interrupted(statement)),
-            WorkerState::OtherLibrary => Err(reasons::library_replaced()),
-            WorkerState::Failed(error) if error.code == Code::ERRCODE_DISK_FULL => {
-                let what = format!("{statement} ran out of disk space: {}", error.message);
-                Ok(Step::LacksRoom(reasons::no_room(what, "Free some; the next run goes on from here.")))
-            }
-            WorkerState::Failed(error) if error.code == Code::ERRCODE_QUERY_CANCELED || error.is_contention() => {
-                Err(reasons::command_interrupted(statement))
-            }
-            WorkerState::Failed(error) => {
-                let hint = error.hint.as_deref().unwrap_or_default();
-                let outcome = reasons::command_failed(statement, &error.message, error.sqlstate(), hint);
-                Err(Outcome { error: Some(error), ..outcome })
-            }
+        match &self.runner {
+            None => self.start(context),
+            Some(Runner::OtherProcess(worker)) => match worker.state() {
+                WorkerState::Starting if *context.lacks_slot && self.began.elapsed() > WAIT_FOR_LAUNCHER => {
+                    Err(no_slot())
+                }
+                WorkerState::Starting => Ok(POLL),
+                WorkerState::Running { pid } => self.supervise(pid, context),
+                WorkerState::Succeeded => Ok(Step::Finished),
+                WorkerState::Interrupted => Err(reasons::command_interrupted(statement)),
+                WorkerState::OtherLibrary => Err(reasons::library_replaced()),
+                WorkerState::Failed(error) => self.failed(error),
+            },
+            Some(Runner::ThisProcess(scheduled)) => match scheduled.take_end() {
+                None => Ok(POLL),
+                Some(End::Succeeded) => Ok(Step::Finished),
+                Some(End::Failed(error)) => self.failed(error),
+                Some(End::Stopped(Stop::Waiter { pid })) => Err(reasons::command_gave_way(pid, statement)),
+                Some(End::Stopped(Stop::Blocked)) => Err(reasons::command_interrupted(statement)),
+                Some(End::Stopped(Stop::WalSpace)) if matches!(self.kind, Kind::Vacuum { .. }) => {
+                    Ok(self.start_again())
+                }
+                Some(End::Stopped(Stop::Reload)) if self.kind != Kind::Reindex => Ok(self.start_again()),
+                Some(End::Stopped(Stop::Reload)) => Err(reasons::command_interrupted(statement)),
+                Some(End::Stopped(Stop::DataSpace | Stop::WalSpace)) => Ok(self.stop_for_lack_of_room()),
+            },
         }
+    }
+
+    fn failed(&self, error: Caught) -> Result<Step, Outcome> {
+        let statement = &self.statement;
+        if error.code == Code::ERRCODE_DISK_FULL {
+            let what = format!("{statement} ran out of disk space: {}", error.message);
+            return Ok(Step::LacksRoom(reasons::no_room(what, "Free some; the next run goes on from here.")));
+        }
+        if error.code == Code::ERRCODE_QUERY_CANCELED || error.is_contention() {
+            return Err(reasons::command_interrupted(statement));
+        }
+        let hint = error.hint.as_deref().unwrap_or_default();
+        let outcome = reasons::command_failed(statement, &error.message, error.sqlstate(), hint);
+        Err(Outcome { error: Some(error), ..outcome })
     }
 
     fn supervise(&mut self, pid: i32, context: &Context) -> Result<Step, Outcome> {
         if self.kind != Kind::Drop && space::has_run_out() {
-            self.worker = None;
-            let what = format!("{} was stopped at synapse_prune.min_free_space", self.statement);
-            let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
-            return Ok(Step::LacksRoom(reasons::no_room(what, shortage)));
+            return Ok(self.stop_for_lack_of_room());
         }
         // It has outrun the checkpoint. WAL files are reused but seldom removed, so start again while room is left.
         if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom {
-            self.worker = None;
-            return Ok(POLL);
+            return Ok(self.start_again());
         }
         self.has_cut |= self.watch_locks(pid)?;
         let may_look_seldom = context.batch.is_brief && !self.has_cut && !space::is_tight();
         Ok(if may_look_seldom { SLOW_POLL } else { POLL })
     }
 
-    fn start(&mut self, context: &Context) -> Result<Step, Outcome> {
+    fn stop_for_lack_of_room(&mut self) -> Step {
+        self.runner = None;
+        let what = format!("{} was stopped at synapse_prune.min_free_space", self.statement);
+        let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
+        Step::LacksRoom(reasons::no_room(what, shortage))
+    }
+
+    fn start_again(&mut self) -> Step {
+        (self.runner, self.began) = (None, Instant::now());
+        POLL
+    }
+
+    fn start(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         if self.kind != Kind::Drop
             && let Err(shortage) = space::ensure(0)
         {
             return Ok(Step::LacksRoom(shortage));
         }
         self.least_wal_headroom = space::wal_headroom() / 2;
+        let by_worker = context.batch.request.by_worker();
         let pace = match self.kind {
             Kind::Vacuum { bytes } if context.batch.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
-            _ if (context.batch.request.by_worker() && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => {
-                Pace::Gentle
-            }
+            _ if (by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::Gentle,
             _ => Pace::Full,
         };
-        self.worker = UtilityWorker::start(&self.statement, self.role, pace);
-        if self.worker.is_none() && self.began.elapsed() > WAIT_FOR_SLOT {
-            return Err(reasons::no_worker_slot());
+        let utility = Utility { statement: self.statement.clone(), role: self.role, pace };
+        self.runner = UtilityWorker::start(&utility).map(Runner::OtherProcess);
+        if self.runner.is_some() {
+            return Ok(POLL);
+        }
+        *context.lacks_slot |= self.began.elapsed() > WAIT_FOR_SLOT;
+        if *context.lacks_slot {
+            self.runner = Some(match by_worker {
+                true => Runner::ThisProcess(Scheduled::new(utility, self.limits())),
+                false => Runner::OtherProcess(UtilityWorker::hand_to_launcher(&utility).ok_or_else(no_slot)?),
+            });
         }
         Ok(POLL)
+    }
+
+    /// What [`Self::supervise`] would watch for.
+    fn limits(&self) -> Limits {
+        let (toast, file): (Oid, String) = Sql::as_extension_owner()
+            .one("SELECT reltoastrelid, pg_relation_filepath(oid) FROM pg_class WHERE oid = $1", &[&self.table]);
+        let reserve = if self.kind == Kind::Drop { 0 } else { space::reserve() };
+        let is_vacuum = matches!(self.kind, Kind::Vacuum { .. });
+        Limits {
+            tables: vec![self.table, toast],
+            lock: tasks::runner_lock(NAME),
+            time_to_make_way: if hooks::guard("utility_gives_way") {
+                TIME_TO_MAKE_WAY
+            } else {
+                Duration::from_secs(3600)
+            },
+            least_patience: LEAST_PATIENCE,
+            data_file: CString::new(file).expect("a path holds no NUL"),
+            least_free_for_data: reserve,
+            least_free_for_wal: reserve + if is_vacuum { self.least_wal_headroom } else { 0 },
+        }
     }
 
     /// Returns whether it is cutting off the end of a file.
@@ -126,6 +210,7 @@ impl SupervisedCommand {
                         (pg_blocking_pids($1))[1], (SELECT coalesce(max(waited), 0) FROM locks WHERE pid = $1)",
                 &[&pid],
             );
+        let cutting = cutting.filter(|_| self.kind != Kind::VacuumFull);
         let will_make_way = cutting.is_some() && waited <= TIME_TO_MAKE_WAY.as_secs_f64();
         if let Some(waiter) = waiter
             && !will_make_way
@@ -145,6 +230,10 @@ impl SupervisedCommand {
         }
         Ok(cutting.is_some())
     }
+}
+
+fn no_slot() -> Outcome {
+    reasons::no_worker_slot(bgworker::slots() + 1)
 }
 
 /// Synapse's commits flush a vacuum's WAL too, so it goes at a tenth of the usual pace. But the worker prunes nothing

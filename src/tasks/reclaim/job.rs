@@ -6,7 +6,6 @@ use crate::outcome::Outcome;
 use crate::synapse::Synapse;
 use crate::tasks::{Batch, Next};
 
-/// Short enough to get out of a client's way within a quarter of a second.
 pub const POLL: Step = Step::Again(Next::Poll(Duration::from_millis(20)));
 pub const MORE: Step = Step::Again(Next::More);
 
@@ -30,6 +29,8 @@ pub struct Context<'a> {
     pub batch: &'a Batch<'a>,
     /// An old snapshot has already made this run wait in vain.
     pub held_back: &'a mut bool,
+    /// So has a lack of worker slots.
+    pub lacks_slot: &'a mut bool,
 }
 
 impl Context<'_> {

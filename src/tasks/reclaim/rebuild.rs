@@ -80,7 +80,8 @@ impl Job for Rebuild {
                 }
                 self.announce();
                 let statement = format!("REINDEX INDEX CONCURRENTLY {}", self.part.name);
-                self.stage = Stage::Reindex(SupervisedCommand::new(Kind::Reindex, statement, self.part.owner));
+                self.stage =
+                    Stage::Reindex(SupervisedCommand::new(Kind::Reindex, statement, self.part.table, self.part.owner));
             }
             Stage::Reindex(command) => {
                 let step = command.step(context)?;
@@ -108,9 +109,9 @@ impl DropLeftovers {
     }
 
     /// The server names the unfinished copy `_ccnew`, and the original `_ccold` once the copy has taken its place.
-    fn leftover() -> Option<(String, Oid)> {
+    fn leftover() -> Option<(String, Oid, Oid)> {
         Sql::as_extension_owner().optional(
-            "SELECT c.oid::regclass::text, CASE n.nspname WHEN 'pg_toast' THEN n.nspowner ELSE c.relowner END
+            "SELECT c.oid::regclass::text, r.table_id, CASE n.nspname WHEN 'pg_toast' THEN n.nspowner ELSE c.relowner END
              FROM synapse_prune.rebuilds r
              JOIN pg_index i ON i.indrelid = r.table_id AND NOT i.indisvalid
              JOIN pg_class c ON c.oid = i.indexrelid
@@ -129,7 +130,8 @@ impl DropLeftovers {
     fn is_rebuilding() -> bool {
         Sql::as_extension_owner().one(
             "SELECT EXISTS (SELECT FROM pg_stat_activity
-                            WHERE datname = current_database() AND backend_type = 'synapse_prune reclaim')",
+                            WHERE datname = current_database() AND (backend_type = 'synapse_prune reclaim'
+                               OR backend_type = 'synapse_prune launcher' AND query ~ '^(REINDEX|DROP)'))",
             &[],
         )
     }
@@ -145,11 +147,16 @@ impl Job for DropLeftovers {
         } else if Self::is_rebuilding() {
             return Ok(POLL);
         }
-        let Some((index, owner)) = Self::leftover() else {
+        let Some((index, table, owner)) = Self::leftover() else {
             Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rebuilds", &[]);
             return Ok(Step::Finished);
         };
-        self.0 = Some(SupervisedCommand::new(Kind::Drop, format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), owner));
+        self.0 = Some(SupervisedCommand::new(
+            Kind::Drop,
+            format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"),
+            table,
+            owner,
+        ));
         Ok(MORE)
     }
 

@@ -29,6 +29,7 @@ pub struct Reclaim {
     current: Option<Current>,
     has_dropped_leftovers: bool,
     held_back: bool,
+    lacks_slot: bool,
     plans: u32,
     given_back_before_plan: i64,
     /// Dead space that this plan has had to leave.
@@ -118,7 +119,8 @@ impl Reclaim {
 
     fn work(&mut self, Current { mut job, subject }: Current, batch: &Batch, synapse: &Synapse) -> Progress {
         batch.work_on(subject.as_ref().map(|(candidate, _)| candidate.part.item()));
-        let step = job.step(&mut Context { synapse, batch, held_back: &mut self.held_back });
+        let step =
+            job.step(&mut Context { synapse, batch, held_back: &mut self.held_back, lacks_slot: &mut self.lacks_slot });
         let detail = describe(batch, job.as_ref());
         if let Ok(Step::Again(next)) = step {
             self.current = Some(Current { job, subject });

@@ -108,7 +108,7 @@ impl Shrink {
 fn vacuum(part: &Part) -> Stage {
     // By default vacuum may pass over a few dead rows, and one of them can pin the end of the file.
     let statement = format!("VACUUM (INDEX_CLEANUP ON) {}", part.name);
-    Stage::Vacuum(SupervisedCommand::new(Kind::Vacuum { bytes: part.table_bytes() }, statement, part.owner))
+    Stage::Vacuum(SupervisedCommand::new(Kind::Vacuum { bytes: part.table_bytes() }, statement, part.table, part.owner))
 }
 
 impl Job for Shrink {

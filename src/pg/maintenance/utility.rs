@@ -1,0 +1,112 @@
+//! Runs one statement that cannot run inside a transaction, such as VACUUM, in a background worker.
+
+use std::ffi::{CStr, CString};
+use std::panic::AssertUnwindSafe;
+use std::ptr::{null, null_mut};
+
+use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
+
+use crate::pg::transaction::Caught;
+use crate::pg::{Oid, bgworker};
+
+/// They override whatever the database's owner has set with ALTER DATABASE.
+const SETTINGS: [(&CStr, &CStr); 6] = [
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"default_transaction_isolation", c"read committed"),
+    (c"default_transaction_read_only", c"off"),
+    (c"lock_timeout", c"0"),
+    (c"max_parallel_maintenance_workers", c"0"),
+    if pg_sys::PG_MAJORVERSION_NUM >= 17 { (c"transaction_timeout", c"0") } else { (c"statement_timeout", c"0") },
+];
+
+/// Of a vacuum. The server has no way to slow a reindex.
+#[derive(Clone, Copy)]
+pub enum Pace {
+    Full,
+    /// As autovacuum by default.
+    Gentle,
+    /// The same rests, after this `vacuum_cost_limit` of work.
+    Limited(u32),
+}
+
+#[derive(Clone)]
+pub struct Utility {
+    pub statement: String,
+    pub role: Oid,
+    pub pace: Pace,
+}
+
+impl Utility {
+    /// Call it outside any transaction. After an error this process holds no lock, not even one for the session.
+    pub(super) fn run(&self) -> Result<(), Caught> {
+        let delay = (c"vacuum_cost_delay", if matches!(self.pace, Pace::Full) { c"0" } else { c"2ms" });
+        let limit = match self.pace {
+            Pace::Limited(cost) => CString::new(cost.to_string()).ok(),
+            Pace::Full | Pace::Gentle => None,
+        };
+        let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
+        let settings: Vec<_> = SETTINGS.into_iter().chain([delay]).chain(limit).collect();
+        let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
+        bgworker::show_activity(&self.statement, true);
+
+        // SAFETY: what the server does around a statement, and after its error. The statement commits as it goes, so
+        // its memory is outside any transaction's; a NULL value resets a setting.
+        let error = unsafe {
+            for (name, value) in &settings {
+                pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), context, source);
+            }
+            pg_sys::SetCurrentRoleId(self.role, false);
+            pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
+            let memory = PgMemoryContexts::new("synapse_prune utility");
+            pg_sys::PortalContext = memory.value();
+            let execute = AssertUnwindSafe(|| {
+                execute(&self.statement);
+                None
+            });
+            let error = PgTryBuilder::new(execute).catch_others(|error| Some(Caught::from(error))).execute();
+            pg_sys::AbortOutOfAnyTransaction();
+            (pg_sys::PortalContext, pg_sys::CurrentMemoryContext) = (null_mut(), pg_sys::TopMemoryContext);
+            pg_sys::SetCurrentRoleId(Oid::INVALID, false);
+            for (name, _) in &settings {
+                pg_sys::SetConfigOption(name.as_ptr(), null(), context, source);
+            }
+            error
+        };
+        bgworker::show_activity("resting", false);
+        error.map_or(Ok(()), Err)
+    }
+}
+
+/// # Safety
+/// No transaction may be open, and `PortalContext` must be set.
+unsafe fn execute(statement: &str) {
+    let statement = CString::new(statement).expect("a statement holds no NUL");
+    // SAFETY: the steps of exec_simple_query for a utility statement, which may pop our snapshot.
+    unsafe {
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
+        let parsed = (*(*pg_sys::pg_parse_query(statement.as_ptr())).elements).ptr_value.cast::<pg_sys::RawStmt>();
+        let mut planned = pg_sys::PlannedStmt {
+            type_: pg_sys::NodeTag::T_PlannedStmt,
+            commandType: pg_sys::CmdType::CMD_UTILITY,
+            utilityStmt: (*parsed).stmt,
+            ..Default::default()
+        };
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        pg_sys::ProcessUtility(
+            &mut planned,
+            statement.as_ptr(),
+            false,
+            pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL,
+            null_mut(),
+            null_mut(),
+            pg_sys::None_Receiver,
+            null_mut(),
+        );
+        if pg_sys::ActiveSnapshotSet() {
+            pg_sys::PopActiveSnapshot();
+        }
+        pg_sys::CommitTransactionCommand();
+    }
+}
