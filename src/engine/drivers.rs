@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::closing_line::closing_line;
 use super::progress::ProgressNotices;
-use super::{Report, Run};
+use super::{Report, Run, offline};
 use crate::outcome::Status;
 use crate::pg::{disk, report, server};
 use crate::tasks::{Mode, Next, Request, Spec, state_groups};
@@ -41,9 +41,9 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
 /// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
 pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
     let (start, size_before) = (Instant::now(), request.commits.transaction(disk::database_bytes));
-    let run_one = |choice: &Choice| {
+    let run_one = |choice: &Choice, request: &Request| {
         let mut progress = ProgressNotices::new(request.commits);
-        let ended = drive(*choice, request, |so_far, next| {
+        drive(*choice, request, |so_far, next| {
             if start.elapsed() >= budget && !matches!(next, Next::Supervise(_)) {
                 return false;
             }
@@ -52,15 +52,26 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Ve
                 server::sleep(rest);
             }
             true
-        });
-        if ended.needs_attention() {
-            ended.warn();
-        } else if ended.is_news() {
-            report::notice(ended.sentence());
-        }
-        ended
+        })
     };
-    let reports = in_order(choices, run_one);
+    // A rewrite cannot stop halfway, and takes as long for one room as for all.
+    let may_rewrite = request.offline && request.room.is_none() && budget == Duration::MAX;
+    let table = |choice: &Choice| choice.spec.target.map(|target| target.table);
+    let mut reports = Vec::new();
+    for same_table in choices.chunk_by(|a, b| table(a).is_some() && table(a) == table(b)) {
+        let run_all = |request: &Request| in_order(same_table, |choice| run_one(choice, request));
+        let rewriters = same_table.iter().filter(|choice| may_rewrite && choice.on && table(choice).is_some());
+        let specs: Vec<_> = rewriters.map(|choice| choice.spec).collect();
+        let rewritten = if specs.is_empty() { None } else { offline::with_rewrite(&specs, request, run_all) };
+        for ended in rewritten.unwrap_or_else(|| run_all(request)) {
+            if ended.needs_attention() {
+                ended.warn();
+            } else if ended.is_news() {
+                report::notice(ended.sentence());
+            }
+            reports.push(ended);
+        }
+    }
     report::notice(closing_line(&reports, size_before, request.commits.transaction(disk::database_bytes)));
     reports
 }

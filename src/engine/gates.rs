@@ -9,7 +9,7 @@ use crate::tasks::{Mode, Request};
 use crate::{settings, words};
 
 /// A backend outlives its client by a moment.
-const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
+pub const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
 const CLIENTS_NAMED: usize = 5;
 
 pub enum Install {
@@ -63,7 +63,7 @@ pub fn check_offline(request: &Request) -> Result<(), Outcome> {
     if request.offline && request.mode == Mode::Prune && hooks::guard("other_clients") { check_alone() } else { Ok(()) }
 }
 
-fn check_alone() -> Result<(), Outcome> {
+pub fn check_alone() -> Result<(), Outcome> {
     thread_local! {
         /// So that a call waits once, not once for each task.
         static GAVE_UP: std::cell::Cell<Option<Timestamp>> = const { std::cell::Cell::new(None) };

@@ -4,6 +4,7 @@
 mod closing_line;
 pub mod drivers;
 mod gates;
+mod offline;
 mod pace;
 mod progress;
 pub mod record;

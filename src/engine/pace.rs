@@ -59,7 +59,7 @@ mod tests {
             };
             (0..40).fold(100_000, next)
         };
-        assert_eq!(settle(|size| Duration::from_micros(size as u64)), 5000);
+        assert_eq!(settle(|size| Duration::from_micros(size as u64)), 10_000);
         assert_eq!(settle(|_| ms(20)), 500);
         assert_eq!(settle(|size| ms(size as u64)), 100);
     }

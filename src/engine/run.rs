@@ -6,8 +6,7 @@ use super::record::Record;
 use super::{Report, gates, pace};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::server;
-use crate::pg::transaction::{self, Commits};
+use crate::pg::{server, transaction};
 use crate::settings;
 use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, space};
 
@@ -92,12 +91,13 @@ impl Run {
             }
             let next = loop {
                 server::check_for_interrupts();
-                if let Some(next) = self.batch().map_or_else(|outcome| self.recover(outcome), Some) {
+                let batch = transaction::in_scratch_memory(|| self.batch());
+                if let Some(next) = batch.map_or_else(|outcome| self.recover(outcome), Some) {
                     break next;
                 }
             };
             // The run's last commit flushes this one too. Meanwhile Synapse need not wait on our locks for the disk.
-            if next != Next::Done && self.request.commits != Commits::Caller {
+            if next != Next::Done && self.request.commits.each_batch() {
                 transaction::commit_without_flush();
             }
             next
@@ -113,7 +113,7 @@ impl Run {
             if self.report.status == Status::More {
                 self.request.commits.transaction(|| gates::check_install().map(|()| self.save()).is_ok());
             }
-            if self.request.commits != Commits::Caller {
+            if self.request.commits.each_batch() {
                 lock.release();
             }
         }
@@ -128,7 +128,7 @@ impl Run {
         gates::check_may_write()?;
         let lock = tasks::runner_lock(self.spec.name);
         // The caller's uncommitted work must keep others out too.
-        let until = if self.request.commits == Commits::Caller { Until::TransactionEnds } else { Until::Released };
+        let until = if self.request.commits.each_batch() { Until::Released } else { Until::TransactionEnds };
         let is_patient = !self.request.by_worker() && self.request.mode == Mode::Prune;
         if !(lock.try_acquire(until) || (is_patient && tasks::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
             return Err(reasons::other_runner());
@@ -209,7 +209,7 @@ impl Run {
         self.task = None;
         if outcome.is_contention() {
             self.contended += 1;
-            if self.contended < TRIES_UNDER_CONTENTION && self.request.commits != Commits::Caller {
+            if self.contended < TRIES_UNDER_CONTENTION && self.request.commits.each_batch() {
                 return Some(Next::Rest(REST_UNDER_CONTENTION * self.contended));
             }
             outcome = gates::name_lock_holder(outcome);

@@ -127,6 +127,19 @@ pub fn wake_wal_writer() {
     unsafe { pg_sys::XLogSetAsyncXactLSN(pg_sys::XactLastRecEnd) }
 }
 
+/// Flushes the log up to this process's last commit. Returns the bytes that nobody else had flushed yet.
+pub fn flush_last_commit() -> i64 {
+    // SAFETY: what a synchronous commit does, on a primary. The position is that of a finished record.
+    unsafe {
+        #[cfg(feature = "pg14")]
+        let flushed = pg_sys::GetFlushRecPtr();
+        #[cfg(not(feature = "pg14"))]
+        let flushed = pg_sys::GetFlushRecPtr(std::ptr::null_mut());
+        pg_sys::XLogFlush(pg_sys::XactLastCommitEnd);
+        pg_sys::XactLastCommitEnd.saturating_sub(flushed).cast_signed()
+    }
+}
+
 /// A segment's name is its timeline, then its number in two halves, each as eight hexadecimal digits.
 fn segment_number(name: &str, segment_bytes: i64) -> Option<i64> {
     let half = |range| i64::from_str_radix(name.get(range)?, 16).ok();
@@ -137,12 +150,17 @@ unsafe extern "C-unwind" {
     fn RequestCheckpoint(flags: c_int);
 }
 
+#[cfg(not(feature = "pg19"))]
+const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_IMMEDIATE;
+#[cfg(feature = "pg19")]
+const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_FAST;
+
 /// Starts a checkpoint at full speed. Waits for it if `patient`, unless this transaction may hold row locks.
 pub fn checkpoint(patient: bool) {
     // SAFETY: what the CHECKPOINT command does. The boundary turns the server's error into an unwind.
     unsafe {
         let wait = patient && pg_sys::GetTopTransactionIdIfAny() == pg_sys::InvalidTransactionId;
-        let flags = pg_sys::CHECKPOINT_IMMEDIATE | if wait { pg_sys::CHECKPOINT_WAIT } else { 0 };
+        let flags = AT_FULL_SPEED | if wait { pg_sys::CHECKPOINT_WAIT } else { 0 };
         pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int));
     }
 }

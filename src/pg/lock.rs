@@ -50,6 +50,11 @@ impl Lock {
         Self::object(Oid::INVALID, pg_sys::DatabaseRelationId, server::database(), 0, pg_sys::RowExclusiveLock)
     }
 
+    /// Makes new connections to this database wait.
+    pub fn connections() -> Self {
+        Self { mode: pg_sys::ShareLock as i32, ..Self::database() }
+    }
+
     #[cfg(feature = "test_hooks")]
     pub(super) fn shared_advisory(first: u32, second: u32) -> Self {
         let mut lock = Self::object(server::database(), first.into(), second.into(), 2, pg_sys::ShareLock);

@@ -14,14 +14,20 @@ pub enum Commits {
     Caller,
     /// A procedure, inside [`as_procedure`].
     Procedure,
+    /// A procedure that has one transaction open, until it has rewritten a table.
+    AfterRewrite,
     /// A background worker, outside any transaction.
     Worker,
 }
 
 impl Commits {
-    /// Runs `work` in a transaction: for all but the caller's, a new one at READ COMMITTED.
+    pub fn each_batch(self) -> bool {
+        matches!(self, Self::Procedure | Self::Worker)
+    }
+
+    /// Runs `work` in a transaction: in the open one, or in a new one at READ COMMITTED.
     pub fn transaction<T>(self, work: impl FnOnce() -> T) -> T {
-        if self == Self::Caller {
+        if !self.each_batch() {
             return work();
         }
         // SAFETY: the frame of worker_spi. No snapshot has been taken yet, so the level may still be set.
@@ -142,6 +148,8 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
     let result = unsafe {
         let (context, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        // The subtransaction's own context would last as long as the whole transaction.
+        pg_sys::CurrentMemoryContext = context;
         let result =
             PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|error| Err(Caught::from(error))).execute();
         if matches!(result, Ok(Ok(_))) {
@@ -157,6 +165,29 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
         Ok(result) => result,
         Err(error) if error.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED => error.raise(),
         Err(error) => Err(error.into()),
+    }
+}
+
+/// Frees what the server allocates for `work`, which would otherwise pile up in a long transaction.
+pub fn in_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: what outlives `work` is Rust's own, or in a context that the server chose for it.
+    unsafe { pgrx::PgMemoryContexts::new("synapse_prune batch").switch_to(|_| work()) }
+}
+
+/// One that has written, or is about to.
+#[derive(Clone, Copy)]
+pub struct Subtransaction(pg_sys::TransactionId);
+
+impl Subtransaction {
+    pub fn current() -> Self {
+        // SAFETY: in a transaction that may write.
+        Self(unsafe { pg_sys::GetCurrentTransactionId() })
+    }
+
+    /// By itself or with a parent. Only for as long as its top transaction is open.
+    pub fn is_rolled_back(self) -> bool {
+        // SAFETY: reads this process's transaction state.
+        !unsafe { pg_sys::TransactionIdIsCurrentTransactionId(self.0) }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, STATE_TABLES};
 use super::{Synapse, Table};
 use crate::outcome::Outcome;
-use crate::pg::{Oid, Sql, quote_identifier};
+use crate::pg::{Oid, Row, Sql, quote_identifier};
 
 pub const EVENTS: &str = "events";
 /// The most pages of a table that a sample reads.
@@ -58,6 +58,16 @@ impl Synapse {
             &[&(fraction * 100.0)],
         );
         rows.into_iter().map(|(room, rows, bytes)| RoomSample { room, rows, bytes }).collect()
+    }
+
+    /// These columns of up to `count` rows from all over the table, in no order.
+    pub(super) fn sample<R: Row>(&self, table: &str, columns: &str, count: i64) -> Vec<R> {
+        let blocks = self.table(table).map_or(0, |table| table.blocks());
+        let percent = (100.0 * 4.0 * count as f64 / blocks as f64).min(100.0);
+        let text = format!(
+            "SELECT {columns} FROM $schema.{table} TABLESAMPLE SYSTEM ($1) REPEATABLE (0) ORDER BY hashtid(ctid) LIMIT $2"
+        );
+        self.sql.planned_freely().rows(&text, &[&percent, &count])
     }
 
     /// Whether the room has neither a row in `rooms` nor a state group.

@@ -21,6 +21,7 @@ pub mod sequences;
 pub mod state_store;
 pub mod streams;
 mod table;
+pub mod table_rewrite;
 
 use std::cell::OnceCell;
 
@@ -50,6 +51,7 @@ pub struct Synapse {
     namespace: Oid,
     sql: Sql,
     state_additions: OnceCell<Additions>,
+    id_spacing: OnceCell<i64>,
 }
 
 impl Synapse {
@@ -76,6 +78,7 @@ impl Synapse {
                 namespace: *namespace,
                 sql: Sql::as_role(*owner).in_schema(schema),
                 state_additions: OnceCell::new(),
+                id_spacing: OnceCell::new(),
             }),
             [] if wanted.is_empty() => Err(reasons::no_synapse()),
             [] => Err(reasons::wrong_schema(quote_identifier(&wanted))),

@@ -3,6 +3,7 @@
 pub mod abandoned_rooms;
 pub mod compress;
 mod finding;
+pub mod offline_rewrite;
 pub mod publications;
 pub mod reclaim;
 mod room_health;

@@ -1,6 +1,6 @@
 //! The size of each table, and how much of it is dead.
 
-use crate::pg::{Sql, report, transaction};
+use crate::pg::{Oid, Sql, report, transaction};
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::parts::{self, Kind, Part};
@@ -44,12 +44,18 @@ fn measure_all(synapse: &Synapse) -> Vec<Size> {
     let mut tables: Vec<_> = all.iter().map(|parts| (parts[0].table_bytes(), parts.as_slice())).collect();
     tables.sort_by_key(|&(bytes, _)| -bytes);
     let sized = |(rank, (total_bytes, parts))| {
-        measure_table(parts, total_bytes, Surveyor::new(if rank < THOROUGH_TABLES { THOROUGH } else { QUICK }))
+        measure_parts(parts, total_bytes, Surveyor::new(if rank < THOROUGH_TABLES { THOROUGH } else { QUICK }))
     };
     tables.into_iter().enumerate().map(sized).collect()
 }
 
-fn measure_table(parts: &[Part], total_bytes: i64, mut surveyor: Surveyor) -> Size {
+/// From a sample of so many pages of each of its files. `None` if it is no plain table.
+pub fn measure_table(table: Oid, pages: u32) -> Option<Size> {
+    let parts = parts::of_table(table, 0);
+    Some(measure_parts(&parts, parts.first()?.table_bytes(), Surveyor::new(pages)))
+}
+
+fn measure_parts(parts: &[Part], total_bytes: i64, mut surveyor: Surveyor) -> Size {
     let heap = parts[0].clone();
     let index_bytes = Sql::as_extension_owner().one("SELECT coalesce(pg_indexes_size($1), 0)", &[&heap.table]);
     let relation = if heap.is_ours { heap.name.clone() } else { heap.table_name.clone() };
@@ -84,9 +90,7 @@ pub fn removes_from(task: &str, table: &str) -> bool {
 pub fn bytes_per_row(synapse: &Synapse, task: &str) -> f64 {
     let (mut bytes, mut rows) = (0, 0);
     for (table, _) in synapse.all_tables().into_iter().filter(|(_, name)| removes_from(task, name)) {
-        let parts = parts::of_table(table, 0);
-        let Some(heap) = parts.first() else { continue };
-        let size = measure_table(&parts, heap.table_bytes(), Surveyor::new(QUICK));
+        let Some(size) = measure_table(table, QUICK) else { continue };
         (bytes, rows) = (bytes + size.live_bytes(), rows + size.live_rows);
     }
     bytes as f64 / rows.max(1) as f64

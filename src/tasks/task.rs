@@ -12,6 +12,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
+use super::offline_rewrite::Target;
 use crate::outcome::{Item, Outcome, Outcomes, Status};
 use crate::pg::transaction::Commits;
 use crate::pg::{Oid, bgworker};
@@ -19,7 +20,7 @@ use crate::settings;
 use crate::synapse::{Store, Synapse};
 
 /// A brief batch aims for this fraction of `batch_time`.
-pub const BRIEF_DIVISOR: u32 = 20;
+pub const BRIEF_DIVISOR: u32 = 10;
 /// The [`Batch::count`] by which a task says that it has left state groups unused.
 pub const LEFT_GARBAGE: &str = "left_garbage";
 
@@ -41,6 +42,7 @@ pub struct Spec {
     pub has_upkeep: bool,
     /// Says who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
     pub done_by_another: fn(&Synapse) -> Option<&'static str>,
+    pub target: Option<Target>,
     pub start: fn(&'static Spec) -> Box<dyn Task>,
 }
 
@@ -72,6 +74,7 @@ impl Spec {
             per_room: false,
             has_upkeep: false,
             done_by_another: |_| None,
+            target: None,
             start,
         }
     }

@@ -1,30 +1,70 @@
 //! How long the worker rests, and when it keeps its batches brief.
 //!
 //! Each of Synapse's commits has to flush the WAL that we wrote before it, and a request is a dozen commits. So while
-//! others write, a batch must be short beside a request, and few may fall within one. `duty_cycle = 100` waives both.
+//! others write, a batch must be short beside a request, and our WAL may keep the disk busy only a small share of the
+//! time. We learn what it costs by flushing it ourselves. `duty_cycle = 100` waives all this.
 
 use std::time::{Duration, Instant};
 
-use crate::pg::server;
+use crate::pg::{disk, server};
 use crate::settings;
 
 /// Less than a request takes, and more than the pause between two of its commits.
 const SLICE: Duration = Duration::from_millis(10);
-/// A slice in which somebody writes counts for this fraction of a quiet one.
-const BUSY_DIVISOR: u32 = 6;
+/// Beside other writers, flushing our WAL may take this share of the time.
+const FLUSH_SHARE: f64 = 0.05;
+/// The time of a smaller flush says more of the disk's latency than of its speed.
+const LEAST_TIMED_BYTES: i64 = 256 << 10;
 /// The server is quiet once we have rested this long without seeing a write.
 const QUIET_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Rest {
-    /// What the duty cycle asks for, and has not been taken yet.
+    /// What the work so far asks for, and has not been taken yet.
     pub owed: Duration,
     quiet_for: Duration,
+    /// Of the last few flushes together, the later weighing more.
+    flushed_bytes: f64,
+    flush_seconds: f64,
+}
+
+/// When a batch began.
+pub struct Start {
+    time: Instant,
+    wal_written: i64,
+}
+
+impl Start {
+    pub fn now() -> Self {
+        Self { time: Instant::now(), wal_written: disk::wal_written() }
+    }
 }
 
 impl Rest {
-    pub fn earn(&mut self, busy: Duration) {
-        self.owed += rest_after(busy, settings::DUTY_CYCLE.get());
+    /// Call it once the batch has committed.
+    pub fn earn(&mut self, start: Start) {
+        let (busy, written) = (start.time.elapsed(), disk::wal_written() - start.wal_written);
+        let mut for_flush = Duration::ZERO;
+        if self.others_write() && written >= LEAST_TIMED_BYTES {
+            let began = Instant::now();
+            let bytes = disk::flush_last_commit();
+            self.learn(bytes, began.elapsed());
+            for_flush = self.time_to_flush(written).div_f64(FLUSH_SHARE).saturating_sub(start.time.elapsed());
+        }
+        self.owed += rest_after(busy, settings::DUTY_CYCLE.get()).max(for_flush);
+    }
+
+    fn learn(&mut self, bytes: i64, took: Duration) {
+        if bytes >= LEAST_TIMED_BYTES {
+            self.flushed_bytes = 0.9 * self.flushed_bytes + bytes as f64;
+            self.flush_seconds = 0.9 * self.flush_seconds + took.as_secs_f64();
+        }
+    }
+
+    /// Until it has been measured, the disk is taken to be slow.
+    fn time_to_flush(&self, bytes: i64) -> Duration {
+        let per_second = if self.flushed_bytes > 0.0 { self.flushed_bytes / self.flush_seconds } else { 100e6 };
+        Duration::from_secs_f64(bytes as f64 / per_second)
     }
 
     pub fn others_write(&self) -> bool {
@@ -37,17 +77,13 @@ impl Rest {
             return false;
         }
         let (start, writes) = (Instant::now(), server::next_writer());
-        server::nap(if self.owed.is_zero() {
-            at_least.min(SLICE)
-        } else {
-            self.owed.saturating_mul(BUSY_DIVISOR).min(SLICE)
-        });
+        server::nap(self.owed.max(at_least).min(SLICE));
         self.count(start.elapsed(), server::next_writer() != writes);
         true
     }
 
     fn count(&mut self, slept: Duration, is_busy: bool) {
-        self.owed = self.owed.saturating_sub(if is_busy { slept / BUSY_DIVISOR } else { slept });
+        self.owed = self.owed.saturating_sub(slept);
         self.quiet_for = if is_busy { Duration::ZERO } else { self.quiet_for + slept };
     }
 }
@@ -68,11 +104,21 @@ mod tests {
     }
 
     #[test]
-    fn a_write_stretches_the_rest_and_ends_the_quiet() {
+    fn a_write_ends_the_quiet() {
         let mut rest = Rest { owed: 3 * SLICE, ..Rest::default() };
         rest.count(SLICE, false);
         assert_eq!((rest.owed, rest.quiet_for), (2 * SLICE, SLICE));
-        rest.count(BUSY_DIVISOR * SLICE, true);
+        rest.count(SLICE, true);
         assert_eq!((rest.owed, rest.quiet_for), (SLICE, Duration::ZERO));
+    }
+
+    #[test]
+    fn the_cost_of_wal_follows_the_disk_and_ignores_small_flushes() {
+        let mut rest = Rest::default();
+        for slices in [1, 8] {
+            (0..100).for_each(|_| rest.learn(1 << 20, slices * SLICE));
+            rest.learn(100, Duration::from_secs(1));
+            assert!(rest.time_to_flush(2 << 20).abs_diff(2 * slices * SLICE) < SLICE / 10);
+        }
     }
 }

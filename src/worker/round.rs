@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::permit;
-use super::rest::Rest;
+use super::rest::{Rest, Start};
 use crate::engine::{self, Install, Run};
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Lock;
@@ -126,11 +126,11 @@ impl Worker {
             }
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
             bgworker::show_activity(spec.name, true);
-            let start = Instant::now();
+            let start = Start::now();
             run.is_brief = self.rest.others_write();
             let next = run.advance();
             if !next.awaits_process() {
-                self.rest.earn(start.elapsed());
+                self.rest.earn(start);
             }
             match next {
                 Next::Done => {
@@ -180,7 +180,7 @@ impl Worker {
     /// One brief batch of upkeep, out of turn: leases and quarantine cannot wait for a vacuum of hours, or for a long
     /// `interval`. The task stays due for its real work. Returns whether there is more upkeep to do.
     fn tend(&mut self, index: usize) -> bool {
-        let (slot, start) = (&mut self.slots[index], Instant::now());
+        let (slot, start) = (&mut self.slots[index], Start::now());
         if slot.spec.has_upkeep && slot.run.is_none() && slot.upkeep_due <= Timestamp::now() {
             slot.start(if settings::task_is_on(slot.spec.name) { Mode::Upkeep } else { Mode::StandDown });
         }
@@ -189,7 +189,7 @@ impl Worker {
         if run.advance() == Next::Done {
             self.end_run(index);
         }
-        self.rest.earn(start.elapsed());
+        self.rest.earn(start);
         self.slots[index].run.is_some()
     }
 

@@ -3,6 +3,7 @@
 pub mod in_process;
 pub mod pages;
 pub mod placement;
+pub mod rewrite;
 mod utility;
 pub mod utility_worker;
 

@@ -8,9 +8,9 @@ mod walk;
 
 use rustc_hash::FxHashSet;
 pub use walk::Keys;
-use walk::{Then, walk_keys, walk_runs};
+use walk::{MANY, NEAR, Then, walk_keys, walk_others, walk_runs};
 
-use super::Synapse;
+use super::{Synapse, table_rewrite};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::{Code, fail};
 use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
@@ -48,19 +48,40 @@ impl<'a> Lookup<'a> {
     }
 
     fn present_by_index(&self, table: &str, column: &str, ids: &[i64]) -> Vec<(Oid, Vec<i64>)> {
-        self.with_indexes(table, column, |table, indexes| {
-            self.ask_each(table, indexes, column, |scan| {
+        let near = self.near(ids);
+        self.with_indexes(table, column, |id, indexes| {
+            self.ask_each(id, indexes, column, |scan| {
                 let mut found = Vec::new();
-                walk_runs(scan, ids, &mut |scan, id| {
-                    if !scan.is_visible() {
-                        return Then::NextEntry;
-                    }
-                    found.push(id);
-                    Then::NextKey
-                });
+                walk_runs(scan, ids, near, &mut collect_keys(table, &mut found));
                 found
             })
         })
+    }
+
+    /// The keys from `low` to `high` that the table has, other than `except`.
+    pub fn others(&self, table: &str, column: &str, except: &[i64], low: i64, high: i64) -> Vec<i64> {
+        let mut found = Vec::new();
+        self.scanning(table, &[column], Access::Read, None, |scan| {
+            walk_others(scan, except, low, high, &mut collect_keys(table, &mut found));
+        });
+        found
+    }
+
+    /// The key of the `count`th index entry from `low`, unless it is past `high`.
+    pub fn nth_key(&self, table: &str, column: &str, low: i64, high: i64, count: i64) -> Option<i64> {
+        self.scanning(table, &[column], Access::Read, None, |scan| {
+            scan.seek(low, high);
+            std::iter::from_fn(|| scan.next_key())
+                .nth(count.max(1) as usize - 1)
+                .filter(|key| (low..=high).contains(key))
+        })
+    }
+
+    /// How far apart these ids of groups may be and share a descent. For a few, that is not worth finding out.
+    fn near(&self, ids: &[i64]) -> i64 {
+        let wide_gaps = ids.windows(2).filter(|pair| pair[1].saturating_sub(pair[0]) > NEAR).count();
+        let are_far_apart = wide_gaps >= (MANY / 4).max(ids.len() / 2);
+        if are_far_apart { NEAR.saturating_mul(self.synapse.state().id_spacing()) } else { NEAR }
     }
 
     /// Reads all rows from `lowest` up through each index, and if `against_table` without one. Returns the damage.
@@ -92,7 +113,7 @@ impl<'a> Lookup<'a> {
             let mut fit = |ids: &[i64]| {
                 let (mut ids, mut count) = (ids.to_vec(), 0);
                 ids.sort_unstable();
-                let fits = walk_runs(scan, &ids, &mut |_, _| {
+                let fits = walk_runs(scan, &ids, self.near(&ids), &mut |_, _| {
                     count += 1;
                     if count > left { Then::Stop } else { Then::NextEntry }
                 });
@@ -179,7 +200,8 @@ impl<'a> Lookup<'a> {
         mut is_meant: impl FnMut(i64, Fields) -> bool,
     ) -> Result<i64, i64> {
         let (mut deleted, mut for_sql, mut rejected) = (0, Vec::new(), None);
-        let checks_key = hooks::guard("returning_check");
+        let (checks_key, is_rewritten) = (hooks::guard("returning_check"), table_rewrite::is_open(table));
+        let (mut left_out, mut left_out_of_range) = (table_rewrite::Keys::default(), 0);
         self.walk(table, columns, Access::Delete, keys, |scan, id| {
             let verdict = scan.row().map(|row| {
                 if checks_key {
@@ -192,12 +214,25 @@ impl<'a> Lookup<'a> {
                     rejected = Some(id);
                     return Then::Stop;
                 }
+                Some(true) if is_rewritten && !scan.is_own_row() => {
+                    deleted += 1;
+                    match keys {
+                        Keys::Between(..) => left_out_of_range += 1,
+                        Keys::Each(_) | Keys::Bulky(_) => left_out.add(id),
+                    }
+                }
                 Some(true) if scan.has_triggers_or_rules() => for_sql.push(scan.ctid()),
                 Some(true) => deleted += i64::from(scan.delete()),
                 None => {}
             }
             Then::NextEntry
         });
+        if rejected.is_none() && is_rewritten {
+            table_rewrite::leave_out(match keys {
+                Keys::Between(low, high) => table_rewrite::Keys::range(low, high, left_out_of_range),
+                Keys::Each(_) | Keys::Bulky(_) => left_out,
+            });
+        }
         if rejected.is_none() && !for_sql.is_empty() {
             deleted = self
                 .synapse
@@ -289,7 +324,27 @@ impl<'a> Lookup<'a> {
             Keys::Each(ids) | Keys::Bulky(ids) => Some(ids),
             Keys::Between(..) => None,
         };
-        self.scanning(table, columns, access, compared, |scan| walk_keys(scan, keys, &mut visit))
+        let (near, is_rewritten) = (self.near(compared.unwrap_or_default()), table_rewrite::is_open(table));
+        let mut visit = |scan: &mut Scan, key| {
+            if is_rewritten && is_left_out(scan, key) { Then::NextEntry } else { visit(scan, key) }
+        };
+        self.scanning(table, columns, access, compared, |scan| walk_keys(scan, keys, near, &mut visit))
+    }
+}
+
+fn is_left_out(scan: &mut Scan, key: i64) -> bool {
+    table_rewrite::leaves_out(key) && !scan.is_own_row()
+}
+
+/// A visitor that adds each key that has a row.
+fn collect_keys(table: &str, found: &mut Vec<i64>) -> impl FnMut(&mut Scan, i64) -> Then {
+    let is_rewritten = table_rewrite::is_open(table);
+    move |scan, key| {
+        if !scan.is_visible() || (is_rewritten && is_left_out(scan, key)) {
+            return Then::NextEntry;
+        }
+        found.push(key);
+        Then::NextKey
     }
 }
 
@@ -300,7 +355,7 @@ fn index_name(index: Oid) -> String {
 /// The number of rows that the index leads to, and a sum of their keys.
 fn checksum(scan: &mut Scan, keys: Keys) -> (i64, i64) {
     let (mut rows, mut sum) = (0, 0);
-    walk_keys(scan, keys, &mut |scan, key| {
+    walk_keys(scan, keys, NEAR, &mut |scan, key| {
         if scan.is_visible() {
             rows += 1;
             sum += key & CHECKSUM_MASK;

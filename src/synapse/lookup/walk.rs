@@ -2,12 +2,12 @@
 
 use crate::pg::scan::{HeapTid, Scan};
 
-/// Ids this close share a descent of the tree.
-const NEAR: i64 = 16;
+/// Ids with up to about this many others between them share a descent of the tree.
+pub const NEAR: i64 = 16;
 /// After passing over this many entries, a new descent is cheaper.
 const MOST_SKIPPED: u32 = 48;
 /// Beside this many ids, one more descent costs little.
-const MANY: usize = 128;
+pub const MANY: usize = 128;
 /// With this many dead index entries, an id is worth a second pass that marks them.
 const MANY_DEAD: usize = 4096;
 
@@ -25,7 +25,8 @@ pub enum Then {
     Stop,
 }
 
-pub fn walk_keys(scan: &mut Scan, keys: Keys, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+/// Ids that differ by up to `near` share a descent.
+pub fn walk_keys(scan: &mut Scan, keys: Keys, near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     match keys {
         Keys::Between(low, high) => {
             scan.seek(low, high);
@@ -36,12 +37,12 @@ pub fn walk_keys(scan: &mut Scan, keys: Keys, visit: &mut impl FnMut(&mut Scan, 
             }
             true
         }
-        Keys::Each(ids) => walk_runs(scan, ids, visit),
-        Keys::Bulky(ids) => walk_bulky(scan, ids, visit),
+        Keys::Each(ids) => walk_runs(scan, ids, near, visit),
+        Keys::Bulky(ids) => walk_bulky(scan, ids, near, visit),
     }
 }
 
-fn walk_bulky(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+fn walk_bulky(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     let (mut key, mut places, mut littered) = (0, Vec::new(), Vec::new());
     let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<HeapTid>| {
         let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
@@ -55,16 +56,16 @@ fn walk_bulky(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i6
         places.push(place);
         if goes_on { Then::NextEntry } else { Then::Stop }
     };
-    let is_whole = walk_runs(scan, ids, &mut gather) && visit_all(scan, key, &mut places);
+    let is_whole = walk_runs(scan, ids, near, &mut gather) && visit_all(scan, key, &mut places);
     // Only a scan that goes from each entry straight to its row marks the dead ones, which later scans then skip.
-    walk_runs(scan, &littered, &mut |scan, _| {
+    walk_runs(scan, &littered, near, &mut |scan, _| {
         scan.is_visible();
         Then::NextEntry
     });
     is_whole
 }
 
-pub fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+pub fn walk_runs(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     assert!(ids.is_sorted());
     // A small table, such as that of the marks, often has nothing in the whole span.
     if ids.len() >= MANY {
@@ -73,7 +74,7 @@ pub fn walk_runs(scan: &mut Scan, ids: &[i64], visit: &mut impl FnMut(&mut Scan,
             return true;
         }
     }
-    ids.chunk_by(|a, b| b.saturating_sub(*a) <= NEAR).all(|run| walk_run(scan, run, visit))
+    ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, visit))
 }
 
 fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
@@ -101,4 +102,55 @@ fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Sca
         }
     }
     true
+}
+
+/// Visits the entries from `low` to `high` whose keys are not among `except`, which ascend.
+pub fn walk_others(
+    scan: &mut Scan,
+    except: &[i64],
+    low: i64,
+    high: i64,
+    visit: &mut impl FnMut(&mut Scan, i64) -> Then,
+) {
+    let gaps = gaps(except, low, high);
+    for mut run in gaps.chunk_by(|(_, end), (start, _)| start.saturating_sub(*end) <= NEAR / 4) {
+        let (mut from, last, mut skipped) = (run[0].0, run[run.len() - 1].1, 0);
+        scan.seek(from, last);
+        while let Some(key) = scan.next_key() {
+            run = &run[run.iter().take_while(|(_, end)| *end < key).count()..];
+            let Some(&(start, _)) = run.first() else { break };
+            from = from.max(start);
+            if key >= from {
+                skipped = 0;
+                if matches!(visit(scan, key), Then::NextKey) {
+                    let Some(next) = key.checked_add(1) else { return };
+                    from = next;
+                }
+            } else if skipped == MOST_SKIPPED {
+                skipped = 0;
+                scan.seek(from, last);
+            } else {
+                skipped += 1;
+            }
+        }
+    }
+}
+
+/// The ranges from `low` to `high` that `ids`, which ascend, leave out.
+fn gaps(ids: &[i64], low: i64, high: i64) -> Vec<(i64, i64)> {
+    let starts = std::iter::once(Some(low)).chain(ids.iter().map(|id| id.checked_add(1)));
+    let ends = ids.iter().map(|id| id.checked_sub(1)).chain([Some(high)]);
+    starts.zip(ends).filter_map(|(start, end)| start.zip(end)).filter(|(start, end)| start <= end).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gaps;
+
+    #[test]
+    fn gaps_cover_what_the_ids_leave_out() {
+        assert_eq!(gaps(&[4, 8, 9], 1, 12), [(1, 3), (5, 7), (10, 12)]);
+        assert_eq!(gaps(&[], 1, 2), [(1, 2)]);
+        assert_eq!(gaps(&[i64::MIN, i64::MAX], i64::MIN, i64::MAX), [(i64::MIN + 1, i64::MAX - 1)]);
+    }
 }

@@ -1,6 +1,6 @@
 //! Lists and counts groups. Nothing is removed or rewritten on these answers alone.
 
-use super::StateStore;
+use super::{StateStore, ascending};
 use crate::pg::{Sql, Timestamp};
 use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROWS};
 
@@ -66,27 +66,24 @@ impl StateStore<'_> {
 
     /// The groups and rooms of up to `count` state rows from all over the table, in no order.
     pub fn sample_rows(&self, count: i64) -> Vec<(i64, String)> {
-        let blocks = self.synapse.table(ROWS).map_or(0, |table| table.blocks());
-        let percent = (100.0 * 4.0 * count as f64 / blocks as f64).min(100.0);
-        self.sql().planned_freely().rows(
-            "SELECT state_group, room_id FROM $schema.state_groups_state TABLESAMPLE SYSTEM ($1) REPEATABLE (0)
-             ORDER BY hashtext(ctid::text) LIMIT $2",
-            &[&percent, &count],
-        )
+        self.synapse.sample(ROWS, "state_group, room_id", count)
     }
 
-    /// The ids, within `gaps` between existing groups, that still have rows, edges or a mark. `gaps` are low and high
-    /// ends, highest first. There is a list for each table, highest first and of at most `limit`.
-    pub fn leftovers(&self, gaps: &(Vec<i64>, Vec<i64>), limit: i64) -> [Vec<i64>; 3] {
-        [ROWS, EDGES, MARKS].map(|table| {
-            let query = format!(
-                "SELECT ARRAY(SELECT state_group FROM (SELECT unnest($1), unnest($2)) gap(low, high), LATERAL (
-                                SELECT DISTINCT state_group FROM $schema.{table}
-                                WHERE state_group BETWEEN gap.low AND gap.high ORDER BY state_group DESC) found
-                              LIMIT $3)"
-            );
-            self.sql().one(&query, &[&gaps.0, &gaps.1, &limit])
+    /// The mean distance between the ids of groups, by the planner's statistics.
+    pub fn id_spacing(&self) -> i64 {
+        *self.synapse.id_spacing.get_or_init(|| {
+            let (lowest, highest) = self.id_range().unwrap_or_default();
+            let [groups, _] = self.estimated_size();
+            groups.map_or(1, |groups| (highest - lowest.clamp(0, highest.max(0))) / groups).max(1)
         })
+    }
+
+    /// The ids from `low` to `high` that are not among `existing`, which ascend, but still have rows, edges or a mark.
+    pub fn leftovers(&self, existing: &[i64], low: i64, high: i64) -> Vec<i64> {
+        let lookup = self.view().0;
+        ascending(
+            [ROWS, EDGES, MARKS].into_iter().flat_map(|table| lookup.others(table, "state_group", existing, low, high)),
+        )
     }
 
     /// The room with groups that comes next by its id.

@@ -63,7 +63,7 @@ impl Stream {
 pub struct StreamTable {
     pub name: &'static str,
     pub stream: &'static Stream,
-    pub(super) id: &'static str,
+    pub id: &'static str,
     pub policy: Policy,
     /// Who reads it, and so why it has this policy.
     pub reason: &'static str,

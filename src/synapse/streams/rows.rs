@@ -9,7 +9,8 @@ use super::{Dating, StreamTable};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Fields, hooks};
 use crate::synapse::lookup::{Keys, Lookup};
-use crate::synapse::{Synapse, Table};
+use crate::synapse::state_store::ascending;
+use crate::synapse::{Synapse, Table, table_rewrite};
 
 const WRITER: &str = "coalesce(t.instance_name, 'master')";
 
@@ -130,6 +131,20 @@ impl<'a> Rows<'a> {
         Ok(Page { rows, is_last: end.is_none() })
     }
 
+    /// The ordinals of up to `count` rows from all over the table, in order.
+    pub fn sample(&self, count: i64) -> Vec<i64> {
+        let ids: Vec<Option<i64>> = self.synapse.sample(self.entry.name, &format!("{}::bigint", self.entry.id), count);
+        ascending(ids.into_iter().flatten().map(|id| self.entry.stream.ordinal(id)))
+    }
+
+    /// The ordinal that has about `count` rows from `after` up to it, or `end` if there are fewer. Reads only the index.
+    pub fn nth_after(&self, after: i64, end: i64, count: i64) -> i64 {
+        let (low, high) = self.bounds(after, end);
+        Lookup::new(self.synapse, &[self.entry.name])
+            .nth_key(self.entry.name, self.entry.id, low, high, count)
+            .unwrap_or(end)
+    }
+
     /// The rows of these ordinals, which are in order.
     pub fn at(&self, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         if ordinals.is_empty() {
@@ -141,6 +156,16 @@ impl<'a> Rows<'a> {
     /// Deletes the rows of these ordinals, which are in order. Only a time in the row itself comes back.
     pub fn delete(&self, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let time = if matches!(self.dating, Dating::Column(_)) { "$time" } else { "NULL::bigint" };
+        if table_rewrite::is_open(self.entry.name) {
+            let id = |row: &Row| self.entry.stream.id(row.ordinal);
+            let mut rows =
+                self.listed(&format!("SELECT $id::bigint, $writer, {time} FROM $table WHERE $id = ANY($1)"), ordinals)?;
+            rows.retain(|row| !table_rewrite::leaves_out(id(row)));
+            let mut keys = table_rewrite::Keys::default();
+            rows.iter().for_each(|row| keys.add(id(row)));
+            table_rewrite::leave_out(keys);
+            return Ok(rows);
+        }
         self.listed(&format!("DELETE FROM $table WHERE $id = ANY($1) RETURNING $id::bigint, $writer, {time}"), ordinals)
     }
 

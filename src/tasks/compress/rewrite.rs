@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::{Forest, Group, Rewrite, Source, base_ids, checksums};
+use super::plan::{Forest, Rewrite, Source, base_ids};
 use super::tables::Tables;
+use super::verify::ReadBack;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
 use crate::pg::scan::Strength;
@@ -21,7 +22,12 @@ pub enum Attempt {
     Stale,
 }
 
-pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> Result<Attempt, Outcome> {
+pub fn carry_out(
+    tables: &Tables,
+    forest: &mut Forest,
+    rewrites: &[Rewrite],
+    read_back: &mut ReadBack,
+) -> Result<Attempt, Outcome> {
     let synapse = tables.synapse;
     let (ids, new_bases): (Vec<_>, Vec<_>) =
         rewrites.iter().map(|rewrite| rewrite.id).partition(|id| forest.groups.contains_key(id));
@@ -49,7 +55,7 @@ pub fn carry_out(tables: &Tables, forest: &mut Forest, rewrites: &[Rewrite]) -> 
     }
     insert(tables, forest, rewrites);
     if hooks::guard("compress_verify") {
-        verify(tables, forest, &ids)?;
+        read_back.verify(tables, forest, &ids)?;
     }
     hooks::pause("compress_written");
     let unused: Vec<_> = old_parents.into_iter().filter(|id| !forest.groups[id].is_used).collect();
@@ -115,28 +121,4 @@ fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
     state.insert_edges(rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.base?))));
     let rows = rewrites.iter().flat_map(|rewrite| rewrite.rows.iter().map(|&entry| (rewrite.id, forest.text(entry))));
     state.insert_rows(&tables.room.id, rows);
-}
-
-/// Resolves each rewritten group from the tables, in one snapshot, and compares it with its state before. That covers
-/// a new base too, since one of them is an empty delta on it.
-fn verify(tables: &Tables, forest: &mut Forest, ids: &[i64]) -> Result<(), Outcome> {
-    let (view, mut stored, mut unknown) = (tables.synapse.state().view(), BTreeMap::<i64, Group>::new(), None);
-    let chains = view.ancestors(ids, usize::MAX, |id, parent| stored.entry(id).or_default().add_parent(id, parent));
-    for &id in &chains {
-        stored.entry(id).or_default();
-    }
-    view.for_each_row(&chains, |id, row| {
-        let [kind, state_key, event] = row.entry();
-        match forest.known_entry(&kind, &state_key, &event) {
-            Some(entry) => stored.entry(id).or_default().rows.push(entry),
-            None => unknown = Some(id),
-        }
-        unknown.is_none()
-    });
-    let (before, after) = (checksums(&forest.groups, ids), checksums(&stored, ids));
-    let differs = (0..ids.len()).find(|&at| before[at].is_none() || before[at] != after[at]);
-    match unknown.or(differs.map(|at| ids[at])) {
-        Some(id) => Err(reasons::state_read_back_wrong(&tables.room.id, id).about(tables.item())),
-        None => Ok(()),
-    }
 }

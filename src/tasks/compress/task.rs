@@ -5,6 +5,7 @@ use super::queue::{self, Room};
 use super::revisit::{self, Until};
 use super::rewrite::{self, Attempt};
 use super::tables::Tables;
+use super::verify::ReadBack;
 use super::{adds_bases, backfill, max_hops};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{hooks, server};
@@ -38,6 +39,7 @@ pub struct Work {
 struct Visit {
     room: Room,
     reader: Reader,
+    read_back: ReadBack,
     is_head_checked: bool,
     /// The windows are done, and the candidates for bases come next.
     is_at_bases: bool,
@@ -182,7 +184,14 @@ pub fn describe_saving(rows: i64) -> String {
 
 impl Visit {
     fn new(room: Room) -> Self {
-        Self { reader: room.reader(), room, is_head_checked: false, is_at_bases: false, failures: 0 }
+        Self {
+            reader: room.reader(),
+            read_back: ReadBack::default(),
+            room,
+            is_head_checked: false,
+            is_at_bases: false,
+            failures: 0,
+        }
     }
 
     /// Reads, plans and rewrites one window, and moves `room` past it.
@@ -276,7 +285,8 @@ impl Visit {
                 return Ok(Some(WindowEnd::LeaveAlone(reasons::damaged_group(room, child, fault))));
             }
             space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
-            match rewrite::carry_out(&Tables { synapse, room: &self.room }, &mut self.reader.forest, &plan.rewrites)? {
+            let tables = Tables { synapse, room: &self.room };
+            match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites, &mut self.read_back)? {
                 Attempt::Written { left_garbage } => {
                     if left_garbage {
                         batch.count(LEFT_GARBAGE, 1);
@@ -314,7 +324,7 @@ impl Visit {
 
     /// Forgets what was read, so that the window is planned afresh.
     fn retry(&mut self, in_the_end: WindowEnd) -> WindowEnd {
-        self.reader = self.room.reader();
+        (self.reader, self.read_back) = (self.room.reader(), ReadBack::default());
         self.failures += 1;
         if self.failures < TRIES { WindowEnd::Again } else { in_the_end }
     }

@@ -15,6 +15,10 @@ pub trait Job {
     fn step(&mut self, context: &mut Context) -> Result<Step, Outcome>;
     /// A sentence on what it is doing.
     fn activity(&self) -> String;
+    /// Rather than one of its files.
+    fn does_whole_table(&self) -> bool {
+        false
+    }
 }
 
 pub enum Step {

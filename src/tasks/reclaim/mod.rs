@@ -19,6 +19,7 @@ mod rebuild;
 mod run;
 mod shrink;
 pub mod survey;
+mod vacuum_full;
 
 pub use forecast::{after_removing, forecast};
 

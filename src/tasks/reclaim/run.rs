@@ -7,6 +7,7 @@ use super::parts::{Kind, Part};
 use super::plan::{Candidate, Plan, Planner};
 use super::rebuild::{DropLeftovers, Rebuild};
 use super::shrink::Shrink;
+use super::vacuum_full::VacuumFull;
 use super::{forecast, mover};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::Code;
@@ -30,6 +31,8 @@ pub struct Reclaim {
     has_dropped_leftovers: bool,
     held_back: bool,
     lacks_slot: bool,
+    /// A rewrite has run out of room, so the run moves rows instead.
+    avoids_rewrites: bool,
     plans: u32,
     given_back_before_plan: i64,
     /// Dead space that this plan has had to leave.
@@ -108,9 +111,11 @@ impl Reclaim {
         let part = candidate.part.clone();
         batch.work_on(Some(part.item()));
         let size_before = part.table_bytes();
-        let job: Box<dyn Job> = match part.kind {
-            Kind::Index => Box::new(Rebuild::new(part, plan.least_gain)),
-            Kind::Heap | Kind::Toast => Box::new(Shrink::new(part, candidate.may_move, plan.least_gain)),
+        let may_rewrite = batch.request.offline && candidate.may_move && !self.avoids_rewrites;
+        let job: Box<dyn Job> = match (may_rewrite.then(|| VacuumFull::of_table_with(&part)).flatten(), part.kind) {
+            (Some(rewrite), _) => Box::new(rewrite),
+            (None, Kind::Index) => Box::new(Rebuild::new(part, plan.least_gain)),
+            (None, Kind::Heap | Kind::Toast) => Box::new(Shrink::new(part, candidate.may_move, plan.least_gain)),
         };
         let detail = describe(batch, job.as_ref());
         self.current = Some(Current { job, subject: Some((candidate, size_before)) });
@@ -126,8 +131,15 @@ impl Reclaim {
             self.current = Some(Current { job, subject });
             return progress(detail, next);
         }
+        let was_whole_table = job.does_whole_table();
         // Stops its process, if it has one, before we ask for any lock.
         drop(job);
+        if was_whole_table && let (Some(plan), Some((begun, _))) = (&mut self.plan, &subject) {
+            match step {
+                Ok(Step::LacksRoom(_)) => self.avoids_rewrites = true,
+                _ => plan.candidates.retain(|candidate| candidate.part.table != begun.part.table),
+            }
+        }
         let Some((Candidate { part, gain, .. }, size_before)) = subject else {
             let (Err(outcome) | Ok(Step::LacksRoom(outcome))) = step else { return progress(detail, Next::More) };
             // Further rebuilds could pile up more leftovers.

@@ -11,6 +11,8 @@ use crate::tasks::room_health::RoomHealth;
 
 /// Until a vacuum, the gaps that a sweep leaves are full of dead index entries. So a page spans only so many ids.
 const IDS_PER_GROUP: i64 = 4;
+/// Bounds memory: of groups in a page, and again of leftovers.
+const MOST_IDS: i64 = 50_000;
 
 pub struct Dead {
     pub id: i64,
@@ -80,39 +82,45 @@ impl Search<'_> {
     /// The same, with the ids of groups that are gone but have left something behind.
     fn ids_in_any_room(&self, batch: &Batch, lowest: i64, highest: i64) -> (Vec<i64>, i64) {
         let (state, size) = (self.synapse.state(), page_size(batch));
-        let end_of = |ids: &[i64]| if ids.len() as i64 == size { ids[ids.len() - 1] } else { lowest };
         let mut ids = state.ids_between(lowest, highest, size);
-        let mut end = end_of(&ids);
+        let mut end = if ids.len() as i64 == size { ids[ids.len() - 1] } else { lowest };
 
         // A gap can also be a leap of the sequence, and is then crossed in ever longer steps.
         let top = highest.min(state.last_id_drawn().unwrap_or(highest));
         let gap = top.saturating_sub(ids.first().copied().unwrap_or(0));
-        let reach = top.saturating_sub((size * IDS_PER_GROUP).max(gap / 100));
+        let reach = top.saturating_sub((size * IDS_PER_GROUP).saturating_mul(state.id_spacing()).max(gap / 100));
         let is_cut_short = reach > end.max(0);
         if is_cut_short {
             end = reach;
             ids.retain(|&id| id >= end);
         }
 
-        for leftovers in state.leftovers(&gaps(&ids, end, highest), size) {
-            end = end.max(end_of(&leftovers));
-            ids.extend(leftovers);
+        ids.reverse();
+        let leftovers = state.leftovers(&ids, end, highest);
+        if let Some(excess) = leftovers.len().checked_sub(MOST_IDS as usize) {
+            end = leftovers[excess];
         }
-        let ids = ascending(ids.into_iter().filter(|&id| id >= end));
+        let ids = ascending(ids.into_iter().chain(leftovers).filter(|&id| id >= end));
         batch.used(if is_cut_short { size.max(ids.len() as i64) } else { ids.len() as i64 });
         (ids, end)
     }
 }
 
 fn page_size(batch: &Batch) -> i64 {
-    batch.size("looking for unreferenced groups", 2000, 50_000)
+    batch.size("looking for unreferenced groups", 2000, MOST_IDS)
 }
 
-/// The ranges from `highest` down to `lowest` that `ids`, which descend, leave out: their low and their high ends.
-fn gaps(ids: &[i64], lowest: i64, highest: i64) -> (Vec<i64>, Vec<i64>) {
-    let highs = std::iter::once(Some(highest)).chain(ids.iter().map(|id| id.checked_sub(1)));
-    let lows = ids.iter().map(|id| id.checked_add(1)).chain([Some(lowest)]);
-    lows.zip(highs).filter_map(|(low, high)| low.zip(high)).filter(|(low, high)| low <= high).unzip()
+/// The share of the state rows that are of dead groups, by a sample.
+pub fn share_of_rows(synapse: &Synapse) -> f64 {
+    const SAMPLED_ROWS: i64 = 100;
+    const MOST_DESCENDANTS: usize = 200;
+    let sample: Vec<_> = synapse.state().sample_rows(SAMPLED_ROWS).into_iter().map(|(group, _)| group).collect();
+    let (view, used) = (synapse.state().view(), synapse.main().referenced(&ascending(sample.iter().copied())));
+    let is_dead = |group: &&i64| {
+        used.binary_search(group).is_err()
+            && synapse.main().referenced(&view.descendants(&[**group], MOST_DESCENDANTS)).is_empty()
+    };
+    sample.iter().filter(is_dead).count() as f64 / sample.len().max(1) as f64
 }
 
 /// How much of a walk down all ids is done when `next` is the next, from 0 to 1.
@@ -121,16 +129,4 @@ pub fn share_done(synapse: &Synapse, next: i64) -> f64 {
     // The bases of `compress` are few, and their ids far below all others.
     let lowest = lowest.max(0);
     ((highest as f64 - next as f64) / (highest as f64 - lowest as f64 + 1.0)).clamp(0.0, 1.0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::gaps;
-
-    #[test]
-    fn gaps_cover_what_the_ids_leave_out() {
-        assert_eq!(gaps(&[9, 8, 4], 1, 12), (vec![10, 5, 1], vec![12, 7, 3]));
-        assert_eq!(gaps(&[], 1, 2), (vec![1], vec![2]));
-        assert_eq!(gaps(&[i64::MAX, i64::MIN], i64::MIN, i64::MAX), (vec![i64::MIN + 1], vec![i64::MAX - 1]));
-    }
 }

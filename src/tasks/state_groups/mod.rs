@@ -33,15 +33,18 @@ mod upkeep;
 
 use std::time::Duration;
 
+use super::offline_rewrite::Target;
 use super::{Batch, Finding, Progress, Spec, Subject, Task};
 use crate::outcome::Outcome;
 use crate::synapse::Store;
+use crate::synapse::groups::{ROW_COLUMNS, ROWS};
 use crate::{settings, words};
 
 pub const NAME: &str = "state_groups";
 pub const TASKS: &[Spec] = &[Spec {
     per_room: true,
     has_upkeep: true,
+    target: Some(Target { table: ROWS, key: ROW_COLUMNS[0], share: |_, synapse| find::share_of_rows(synapse) }),
     ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::<StateGroups>::default())
 }];
 

@@ -21,13 +21,15 @@ pub struct RangeDelete {
 }
 
 impl RangeDelete {
-    /// The widest range within these limits that looks old and has no writer's newest row.
-    pub fn plan(rows: &Rows, after: i64, width: i64, limit: i64, cutoff: i64) -> Option<Self> {
+    /// The widest range of up to `size` rows that looks old, ends by `limit`, and has no writer's newest row.
+    /// Where ids have been dense, it spares counting the rows.
+    pub fn plan(rows: &Rows, after: i64, size: i64, is_dense: bool, limit: i64, cutoff: i64) -> Option<Self> {
         let newest = rows.newest_by_index().filter(|writers| writers.len() < MAX_WRITERS)?;
         let (writers, newest): (Vec<_>, Vec<_>) = newest.into_iter().filter(|(_, id)| *id > after).unzip();
         let below_every_newest = newest.into_iter().min()? - 1;
         let highest = limit.min(below_every_newest);
-        let mut width = width.min(highest.saturating_sub(after));
+        let end = if is_dense { highest.min(after.saturating_add(size)) } else { rows.nth_after(after, highest, size) };
+        let mut width = end.saturating_sub(after);
         while width >= LEAST_WIDTH {
             if rows.ends_old(after, after + width, cutoff) {
                 return Some(Self { after, end: after + width, cutoff, writers });

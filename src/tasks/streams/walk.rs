@@ -21,8 +21,8 @@ const FIRST_PAGE: i64 = 2000;
 const LARGEST_PAGE: i64 = 50_000;
 const FIRST_RANGE: i64 = 20_000;
 const WIDEST_RANGE: i64 = 1_000_000;
-/// Range deletes are sized in ids, which works only while there are at most this many to a row.
-const SPARSEST_RANGE: i64 = 16;
+/// Up to this many ids to a row, a range is sized by its ids.
+const DENSE: i64 = 2;
 /// A table of up to this many blocks is read in one page.
 const SMALL_TABLE: i64 = 64;
 
@@ -51,6 +51,7 @@ pub struct Walk {
     undated_old_to: i64,
     /// Range deletes are tried once the walk is past this ordinal.
     ranges_after: Option<i64>,
+    is_dense: bool,
     costly_consumers: Option<Limit>,
     /// What Synapse had removed when the walk began, until it is recorded.
     lost_before: Option<i64>,
@@ -83,6 +84,7 @@ impl Walk {
             is_small,
             undated_old_to: 0,
             ranges_after: None,
+            is_dense: true,
             costly_consumers: None,
             origin: None,
             removed: 0,
@@ -153,8 +155,9 @@ impl Walk {
         if self.ranges_after.is_none_or(|from| after < from) {
             return Ok(None);
         }
-        let width = context.batch.size("removing a range", FIRST_RANGE, WIDEST_RANGE).max(NARROWEST_RANGE);
-        let Some(range) = RangeDelete::plan(context.rows, after, width, limit.ordinal, context.age.cutoff) else {
+        let size = context.batch.size("removing a range", FIRST_RANGE, WIDEST_RANGE).max(NARROWEST_RANGE);
+        let plan = RangeDelete::plan(context.rows, after, size, self.is_dense, limit.ordinal, context.age.cutoff);
+        let Some(range) = plan else {
             return Ok(None);
         };
         if let Some(rest) = context.before_deleting()? {
@@ -165,10 +168,8 @@ impl Walk {
             self.ranges_after = Some(range.end);
             return Ok(None);
         };
-        context.batch.used(range.end - after);
-        if removed < (range.end - after) / SPARSEST_RANGE {
-            self.ranges_after = None;
-        }
+        context.batch.used(if self.is_dense { range.end - after } else { removed });
+        self.is_dense = removed >= (range.end - after) / DENSE;
         self.move_past(context.rows, range.end)?;
         Ok(Some(self.finish(context, removed, pruned_up_to, None)))
     }
@@ -191,7 +192,7 @@ impl Walk {
         let mut passed = page.rows;
         passed.truncate(free);
         let end = passed.last().map_or(self.bookmark.passed, |row| row.ordinal);
-        let suits_ranges = has_own_times && is_dense_and_dated(&passed);
+        let suits_ranges = has_own_times && !passed.is_empty() && passed.iter().all(|row| row.time.is_some());
         if self.first_unsampled.is_none() {
             self.first_unsampled = passed.iter().find(|row| row.time.is_none() && row.ordinal > age.sampled).cloned();
         }
@@ -281,10 +282,4 @@ impl Walk {
         let ids_left = goal.saturating_sub(self.bookmark.passed).max(0);
         Ok(Some((ids_left as f64 * self.removed as f64 / walked as f64) as i64))
     }
-}
-
-fn is_dense_and_dated(rows: &[Row]) -> bool {
-    let (Some(first), Some(last)) = (rows.first(), rows.last()) else { return false };
-    let is_dense = (last.ordinal - first.ordinal) / SPARSEST_RANGE < rows.len() as i64;
-    is_dense && rows.iter().all(|row| row.time.is_some())
 }

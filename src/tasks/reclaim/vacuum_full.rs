@@ -1,0 +1,47 @@
+//! Offline, has the server rewrite a table with its indexes and long values. No row is moved.
+
+use super::command::{Kind, SupervisedCommand};
+use super::horizon::HorizonWait;
+use super::job::{Context, Job, MORE, Step};
+use super::parts::Part;
+use super::survey::THOROUGH;
+use crate::outcome::Outcome;
+use crate::tasks::{offline_rewrite, sizes};
+
+pub struct VacuumFull {
+    part: Part,
+    /// It would copy the deleted rows that a snapshot still sees.
+    wait: HorizonWait,
+    command: Option<SupervisedCommand>,
+}
+
+impl VacuumFull {
+    /// `None` if there is no room for the copy, or its lock could be in somebody's way.
+    pub fn of_table_with(part: &Part) -> Option<Self> {
+        let staying = sizes::measure_table(part.table, THOROUGH)?.live_bytes();
+        let is_possible = offline_rewrite::has_no_other_readers() && offline_rewrite::has_room_for(staying);
+        is_possible.then(|| Self { part: part.clone(), wait: HorizonWait::default(), command: None })
+    }
+}
+
+impl Job for VacuumFull {
+    fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
+        if let Some(command) = &mut self.command {
+            return command.step(context);
+        }
+        if let Step::Again(next) = self.wait.step(self.part.table, context)? {
+            return Ok(Step::Again(next));
+        }
+        let statement = format!("VACUUM FULL {}", self.part.qualified_table);
+        self.command = Some(SupervisedCommand::new(Kind::VacuumFull, statement, self.part.table, self.part.owner));
+        Ok(MORE)
+    }
+
+    fn activity(&self) -> String {
+        format!("Rewriting {}.", self.part.table_name)
+    }
+
+    fn does_whole_table(&self) -> bool {
+        true
+    }
+}
