@@ -6,7 +6,7 @@
 #   UPGRADE_FROM=14           test pg_upgrade from that major version, not from the same one
 export PG PG_CONFIG DESTDIR UPGRADE_FROM
 
-MAJORS := 14 15 16 17 18
+MAJORS := 14 15 16 17 18 19
 RUN := scripts/run
 
 .PHONY: help demo install test test-all test-cassert test-package smoke lint bench soak package setup

@@ -17,15 +17,15 @@ have() { command -v "$1" >/dev/null; }
 find_pg_config() {
     local candidate major candidates=("${PG_CONFIG:-pg_config}")
     if [[ -z ${PG_CONFIG:-} ]]; then
-        for major in ${PG:-18 17 16 15 14}; do candidates+=("/usr/lib/postgresql/$major/bin/pg_config"); done
-        for major in ${PG:-18 17 16 15 14}; do candidates+=("$unpacked/usr/lib/postgresql/$major/bin/pg_config"); done
+        for major in ${PG:-19 18 17 16 15 14}; do candidates+=("/usr/lib/postgresql/$major/bin/pg_config"); done
+        for major in ${PG:-19 18 17 16 15 14}; do candidates+=("$unpacked/usr/lib/postgresql/$major/bin/pg_config"); done
         # Only on request, or testing another version once would change the default.
-        [[ -z ${PG:-} ]] || candidates+=("$servers/postgresql-$PG/bin/pg_config")
+        [[ -z ${PG:-} ]] || candidates+=("$servers/postgresql-$PG"{,"-debian/usr/lib/postgresql/$PG"}/bin/pg_config)
     fi
     for candidate in "${candidates[@]}"; do
         have "$candidate" && [[ -f $("$candidate" --includedir-server 2>/dev/null)/postgres.h ]] || continue
         if [[ -z ${PG_CONFIG:-} ]]; then
-            [[ $(major_of "$candidate") =~ ^(${PG:-1[4-8]})$ && -x $("$candidate" --bindir)/postgres ]] || continue
+            [[ $(major_of "$candidate") =~ ^(${PG:-1[4-9]})$ && -x $("$candidate" --bindir)/postgres ]] || continue
         fi
         # One spelling for each server: cargo rebuilds pgrx when the path changes.
         command -v "$("$candidate" --bindir)/pg_config" || command -v "$candidate"

@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        pg: [14, 15, 16, 17, 18]
+        pg: [14, 15, 16, 17, 18, 19]
         os: [bookworm, trixie, alpine]
         arch: [amd64, arm64]
     runs-on: ${{ matrix.arch == 'arm64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
@@ -73,7 +73,7 @@ jobs:
         run: |
           join() { docker buildx imagetools create --tag "$1" "$1-amd64" "$1-arm64"; }
           image=ghcr.io/${GITHUB_REPOSITORY,,} version=${GITHUB_REF_NAME#v}
-          for flavour in {14..18}-{bookworm,trixie,alpine}; do join "$image:$version-$flavour"; done
+          for flavour in {14..19}-{bookworm,trixie,alpine}; do join "$image:$version-$flavour"; done
           for flavour in 18-{bookworm,trixie}; do join "$image-cloudnativepg:$version-$flavour"; done
       - uses: actions/download-artifact@v4
         with:

@@ -5,6 +5,7 @@ PostgreSQL finds its files relative to its executable, so a copy works wherever 
 
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -58,7 +59,7 @@ class Installation:
 
     def __init__(self, build: Build | None = "test-hooks", major: int | None = None) -> None:
         self.pg_config = find_pg_config(major)
-        self.major = int(self._ask("--version").split()[1].split(".")[0])
+        self.major = int(re.findall(r"\d+", self._ask("--version"))[0])  # as in 15.18 or 19rc1
         self.root = Path(tempfile.mkdtemp(prefix="synapse_prune-"))
         umask = os.umask(0o022)  # the server's user must be able to read the copy
         try:
