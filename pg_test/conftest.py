@@ -16,6 +16,7 @@ from pg_test.support.cluster import Cluster
 from pg_test.support.database import Database
 from pg_test.support.harm import Harm
 from pg_test.support.installation import Installation
+from pg_test.support.split import split
 
 LOG_TAILS = pytest.StashKey[list[tuple[Cluster, int]]]()
 
@@ -103,6 +104,12 @@ def new_db(
 
         yield make
         cluster.admin.close_if_broken()  # one test's crash must not fail the next
+
+
+@pytest.fixture
+def split_db(new_db: Callable[..., Database]) -> Callable[..., Database]:
+    """Makes the two halves of a template. Gives the one with the state, whose `main` is the other."""
+    return lambda template, **options: split(new_db(template), new_db(template, extension=False), **options)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 from pg_test.support import templates
 from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import NEWEST
-from pg_test.support.state import TASK, Graph, pass_grace, take_purge_lock
+from pg_test.support.state import TASK, Graph, pass_grace, store_new_state, take_purge_lock
 from pg_test.support.storage import GATE, Storage
 from pg_test.support.waiting import wait_until
 
@@ -21,9 +21,9 @@ SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
 VERSION = os.environ.get("SYNAPSE_VERSION", NEWEST)
 
 
-@pytest.fixture
-def db(cluster, new_db):
-    return new_db(templates.schema(cluster, VERSION))
+@pytest.fixture(params=["one_database", "two_databases"])
+def db(request, cluster, new_db, split_db):
+    return (new_db if request.param == "one_database" else split_db)(templates.schema(cluster, VERSION))
 
 
 @pytest.fixture
@@ -201,7 +201,7 @@ def test_late_commit(db, scene):
     db.set(state_grace="3s")
     with db.connect() as caller, caller.transaction():
         db.prune(TASK, on=caller)
-        scene.graph.refer(scene.graph.base)
+        store_new_state(db, scene.graph.room, scene.graph.base)
         time.sleep(3.1)
     outcome = db.prune(TASK)
     with no_harm():

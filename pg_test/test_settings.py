@@ -3,6 +3,9 @@
 import psycopg
 import pytest
 
+from pg_test.support import templates
+from pg_test.support.harm import no_harm
+
 
 @pytest.fixture
 def db(empty_db):
@@ -91,3 +94,32 @@ def test_only_a_superuser_can_shorten_the_grace(db):
         owner.execute("SET synapse_prune.state_grace = 0")  # taken on trust until the library is loaded
         owner.execute("TABLE prune_status")
         assert owner.execute("SHOW synapse_prune.state_grace").fetchone() == ("1h",)
+
+
+@pytest.mark.guard("rejected_setting")
+@pytest.mark.parametrize("place", ["file", "preloaded file", "database", "session", "session of the owner"])
+def test_a_rejected_setting_does_not_fall_back_on_its_default(new_cluster, place):
+    cluster = new_cluster(prune_enabled=False)
+    db = cluster.create_database(templates.workload(cluster, groups=0, cache_rows=1000))
+    db.close()
+    if "file" in place:
+        libraries = "synapse_prune" if "preloaded" in place else None
+        cluster.restart(prune_stream_retention="10 years", shared_preload_libraries=libraries)
+    elif place == "database":
+        cluster.admin.execute(f"ALTER DATABASE {db.name} SET synapse_prune.stream_retention = '10 years'")
+    with db.connect("synapse" if "owner" in place else "postgres") as session:
+        if "session" in place:
+            session.execute(f"SET synapse_prune.stream_retention = '{'3650d' if 'owner' in place else '10 years'}'")
+        outcome = db.prune("cache_invalidation", on=session)
+        findings = session.execute("SELECT detail FROM prune_check() WHERE name = 'settings'").fetchall()
+    with no_harm():
+        assert outcome.rows_removed == 0
+    assert outcome.status == "refused" and "synapse_prune.stream_retention" in outcome.detail and findings
+
+
+def test_an_overlong_list_of_exempt_rooms_at_start_up_purges_nothing(new_cluster):
+    cluster = new_cluster(preload=True, prune_enabled=False, prune_exempt_rooms="!room:example.org," * 2000)
+    db = cluster.create_database(templates.schema(cluster))
+    assert "synapse_prune.exempt_rooms" in db.prune("abandoned_rooms").detail
+    cluster.reload(prune_exempt_rooms=None)
+    assert db.prune("abandoned_rooms").status == "done"

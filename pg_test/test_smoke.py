@@ -44,7 +44,7 @@ def test_the_owner_can_use_every_call(fixture_db):
     db = fixture_db
     before = db.oracle()
     names = db.column(r"SELECT proname FROM pg_proc WHERE proname LIKE 'prune\_%'")
-    assert set(names) == set(re.findall(r"(prune_\w+)\(", " ".join(CALLS)))
+    assert set(names) - {"prune_worker_start"} == set(re.findall(r"(prune_\w+)\(", " ".join(CALLS)))
     db.close()
     with db.connect(OWNER) as owner:
         for call in CALLS:

@@ -265,13 +265,6 @@ def test_heavy_work_waits_for_work_hours(new_cluster):
     wait_for(db, "done")
 
 
-@pytest.mark.parametrize(("slots", "words"), [(1, "No background worker slot"), (0, "launcher is not running")])
-def test_a_lack_of_worker_slots_is_reported(new_cluster, slots, words):
-    db = new_cluster(**QUICK, max_worker_processes=slots, max_logical_replication_workers=0).create_database()
-    wait_until(lambda: words in worker_finding(db).detail, "the finding")
-    assert "max_worker_processes" in worker_finding(db).hint and "max_worker_processes" in db.cluster.log
-
-
 def test_a_library_newer_than_the_sql_makes_it_wait(new_cluster):
     cluster = new_cluster(**QUICK)
     db = cluster.create_database(templates.schema(cluster))

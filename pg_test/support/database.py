@@ -68,6 +68,7 @@ class Database:
 
     def __init__(self, cluster: Server, name: str) -> None:
         self.cluster, self.name = cluster, name
+        self.main = self  # where Synapse's main store is
         self.notices: list[Notice] = []  # from all connections
         self._session: Connection | None = None
         self._connections: list[Connection] = []
@@ -167,7 +168,7 @@ class Database:
 
     def oracle(self, schema: str = "public") -> oracle.Description:
         with self.connect() as connection:
-            return oracle.describe(connection, schema)
+            return oracle.describe(connection, schema, schema if self.main is self else "main")
 
     def event_states(self) -> dict[str, int | None]:
         with self.connect() as connection:

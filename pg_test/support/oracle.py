@@ -54,9 +54,9 @@ def one_snapshot(connection: Connection[Any]) -> Iterator[None]:
     connection.execute("COMMIT")
 
 
-def describe(connection: Connection[Any], schema: str) -> Description:
+def describe(connection: Connection[Any], schema: str, main_schema: str) -> Description:
     with one_snapshot(connection):
-        return resolve(connection, schema)[0]
+        return resolve(connection, schema, main_schema)[0]
 
 
 def event_states(connection: Connection[Any]) -> dict[str, int | None]:
@@ -67,20 +67,22 @@ def event_states(connection: Connection[Any]) -> dict[str, int | None]:
         return {event: states.get(group) for event, group in references}
 
 
-def resolve(connection: Connection[Any], schema: str = "public") -> tuple[Description, dict[int, int]]:
+def resolve(
+    connection: Connection[Any], schema: str = "public", main_schema: str = "public"
+) -> tuple[Description, dict[int, int]]:
     """Also gives a fingerprint of each live group's state. Call it within `one_snapshot`.
 
     As in Synapse, a key's value is that of the highest id among a group and its ancestors, not that of the nearest.
     """
 
-    def rows(columns: str, table: str) -> Iterator[list[bytes]]:
+    def rows(columns: str, table: str, schema: str = schema) -> Iterator[list[bytes]]:
         query = f"COPY (SELECT {columns} FROM {sql.Identifier(schema, table).as_string()}) TO STDOUT"
         with connection.cursor().copy(query) as lines:
             for line in lines:
                 yield bytes(line)[:-1].split(b"\t")
 
     groups = {int(g) for (g,) in rows("id", "state_groups")}
-    used = {int(g) for (g,) in rows("DISTINCT state_group", "event_to_state_groups")}
+    used = {int(g) for (g,) in rows("DISTINCT state_group", "event_to_state_groups", main_schema)}
     parents, children = defaultdict(list), defaultdict(list)
     for child, parent in rows("DISTINCT state_group, prev_state_group", "state_group_edges"):
         parents[int(child)].append(int(parent))

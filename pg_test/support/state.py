@@ -15,9 +15,9 @@ def event_id() -> str:
     return "$" + secrets.token_urlsafe(32)
 
 
-def store_event(db: Database, room: str, group: int) -> str:
-    event = event_id()
-    db.execute(
+def store_event(db: Database, room: str, group: int, event: str | None = None) -> str:
+    event = event or event_id()
+    db.main.execute(
         """WITH reference AS (INSERT INTO event_to_state_groups VALUES (%(event)s, %(group)s))
            INSERT INTO events (event_id, room_id, type, processed, outlier, topological_ordering, stream_ordering,
                                received_ts)
@@ -25,7 +25,22 @@ def store_event(db: Database, room: str, group: int) -> str:
                    extract(epoch FROM clock_timestamp()) * 1000)""",
         {"event": event, "group": group, "room": room},
     )
+    if db.main is not db:
+        db.main.close()  # so that offline works
     return event
+
+
+def store_new_state(db: Database, room: str, parent: int) -> int:
+    """Store a delta, and the event for which it was made."""
+    group, event = int(db.value("SELECT nextval('state_group_id_seq')")), event_id()
+    db.execute(
+        """WITH own AS (INSERT INTO state_groups VALUES (%(id)s, %(room)s, %(event)s)),
+                edge AS (INSERT INTO state_group_edges VALUES (%(id)s, %(parent)s))
+           INSERT INTO state_groups_state VALUES (%(id)s, %(room)s, 'm.room.topic', '', %(event)s)""",
+        {"id": group, "parent": parent, "room": room, "event": event},
+    )
+    store_event(db, room, group, event)
+    return group
 
 
 class Graph:
@@ -61,7 +76,9 @@ class Graph:
 
     def event(self, group: int) -> None:
         """Store an event, and make it the room's latest."""
-        event = self.refer(group)
+        own = """SELECT event_id FROM state_groups g
+                 WHERE id = %s AND NOT EXISTS (SELECT FROM event_to_state_groups WHERE event_id = g.event_id)"""
+        event = store_event(self.db, self.room, group, *self.db.column(own, [group]))
         self.db.execute("DELETE FROM event_forward_extremities WHERE room_id = %s", [self.room])
         self.db.execute("INSERT INTO event_forward_extremities VALUES (%s, %s)", [event, self.room])
 
@@ -73,12 +90,12 @@ class Graph:
 
 
 def pass_grace(db: Database, *, later_event: bool = True) -> None:
-    """Age our marks by two hours, and store an event on a group that is in use already."""
+    """Age our marks by two hours, and store an event: on a group that is in use, or with two databases on a new one."""
     db.execute("UPDATE synapse_prune.ledger SET marked_at = marked_at - interval '2 hours'")
     if later_event:
         query = """SELECT room_id, state_group FROM event_forward_extremities
                    JOIN event_to_state_groups USING (event_id) ORDER BY state_group LIMIT 1"""
-        store_event(db, *db.row(query))
+        (store_event if db.main is db else store_new_state)(db, *db.row(query))
 
 
 def row_count(db: Database) -> int:

@@ -32,7 +32,6 @@ def settings(db: Database, directory: Path, process: str, workers: bool) -> Json
     config: Json = {
         "server_name": SERVER_NAME,
         "public_baseurl": f"https://{SERVER_NAME}/",
-        "database": database_settings(db),
         "signing_key_path": str(directory / "signing.key"),
         "media_store_path": str(directory / "media"),
         "bcrypt_rounds": 4,
@@ -41,6 +40,13 @@ def settings(db: Database, directory: Path, process: str, workers: bool) -> Json
         "rc_invites": dict.fromkeys(("per_room", "per_user", "per_issuer"), unlimited),
         "rc_presence": {"per_user": unlimited},
     }
+    if db.main is db:
+        config["database"] = database_settings(db)
+    else:
+        halves = {"main": db.main, "state": db}
+        config["databases"] = {
+            store: database_settings(half) | {"data_stores": [store]} for store, half in halves.items()
+        }
     config |= dict.fromkeys(("rc_message", "rc_registration", "rc_joins_per_room", "rc_room_creation"), unlimited)
     config |= dict.fromkeys(("registration_shared_secret", "macaroon_secret_key", "form_secret"), SECRET)
     config |= {name: [] for name in ("trusted_key_servers", "federation_domain_whitelist", "pusher_instances")}

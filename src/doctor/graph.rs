@@ -34,7 +34,7 @@ const CHECKS: [Check; 5] = [
         severity: Severity::Error,
         what: "State groups that an event uses, but that do not exist",
         hint: RESTORE,
-        count: |synapse, lowest| faults::count(synapse, Fault::MissingGroup, lowest),
+        count: faults::count_missing_groups,
     },
     Check {
         name: "dangling_edges",
@@ -75,7 +75,8 @@ pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
     }
     let lowest = if thorough { None } else { faults::nth_newest_group(synapse, NEWEST_IDS) };
     let mut findings = Vec::new();
-    for check in &CHECKS {
+    // That one joins two whole tables of the main store, which is too much to ask over a link.
+    for check in CHECKS.iter().filter(|check| !(synapse.is_split() && check.name == "orphaned_references")) {
         findings.extend(catching(check.name, || [check.examine(synapse, lowest)]));
     }
     findings.extend(catching("damaged_indexes", || [damaged_indexes(synapse, lowest, thorough)]));
@@ -90,6 +91,10 @@ fn damaged_indexes(synapse: &Synapse, lowest: Option<i64>, thorough: bool) -> Fi
     let name = "damaged_indexes";
     match synapse.damaged_index(lowest.unwrap_or(i64::MIN), thorough) {
         Some(damage) => Finding::refused(name, damage),
+        None if thorough && synapse.is_split() => Finding::ok(
+            name,
+            "The indexes of the state tables match them. That in the main database was not looked at.",
+        ),
         None if thorough => Finding::ok(name, "The indexes by which state groups are read match their tables."),
         None => Finding::ok(
             name,

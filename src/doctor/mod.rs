@@ -7,9 +7,10 @@ mod sequences;
 
 use crate::engine::{self, record};
 use crate::outcome::Status;
+use crate::pg::report::Code;
 use crate::pg::transaction;
 use crate::settings;
-use crate::synapse::Synapse;
+use crate::synapse::{Store, Synapse};
 use crate::tasks::{self, Finding};
 
 /// `thorough` reads all of the state tables, not only their newest rows.
@@ -19,7 +20,9 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
         Ok(synapse) => {
             findings.extend(catching("schema", || schema::examine(&synapse)));
             findings.extend(sequences::examine(&synapse));
-            findings.extend(catching("state", || graph::examine(&synapse, thorough)));
+            if !synapse.is_elsewhere(Store::State) {
+                findings.extend(catching("state", || graph::examine(&synapse, thorough)));
+            }
         }
         Err(none) => findings.push(Finding::warning("schema", format!("{}.", none.cause), none.remedy)),
     }
@@ -38,6 +41,9 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
 /// A damaged database is what the doctor is for, so one check's error must not hide the other findings.
 fn catching<F: IntoIterator<Item = Finding>>(name: &'static str, check: impl FnOnce() -> F) -> Vec<Finding> {
     transaction::catching(|| Vec::from_iter(check())).unwrap_or_else(|error| {
+        if error.code == Code::ERRCODE_CONNECTION_FAILURE {
+            return vec![Finding::refused(name, error.into())];
+        }
         vec![Finding::error(name, format!("The check failed: {}.", error.message), "Mend the cause, and try again.")]
     })
 }

@@ -2,29 +2,29 @@
 
 use crate::outcome::Outcome;
 use crate::pg::Sql;
-use crate::settings;
-use crate::synapse::{NEWEST_KNOWN_SCHEMA, Synapse, indexes, preconditions};
-use crate::tasks::Finding;
+use crate::synapse::{NEWEST_KNOWN_SCHEMA, Store, Synapse, indexes, preconditions};
+use crate::tasks::{self, Finding};
 
 pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     let unless = |name, result: Result<(), Outcome>, fine: &str| {
         result.map_or_else(|refusal| Finding::refused(name, refusal), |()| Finding::ok(name, fine))
     };
-    let schema = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse));
     let known = match synapse.schema_version().unwrap_or_default() {
         version @ ..=NEWEST_KNOWN_SCHEMA => format!("Synapse's schema is version {version}."),
         version => format!("Synapse's schema (version {version}) is newer than we know, but has all that we rely on."),
     };
-    let mut findings = vec![
-        unless("schema", schema, &known),
-        unless(
-            "state_database",
-            preconditions::check_one_database(synapse),
-            "The tables of state and of events are both here.",
-        ),
-        invalid_indexes(synapse),
-        collation(),
-    ];
+    let mut findings = vec![invalid_indexes(synapse), collation()];
+    if synapse.is_elsewhere(Store::State) {
+        findings.push(Finding::ok("state_database", tasks::STATE_ELSEWHERE));
+    } else {
+        let schema = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse));
+        let stores = match synapse.is_split() {
+            true => "The state is here, and the main database can be read.",
+            false => "The tables of state and of events are both here.",
+        };
+        findings.push(unless("schema", schema, &known));
+        findings.push(unless("state_database", preconditions::check_stores(synapse), stores));
+    }
     findings.extend(missing_indexes(synapse));
     findings
 }
@@ -43,7 +43,7 @@ fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
             continue;
         };
         let detail = format!("{}, which the task {} needs.", refusal.cause, needed.task);
-        let finding = if settings::task_is_on(needed.task) { Finding::error } else { Finding::warning };
+        let finding = if tasks::is_on(needed.task) { Finding::error } else { Finding::warning };
         findings.push(finding("missing_indexes", detail, refusal.remedy));
     }
     if findings.is_empty() {

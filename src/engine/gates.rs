@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
+use crate::synapse::Synapse;
 use crate::tasks::{Mode, Request};
 use crate::{settings, words};
 
@@ -71,7 +72,10 @@ pub fn check_alone() -> Result<(), Outcome> {
     let start = Instant::now();
     let just_waited = GAVE_UP.get() == Some(Timestamp::statement_began());
     loop {
-        let others = activity::other_clients();
+        let mut others = activity::other_clients();
+        if !settings::main_server().is_empty() {
+            others.extend(Synapse::locate()?.clients_of_main_database()?);
+        }
         if others.is_empty() {
             return Ok(());
         }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::record::Record;
 use super::{Report, gates, pace};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
+use crate::pg::link::{self, KeepOpen};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{server, transaction};
 use crate::settings;
@@ -38,6 +39,7 @@ pub struct Run {
     recorded_at: Instant,
     contended: u32,
     rollbacks: u32,
+    link: KeepOpen,
 }
 
 impl Run {
@@ -58,6 +60,7 @@ impl Run {
             recorded_at: Instant::now(),
             contended: 0,
             rollbacks: 0,
+            link: KeepOpen::new(),
         }
     }
 
@@ -116,6 +119,10 @@ impl Run {
             if self.request.commits.each_batch() {
                 lock.release();
             }
+        }
+        drop(self.link);
+        if link::is_open() {
+            self.request.commits.transaction(link::close_unless_kept);
         }
         self.report
     }

@@ -123,6 +123,7 @@ impl From<Caught> for Outcome {
         let outcome = match error.code {
             _ if error.is_contention() => reasons::rows_locked(),
             Code::ERRCODE_DISK_FULL => reasons::disk_full(&error.message),
+            Code::ERRCODE_CONNECTION_FAILURE => reasons::main_unreachable(&error.message),
             Code::ERRCODE_INDEX_CORRUPTED => {
                 let remedy = error.hint.clone().unwrap_or_else(|| "REINDEX it.".into());
                 Self { cause: error.message.clone(), remedy, ..reasons::damaged_index("", "") }

@@ -36,9 +36,11 @@ pub fn slots() -> i32 {
 }
 
 /// For a worker that has a restart time. With any other exit code, the postmaster would forget it.
+#[allow(unreachable_code, reason = "only some versions declare that proc_exit does not return")]
 pub fn exit_to_restart() -> ! {
     // SAFETY: the ordinary way for a process of the server to end.
-    unsafe { pg_sys::proc_exit(1) }
+    unsafe { pg_sys::proc_exit(1) };
+    unreachable!()
 }
 
 /// Ends the [`super::server::nap`] of another process.
@@ -101,9 +103,15 @@ impl Drop for Child {
 }
 
 // pgrx wraps these in Rust functions; a signal handler must be the server's own.
+#[cfg(not(feature = "pg19"))]
 unsafe extern "C-unwind" {
     fn die(signal: c_int);
     fn SignalHandlerForConfigReload(signal: c_int);
+}
+#[cfg(feature = "pg19")]
+unsafe extern "C-unwind" {
+    fn die(signal: c_int, info: *const pg_sys::pg_signal_info);
+    fn SignalHandlerForConfigReload(signal: c_int, info: *const pg_sys::pg_signal_info);
 }
 
 /// The first thing a worker does. Connects as the superuser; to no database if the id is invalid.

@@ -6,9 +6,11 @@
 
 pub mod activity;
 pub mod bgworker;
+mod buffer;
 pub mod disk;
 pub mod guc;
 pub mod hooks;
+pub mod link;
 pub mod lock;
 pub mod lock_wait;
 pub mod maintenance;
@@ -20,6 +22,7 @@ pub mod server;
 pub mod shared_status;
 mod sql;
 mod time;
+mod timer;
 pub mod transaction;
 mod values;
 

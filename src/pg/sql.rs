@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use pgrx::pg_sys;
 
+use super::link::Link;
 use super::values::Cell;
 use super::{Arg, Oid, Row, guc, hooks, lock_wait, planner};
 
@@ -31,11 +32,19 @@ pub struct Sql {
     free_planning: bool,
     one_snapshot: bool,
     lock_timeout: Duration,
+    link: Option<Link>,
 }
 
 impl Sql {
     pub fn as_role(role: Oid) -> Self {
-        Self { role, schema: None, free_planning: false, one_snapshot: false, lock_timeout: lock_wait::BRIEF }
+        Self {
+            role,
+            schema: None,
+            free_planning: false,
+            one_snapshot: false,
+            lock_timeout: lock_wait::BRIEF,
+            link: None,
+        }
     }
 
     /// As the extension's owner, a superuser. For our own tables and the catalogues, never a user's table.
@@ -55,6 +64,15 @@ impl Sql {
     /// As the cluster's first role, for the server's own views that no other may read.
     pub fn as_superuser() -> Self {
         Self::as_role(Oid::from(10))
+    }
+
+    /// For queries in another database, as the role that the link connects as.
+    pub fn over(link: Link) -> Self {
+        Self { link: Some(link), ..Self::as_role(Oid::INVALID) }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.link.is_some()
     }
 
     /// Makes `$schema` in a statement stand for this schema.
@@ -102,6 +120,9 @@ impl Sql {
 
     /// The server holds the whole result in memory meanwhile: bound it with a LIMIT.
     pub fn for_each<R: Row>(&self, text: &str, args: &[&dyn Arg], mut visit: impl FnMut(R)) -> i64 {
+        if let Some(link) = &self.link {
+            return link.rows(text, self.schema.as_deref(), args).into_iter().map(visit).count() as i64;
+        }
         self.run(text, args, |cells| {
             assert_eq!(cells.len(), R::WIDTH, "number of columns from: {text}");
             visit(R::from_cells(cells));
@@ -129,6 +150,7 @@ impl Sql {
     }
 
     fn frame<T>(&self, lock_timeout: &CStr, work: impl FnOnce() -> T) -> T {
+        assert!(!self.is_remote(), "another database can only be queried");
         let planning = if self.free_planning { &[][..] } else { &planner::INDEXES_ONLY };
         let path = hooks::guard("search_path").then_some((c"search_path", c"pg_catalog, pg_temp"));
         let defaults = if hooks::guard("planner_defaults") { planner::departures() } else { Vec::new() };

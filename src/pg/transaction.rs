@@ -105,7 +105,10 @@ impl Caught {
     pub fn is_about_rows(&self) -> bool {
         use PgSqlErrorCode::*;
         !self.is_contention()
-            && !matches!(self.code, ERRCODE_DISK_FULL | ERRCODE_OUT_OF_MEMORY | ERRCODE_INDEX_CORRUPTED)
+            && !matches!(
+                self.code,
+                ERRCODE_DISK_FULL | ERRCODE_OUT_OF_MEMORY | ERRCODE_INDEX_CORRUPTED | ERRCODE_CONNECTION_FAILURE
+            )
     }
 
     /// Five characters of six bits each, the first lowest.

@@ -59,18 +59,24 @@ impl<'a> Fields<'a> {
 
 /// A type that a result column can be read as. The SQL type must match exactly: cast in the query.
 pub trait Column: Sized {
+    fn sql_type() -> Oid;
     fn read(cell: Cell) -> Self;
 }
 
 /// A single column, or a tuple of them.
 pub trait Row: Sized {
     const WIDTH: usize;
+    fn types() -> Vec<Oid>;
     fn from_cells(cells: &[Cell]) -> Self;
 }
 
 macro_rules! columns {
     ($($type:ty),*) => {$(
         impl Column for Option<$type> {
+            fn sql_type() -> Oid {
+                <$type>::type_oid()
+            }
+
             fn read(cell: Cell) -> Self {
                 assert!(cell.oid == <$type>::type_oid(), "a column of type {} is no {}", cell.oid, stringify!($type));
                 // SAFETY: the datum is of this type, as just checked, and the result owns a copy of it.
@@ -79,6 +85,10 @@ macro_rules! columns {
         }
 
         impl Column for $type {
+            fn sql_type() -> Oid {
+                <$type>::type_oid()
+            }
+
             fn read(cell: Cell) -> Self {
                 Option::<$type>::read(cell).expect("a column is unexpectedly NULL")
             }
@@ -92,6 +102,10 @@ columns!(Vec<u8>, Vec<i16>, Vec<i32>, Vec<i64>, Vec<Oid>, Vec<String>, Vec<Optio
 impl<T: Column> Row for T {
     const WIDTH: usize = 1;
 
+    fn types() -> Vec<Oid> {
+        vec![T::sql_type()]
+    }
+
     fn from_cells(cells: &[Cell]) -> Self {
         T::read(cells[0])
     }
@@ -102,6 +116,10 @@ macro_rules! tuples {
     ($($done:ident $at:tt)*; $next:ident $last:tt $($rest:tt)*) => {
         impl<$($done: Column,)* $next: Column> Row for ($($done,)* $next,) {
             const WIDTH: usize = $last + 1;
+
+            fn types() -> Vec<Oid> {
+                vec![$($done::sql_type(),)* $next::sql_type()]
+            }
 
             fn from_cells(cells: &[Cell]) -> Self {
                 ($($done::read(cells[$at]),)* $next::read(cells[$last]),)

@@ -79,6 +79,11 @@ static EXEMPT_ROOMS: Text =
 pub static SCHEMA: Text =
     Text::new(c"synapse_prune.schema", c"The schema of Synapse's tables; needed only when several have them.");
 
+static MAIN_SERVER: Text = Text::new(
+    c"synapse_prune.main_server",
+    c"The foreign server of dblink_fdw that has Synapse's main store, if this database has only the state.",
+);
+
 /// All tasks, and those that are on by default.
 static KNOWN_TASKS: OnceLock<(Vec<&'static str>, TaskList)> = OnceLock::new();
 
@@ -86,7 +91,7 @@ static KNOWN_TASKS: OnceLock<(Vec<&'static str>, TaskList)> = OnceLock::new();
 pub fn register(tasks: Vec<(&'static str, bool)>) {
     let on_by_default = TaskList::unnamed(tasks.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| *name));
     KNOWN_TASKS.get_or_init(|| (tasks.iter().map(|(name, _)| *name).collect(), on_by_default));
-    let texts = [&TASKS, &RECLAIM_TABLES, &WORK_HOURS, &EXEMPT_ROOMS, &SCHEMA].map(|text| text.name);
+    let texts = [&TASKS, &RECLAIM_TABLES, &WORK_HOURS, &EXEMPT_ROOMS, &SCHEMA, &MAIN_SERVER].map(|text| text.name);
     let early = rejected::early_values(NUMBERS.iter().map(|number| number.name).chain(texts));
     ENABLED.define();
     COMPRESS_BACKFILL.define();
@@ -94,7 +99,7 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     TASKS.define_checked::<TaskList>("default");
     RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
-    for text in [&DATABASES, &EXEMPT_ROOMS, &SCHEMA] {
+    for text in [&DATABASES, &EXEMPT_ROOMS, &SCHEMA, &MAIN_SERVER] {
         text.define_checked::<AnyText>("");
     }
     hooks::register();
@@ -145,6 +150,11 @@ pub fn reclaim_tables() -> Vec<String> {
 
 pub fn exempt_rooms() -> Vec<String> {
     items(&EXEMPT_ROOMS.get()).map(|item| item.trim().to_owned()).collect()
+}
+
+/// Empty if all of Synapse's tables are in one database.
+pub fn main_server() -> String {
+    MAIN_SERVER.get().trim().trim_matches(['"', '\'']).to_owned()
 }
 
 pub fn how_to_switch_on(task: &str) -> String {

@@ -27,6 +27,11 @@ impl Source {
             Self::Edges => (EDGES, "prev_state_group", "state_group"),
         }
     }
+
+    /// The database that has the table.
+    fn home(self, synapse: &Synapse) -> &Synapse {
+        if self == Self::References { synapse.main().synapse } else { synapse }
+    }
 }
 
 /// How far the scan has come.
@@ -66,7 +71,7 @@ impl Cursor {
         if !hooks::guard("audit") {
             return Ok((Scanned::All, 0));
         }
-        let length = synapse.require(self.source.names().0)?.blocks();
+        let length = self.source.home(synapse).require(self.source.names().0)?.blocks();
         let blocks = (self.block, self.block + size);
         let mut rows = self.source.in_table(synapse, blocks);
         rows.retain(|&(group, _)| is_due(group));
@@ -91,7 +96,7 @@ impl Source {
     /// The rows of these blocks, each as the group that it keeps alive and what tells it from others.
     fn in_table(self, synapse: &Synapse, (from, to): (i64, i64)) -> Vec<(i64, i64)> {
         let (table, group, row) = self.names();
-        let (groups, rows): (Option<Vec<i64>>, Option<Vec<i64>>) = synapse.sql.one(
+        let (groups, rows): (Option<Vec<i64>>, Option<Vec<i64>>) = self.home(synapse).sql.one(
             &format!(
                 "SELECT array_agg({group}), array_agg({row}) FROM $schema.{table} WHERE ctid >= $1::tid AND ctid < $2::tid"
             ),
@@ -130,7 +135,7 @@ impl HiddenRow {
     pub fn outcome(&self, synapse: &Synapse) -> Outcome {
         let (table, column, _) = self.source.names();
         let evidence = format!("that on ({column}) hides a row that needs state group {}", self.group);
-        reasons::damaged_index(synapse.qualified(table), evidence)
+        reasons::damaged_index(self.source.home(synapse).qualified(table), evidence)
     }
 }
 
@@ -146,6 +151,7 @@ impl Synapse {
             (REFERENCES, "state_group"),
         ];
         let lookup = Lookup::new(self, &keys.map(|(table, _)| table));
-        keys.into_iter().find_map(|(table, column)| lookup.compare_indexes(table, column, lowest, against_table))
+        let mut here = keys.into_iter().filter(|(table, _)| *table != REFERENCES || !self.is_split());
+        here.find_map(|(table, column)| lookup.compare_indexes(table, column, lowest, against_table))
     }
 }

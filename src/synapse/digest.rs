@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::groups::{REFERENCES, STATE_TABLES};
 use super::{Synapse, preconditions};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Timestamp, server};
@@ -21,9 +22,12 @@ enum Visit {
 
 /// Covers each group of the room that an event uses; with `before`, an event received before then.
 pub fn of_room(synapse: &Synapse, room: &str, before: Option<Timestamp>) -> Result<String, Outcome> {
-    preconditions::check_one_database(synapse)?;
-    for table in ["state_groups", "state_groups_state", "state_group_edges", "event_to_state_groups", "events"] {
+    preconditions::check_stores(synapse)?;
+    for table in STATE_TABLES {
         synapse.require(table)?;
+    }
+    for table in [REFERENCES, "events"] {
+        synapse.main().synapse.require(table)?;
     }
     let sql = synapse.sql.in_one_snapshot();
     let size: i64 = sql.one(
@@ -33,25 +37,21 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Timestamp>) -> Resu
     if size > MOST_GROUPS {
         return Err(reasons::room_too_large(words::count(MOST_GROUPS, "state group")));
     }
-    let (mut used, mut edges, mut tops) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-    let mut parent_of = HashMap::new();
-    let mut forked = None;
+    let (mut groups, mut parent_of, mut forked) = (Vec::new(), HashMap::new(), None);
     sql.for_each(
-        "SELECT g.id, e.prev_state_group, EXISTS (
-                  SELECT FROM $schema.event_to_state_groups r WHERE r.state_group = g.id AND ($2 IS NULL OR EXISTS (
-                    SELECT FROM $schema.events WHERE event_id = r.event_id AND coalesce(received_ts, 0) < $2 OFFSET 0))
-                  OFFSET 0)
-         FROM $schema.state_groups g
+        "SELECT g.id, e.prev_state_group FROM $schema.state_groups g
          LEFT JOIN LATERAL (SELECT DISTINCT prev_state_group FROM $schema.state_group_edges WHERE state_group = g.id) e ON true
          WHERE g.room_id = $1",
-        &[&room, &before.map(Timestamp::unix_ms)],
-        |(group, parent, is_used): (i64, Option<i64>, bool)| {
-            used.extend(is_used.then_some(group));
+        &[&room],
+        |(group, parent): (i64, Option<i64>)| {
+            groups.push(group);
             if parent.is_some_and(|parent| parent_of.insert(group, parent).is_some()) {
- forked = Some(group);
-}
+                forked = Some(group);
+            }
         },
     );
+    let used = BTreeSet::from_iter(synapse.main().referenced_before(&groups, before));
+    let (mut edges, mut tops) = (BTreeSet::new(), BTreeSet::new());
     for mut group in used.iter().copied() {
         loop {
             match parent_of.get(&group) {

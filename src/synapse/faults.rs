@@ -1,6 +1,7 @@
 //! Looks for what is wrong in the state tables, for the doctor. These statements may read whole tables.
 
 use super::Synapse;
+use super::state_store::ascending;
 use crate::pg::Timestamp;
 
 /// Before schema 94 the rows of `state_groups_persisting` have no time, and only their number hints at a crash.
@@ -8,7 +9,6 @@ const MANY_PERSISTING: i64 = 1000;
 
 #[derive(Clone, Copy)]
 pub enum Fault {
-    MissingGroup,
     DanglingEdge,
     DuplicateEdge,
     OrphanedReference,
@@ -18,10 +18,6 @@ impl Fault {
     /// The ids of the faulty groups from `$1` up.
     fn query(self) -> &'static str {
         match self {
-            Self::MissingGroup => {
-                "SELECT state_group FROM $schema.event_to_state_groups r
-                 WHERE state_group >= $1 AND NOT EXISTS (SELECT FROM $schema.state_groups WHERE id = r.state_group)"
-            }
             Self::DanglingEdge => {
                 "SELECT state_group FROM $schema.state_group_edges e JOIN $schema.state_groups g ON g.id = e.state_group
                  WHERE state_group >= $1 AND NOT EXISTS (SELECT FROM $schema.state_groups WHERE id = e.prev_state_group)"
@@ -41,6 +37,23 @@ impl Fault {
 pub fn count(synapse: &Synapse, fault: Fault, lowest: i64) -> (i64, Option<i64>) {
     let text = format!("SELECT count(DISTINCT id), max(id) FROM ({}) fault(id)", fault.query());
     synapse.sql.planned_freely().one(&text, &[&lowest])
+}
+
+/// The same for groups that an event uses, but that do not exist.
+pub fn count_missing_groups(synapse: &Synapse, lowest: i64) -> (i64, Option<i64>) {
+    let (mut count, mut highest, mut next) = (0, None, Some(lowest));
+    while let Some(from) = next {
+        let mut used = synapse.main().referenced_from(from, 20_000);
+        next = used.last().and_then(|last| last.checked_add(1));
+        let query = "SELECT id FROM unnest($1) used(id)
+                     WHERE NOT EXISTS (SELECT FROM $schema.state_groups g WHERE g.id = used.id OFFSET 0)";
+        used = synapse.sql.rows(query, &[&used]);
+        // A purge may have taken both since.
+        let missing = ascending(synapse.main().referenced_by_any_index(&used));
+        count += missing.len() as i64;
+        highest = missing.last().copied().or(highest);
+    }
+    (count, highest)
 }
 
 /// The id of the group that has this many newer ones.

@@ -1,7 +1,7 @@
 //! What the schema holds, for the reports: its tables, and each room's share of them. Nothing here decides a removal.
 
 use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, STATE_TABLES};
-use super::{Synapse, Table};
+use super::{Store, Synapse, Table};
 use crate::outcome::Outcome;
 use crate::pg::{Oid, Row, Sql, quote_identifier};
 
@@ -72,9 +72,10 @@ impl Synapse {
 
     /// Whether the room has neither a row in `rooms` nor a state group.
     pub fn is_room_gone(&self, room: &str) -> Result<bool, Outcome> {
-        for table in ["rooms", GROUPS] {
-            self.require(table)?;
-            if self.sql.one(&format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)"), &[&room]) {
+        for (store, table) in [(Store::State, GROUPS), (Store::Main, "rooms")] {
+            let database = self.home_of(store)?;
+            let query = format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)");
+            if !database.is_elsewhere(store) && database.require(table).map(|_| database.sql.one(&query, &[&room]))? {
                 return Ok(false);
             }
         }
@@ -86,6 +87,9 @@ impl Synapse {
     pub fn has_room(&self, room: &str) -> Result<bool, Outcome> {
         if !self.is_room_gone(room)? {
             return Ok(true);
+        }
+        if self.is_elsewhere(Store::State) {
+            return Ok(false);
         }
         let rows = self.require(ROWS)?;
         let fraction = (SAMPLED_PAGES / rows.blocks().max(1) as f64).min(1.0);
@@ -100,17 +104,20 @@ impl Synapse {
     pub fn room_name(&self, room: &str) -> Option<String> {
         let text =
             "SELECT coalesce(nullif(name, ''), canonical_alias) FROM $schema.room_stats_state WHERE room_id = $1";
-        if self.finds_by_room("room_stats_state") { self.sql.optional(text, &[&room]).flatten() } else { None }
+        self.by_room("room_stats_state")?.optional(text, &[&room]).flatten()
     }
 
     /// `None` if that is not cheap to tell.
     pub fn has_joined_local_user(&self, room: &str) -> Option<bool> {
         let text = "SELECT EXISTS (SELECT FROM $schema.local_current_membership
                                    WHERE room_id = $1 AND membership = 'join')";
-        self.finds_by_room("local_current_membership").then(|| self.sql.one(text, &[&room]))
+        Some(self.by_room("local_current_membership")?.one(text, &[&room]))
     }
 
-    fn finds_by_room(&self, table: &str) -> bool {
-        self.require(table).is_ok_and(|table| table.has_index(&["room_id"]))
+    /// For this table of the main store, if it may be read and has an index on the room.
+    fn by_room(&self, name: &str) -> Option<&Sql> {
+        let main = self.home_of(Store::Main).ok()?;
+        let table = main.require(name).ok().filter(|table| table.has_index(&["room_id"]))?;
+        main.sql.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]).then_some(&main.sql)
     }
 }

@@ -7,7 +7,7 @@ use super::groups::{DOWNWARDS, EDGES, REFERENCES};
 use super::lookup::Lookup;
 use super::state_store::StateView;
 use crate::outcome::Outcome;
-use crate::pg::{Sql, hooks, server};
+use crate::pg::{hooks, server};
 
 impl Synapse {
     /// Those of `ids`, which ascend, that are needed for their own sake.
@@ -27,30 +27,48 @@ impl Synapse {
     /// The highest existing group that an event uses. Groups above it look just like live groups whose events are
     /// kept in another database.
     pub fn newest_used_group(&self) -> i64 {
+        if self.is_split() {
+            return self.newest_confirmed_group().unwrap_or(i64::MIN);
+        }
         let exists = |id: &i64| !self.state().view().existing(&[*id]).is_empty();
         self.used_groups_downwards().find(exists).unwrap_or(i64::MIN)
     }
 
+    /// How far Synapse has got, counting what has not committed yet. Once [`Self::newest_stored_position`] is past
+    /// that, the references that we read are those that Synapse has written since.
+    ///
+    /// It is a position in the stream of events. A copy of another database could have later events of its own, so there
+    /// it is the id of a state group.
+    pub fn position_now(&self) -> Option<i64> {
+        if self.is_split() { self.state().last_id_drawn() } else { self.main().last_event_position() }
+    }
+
+    pub fn newest_stored_position(&self) -> i64 {
+        if self.is_split() { self.newest_used_group() } else { self.main().newest_event_with_state() }
+    }
+
     /// Those of `ids`, which ascend, that an event or an edge refers to, by any index.
     pub fn referred_to(&self, ids: &[i64]) -> Vec<i64> {
-        let lookup = Lookup::new(self, &[REFERENCES, EDGES]);
-        let columns = [(REFERENCES, "state_group"), (EDGES, DOWNWARDS[0])];
-        columns.into_iter().flat_map(|(table, column)| lookup.present_in_any_index(table, column, ids)).collect()
+        let parents = Lookup::new(self, &[EDGES]).present_in_any_index(EDGES, DOWNWARDS[0], ids);
+        [self.main().referenced_by_any_index(ids), parents].concat()
     }
 
     /// A count that changes when references or edges are written, as far as the statistics have heard of it.
     /// If the server keeps none, it always changes.
     pub fn references_written(&self) -> i64 {
-        Sql::as_extension_owner().one(
+        self.main().synapse.rows_written(REFERENCES) + self.rows_written(EDGES)
+    }
+
+    fn rows_written(&self, table: &str) -> i64 {
+        self.catalogue.one(
             "SELECT CASE WHEN current_setting('track_counts')::bool
-                         THEN coalesce(sum(pg_stat_get_tuples_inserted(id) + pg_stat_get_tuples_updated(id)), 0)
-                         ELSE extract(epoch FROM clock_timestamp()) END::bigint
-             FROM unnest($1) id",
-            &[&[REFERENCES, EDGES].map(|table| self.table_id(table)).to_vec()],
+                         THEN coalesce(pg_stat_get_tuples_inserted($1) + pg_stat_get_tuples_updated($1), 0)
+                         ELSE extract(epoch FROM clock_timestamp()) END::bigint",
+            &[&self.table_id(table)],
         )
     }
 
-    pub(super) fn used_groups_downwards(&self) -> impl Iterator<Item = i64> {
+    fn used_groups_downwards(&self) -> impl Iterator<Item = i64> {
         let main = self.main();
         std::iter::successors(main.referenced_below(i64::MAX), move |id| main.referenced_below(*id))
     }

@@ -14,6 +14,7 @@ pub mod indexes;
 pub mod inventory;
 mod liveness;
 mod lookup;
+mod main_database;
 mod main_store;
 pub mod moves;
 pub mod preconditions;
@@ -30,7 +31,7 @@ pub use main_store::{MainStore, purges};
 pub use state_store::StateStore;
 pub use table::Table;
 
-use crate::outcome::{Outcome, reasons};
+use crate::outcome::{OrRaise, Outcome, reasons};
 use crate::pg::{Oid, Sql, quote_identifier, scan, server};
 use crate::settings;
 
@@ -50,6 +51,10 @@ pub struct Synapse {
     owner: Oid,
     namespace: Oid,
     sql: Sql,
+    /// For statements on the catalogue of the same database.
+    catalogue: Sql,
+    main_database: OnceCell<Box<Synapse>>,
+    newest_confirmed_group: OnceCell<Option<i64>>,
     state_additions: OnceCell<Additions>,
     id_spacing: OnceCell<i64>,
 }
@@ -57,8 +62,12 @@ pub struct Synapse {
 impl Synapse {
     /// Looks in the catalogue, never along a `search_path`.
     pub fn locate() -> Result<Self, Outcome> {
+        Self::locate_with(Sql::as_extension_owner())
+    }
+
+    fn locate_with(catalogue: Sql) -> Result<Self, Outcome> {
         let wanted = settings::SCHEMA.get();
-        let mut found: Vec<(String, Oid, Oid, bool)> = Sql::as_extension_owner().rows(
+        let mut found: Vec<(String, Oid, Oid, bool)> = catalogue.rows(
             "SELECT n.nspname::text, n.oid, c.relowner,
                     r.rolsuper OR pg_has_role(c.relowner, 'pg_database_owner', 'MEMBER')
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_roles r ON r.oid = c.relowner
@@ -76,7 +85,10 @@ impl Synapse {
                 schema: schema.clone(),
                 owner: *owner,
                 namespace: *namespace,
-                sql: Sql::as_role(*owner).in_schema(schema),
+                sql: if catalogue.is_remote() { catalogue.clone() } else { Sql::as_role(*owner) }.in_schema(schema),
+                catalogue,
+                main_database: OnceCell::new(),
+                newest_confirmed_group: OnceCell::new(),
                 state_additions: OnceCell::new(),
                 id_spacing: OnceCell::new(),
             }),
@@ -92,12 +104,13 @@ impl Synapse {
         StateStore { synapse: self }
     }
 
+    /// Raises an error if there is no way to it.
     pub fn main(&self) -> MainStore<'_> {
-        MainStore { synapse: self }
+        MainStore { synapse: self.home_of(Store::Main).or_raise() }
     }
 
     fn table_id(&self, name: &str) -> Option<Oid> {
-        scan::table_id(name, self.namespace)
+        if self.is_remote() { self.table(name).map(|table| table.oid) } else { scan::table_id(name, self.namespace) }
     }
 
     pub fn check_caller(&self, caller: Oid) -> Result<(), Outcome> {
@@ -122,7 +135,7 @@ impl Synapse {
 
     /// The last value drawn from one of Synapse's sequences; `None` if this version has no such sequence.
     pub fn sequence_value(&self, name: &str) -> Option<i64> {
-        let exists: bool = Sql::as_extension_owner().one(
+        let exists: bool = self.catalogue.one(
             "SELECT EXISTS (SELECT FROM pg_class WHERE relname = $1::name AND relnamespace = $2 AND relkind = 'S')",
             &[&name, &self.namespace],
         );

@@ -10,8 +10,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::Synapse;
 use super::additions::UpdateEffects;
+use super::{Store, Synapse};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::placement::{self, Tid};
 use crate::pg::{Oid, Sql, hooks};
@@ -35,6 +35,10 @@ impl Synapse {
              WHERE relnamespace = $1 AND relkind = 'r' AND pg_has_role($2, relowner, 'USAGE') ORDER BY relname",
             &[&self.namespace, &self.owner],
         )
+    }
+
+    pub fn can_see_purges(&self) -> bool {
+        self.home_of(Store::Main).and_then(|main| main.require("worker_read_write_locks")).is_ok()
     }
 
     pub fn lock_for_moves(&self, name: &str) -> Result<MovableTable, Outcome> {

@@ -1,19 +1,20 @@
 //! Whether this database's state tables are fit to be changed.
 
 use super::state_store::ascending;
-use super::{NEWEST_KNOWN_SCHEMA, Synapse};
+use super::{NEWEST_KNOWN_SCHEMA, Store, Synapse};
 
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Sql, hooks};
+use crate::pg::hooks;
 
 /// The schema of Synapse 1.124, which brought the deletion handshake.
 const HANDSHAKE_SCHEMA: i32 = 89;
-const SAMPLED_GROUPS: usize = 10;
+const SAMPLED_GROUPS: i64 = 10;
 const SAMPLED_ROOMS: i64 = 15;
 
 /// A table that we rely on: the columns that we use, and those that we search by.
 pub struct Need {
     pub table: &'static str,
+    pub store: Store,
     columns: &'static [&'static str],
     pub indexed: &'static [&'static str],
     pub written: bool,
@@ -25,7 +26,11 @@ const fn need(
     indexed: &'static [&'static str],
     written: bool,
 ) -> Need {
-    Need { table, columns, indexed, written }
+    Need { table, store: Store::State, columns, indexed, written }
+}
+
+const fn in_main(table: &'static str, columns: &'static [&'static str], indexed: &'static [&'static str]) -> Need {
+    Need { table, store: Store::Main, columns, indexed, written: false }
 }
 
 pub const NEEDS: [Need; 10] = [
@@ -39,16 +44,16 @@ pub const NEEDS: [Need; 10] = [
         true,
     ),
     need("state_groups_persisting", &["state_group"], &["state_group"], false),
-    need("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"], false),
-    need("events", &["event_id", "stream_ordering", "outlier"], &["event_id", "stream_ordering"], false),
-    need("event_forward_extremities", &["event_id", "room_id"], &["room_id"], false),
-    need("rooms", &["room_id"], &["room_id"], false),
-    need("worker_read_write_locks", &["lock_name", "lock_key", "write_lock", "last_renewed_ts"], &[], false),
+    in_main("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"]),
+    in_main("events", &["event_id", "stream_ordering", "outlier"], &["event_id", "stream_ordering"]),
+    in_main("event_forward_extremities", &["event_id", "room_id"], &["room_id"]),
+    in_main("rooms", &["room_id"], &["room_id"]),
+    in_main("worker_read_write_locks", &["lock_name", "lock_key", "write_lock", "last_renewed_ts"], &[]),
 ];
 
 /// Whether we can read the stores, and so also put groups back. Reads only the catalogue and Synapse's version.
 pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
-    check_one_database(synapse)?;
+    check_stores(synapse)?;
     let version = synapse.schema_version()?;
     synapse.require("applied_schema_deltas")?;
     let has_handshake = version >= HANDSHAKE_SCHEMA
@@ -63,7 +68,7 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
         return Err(reasons::old_synapse(version));
     }
     for need in &NEEDS {
-        let table = synapse.require(need.table)?;
+        let table = synapse.home_of(need.store)?.require(need.table)?;
         if let Some(column) = need.columns.iter().find(|column| !table.has_column(column)) {
             return Err(reasons::missing_column(&table.name, column));
         }
@@ -88,7 +93,11 @@ pub fn can_release_marks(synapse: &Synapse) -> bool {
     marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_ok()
 }
 
-pub fn check_one_database(synapse: &Synapse) -> Result<(), Outcome> {
+/// Whether we can get at both stores.
+pub fn check_stores(synapse: &Synapse) -> Result<(), Outcome> {
+    if synapse.is_split() && synapse.table("state_groups").is_some() {
+        return synapse.check_main_database();
+    }
     match ["events", "event_to_state_groups", "state_groups"].into_iter().find(|name| synapse.table(name).is_none()) {
         Some(name) => Err(reasons::split_databases(format!("Table {} is missing", synapse.qualified(name)))),
         None => Ok(()),
@@ -116,7 +125,8 @@ fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
     // Synapse goes on adding to a schema version for months, so the newest one that we know is not known whole.
     if synapse.schema_version()? >= NEWEST_KNOWN_SCHEMA && hooks::guard("unknown_reference") {
         known.push("ex_outlier_stream.state_group".to_owned());
-        if let Some(column) = column_named_like_a_group(synapse, known) {
+        let databases = std::iter::once(synapse).chain(synapse.is_split().then(|| synapse.main().synapse));
+        if let Some(column) = databases.into_iter().find_map(|database| column_named_like_a_group(database, &known)) {
             return Err(reasons::unknown_reference(column));
         }
     }
@@ -124,8 +134,8 @@ fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
 }
 
 /// Leaves out keys that fill themselves, and the outside compressor's notes of how far it has got.
-fn column_named_like_a_group(synapse: &Synapse, known: Vec<String>) -> Option<String> {
-    Sql::as_extension_owner().optional(
+fn column_named_like_a_group(synapse: &Synapse, known: &[String]) -> Option<String> {
+    synapse.catalogue.optional(
         "SELECT c.relname || '.' || a.attname
          FROM pg_class c, LATERAL (SELECT attname, atttypid FROM pg_attribute
                                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
@@ -137,7 +147,7 @@ fn column_named_like_a_group(synapse: &Synapse, known: Vec<String>) -> Option<St
            AND CASE WHEN c.relname || '.' || a.attname <> ALL ($2)
                     THEN pg_get_serial_sequence(c.oid::regclass::text, a.attname) IS NULL END
          ORDER BY 1",
-        &[&synapse.namespace, &known],
+        &[&synapse.namespace, &known.to_vec()],
     )
 }
 
@@ -153,8 +163,11 @@ fn check_rows(synapse: &Synapse) -> Result<(), Outcome> {
     if !hooks::guard("contents_check") {
         return Ok(());
     }
+    if synapse.is_split() {
+        synapse.check_main_rows()?;
+    }
     let has_groups = synapse.state().highest_id().is_some();
-    let newest_used = ascending(synapse.used_groups_downwards().take(SAMPLED_GROUPS));
+    let newest_used = ascending(synapse.main().highest_referenced(SAMPLED_GROUPS));
     let sample = synapse.main().rooms_with_heads(Some(SAMPLED_ROOMS));
     if !newest_used.is_empty() && synapse.state().view().existing(&newest_used).is_empty() {
         return Err(reasons::split_databases("The newest groups that events use are all missing from state_groups"));
@@ -178,14 +191,15 @@ fn check_rows(synapse: &Synapse) -> Result<(), Outcome> {
     Ok(())
 }
 
-pub fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
-    [("state_group_id_seq", "state_groups", "id"), ("events_stream_seq", "events", "stream_ordering")]
-        .into_iter()
-        .find(|(sequence, table, column)| {
-            // The table first: the sequence may move on between the two reads.
-            let highest: Option<i64> =
-                synapse.sql.one(&format!("SELECT max({column})::bigint FROM $schema.{table}"), &[]);
-            synapse.sequence_value(sequence).is_none_or(|value| Some(value) < highest)
-        })
-        .map(|(sequence, ..)| sequence)
+fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
+    let sequences = [
+        (synapse, "state_group_id_seq", "state_groups", "id"),
+        (synapse.main().synapse, "events_stream_seq", "events", "stream_ordering"),
+    ];
+    let behind = sequences.into_iter().find(|(database, sequence, table, column)| {
+        // The table first: the sequence may move on between the two reads.
+        let highest: Option<i64> = database.sql.one(&format!("SELECT max({column})::bigint FROM $schema.{table}"), &[]);
+        database.sequence_value(sequence).is_none_or(|value| Some(value) < highest)
+    });
+    behind.map(|(_, sequence, ..)| sequence)
 }

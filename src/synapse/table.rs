@@ -16,6 +16,7 @@ pub struct Table {
     row_security: bool,
     has_children: bool,
     subscribed: bool,
+    catalogue: Sql,
 }
 
 impl Synapse {
@@ -30,7 +31,7 @@ impl Synapse {
             _,
             _,
             _,
-        ) = Sql::as_extension_owner().optional(
+        ) = self.catalogue.optional(
             "SELECT c.oid, c.relowner,
                         NOT pg_has_role(c.relowner, $3, 'USAGE'),
                         c.relrowsecurity,
@@ -47,7 +48,7 @@ impl Synapse {
                  FROM pg_class c WHERE c.relname = $1::name AND c.relnamespace = $2 AND c.relkind = 'r'",
             &[&name, &self.namespace, &self.owner],
         )?;
-        let foreign_owner = escalates.then_some((owner, self.owner));
+        let foreign_owner = (escalates && !self.is_remote()).then_some((owner, self.owner));
         Some(Table {
             oid,
             name: self.qualified(name),
@@ -57,6 +58,7 @@ impl Synapse {
             row_security,
             has_children,
             subscribed,
+            catalogue: self.catalogue.clone(),
         })
     }
 
@@ -122,6 +124,6 @@ impl Table {
 
     /// The length of the table's file, in blocks.
     pub fn blocks(&self) -> i64 {
-        Sql::as_extension_owner().one("SELECT pg_relation_size($1) / current_setting('block_size')::int", &[&self.oid])
+        self.catalogue.one("SELECT pg_relation_size($1) / current_setting('block_size')::int", &[&self.oid])
     }
 }

@@ -26,7 +26,11 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{hooks, lock_wait, transaction};
 use crate::settings;
-use crate::synapse::Synapse;
+use crate::synapse::{Store, Synapse};
+
+const MAIN_ELSEWHERE: &str = "Its tables are in Synapse's main database. Create the extension there too.";
+pub const STATE_ELSEWHERE: &str =
+    "Synapse keeps its state in another database. To prune it, see docs/two-databases.md.";
 
 pub fn all() -> impl Iterator<Item = &'static Spec> {
     [
@@ -52,7 +56,12 @@ pub fn is_on(name: &str) -> bool {
 
 /// Sentences on who does this task's job instead.
 pub fn done_by_another(name: &str) -> Option<&'static str> {
-    (spec(name).done_by_another)(&Synapse::locate().ok()?)
+    let (spec, synapse) = (spec(name), Synapse::locate().ok()?);
+    match spec.subject {
+        Subject::Store(Store::Main) if synapse.is_elsewhere(Store::Main) => Some(MAIN_ELSEWHERE),
+        Subject::Store(Store::State) if synapse.is_elsewhere(Store::State) => Some(STATE_ELSEWHERE),
+        _ => (spec.done_by_another)(&synapse),
+    }
 }
 
 /// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.

@@ -81,7 +81,6 @@ impl<'a> OfflineRewrite<'a> {
                 no_room().raise_as(Code::ERRCODE_DISK_FULL);
             }
         })?;
-        hooks::pause("table_rewritten");
         Ok((name, size.total_bytes - size.heap.table_bytes()))
     }
 }

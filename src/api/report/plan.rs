@@ -10,7 +10,7 @@ use crate::pg::disk;
 use crate::settings::how_to_switch_on;
 use crate::synapse::Synapse;
 use crate::tasks::sizes::{self, Size};
-use crate::tasks::{self, abandoned_rooms, compress, reclaim, space, state_groups};
+use crate::tasks::{self, Spec, Subject, abandoned_rooms, compress, reclaim, space, state_groups};
 use crate::{settings, words};
 
 /// So that psql's table fits 100 columns.
@@ -56,7 +56,8 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     let sizes = sizes::measure(synapse);
     let dead_space = reclaim::forecast(synapse);
     let removes_rows = |task: &&str| sizes.iter().any(|size| sizes::removes_from(task, &size.relation));
-    let removers: Vec<_> = tasks::all().map(|spec| spec.name).filter(removes_rows).collect();
+    let is_here = |spec: &&Spec| !matches!(spec.subject, Subject::Store(store) if synapse.is_elsewhere(store));
+    let removers: Vec<_> = tasks::all().filter(is_here).map(|spec| spec.name).filter(removes_rows).collect();
     let time_for_backfill = deadline.saturating_duration_since(Instant::now()) / 4;
     let runs = dry_run(&removers, None, deadline - time_for_backfill);
 

@@ -3,7 +3,27 @@
 reasons! {
     Refused split_databases(evidence)
         "{evidence}, so Synapse seems to keep its state and its events in different databases",
-        "We cannot tell from here which groups are in use. Take state_groups and compress out of synapse_prune.tasks.";
+        "In the database with the state, set synapse_prune.main_server: see docs/two-databases.md. \
+         In the other, add -state_groups, -compress to synapse_prune.tasks.";
+    Refused no_main_server()
+        "synapse_prune.main_server is not the name of a foreign server of dblink_fdw",
+        "Run CREATE EXTENSION dblink, CREATE SERVER and CREATE USER MAPPING: see docs/two-databases.md. \
+         Give only the server's name, never a password.";
+    Refused wrong_main_database(evidence)
+        "synapse_prune.main_server does not lead to this homeserver's main database. {evidence}",
+        "Correct its host and dbname with ALTER SERVER, as homeserver.yaml gives them. Let any restore finish.";
+    Refused stale_main_database(groups)
+        "The main database looks like an old copy: it has no recent event, and uses none of the {groups} newest state groups",
+        "Correct its host and dbname with ALTER SERVER. If they are right, change the topic of any room.";
+    Refused main_is_standby()
+        "synapse_prune.main_server leads to a standby, which may lag behind Synapse",
+        "Give the primary's host with ALTER SERVER.";
+    Refused main_lacks_rights(role, table)
+        "In the main database, role {role} may not read {table}",
+        "Run GRANT pg_read_all_data TO {role} there.";
+    Refused main_has_twin_indexes(table)
+        "In the main database, {table} has more than one index on state_group, and they cannot be compared from here",
+        "Drop the one that Synapse did not create.";
     Refused old_synapse(version)
         "Synapse's schema (version {version}) is too old: it has no handshake for deleting state groups",
         "Upgrade Synapse to 1.126 or later. The stream tasks work meanwhile.";
@@ -34,12 +54,15 @@ reasons! {
         "The room has more than {limit}, which is the limit",
         "Compare smaller rooms instead.";
 
+    Waiting main_unreachable(message)
+        "The main database could not be read: {message}",
+        "Nothing is removed meanwhile. If this lasts, check the foreign server, its user mapping and the network.";
     Waiting grace_period(marked, due, condition)
         "{marked}, and can go after {due}{condition}",
         "";
-    Waiting no_new_event(marked, since)
-        "{marked}, but Synapse has stored no event since {since}",
-        "Send a message in any room, or stop Synapse and use offline => true.";
+    Waiting no_new_event(marked, event, since)
+        "{marked}, but Synapse has stored no {event} since {since}",
+        "Change the topic of any room, or stop Synapse and use offline => true.";
     Waiting check_postponed(groups, at)
         "{groups} will be checked and removed at {at}",
         "";

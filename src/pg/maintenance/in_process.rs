@@ -4,30 +4,23 @@
 //! reads memory, asks the file system, and sets the flag of a query cancel.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::rc::{Rc, Weak};
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::time::Duration;
 
 use pgrx::pg_sys;
 
 use super::Utility;
 use crate::pg::lock::{Lock, Until};
+use crate::pg::timer::{self, Timer};
 use crate::pg::transaction::Caught;
 use crate::pg::{Oid, server};
 
-const TICK_MS: c_int = 20;
-/// Any id past the server's own asks for a free one.
-const ANY_TIMEOUT: c_int = 1000;
-
-unsafe extern "C-unwind" {
-    fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
-    fn enable_timeout_after(id: c_int, delay_ms: c_int);
-    fn disable_timeout(id: c_int, keep_indicator: bool);
-}
+const TICK: Duration = Duration::from_millis(20);
 
 /// When the statement is stopped.
 pub struct Limits {
@@ -77,12 +70,10 @@ struct Watch {
 
 thread_local! {
     static NEXT: RefCell<Weak<Watch>> = const { RefCell::new(Weak::new()) };
-    // SAFETY: the handler is fit to run in a signal handler. The boundary turns the server's error into an unwind.
-    static TIMEOUT: c_int = unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| RegisterTimeout(ANY_TIMEOUT, on_tick)) };
+    static TIMER: Timer = Timer::new(on_tick);
 }
 /// The statement that is running. Only the timer's handler touches its cells meanwhile.
 static WATCHED: AtomicPtr<Watch> = AtomicPtr::new(null_mut());
-static HAS_CANCELLED: AtomicBool = AtomicBool::new(false);
 
 impl Scheduled {
     pub fn new(utility: Utility, limits: Limits) -> Self {
@@ -109,19 +100,12 @@ pub fn run_scheduled() -> bool {
         watch.end.set(Some(End::Stopped(Stop::Reload)));
         return true;
     }
-    let timeout = TIMEOUT.with(|id| *id);
+    let timer = TIMER.with(|timer| *timer);
     WATCHED.store(Rc::as_ptr(&watch).cast_mut(), SeqCst);
-    // SAFETY: a registered timeout. A cancel of ours that came too late for the statement must not hit what follows.
-    let result = unsafe {
-        enable_timeout_after(timeout, TICK_MS);
-        let result = watch.utility.run();
-        WATCHED.store(null_mut(), SeqCst);
-        disable_timeout(timeout, false);
-        if HAS_CANCELLED.swap(false, SeqCst) {
-            (&raw mut pg_sys::QueryCancelPending).write_volatile(0);
-        }
-        result
-    };
+    timer.fire_after(TICK);
+    let result = watch.utility.run();
+    WATCHED.store(null_mut(), SeqCst);
+    timer.stop();
     let has_succeeded = result.is_ok();
     if has_succeeded {
         Lock::database().release();
@@ -135,22 +119,18 @@ pub fn run_scheduled() -> bool {
 }
 
 extern "C" fn on_tick() {
-    // SAFETY: the pointer is set only while `run_scheduled` holds the watch. The flags are those of a query cancel.
-    unsafe {
-        let Some(watch) = WATCHED.load(SeqCst).as_ref() else { return };
-        watch.stop.set(watch.reason_to_stop());
-        if watch.stop.get().is_none() {
-            return enable_timeout_after(TIMEOUT.with(|id| *id), TICK_MS);
-        }
-        HAS_CANCELLED.store(true, SeqCst);
-        (&raw mut pg_sys::QueryCancelPending).write_volatile(1);
-        (&raw mut pg_sys::InterruptPending).write_volatile(1);
+    // SAFETY: the pointer is set only while `run_scheduled` holds the watch.
+    let Some(watch) = (unsafe { WATCHED.load(SeqCst).as_ref() }) else { return };
+    watch.stop.set(watch.reason_to_stop());
+    match watch.stop.get() {
+        Some(_) => timer::cancel_statement(),
+        None => TIMER.with(|timer| timer.fire_after(TICK)),
     }
 }
 
 impl Watch {
     fn reason_to_stop(&self) -> Option<Stop> {
-        let (limits, ticks) = (&self.limits, |time: Duration| time.as_millis() as u32 / TICK_MS as u32);
+        let (limits, ticks) = (&self.limits, |time: Duration| time.div_duration_f64(TICK) as u32);
         // SAFETY: a flag, and a field of this process's own entry.
         let (is_reloading, is_blocked) = unsafe {
             let awaited = (&raw const (*pg_sys::MyProc).waitLock).read_volatile();

@@ -6,7 +6,7 @@ use pgrx::{PgRelation, pg_sys, varlena};
 
 use super::open;
 use super::placement::Tid;
-use crate::pg::{Oid, server};
+use crate::pg::{Oid, buffer, server};
 
 const LINE_POINTER_BYTES: usize = size_of::<pg_sys::ItemIdData>();
 
@@ -142,7 +142,7 @@ fn read<T>(
             server::check_for_interrupts();
             let mode = pg_sys::ReadBufferMode::RBM_NORMAL;
             let buffer = pg_sys::ReadBufferExtended(relation.as_ptr(), fork, block, mode, ring);
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+            buffer::lock_shared(buffer);
             let page = inspect(buffer, block);
             pg_sys::UnlockReleaseBuffer(buffer);
             page

@@ -35,6 +35,10 @@ impl IntoDatum for Tid {
 }
 
 impl Column for Tid {
+    fn sql_type() -> Oid {
+        pg_sys::TIDOID
+    }
+
     fn read(cell: Cell) -> Self {
         assert!(cell.oid == pg_sys::TIDOID && !cell.is_null, "a column of type {} is no tid", cell.oid);
         // SAFETY: a tid is passed by reference, and its row is still in memory.

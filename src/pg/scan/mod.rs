@@ -179,7 +179,10 @@ impl<'a> Scan<'a> {
         // SAFETY: the slot holds a row, and pins its page until the scan moves, which the borrow prevents. The row is
         // deformed as far as the last wanted column.
         unsafe {
-            pg_sys::slot_getsomeattrs_int(self.slot, self.columns.iter().max().map_or(1, |last| *last as i32 + 1));
+            let wanted = self.columns.iter().max().map_or(1, |last| *last as i32 + 1);
+            if i32::from((*self.slot).tts_nvalid) < wanted {
+                pg_sys::slot_getsomeattrs_int(self.slot, wanted);
+            }
             for (cell, &at) in self.cells.iter_mut().zip(&self.columns) {
                 (cell.datum, cell.is_null) = (*(*self.slot).tts_values.add(at), *(*self.slot).tts_isnull.add(at));
             }

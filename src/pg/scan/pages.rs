@@ -6,7 +6,7 @@
 use pgrx::{itemptr, pg_sys};
 
 use super::{Position, Scan};
-use crate::pg::server;
+use crate::pg::{buffer, server};
 
 /// Where an index entry points: block and offset, in one number that sorts quickly.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,7 +63,7 @@ impl Scan<'_> {
             let (buffer, snapshot) =
                 (pg_sys::ReleaseAndReadBuffer(self.page_buffer, table, block), (*self.scan).xs_snapshot);
             self.page_buffer = buffer;
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as _);
+            buffer::lock_shared(buffer);
             for place in places {
                 let (mut tid, mut row, mut is_dead) = Default::default();
                 itemptr::item_pointer_set_all(&mut tid, block, place.offset());
@@ -72,7 +72,7 @@ impl Scan<'_> {
                 }
                 dead += usize::from(is_dead);
             }
-            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as _);
+            buffer::unlock(buffer);
         }
         dead
     }

@@ -13,7 +13,10 @@ use crate::pg::{Sql, Timestamp, hooks};
 /// Synapse itself treats a lock as abandoned after this long without renewal.
 const LOCK_LIFETIME: Duration = Duration::from_secs(120);
 
-/// Each call reads in a new snapshot.
+/// A longer list could fill the connection's buffer, and sending it could not be cancelled.
+const IDS_SENT_AT_ONCE: usize = 4000;
+
+/// Each call reads in a new snapshot, in this database or in another.
 #[derive(Clone, Copy)]
 pub struct MainStore<'a> {
     pub(super) synapse: &'a Synapse,
@@ -26,7 +29,60 @@ impl MainStore<'_> {
 
     /// Those of `groups`, which ascend, that an event uses.
     pub fn referenced(&self, groups: &[i64]) -> Vec<i64> {
-        Lookup::new(self.synapse, &[REFERENCES]).present(REFERENCES, "state_group", groups)
+        if !self.synapse.is_remote() {
+            return Lookup::new(self.synapse, &[REFERENCES]).present(REFERENCES, "state_group", groups);
+        }
+        let query = "SELECT ARRAY(SELECT id FROM unnest($1) wanted(id) WHERE EXISTS (
+                                      SELECT FROM $schema.event_to_state_groups WHERE state_group = wanted.id OFFSET 0) ORDER BY id)";
+        groups.chunks(IDS_SENT_AT_ONCE).flat_map(|ids| self.sql().one::<Vec<i64>>(query, &[&ids.to_vec()])).collect()
+    }
+
+    /// The same, for when a damaged index must not stop us: one index's word is enough.
+    pub fn referenced_by_any_index(&self, groups: &[i64]) -> Vec<i64> {
+        if self.synapse.is_remote() {
+            return self.referenced(groups);
+        }
+        Lookup::new(self.synapse, &[REFERENCES]).present_in_any_index(REFERENCES, "state_group", groups)
+    }
+
+    /// Those of `groups` that an event uses; with `before`, one received before then. Here, in the caller's snapshot.
+    pub fn referenced_before(&self, groups: &[i64], before: Option<Timestamp>) -> Vec<i64> {
+        let query = "SELECT id FROM unnest($1) wanted(id) WHERE EXISTS (
+                         SELECT FROM $schema.event_to_state_groups r WHERE r.state_group = wanted.id AND ($2 IS NULL OR EXISTS (
+                             SELECT FROM $schema.events WHERE event_id = r.event_id AND coalesce(received_ts, 0) < $2 OFFSET 0))
+                         OFFSET 0)";
+        let (sql, before) = (self.sql().in_one_snapshot(), before.map(Timestamp::unix_ms));
+        groups.chunks(IDS_SENT_AT_ONCE).flat_map(|ids| sql.rows::<i64>(query, &[&ids.to_vec(), &before])).collect()
+    }
+
+    /// The lowest `limit` groups from `lowest` up that an event uses.
+    pub fn referenced_from(&self, lowest: i64, limit: i64) -> Vec<i64> {
+        let query = "SELECT ARRAY(SELECT DISTINCT state_group FROM $schema.event_to_state_groups
+                                  WHERE state_group >= $1 ORDER BY 1 LIMIT $2)";
+        self.sql().one(query, &[&lowest, &limit])
+    }
+
+    /// The highest `limit` groups that an event uses. One group can have millions of events, so it leaps over them.
+    pub fn highest_referenced(&self, limit: i64) -> Vec<i64> {
+        self.sql().rows(
+            "WITH RECURSIVE used(id) AS (
+                 SELECT max(state_group) FROM $schema.event_to_state_groups
+               UNION ALL
+                 SELECT (SELECT max(state_group) FROM $schema.event_to_state_groups WHERE state_group < used.id)
+                 FROM used WHERE id IS NOT NULL)
+             SELECT id FROM used WHERE id IS NOT NULL LIMIT $1",
+            &[&limit],
+        )
+    }
+
+    /// Of these groups, each with an event's id, the highest that is used by that event.
+    pub fn highest_used_by_own_event(&self, groups: Vec<(i64, String)>) -> Option<i64> {
+        let (ids, events): (Vec<_>, Vec<_>) = groups.into_iter().unzip();
+        self.sql().one(
+            "SELECT max(id) FROM (SELECT unnest($1), unnest($2)) own(id, event)
+             WHERE id = (SELECT state_group FROM $schema.event_to_state_groups WHERE event_id = own.event)",
+            &[&ids, &events],
+        )
     }
 
     /// The highest group below `bound` that an event uses.
@@ -37,16 +93,21 @@ impl MainStore<'_> {
     /// A count that changes when a purge deletes references, as far as the statistics have heard of it.
     pub fn references_deleted(&self) -> i64 {
         let query = "SELECT coalesce(pg_stat_get_tuples_deleted($1) + pg_stat_get_tuples_updated($1), 0)";
-        Sql::as_extension_owner().one(query, &[&self.synapse.table_id(REFERENCES)])
+        self.synapse.catalogue.one(query, &[&self.synapse.table_id(REFERENCES)])
+    }
+
+    pub fn last_event_time(&self) -> Option<Timestamp> {
+        let query = "SELECT received_ts FROM $schema.events WHERE stream_ordering IS NOT NULL ORDER BY stream_ordering DESC LIMIT 1";
+        self.sql().optional::<Option<i64>>(query, &[]).flatten().map(Timestamp::from_unix_ms)
     }
 
     /// The last position given to an event, which may not have committed yet.
-    pub fn last_event_position(&self) -> Option<i64> {
+    pub(super) fn last_event_position(&self) -> Option<i64> {
         self.synapse.sequence_value("events_stream_seq")
     }
 
     /// The position of the newest event that has a state group.
-    pub fn newest_event_with_state(&self) -> i64 {
+    pub(super) fn newest_event_with_state(&self) -> i64 {
         let newest = self.sql().optional(
             "SELECT stream_ordering::bigint FROM $schema.events e
              WHERE stream_ordering IS NOT NULL
@@ -88,9 +149,11 @@ impl MainStore<'_> {
         rooms.into_iter().collect()
     }
 
-    /// Those of `rooms` that exist. None of them can be deleted until this transaction ends.
+    /// Those of `rooms` that exist. In this database none of them can be deleted until this transaction ends. In another
+    /// we only read; if one goes meanwhile, what we add to its state is garbage like any other.
     pub fn lock_rooms(&self, rooms: Vec<&str>) -> HashSet<String> {
-        let query = "SELECT room_id FROM $schema.rooms WHERE room_id = ANY ($1) FOR KEY SHARE";
+        let lock = if self.synapse.is_remote() { "" } else { "FOR KEY SHARE" };
+        let query = &format!("SELECT room_id FROM $schema.rooms WHERE room_id = ANY ($1) {lock}");
         self.sql()
             .with_lock_timeout(super::state_store::RESTORE_LOCK_TIMEOUT)
             .rows(query, &[&rooms])

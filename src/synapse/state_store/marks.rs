@@ -62,7 +62,7 @@ impl StateStore<'_> {
             "{change} WHERE state_group = ANY (ARRAY(
                SELECT id FROM (SELECT unnest($1), unnest($2)) seen(id, number), LATERAL (
                  SELECT FROM $schema.state_groups_pending_deletion
-                 WHERE state_group = id AND (sequence_number <> number OR insertion_ts + 0 >= $3) OFFSET 0) ours))"
+                 WHERE state_group = seen.id AND (sequence_number <> seen.number OR insertion_ts + 0 >= $3) OFFSET 0) ours))"
         );
         self.sql().execute(&statement, &[&ids, &numbers, &leased_from, &lease_ms]);
     }

@@ -69,6 +69,16 @@ impl StateView<'_> {
         rooms
     }
 
+    /// Each of these groups that exists, with the event for which it was made.
+    pub fn labels(&self, ids: &[i64]) -> Vec<(i64, String)> {
+        let mut labels = Vec::new();
+        self.0.rows(GROUPS, &["id", "event_id"], Keys::Each(ids), |id, row| {
+            labels.push((id, row.text(1).into_owned()));
+            true
+        });
+        labels
+    }
+
     /// The first `limit` groups above `after`, with their rooms.
     pub fn groups_after(&self, after: i64, limit: usize) -> Vec<(i64, String)> {
         let mut groups = Vec::new();

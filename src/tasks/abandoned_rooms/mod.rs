@@ -20,7 +20,6 @@ mod watch;
 
 use super::{Finding, Spec, Subject};
 use crate::outcome::Outcome;
-use crate::settings;
 use crate::synapse::{Store, Synapse};
 
 pub const NAME: &str = "abandoned_rooms";
@@ -41,7 +40,7 @@ pub fn estimate(synapse: &Synapse) -> Result<search::Totals, Outcome> {
 
 /// This module's row of `prune_check()`.
 pub fn findings() -> Option<Finding> {
-    let synapse = Synapse::locate().ok().filter(|_| settings::task_is_on(NAME))?;
+    let synapse = Synapse::locate().ok().filter(|_| super::is_on(NAME))?;
     Some(match estimate(&synapse) {
         Ok(totals) => Finding::ok(NAME, format!("The task {NAME} is on, and has {totals} to purge for good.")),
         Err(refusal) => Finding::refused(NAME, refusal),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{DAY, Timestamp, hooks, server};
-use crate::synapse::Synapse;
 use crate::synapse::purges::Purges;
+use crate::synapse::{Store, Synapse};
 use crate::tasks::{room_sizes, sizes};
 use crate::{settings, words};
 
@@ -80,6 +80,9 @@ impl Search {
 
 /// Every abandoned room, not yet measured.
 pub fn all(synapse: &Synapse) -> Result<Vec<Room>, Outcome> {
+    if synapse.is_elsewhere(Store::Main) {
+        return Ok(Vec::new());
+    }
     let purges = Purges::open(synapse)?;
     let criteria = Criteria::read(&purges)?;
     let mut search = Search::default();

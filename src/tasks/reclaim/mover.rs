@@ -204,7 +204,7 @@ fn move_rows(table: &MovableTable, pages: &Range<u32>) -> Option<usize> {
 }
 
 pub fn is_purging(synapse: &Synapse) -> bool {
-    synapse.require("worker_read_write_locks").is_ok() && !synapse.main().rooms_under_purge().is_empty()
+    synapse.can_see_purges() && !synapse.main().rooms_under_purge().is_empty()
 }
 
 fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {

@@ -80,7 +80,7 @@ impl Ledger {
     /// Marks `dead`, which descend, and records them. Offline it only records them.
     pub fn add(self, synapse: &Synapse, dead: &[Dead]) {
         let sql = Sql::as_extension_owner();
-        let event_position = (!self.offline).then(|| synapse.main().last_event_position()).flatten();
+        let event_position = (!self.offline).then(|| synapse.position_now()).flatten();
         for chunk in dead.chunks(CHUNK_GROUPS) {
             // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
             let (id, newest_lease): (i64, i64) = sql.one(
@@ -99,7 +99,7 @@ impl Ledger {
                     &marks,
                     &lease,
                     &event_position,
-                    &server::system_identifier(),
+                    &cluster(synapse),
                     &!settings::task_is_on(super::NAME),
                 ],
             );
@@ -113,10 +113,8 @@ impl Ledger {
     pub fn due(self, synapse: &Synapse) -> (Option<i64>, Option<Pending>) {
         let grace =
             if self.offline || !hooks::guard("grace") { Duration::ZERO } else { settings::STATE_GRACE.duration() };
-        let (now, newest_event) = (
-            Timestamp::now(),
-            if hooks::guard("later_event") { synapse.main().newest_event_with_state() } else { i64::MAX },
-        );
+        let (now, newest_event) =
+            (Timestamp::now(), if hooks::guard("later_event") { synapse.newest_stored_position() } else { i64::MAX });
         let (through, groups, first, last, highest_position): (_, Option<i64>, Option<Timestamp>, Option<Timestamp>, Option<i64>) =
             Sql::as_extension_owner().one(
                 "SELECT max(id) FILTER (WHERE due), sum(size) FILTER (WHERE NOT due), min(at) FILTER (WHERE NOT due),
@@ -171,6 +169,11 @@ impl Chunk {
     }
 }
 
+/// Differs after `pg_upgrade`, and when the main store has moved: positions from before then mean nothing.
+fn cluster(synapse: &Synapse) -> i64 {
+    server::system_identifier() ^ i64::from(synapse.is_split())
+}
+
 /// The end of a lease that begins now, in Synapse's unit of time. Leases rise from chunk to chunk, so that if they
 /// ever run out Synapse too removes children first.
 pub fn lease_after(earlier_chunks_lease: i64) -> i64 {
@@ -212,12 +215,7 @@ pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
         "SELECT CASE WHEN bool_or($1 OR $2 AND NOT while_off OR cluster <> $4) THEN max(id)
                      ELSE max(id) FILTER (WHERE marked_at < $3 AND event_position IS NULL) END
          FROM synapse_prune.ledger",
-        &[
-            &(which == Release::All),
-            &(which == Release::SwitchedOff),
-            &(Timestamp::now() - DAY),
-            &server::system_identifier(),
-        ],
+        &[&(which == Release::All), &(which == Release::SwitchedOff), &(Timestamp::now() - DAY), &cluster(synapse)],
     );
     let chunk = Ledger { offline: true }.first_chunk(id?, id?)?;
     release_marks(synapse, &chunk.entries);

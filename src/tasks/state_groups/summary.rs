@@ -6,7 +6,7 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::Timestamp;
 use crate::synapse::Synapse;
 use crate::tasks::Batch;
-use crate::words;
+use crate::{settings, words};
 
 const GROUP: &str = "state group";
 
@@ -50,11 +50,13 @@ pub fn obstacles(
     }
     if let Some(Pending { groups, first_marked, all_due, lacks_later_event }) = pending {
         let marked = format!("{} {} marked", words::count(groups, GROUP), if groups == 1 { "is" } else { "are" });
+        let event = if settings::main_server().is_empty() { "event" } else { "event that changes a room's state" };
         if all_due > Timestamp::now() {
-            let condition = if lacks_later_event { ", once Synapse has stored another event" } else { "" };
+            let condition =
+                if lacks_later_event { format!(", once Synapse has stored another {event}") } else { String::new() };
             waits.push(reasons::grace_period(marked, all_due, condition).until(Some(all_due)));
         } else {
-            waits.push(reasons::no_new_event(marked, first_marked));
+            waits.push(reasons::no_new_event(marked, event, first_marked));
         }
     }
     if counts.locked > 0 {

@@ -145,7 +145,7 @@ impl Sweep<'_> {
     fn choose(&self, cursor: Cursor, through: i64) -> (Vec<Chunk>, Vec<Candidate>, Option<Cursor>) {
         let size = self.batch.size("removing groups", 4000, MOST_ROWS);
         let most = (size / ROWS_PER_GROUP).max(1) as usize;
-        let newest_event = self.synapse.main().newest_event_with_state();
+        let newest_event = self.synapse.newest_stored_position();
 
         let (mut chunks, mut candidates, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
         let mut from = cursor.chunk;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::holds;
 use crate::outcome::Outcome;
 use crate::pg::Timestamp;
-use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, LogRows, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
+use crate::synapse::{Store, Synapse};
 use crate::tasks::Finding;
 use crate::{settings, words};
 
@@ -15,7 +15,7 @@ const SHORTEST_SAFE_RETENTION: Duration = Duration::from_secs(3600);
 
 pub fn findings() -> Vec<Finding> {
     let mut findings = vec![retention(), long_holds()];
-    if let Ok(synapse) = Synapse::locate() {
+    if let Some(synapse) = Synapse::locate().ok().filter(|synapse| !synapse.is_elsewhere(Store::Main)) {
         findings.extend(tables(&synapse));
     }
     findings

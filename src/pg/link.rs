@@ -1,0 +1,204 @@
+//! Reads another database through dblink. Each statement there is a transaction of its own, with a new snapshot.
+//!
+//! Whatever goes wrong closes the connection and raises `connection_failure`, so no failure can pass for an empty
+//! answer. We wait for an answer by polling, so that a cancel gets through, and only briefly while we hold row locks.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::CStr;
+use std::panic::AssertUnwindSafe;
+use std::time::{Duration, Instant};
+
+use pgrx::{PgTryBuilder, pg_sys};
+
+use super::report::Code;
+use super::timer::{self, Timer};
+use super::transaction::{self, Caught};
+use super::{Arg, Oid, Row, Sql, hooks, server};
+
+/// Of the connection in dblink, and in the other server's `pg_stat_activity`.
+pub const NAME: &str = "synapse_prune";
+const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE_UNDER_LOCKS: Duration = Duration::from_secs(1);
+
+/// The frame of our own statements, and a limit for one that we have stopped waiting for.
+const SESSION: [(&str, &str); 17] = [
+    ("application_name", NAME),
+    ("search_path", "pg_catalog, pg_temp"),
+    ("row_security", "off"),
+    ("default_transaction_read_only", "on"),
+    ("default_transaction_isolation", "read committed"),
+    ("lock_timeout", "500ms"),
+    ("statement_timeout", "30s"),
+    ("jit", "off"),
+    ("max_parallel_workers_per_gather", "0"),
+    ("enable_seqscan", "off"),
+    ("enable_bitmapscan", "off"),
+    ("enable_hashjoin", "off"),
+    ("enable_mergejoin", "off"),
+    ("enable_indexscan", "on"),
+    ("enable_indexonlyscan", "on"),
+    ("enable_tidscan", "on"),
+    ("enable_nestloop", "on"),
+];
+
+/// A foreign server of `dblink_fdw`.
+#[derive(Clone, PartialEq)]
+pub struct Link {
+    server: String,
+    /// That of dblink's functions, quoted.
+    schema: String,
+}
+
+thread_local! {
+    static CONNECTED: RefCell<Option<Link>> = const { RefCell::new(None) };
+    /// A statement has been sent, and not all of its answer read.
+    static IS_BUSY: Cell<bool> = const { Cell::new(false) };
+    static KEEPERS: Cell<usize> = const { Cell::new(0) };
+    static CONNECT_TIMER: Timer = Timer::new(timer::cancel_statement);
+}
+
+impl Link {
+    /// `None` unless there is such a foreign server. dblink would take any other text for a connection string.
+    pub fn find(server: &str) -> Option<Self> {
+        let schema = Sql::as_extension_owner().optional(
+            "SELECT extnamespace::regnamespace::text
+             FROM pg_extension, pg_foreign_data_wrapper w, pg_foreign_server
+             WHERE extname = 'dblink' AND fdwname = 'dblink_fdw' AND srvfdw = w.oid AND srvname::text = $1",
+            &[&server],
+        )?;
+        Some(Self { server: server.to_owned(), schema })
+    }
+
+    /// dblink has no parameters, so the local server writes each into the text as a quoted literal.
+    pub(super) fn rows<R: Row>(&self, text: &str, schema: Option<&str>, args: &[&dyn Arg]) -> Vec<R> {
+        let mut template = text.replace('%', "%%");
+        for (at, arg) in args.iter().enumerate().rev() {
+            template = template.replace(&format!("${}", at + 1), &format!("(%{}$L::{})", at + 1, type_name(arg.oid())));
+        }
+        template = template.replace("$schema", &schema.unwrap_or_default().replace('%', "%%"));
+        let result = transaction::catching(|| {
+            self.connect();
+            self.ask(&template, args)
+        });
+        result.unwrap_or_else(|error| {
+            close();
+            if !hooks::guard("link_failure") {
+                return Vec::new();
+            }
+            Caught { code: Code::ERRCODE_CONNECTION_FAILURE, hint: None, ..error }.raise()
+        })
+    }
+
+    fn connect(&self) {
+        if !IS_BUSY.get() && CONNECTED.with_borrow(|link| link.as_ref() == Some(self)) {
+            return;
+        }
+        close();
+        let connect = format!("SELECT {}.dblink_connect($1, $2)", self.schema);
+        with_time_to_connect(|| Sql::as_extension_owner().execute(&connect, &[&NAME, &self.server]));
+        CONNECTED.set(Some(self.clone()));
+        transaction::before_commit(close_unless_kept);
+        let (names, values): (Vec<_>, Vec<_>) = SESSION.into_iter().unzip();
+        let set = "SELECT pg_catalog.set_config(pg_catalog.unnest(%1$L::pg_catalog.text[]),
+                                                pg_catalog.unnest(%2$L::pg_catalog.text[]), false)";
+        self.ask::<String>(set, &[&names, &values]);
+    }
+
+    fn ask<R: Row>(&self, template: &str, args: &[&dyn Arg]) -> Vec<R> {
+        let (sql, schema) = (Sql::as_extension_owner(), &self.schema);
+        let values: String = (1..=args.len()).map(|number| format!(", ${number}")).collect();
+        let (name, format) = (args.len() + 1, args.len() + 2);
+        let send = format!("SELECT {schema}.dblink_send_query(${name}, format(${format}{values}))");
+        IS_BUSY.set(true);
+        if sql.one::<i32>(&send, &[args, &[&NAME, &template]].concat()) != 1 {
+            give_up("the connection is lost");
+        }
+
+        // SAFETY: reads this process's transaction state.
+        let holds_locks = unsafe { pg_sys::GetTopTransactionIdIfAny() } != pg_sys::InvalidTransactionId;
+        let (began, patience) = (Instant::now(), if holds_locks { PATIENCE_UNDER_LOCKS } else { PATIENCE });
+        let columns = R::types().into_iter().enumerate().map(|(at, oid)| format!("c{at} {}", type_name(oid)));
+        let fetch =
+            format!("SELECT * FROM {schema}.dblink_get_result($1) AS r({})", Vec::from_iter(columns).join(", "));
+        let mut rows = Vec::new();
+        // The result, and then the empty one that ends the answer.
+        for _ in 0..2 {
+            while sql.one::<i32>(&format!("SELECT {schema}.dblink_is_busy($1)"), &[&NAME]) == 1 {
+                if began.elapsed() > patience {
+                    give_up(&format!("there was no answer within {} s", patience.as_secs()));
+                }
+                std::thread::sleep((began.elapsed() / 16).clamp(Duration::from_micros(20), Duration::from_millis(10)));
+                server::check_for_interrupts();
+            }
+            rows.extend(sql.rows::<R>(&fetch, &[&NAME]));
+        }
+        IS_BUSY.set(false);
+        rows
+    }
+}
+
+fn give_up(why: &str) -> ! {
+    Caught { code: Code::ERRCODE_CONNECTION_FAILURE, message: why.into(), detail: None, hint: None }.raise()
+}
+
+/// Up to PostgreSQL 15 only libpq's own timeout can end an attempt to connect, and from 16 only a cancel.
+fn with_time_to_connect<T>(connect: impl FnOnce() -> T) -> T {
+    const VARIABLE: &str = "PGCONNECT_TIMEOUT";
+    let (timer, earlier) = (CONNECT_TIMER.with(|timer| *timer), std::env::var_os(VARIABLE));
+    // SAFETY: a backend has one thread.
+    unsafe { std::env::set_var(VARIABLE, TIME_TO_CONNECT.as_secs().to_string()) };
+    timer.fire_after(TIME_TO_CONNECT);
+    let result =
+        PgTryBuilder::new(AssertUnwindSafe(|| Ok(connect()))).catch_others(|error| Err(Caught::from(error))).execute();
+    let is_late = timer.stop();
+    // SAFETY: as above.
+    unsafe { earlier.map_or_else(|| std::env::remove_var(VARIABLE), |value| std::env::set_var(VARIABLE, value)) };
+    match result {
+        Ok(result) => result,
+        Err(_) if is_late => give_up(&format!("there was no answer within {} s", TIME_TO_CONNECT.as_secs())),
+        Err(error) => error.raise(),
+    }
+}
+
+fn type_name(oid: Oid) -> String {
+    // SAFETY: returns a string, or raises an error.
+    unsafe { CStr::from_ptr(pg_sys::format_type_be(oid)) }.to_string_lossy().into_owned()
+}
+
+/// Keeps the connection open past commits. Without one, it ends with the transaction that opened it.
+pub struct KeepOpen(());
+
+impl KeepOpen {
+    pub fn new() -> Self {
+        KEEPERS.set(KEEPERS.get() + 1);
+        Self(())
+    }
+}
+
+impl Drop for KeepOpen {
+    fn drop(&mut self) {
+        KEEPERS.set(KEEPERS.get() - 1);
+    }
+}
+
+pub fn is_open() -> bool {
+    CONNECTED.with_borrow(Option::is_some)
+}
+
+/// Needs a transaction.
+pub fn close_unless_kept() {
+    if KEEPERS.get() == 0 {
+        close();
+    }
+}
+
+fn close() {
+    IS_BUSY.set(false);
+    if let Some(Link { schema, .. }) = CONNECTED.take() {
+        // The session itself may have closed it, or dropped dblink.
+        let _ = transaction::catching(|| {
+            Sql::as_superuser().execute(&format!("SELECT {schema}.dblink_disconnect($1)"), &[&NAME])
+        });
+    }
+}
