@@ -45,7 +45,7 @@ def test_ids_that_lie_far_apart(workload_db, task):
         spread_ids(db, factor)
         db.set(state_grace=0, batch_time="1min")
     assert buffers(sparse, task) < 1.2 * buffers(dense, task)
-    count = "SELECT (SELECT count(*) FROM cache_invalidation_stream_by_instance), count(*) FROM state_groups_state"
+    count = "SELECT (SELECT count(*) FROM cache_invalidation_stream_by_instance), sum(1) FROM state_groups_state"
     assert sparse.row(count) == dense.row(count)
 
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from pg_test.support import bloat, templates
+from pg_test.support.changing_room import Shape
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, Graph, assert_clean, checksums, index_left_behind
@@ -87,8 +88,10 @@ def test_a_table_that_is_pruned_row_by_row_too(db):
     assert db.column("SELECT stream_id FROM deleted_pushers") == [db.value("SELECT currval('pushers_sequence')")]
 
 
-def test_state_is_swept_and_compressed_in_one_rewrite(cluster, new_db, db):
-    deleting, before, old_file = new_db(workload(cluster)), db.oracle(), file_of(db, STATE)
+def test_state_is_swept_and_compressed_in_one_rewrite(cluster, new_db):
+    template = cluster.template("many snapshots", Shape(1000, 60, 1).fill, workload(cluster))
+    db, deleting = small_tables_count(new_db(template)), new_db(template)
+    before, old_file = db.oracle(), file_of(db, STATE)
     deleting.set(reclaim_min_size="1GB")
     for each in (db, deleting):
         each.set(batch_time="1min")  # so that both have the same windows

@@ -18,6 +18,8 @@ from pg_test.support.waiting import wait_until
 
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "synapse_prune.control").read_text())[1]
 RELEASES = dict(re.findall(r"^([^#\s]+) +(\S+)", (ROOT / "sql/upgrade/releases.txt").read_text(), re.M))
+NEWEST_POSTGRESQL = {"0.1.0": 18}
+pytestmark = pytest.mark.xdist_group("upgrade")  # so that a release is built only once
 UPDATE = "ALTER EXTENSION synapse_prune UPDATE"
 
 # The extension's members and all that hangs on them: indexes, constraints, defaults, triggers and rules.
@@ -108,10 +110,12 @@ class Old:
 
 
 @pytest.fixture(scope="module", params=[version for version in RELEASES if version != VERSION])
-def old(request, tmp_path_factory):
+def old(request, tmp_path_factory, installation):
+    if installation.major > NEWEST_POSTGRESQL[request.param]:
+        pytest.skip(f"{request.param} was never released for PostgreSQL {installation.major}")
     source = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-xC", source], input=git("archive", RELEASES[request.param]), check=True)
-    with Installation() as installation:  # today's build comes first, so that the other can borrow from it
+    with Installation() as installation:
         installation.install("test-hooks", source)
         with Cluster(installation, jit=False) as cluster:
             db = cluster.create_database(templates.fixture(cluster))
@@ -155,7 +159,7 @@ def faults_after_update(db, old):
 def test_the_versions_agree_and_released_sql_is_frozen():
     assert f'\nversion = "{VERSION}"\n' in (ROOT / "Cargo.toml").read_text()
     for version, commit in RELEASES.items():
-        changes = ["--", "sql/*.sql"] if version == VERSION else ["--diff-filter=DM", "--", "sql/upgrade/*.sql"]
+        changes = ["--", "sql/*.sql"] if version == VERSION else ["--diff-filter=DM", "--", "sql/synapse_prune--*.sql"]
         assert git("diff", "--name-only", commit, *changes) == b"", "see sql/upgrade/README.md"
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from pg_test.support import bloat, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, invalid_indexes, size
+from pg_test.support.changing_room import Shape
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.state import assert_clean
@@ -26,7 +27,7 @@ def slow_to_rebuild(cluster):
     """A bloated database in which rebuilding one index takes as long as a client holds advisory lock 1."""
     db = cluster.create_database(bloat.bloated(cluster), extension=False)
     db.execute(f"""CREATE FUNCTION gate(text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
-                       WHILE (SELECT query ~ '^REINDEX' FROM pg_stat_get_activity(pg_backend_pid()))
+                       WHILE current_setting('max_parallel_maintenance_workers') = '0' -- only in our statements
                          AND EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory') LOOP
                            PERFORM pg_sleep(0.05);
                        END LOOP;
@@ -39,16 +40,17 @@ def slow_to_rebuild(cluster):
 
 def wait_for_rebuild(cluster):
     query = "SELECT min(pid) FROM pg_stat_activity WHERE query ~ '^REINDEX.*gated' AND wait_event = 'PgSleep'"
-    return wait_until(lambda: cluster.admin.value(query), "the rebuild", timeout=120)
+    return wait_until(lambda: cluster.admin.value(query), "the rebuild", timeout=60)
 
 
 @pytest.mark.parametrize("slots", [2, 3])
 def test_the_worker_prunes_compresses_and_reclaims(new_cluster, slots):
     cluster = new_cluster(preload=True, **ONE_FREE | {"max_worker_processes": slots, "prune_duty_cycle": 100})
     db = cluster.create_database(templates.workload(cluster, groups=3000, cache_rows=1000), extension=False)
+    Shape(1000, 60, 1).fill(db)
     before, sizes = db.oracle(), (size(db), size(db, STATE_INDEX))
     db.execute("CREATE EXTENSION synapse_prune")
-    wait_until(lambda: size(db) < sizes[0] / 2 and size(db, STATE_INDEX) < sizes[1] / 2, "smaller files", timeout=120)
+    wait_until(lambda: size(db) < sizes[0] / 2 and size(db, STATE_INDEX) < sizes[1] / 2, "smaller files", timeout=60)
     assert_clean(db, before)
     assert "logical replication launcher" in db.column(PROCESSES) and finding(db).severity == "ok"
     assert "WARNING:  you don't own" not in cluster.log and "ERROR" not in cluster.log

@@ -13,7 +13,7 @@ use pgrx::{PgTryBuilder, pg_sys};
 use super::report::Code;
 use super::timer::{self, Timer};
 use super::transaction::{self, Caught};
-use super::{Arg, Oid, Row, Sql, hooks, server};
+use super::{Arg, Oid, Row, Sql, server};
 
 /// Of the connection in dblink, and in the other server's `pg_stat_activity`.
 pub const NAME: &str = "synapse_prune";
@@ -83,9 +83,6 @@ impl Link {
         });
         result.unwrap_or_else(|error| {
             close();
-            if !hooks::guard("link_failure") {
-                return Vec::new();
-            }
             Caught { code: Code::ERRCODE_CONNECTION_FAILURE, hint: None, ..error }.raise()
         })
     }
