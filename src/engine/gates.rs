@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, Timestamp, hooks, server, transaction};
+use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
 use crate::tasks::{Mode, Request};
-use crate::words;
+use crate::{settings, words};
 
 /// A backend outlives its client by a moment.
 const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
@@ -52,6 +52,13 @@ pub fn check_may_write() -> Result<(), Outcome> {
     }
 }
 
+pub fn check_settings() -> Result<(), Outcome> {
+    match settings::rejected::find() {
+        Some(name) if hooks::guard("rejected_setting") => Err(reasons::rejected_setting(name)),
+        _ => Ok(()),
+    }
+}
+
 pub fn check_offline(request: &Request) -> Result<(), Outcome> {
     if request.offline && request.mode == Mode::Prune && hooks::guard("other_clients") { check_alone() } else { Ok(()) }
 }
@@ -64,7 +71,7 @@ fn check_alone() -> Result<(), Outcome> {
     let start = Instant::now();
     let just_waited = GAVE_UP.get() == Some(Timestamp::statement_began());
     loop {
-        let others = server::other_clients();
+        let others = activity::other_clients();
         if others.is_empty() {
             return Ok(());
         }

@@ -4,6 +4,7 @@
 //! error unwinds through Rust like a panic; outside this module, only [`transaction::attempt`] stops it.
 #![allow(unsafe_code)]
 
+pub mod activity;
 pub mod bgworker;
 pub mod disk;
 pub mod guc;
@@ -11,6 +12,7 @@ pub mod hooks;
 pub mod lock;
 pub mod lock_wait;
 pub mod maintenance;
+mod planner;
 pub mod publishing;
 pub mod report;
 pub mod scan;

@@ -15,10 +15,10 @@ use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
 use crate::pg::maintenance::{PAGE_BYTES, placement};
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Sql, hooks, server};
+use crate::pg::{Sql, activity, hooks, server};
 use crate::synapse::Synapse;
 use crate::synapse::moves::MovableTable;
-use crate::tasks::{self, Next, compress, space, state_groups, streams};
+use crate::tasks::{self, Next, Timing, compress, space, state_groups, streams};
 
 /// Pages emptied in one subtransaction, between two looks at the clock and at who waits.
 const PAGES_AT_ONCE: u32 = 32;
@@ -136,7 +136,7 @@ impl Mover {
         self.pass = Pass { emptied_from, end, ..self.pass };
         self.held_up_since = None;
 
-        let is_alone = !context.batch.request.by_worker() && server::other_clients().is_empty();
+        let is_alone = !context.batch.request.by_worker() && activity::other_clients().is_empty();
         Ok(if is_alone { MORE } else { Step::Again(Next::Rest(SPACING.saturating_sub(began.elapsed()))) })
     }
 
@@ -217,7 +217,7 @@ fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
 /// They may work through a table by TID, and would miss a row that moves behind them.
 fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
     for spec in [streams::tasks(), state_groups::TASKS, compress::TASKS].into_iter().flatten() {
-        if spec.heavy && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
+        if spec.timing != Timing::EveryRound && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
             let why = format!("another runner is working on the task {}", spec.name);
             return Err(reasons::move_gave_way(&part.table_name, why));
         }
