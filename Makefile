@@ -4,23 +4,37 @@
 #   PG_CONFIG=/path/pg_config use that server
 #   ARGS='-k worker'          pass arguments on to pytest, the benchmarks or the soak test
 #   UPGRADE_FROM=14           test pg_upgrade from that major version, not from the same one
-export PG PG_CONFIG DESTDIR UPGRADE_FROM
+#   RELEASE=1                 run the smoke test on the release profile
+export PG PG_CONFIG DESTDIR UPGRADE_FROM RELEASE
 
 MAJORS := 14 15 16 17 18 19
 RUN := scripts/run
+PLATFORM_TESTS := $(addprefix pg_test/test_,platform.py smoke.py races.py compress_races.py)
 
-.PHONY: help demo install test test-all test-cassert test-package smoke lint bench soak package setup
+.PHONY: all help demo install installcheck uninstall test test-all test-cassert test-musl test-arm64 test-package
+.PHONY: smoke lint bench soak package setup
 .NOTPARALLEL:
 
+all: ## build a release for the server of PG_CONFIG
+	@scripts/setup --for-install
+	@scripts/install-extension --build
+
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 demo: setup ## prune a real Synapse's database while it runs, on a private server
 	@$(RUN) python -u -m pg_test.demo
 
 install: ## build a release and install it into the server of PG_CONFIG
-	@scripts/setup --for-install
+	@scripts/install-extension --is-built 2>/dev/null || scripts/setup --for-install
 	@scripts/install-extension --release
+	@echo "After CREATE EXTENSION, pg_restore by the database's owner needs a superuser's help: see docs/install.md."
+
+installcheck: ## try the installed extension on a running server, as a superuser
+	@scripts/installcheck
+
+uninstall: ## remove the files that make install put there
+	@scripts/uninstall-extension
 
 test: lint ## lint, then run every test but those of test-package
 	scripts/cargo test --lib --features test_hooks
@@ -34,7 +48,13 @@ test-cassert: setup ## run the same pytest tests on a PostgreSQL that is built w
 	PG_CONFIG=$$pg_config SYNAPSE_PRUNE_BUILD_DIR="$${SYNAPSE_PRUNE_BUILD_DIR:-$(CURDIR)/target}/cassert" \
 	$(RUN) pytest --numprocesses 2 --ignore pg_test/test_package.py $(ARGS)
 
-test-package: setup ## install from the packages and from a clone, and prune with each
+test-musl: setup ## run the smoke and race tests on a PostgreSQL that is built against musl
+	scripts/cross musl pytest $(PLATFORM_TESTS) $(ARGS)
+
+test-arm64: setup ## run them on an emulated arm64
+	scripts/cross arm64 pytest $(PLATFORM_TESTS) $(ARGS)
+
+test-package: setup ## install from the packages, with cargo-pgrx and from a clone, and prune with each
 	$(RUN) pytest pg_test/test_package.py $(ARGS)
 
 smoke: setup ## build, and try each task and call once

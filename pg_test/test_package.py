@@ -1,9 +1,12 @@
 """Each way to install, outside the checkout, followed by the manual's first steps. Run by `make test-package`."""
 
+import json
 import os
 import re
 import shutil
+import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -34,11 +37,29 @@ def server():
         yield installation
 
 
+@pytest.fixture(scope="module")
+def cargo_pgrx():
+    return output(ROOT / "scripts/install-tool", "cargo-pgrx").strip()
+
+
+def files_below(directory):
+    return {path for path in directory.rglob("*") if not path.is_dir()}
+
+
+def assert_has_all_the_sql(server):
+    installed = {path.name: path.read_text() for path in server.sharedir.glob("extension/synapse_prune--*")}
+    for update in ROOT.glob("sql/synapse_prune--*.sql"):
+        assert installed.pop(update.name) == update.read_text()
+    (script,) = installed.values()
+    assert "".join(path.read_text() for path in sorted(ROOT.glob("sql/install/*.sql"))).strip() in script
+
+
 def assert_prunes(server):
     with Cluster(server, preload=True) as cluster:
         db = cluster.create_database(templates.fixture(cluster), extension=False)
         before = db.oracle()
         db.execute("CREATE EXTENSION synapse_prune")
+        assert any(notice.severity == "WARNING" and "pg_restore" in notice.hint for notice in db.notices)
         assert db.rows("SELECT name FROM pg_settings WHERE name LIKE 'synapse_prune.test%'") == []
         db.close()
         db.run_script(b"SELECT * FROM prune_now(dry_run => true); CALL prune_all(offline => true);", OWNER)
@@ -65,9 +86,68 @@ def test_the_tarball(dist, server, tmp_path):
     assert_prunes(server)
 
 
-def test_a_clone(dist, server, tmp_path):
+def test_a_clone_in_the_way_of_pgxn(dist, server, tmp_path):
     clone, env = tmp_path / "clone", {k: v for k, v in os.environ.items() if k != "SYNAPSE_PRUNE_BUILD_DIR"}
     output("git", "clone", "--quiet", ROOT.as_uri(), clone)
     borrow_dependencies(target_directory(clone, env) / "release", server.pg_config)
-    output("make", "install", f"PG_CONFIG={server.pg_config}", f"DESTDIR={server.root}", cwd=clone, env=env, umask=0o22)
+    make = ["make", "--directory", clone, f"PG_CONFIG={server.pg_config}", f"DESTDIR={server.root}"]
+    before = files_below(server.root)
+
+    output(*make, env=env)
+    assert files_below(server.root) == before
+    # As under sudo, where there is no Rust and none must be fetched.
+    homeless = {"HOME": str(tmp_path / "home"), "PATH": os.defpath}
+    assert "pg_restore" in output(*make, "install", env=homeless, umask=0o22)
+    assert not (tmp_path / "home").exists()
     assert_prunes(server)
+
+    with Cluster(server) as cluster:
+        assert "passed" in output(*make, "installcheck", env=cluster.env)
+        provided = json.loads((clone / "META.json").read_text())["provides"]
+        available = "SELECT name, default_version FROM pg_available_extensions WHERE name = 'synapse_prune'"
+        assert {name: item["version"] for name, item in provided.items()} == dict(cluster.admin.rows(available))
+        output(*make, "uninstall", env=env)
+        assert files_below(server.root) == before
+        with pytest.raises(subprocess.CalledProcessError):
+            output(*make, "installcheck", env=cluster.env)
+
+
+def test_cargo_pgrx_package(cargo_pgrx, server, tmp_path):
+    output(cargo_pgrx, "pgrx", "package", "--pg-config", server.pg_config, "--out-dir", tmp_path, cwd=ROOT, umask=0o22)
+    for directory in (server.pkglibdir, server.sharedir / "extension"):
+        shutil.copytree(tmp_path / directory.relative_to(server.root), directory, dirs_exist_ok=True)
+    assert_has_all_the_sql(server)
+    assert_prunes(server)
+
+
+def test_cargo_pgrx_install_run_and_test(cargo_pgrx, server, tmp_path):
+    """These write into the server that they are given, so they get the copy, and a target directory of their own."""
+    pg_config, version = server.bindir / "pg_config", f"pg{server.major}"
+    headers = Path(output(pg_config, "--includedir-server").strip())
+    assert headers.is_relative_to(server.root)
+    headers.parent.mkdir(parents=True, exist_ok=True)
+    headers.symlink_to(output(server.pg_config, "--includedir-server").strip())
+    target = target_directory(ROOT, dict(os.environ)) / "cargo-pgrx"
+    borrow_dependencies(target / "debug", server.pg_config)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+    env |= {"PGRX_HOME": str(tmp_path), "CARGO_TARGET_DIR": str(target)}
+    # PostgreSQL refuses to run as root, and another user could not read root's Rust. So root goes by another name.
+    disguise = ["unshare", "--map-user=nobody", "--map-group=65534", "env", "USER=nobody"] * (os.geteuid() == 0)
+
+    def pgrx(*arguments, **options):
+        return output(*disguise, cargo_pgrx, "pgrx", *arguments, cwd=ROOT, env=env, umask=0o22, **options)
+
+    with socket.create_server(("localhost", 0)) as free:
+        port = free.getsockname()[1]
+    pgrx("init", f"--{version}", pg_config, "--base-port", port - server.major)
+    pgrx("install", "--pg-config", pg_config)
+    assert_has_all_the_sql(server)
+    assert_prunes(server)
+
+    (server.pkglibdir / "synapse_prune.so").unlink()
+    try:
+        script = "CREATE EXTENSION synapse_prune; SELECT status FROM prune_now('{state_groups}');"
+        assert re.search(r"^ refused$", pgrx("run", version, input=script), re.MULTILINE)
+    finally:
+        pgrx("stop", version)
+    assert "2 passed" in pgrx("test", version, "schema::", "--pgdata", tmp_path / "test-data")

@@ -34,6 +34,18 @@ find_pg_config() {
     return 1
 }
 
+# The pg_config of the server that the user runs, with or without headers. Never one of ours, and never a guess.
+own_pg_config() {
+    local pg_config=${PG_CONFIG:-pg_config} own
+    mapfile -t own < <(compgen -G "/usr/lib/postgresql/${PG:-1[4-9]}/bin/postgres")
+    if [[ -z ${PG_CONFIG:-} ]] && ((${#own[@]})); then
+        ((${#own[@]} == 1)) || die "this machine has several versions of PostgreSQL: choose with PG or PG_CONFIG"
+        pg_config=${own[0]%/*}/pg_config
+    fi
+    have "$pg_config" || die "found no PostgreSQL on this machine: name its pg_config with PG_CONFIG=..."
+    echo "$pg_config"
+}
+
 major_of() { "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'; }
 
 extension_version() { sed -nE "s/^default_version *= *'(.*)'/\1/p" "$root/synapse_prune.control"; }
@@ -59,10 +71,10 @@ new_virtualenv() {
     fi
 }
 
-conda_create() { # DIRECTORY PACKAGE
+conda_create() { # DIRECTORY PACKAGE [OPTION...]
     say "installing $2 from conda-forge in $1"
     micromamba create --yes --quiet --root-prefix "${MAMBA_ROOT_PREFIX:-$cache/conda}" --prefix "$1" \
-        --override-channels --channel conda-forge "$2"
+        --override-channels --channel conda-forge "${@:2}"
 }
 
 prepend() { # VARIABLE DIRECTORY

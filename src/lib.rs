@@ -16,11 +16,15 @@ mod doctor;
 mod engine;
 mod outcome;
 mod pg;
+mod schema;
 mod settings;
 mod synapse;
 mod tasks;
 mod words;
 mod worker;
+
+#[cfg(all(test, feature = "pg_test"))]
+use schema::pg_test;
 
 pgrx::pg_module_magic!(name, version);
 

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from pg_test.support.paths import ROOT
 
 Build = Literal["test-hooks", "release"]
+DEFAULT_BUILD: Build = "release" if os.environ.get("RELEASE") else "test-hooks"
 
 
 def server_account() -> dict[str, Any]:
@@ -57,7 +58,7 @@ def borrow_dependencies(profile: Path, pg_config: str) -> None:
 class Installation:
     """With `build=None` the extension is left out, for the caller to unpack below `root`."""
 
-    def __init__(self, build: Build | None = "test-hooks", major: int | None = None) -> None:
+    def __init__(self, build: Build | None = DEFAULT_BUILD, major: int | None = None) -> None:
         self.pg_config = find_pg_config(major)
         self.major = int(re.findall(r"\d+", self._ask("--version"))[0])  # as in 15.18 or 19rc1
         self.root = Path(tempfile.mkdtemp(prefix="synapse_prune-"))
