@@ -2,11 +2,13 @@
 #
 # DEBIAN must be the release that your data directory was made on: another C library may sort text differently.
 ARG PG=18
+# The base image's version, where that is more than the major one, as in 19rc1.
+ARG BASE=${PG}
 ARG DEBIAN=trixie
 
 FROM rust:1.96-slim-bookworm AS rust
 
-FROM postgres:${PG}-${DEBIAN} AS build
+FROM postgres:${BASE}-${DEBIAN} AS build
 ARG PG
 ENV RUSTUP_HOME=/usr/local/rustup CARGO_HOME=/usr/local/cargo PATH=/usr/local/cargo/bin:$PATH
 COPY --from=rust /usr/local/rustup /usr/local/rustup
@@ -25,7 +27,8 @@ COPY --from=build /dist/ /
 FROM scratch AS cloudnativepg
 COPY --from=build /files/ /
 
-# The default: the official image, with the extension installed.
-FROM postgres:${PG}-${DEBIAN} AS server
+# The default: the official image, with the extension installed and preloaded.
+FROM postgres:${BASE}-${DEBIAN} AS server
 RUN --mount=from=build,source=/dist,target=/dist dpkg --install /dist/*.deb
-CMD ["postgres", "-c", "shared_preload_libraries=synapse_prune"]
+COPY packaging/postgres-with-preload /opt/synapse_prune/bin/postgres
+ENV PATH=/opt/synapse_prune/bin:$PATH

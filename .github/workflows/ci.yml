@@ -22,4 +22,6 @@ jobs:
             ~/.cache/synapse_prune/target
             ~/.cargo/registry
           key: build-${{ hashFiles('Cargo.lock') }}
+      - name: Offer PostgreSQL 19, which neither Ubuntu nor conda-forge has
+        run: sudo /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y -v 19
       - run: .ci/run

@@ -15,6 +15,8 @@ jobs:
       - uses: actions/checkout@v4
       - name: The tag names the extension's version
         run: grep -Fx "default_version = '${GITHUB_REF_NAME#v}'" synapse_prune.control
+      - name: And so does PGXN's description
+        run: jq --exit-status --arg tag "${GITHUB_REF_NAME#v}" '[.version, .provides[].version] | all(. == $tag)' META.json
 
   build:
     needs: [test, version]
@@ -42,13 +44,15 @@ jobs:
           password: ${{ github.token }}
       - name: Build, try and push
         run: |
-          build() { docker build --file "$RECIPE" --build-arg PG --build-arg DEBIAN "$@" .; }
+          export BASE=$PG
+          [[ $PG != 19 ]] || docker manifest inspect "postgres:19-$DEBIAN" >/dev/null || BASE=19rc1
+          build() { docker build --file "$RECIPE" --build-arg PG --build-arg BASE --build-arg DEBIAN "$@" .; }
           image=ghcr.io/${GITHUB_REPOSITORY,,} tag=${GITHUB_REF_NAME#v}-$PG-$DEBIAN-$ARCH
           build --target packages --output dist
           build --tag "$image:$tag"
           packaging/try-image "$image:$tag"
           docker push "$image:$tag"
-          if [[ $PG == 18 && $DEBIAN != alpine ]]; then
+          if [[ $PG -ge 18 && $DEBIAN != alpine ]]; then
             build --target cloudnativepg --tag "$image-cloudnativepg:$tag"
             docker push "$image-cloudnativepg:$tag"
           fi
@@ -69,21 +73,25 @@ jobs:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - name: Join the architectures under one tag
-        run: |
-          join() { docker buildx imagetools create --tag "$1" "$1-amd64" "$1-arm64"; }
-          image=ghcr.io/${GITHUB_REPOSITORY,,} version=${GITHUB_REF_NAME#v}
-          for flavour in {14..19}-{bookworm,trixie,alpine}; do join "$image:$version-$flavour"; done
-          for flavour in 18-{bookworm,trixie}; do join "$image-cloudnativepg:$version-$flavour"; done
       - uses: actions/download-artifact@v4
         with:
           path: dist
           merge-multiple: true
+      - name: Join the architectures under one tag, and note its digest
+        run: |
+          join() {
+            docker buildx imagetools create --tag "$1" "$1-amd64" "$1-arm64"
+            digest=$(docker buildx imagetools inspect --format '{{json .Manifest}}' "$1" | jq --exit-status --raw-output .digest)
+            echo "$1@$digest" >>dist/IMAGES
+          }
+          image=ghcr.io/${GITHUB_REPOSITORY,,} version=${GITHUB_REF_NAME#v}
+          for flavour in {14..19}-{bookworm,trixie,alpine}; do join "$image:$version-$flavour"; done
+          for flavour in {18,19}-{bookworm,trixie}; do join "$image-cloudnativepg:$version-$flavour"; done
       - name: Draft the release
         working-directory: dist
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
-          sha256sum -- *.deb *.tar.gz >SHA256SUMS
+          sha256sum -- *.deb *.tar.gz IMAGES >SHA256SUMS
           gh release create "$GITHUB_REF_NAME" --draft --generate-notes -- *
