@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
+use crate::synapse::Synapse;
 use crate::tasks::{Mode, Request};
 use crate::{settings, words};
 
 /// A backend outlives its client by a moment.
-const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
+pub const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
 const CLIENTS_NAMED: usize = 5;
 
 pub enum Install {
@@ -63,7 +64,7 @@ pub fn check_offline(request: &Request) -> Result<(), Outcome> {
     if request.offline && request.mode == Mode::Prune && hooks::guard("other_clients") { check_alone() } else { Ok(()) }
 }
 
-fn check_alone() -> Result<(), Outcome> {
+pub fn check_alone() -> Result<(), Outcome> {
     thread_local! {
         /// So that a call waits once, not once for each task.
         static GAVE_UP: std::cell::Cell<Option<Timestamp>> = const { std::cell::Cell::new(None) };
@@ -71,7 +72,10 @@ fn check_alone() -> Result<(), Outcome> {
     let start = Instant::now();
     let just_waited = GAVE_UP.get() == Some(Timestamp::statement_began());
     loop {
-        let others = activity::other_clients();
+        let mut others = activity::other_clients();
+        if !settings::main_server().is_empty() {
+            others.extend(Synapse::locate()?.clients_of_main_database()?);
+        }
         if others.is_empty() {
             return Ok(());
         }

@@ -19,6 +19,7 @@ pub use pages::HeapTid;
 use pgrx::pg_sys;
 pub use snapshot::Snapshot;
 
+use super::maintenance::rewrite;
 use super::values::Cell;
 use super::{Fields, Oid, hooks, server};
 
@@ -164,6 +165,12 @@ impl<'a> Scan<'a> {
         self.at == Position::AtRow
     }
 
+    /// Whether the entry has a visible row that this transaction has written.
+    pub fn is_own_row(&mut self) -> bool {
+        // SAFETY: a heap's slot is of this kind, and holds a row whose page it pins.
+        self.fetch() && unsafe { rewrite::is_own((*(*self.slot.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data) }
+    }
+
     /// The entry's row as the table has it, if it is visible.
     pub fn row(&mut self) -> Option<Fields<'_>> {
         if !self.fetch() {
@@ -172,7 +179,10 @@ impl<'a> Scan<'a> {
         // SAFETY: the slot holds a row, and pins its page until the scan moves, which the borrow prevents. The row is
         // deformed as far as the last wanted column.
         unsafe {
-            pg_sys::slot_getsomeattrs_int(self.slot, self.columns.iter().max().map_or(1, |last| *last as i32 + 1));
+            let wanted = self.columns.iter().max().map_or(1, |last| *last as i32 + 1);
+            if i32::from((*self.slot).tts_nvalid) < wanted {
+                pg_sys::slot_getsomeattrs_int(self.slot, wanted);
+            }
             for (cell, &at) in self.cells.iter_mut().zip(&self.columns) {
                 (cell.datum, cell.is_null) = (*(*self.slot).tts_values.add(at), *(*self.slot).tts_isnull.add(at));
             }
