@@ -8,12 +8,15 @@ import time
 from contextlib import ExitStack
 
 from pg_test.bench import Bench
-from pg_test.bench.measure import Measurement, measure, measure_program, median
+from pg_test.bench.measure import Measurement, measure, measure_program
+from pg_test.bench.state_groups import MB, finder_and_deletes
 from pg_test.support.database import OWNER, Database
 from pg_test.support.homeserver import virtualenv
+from pg_test.support.state import STATE_TABLES
 
 GROUPS = 200_000
 READS = 1500
+SIZE = "SELECT pg_database_size(current_database())"
 
 # Has the installed Synapse say which statements it runs to read a group's whole state, and one key of it.
 CAPTURE = """
@@ -77,36 +80,36 @@ def read_times(*databases: Database, reads: int = READS) -> dict[str, list[float
     return means
 
 
-def rows_per_chain(db: Database) -> float:
-    """The mean number of rows that a read of a whole state goes through. Unlike its time, this has no noise."""
-    own = "(SELECT count(*) FROM state_groups_state WHERE state_group = {})"
-    return float(
-        db.value(f"""
-            WITH RECURSIVE chain(id, rows) AS (
-                SELECT id, {own.format("id")} FROM state_groups
-                WHERE NOT EXISTS (SELECT FROM state_group_edges WHERE state_group = id)
-              UNION ALL
-                SELECT e.state_group, rows + {own.format("e.state_group")}
-                FROM chain JOIN state_group_edges e ON prev_state_group = id)
-            SELECT avg(rows) FROM chain""")
-    )
+def whole_job(db: Database) -> Measurement:
+    cost = measure(db, lambda: db.execute("CALL prune_all(offline => true)"))
+    cost.result = db.value(SIZE)
+    return cost
 
 
 def run(bench: Bench) -> None:
-    template, program = without_garbage(bench, GROUPS), bench.peer("COMPRESSOR")
-    our_runs, peer_runs = [], []
+    """The compressor takes minutes, so it runs once."""
+    workload, template = bench.workload(groups=GROUPS), without_garbage(bench, GROUPS)
+    finder, program = bench.peer("FINDER"), bench.peer("COMPRESSOR")
+    (ours,), (offline,) = bench.compare(template, compress), bench.compare(workload, whole_job)
     with ExitStack() as stack:
-        # As in `bench.compare`, but the last run's databases are kept to be looked at.
-        for number in range(1, bench.runs + 1):
-            stack.close()
-            db = stack.enter_context(bench.fresh(template))
-            our_runs.append(compress(db))
-            if program:
-                peer_db = stack.enter_context(bench.fresh(template))
-                options = "-p", peer_db.dsn_for(OWNER), "-c", 500, "-n", 100_000
-                peer_runs.append(measure_program(peer_db, program, *options))
-            bench.say_run(number, our_runs[-1:] + peer_runs[-1:])
-        ours, peer = median(our_runs), median(peer_runs) if program else None
+        db = stack.enter_context(bench.fresh(template))
+        compress(db)
+        peer, recipe = None, None
+        if program:
+            peer_db = stack.enter_context(bench.fresh(workload if finder else template))
+            finding = finder_and_deletes(finder, peer_db) if finder else None
+            peer = measure_program(peer_db, program, "-p", peer_db.dsn_for(OWNER), "-c", 500, "-n", 100_000)
+            peer_db.close()
+            if finding:
+                copy = bench.cluster.create_database(peer_db.name, extension=False)
+                recipe = finding + peer + measure(copy, lambda: copy.execute(f"VACUUM FULL {', '.join(STATE_TABLES)}"))
+                recipe.result = copy.value(SIZE)
+                copy.drop()
+        name = "offline, from start to smallest file"
+        bench.report(f"{name}: time", offline.seconds, recipe.seconds if recipe else None, unit="s", at_most=0.03)
+        bench.report("its WAL", offline.wal_bytes / MB, recipe.wal_bytes / MB if recipe else None, unit="MB", limit=300)
+        bench.report("its database after", offline.result / MB, recipe.result / MB if recipe else None, unit="MB")
+        bench.report("its private memory", offline.backend_bytes / MB, unit="MB", limit=128)
 
         shallow_db = stack.enter_context(bench.fresh(template))
         before = shallow_db.oracle()
@@ -115,28 +118,21 @@ def run(bench: Bench) -> None:
         after, shallow, theirs = db.oracle(), shallow_db.oracle(), peer_db.oracle() if program else None
         results, databases = [after, shallow], [db, peer_db] if program else [db]
 
-        bench.report("time", ours.seconds, peer.seconds if peer else None, unit="s", at_most=1 / 20)
-        bench.report("state rows before", before.state_rows)
+        bench.report("compress: time", ours.seconds, peer.seconds if peer else None, unit="s", at_most=1 / 20)
         bench.report("state rows", after.state_rows, theirs and theirs.state_rows, limit=260_000)
         bench.report("greatest depth", after.max_hops, theirs and theirs.max_hops, limit=99)
         bench.report("mean depth", after.mean_hops, theirs and theirs.mean_hops, limit=57)
         bench.report("state rows with max_hops = 64", shallow.state_rows, theirs and theirs.state_rows, at_most=1)
-        bench.report("WAL", ours.wal_bytes / 2**20, peer.wal_bytes / 2**20 if peer else None, unit="MB")
-        bench.report(
-            "private memory", ours.backend_bytes / 2**20, peer.child_bytes / 2**20 if peer else None, unit="MB"
-        )
-        bench.report(
-            "longest transaction", ours.longest_transaction, peer.longest_transaction if peer else None, unit="s"
-        )
+        bench.report("WAL", ours.wal_bytes / MB, peer.wal_bytes / MB if peer else None, unit="MB")
+        bench.report("private memory", ours.backend_bytes / MB, peer.child_bytes / MB if peer else None, unit="MB")
         for name, (own, *others) in read_times(*databases).items():
             bench.report(f"Synapse reads {name}", own, others[0] if others else None, unit="ms", at_most=1)
-        bench.report("rows in a chain, mean", *map(rows_per_chain, databases))
         if theirs:
             peer_db.close()
-            takeover = compress(peer_db)
+            compress(peer_db)
             results.append(peer_db.oracle())
-            bench.report("time to take over from the peer", takeover.seconds, unit="s")
-            bench.report("state rows after that", results[-1].state_rows, theirs.state_rows, at_most=1)
+            at_most = 1 if theirs.max_hops <= 99 else None  # shortening its chains takes rows
+            bench.report("state rows after taking over", results[-1].state_rows, theirs.state_rows, at_most=at_most)
             bench.report("greatest depth after that", results[-1].max_hops, theirs.max_hops, limit=99)
         if any((result.digest, result.broken) != (before.digest, 0) for result in results):
             raise RuntimeError(f"compress changed some state: {before} became {results}")

@@ -29,21 +29,17 @@ def run(bench: Bench) -> None:
     template = bench.cluster.template("backfilled", lambda db: large_room.load(db, MEMBERS, SNAPSHOTS), schema)
     with bench.fresh(template) as db, bench.fresh(template) as untouched:
         db.set(compress_backfill=True)
-        estimate = db.prune("compress", dry_run=True, budget="10s").rows_removed
         db.close()  # so that the memory is a new backend's
-        before, cost = state_rows(db), compress(db)
+        cost = compress(db)
         after = db.oracle()
-        bench.say(f"backfilled: {after} in {cost}, estimated saving {estimate:,}")
+        bench.say(f"backfilled: {after} in {cost}")
         if db.event_states() != states:
             raise RuntimeError("compress changed some state")
 
-        bench.report("state rows before", before)
         bench.report("state rows, against the same history in order", after.state_rows, in_order, at_most=1.5)
         bench.report("greatest depth", after.max_hops, limit=99)
         bench.report("time", cost.seconds, unit="s")
         bench.report("private memory", cost.backend_bytes / 2**20, unit="MB", limit=128)
-        bench.report("longest transaction", cost.longest_transaction, unit="s")
-        bench.report("saving estimated in 10 s, against the real one", estimate, before - after.state_rows)
         for name, (own, old) in read_times(db, untouched, reads=READS).items():
             bench.report(f"Synapse reads {name}, against before", own, old, unit="ms", at_most=1.1)
             bench.say(f"{name}: {own:.2f} ms against {old:.2f} ms")

@@ -66,19 +66,11 @@ def beside_a_client(statement: str, results: list[tuple[int, float]]) -> Callabl
     return contender
 
 
-def time_reports(bench: Bench, template: str) -> None:
-    with bench.fresh(template) as db:
-        for call in ["prune_report()", "prune_rooms()"]:
-            bench.report(f"{call}: time", measure(db, partial(db.rows, f"SELECT * FROM {call}")).seconds, unit="s")
-
-
 def run(bench: Bench) -> None:
     add_cache_rows = partial(Database.execute, query=cache_rows_script(1_000_000, days=365))
     template = bench.cluster.template("cache rows", add_cache_rows, bench.workload(groups=200_000))
     for name, statement in [("garbage removed", REMOVE_GARBAGE), ("5 in 6 state rows removed", THIN_OUT)]:
         template = bench.cluster.template(name, partial(Database.execute, query=statement), template)
-        if statement == REMOVE_GARBAGE:
-            time_reports(bench, template)
         our_results: list[tuple[int, float]] = []
         peer_results: list[tuple[int, float]] = []
         ours, peer = bench.compare(
@@ -91,6 +83,6 @@ def run(bench: Bench) -> None:
         peer_size, peer_wait = map(max, zip(*peer_results, strict=True))
         bench.report(f"{name}: tables and indexes after", our_size / MB, peer_size / MB, unit="MB", at_most=1.2)
         bench.report(f"{name}: slowest client statement", our_wait * 1000, peer_wait * 1000, unit="ms", limit=250)
-        bench.report(f"{name}: time", ours.seconds, peer.seconds, unit="s")
-        bench.report(f"{name}: WAL", ours.wal_bytes / MB, peer.wal_bytes / MB, unit="MB")
-        bench.report(f"{name}: private memory", ours.backend_bytes / MB, peer.backend_bytes / MB, unit="MB")
+        time_target, wal_target = (3, 2.5) if statement == THIN_OUT else (None, None)
+        bench.report(f"{name}: time", ours.seconds, peer.seconds, unit="s", at_most=time_target)
+        bench.report(f"{name}: WAL", ours.wal_bytes / MB, peer.wal_bytes / MB, unit="MB", at_most=wal_target)

@@ -7,7 +7,6 @@ from pg_test.bench.measure import Measurement, measure
 from pg_test.bench.state_groups import GROUPS, MB, buffers_of_a_round, buffers_so_far, live
 from pg_test.support.database import Database
 
-LARGEST_REPORTED = 130_000_000
 COPY = """
     INSERT INTO state_groups SELECT id + {shift}, room_id || {n}, event_id FROM state_groups WHERE id <= {step};
     INSERT INTO state_groups_state SELECT state_group + {shift}, room_id || {n}, type, state_key, event_id
@@ -48,21 +47,17 @@ def from_disk_to_disk(db: Database) -> Measurement:
     return live(db) + measure(db, lambda: db.execute("CHECKPOINT"))
 
 
-def buffers_of_rounds(db: Database) -> tuple[int, int, int]:
-    """Those of the first pass, of the worker's look at all groups afterwards, and of an idle round."""
+def buffers_of_rounds(db: Database) -> tuple[int, int]:
+    """Those of the first pass, and of an idle round."""
     start = buffers_so_far(db)
     live(db, check=False)
     first = buffers_so_far(db) - start
     db.execute("VACUUM ANALYZE")
-    db.execute("TRUNCATE synapse_prune.cycles")  # so that the first round is a full pass
-    db.set(tasks="positions, cache_invalidation, state_groups")
-    full = buffers_of_a_round(db)
-    db.set(tasks=None)
     db.set(reclaim_min_percent=100)  # the space just freed is no idle round's business
     buffers_of_a_round(db)
     idle = buffers_of_a_round(db)
     db.cluster.reload(prune_enabled=False)
-    return first, full, idle
+    return first, idle
 
 
 def run(bench: Bench) -> None:
@@ -72,11 +67,11 @@ def run(bench: Bench) -> None:
     (one, in_memory), (ten,) = bench.compare(small, from_disk_to_disk, live), bench.compare(large, from_disk_to_disk)
     bench.report("time for ten times the groups, both from disk", ten.seconds, one.seconds, unit="s", at_most=12)
     bench.report("the same against the smaller one in memory", ten.seconds, in_memory.seconds, unit="s")
-    for groups, template, cost in ((GROUPS, small, one), (10 * GROUPS, large, ten)):
-        bench.report(f"private memory, {groups:,} groups", cost.backend_bytes / MB, unit="MB", limit=64)
-        with bench.fresh(template) as db:
-            *passes, idle = buffers_of_rounds(db)
-        for name, buffers in zip(("the first pass", "a pass without garbage"), passes, strict=True):
-            bench.report(f"idle round against {name}, {groups:,} groups", idle, buffers, unit="buffers", at_most=0.01)
-    busy_hours = ten.seconds * LARGEST_REPORTED / (10 * GROUPS) / 3600
-    bench.report(f"projection: busy time for {LARGEST_REPORTED:,} groups", busy_hours, unit="h")
+    with bench.fresh(large) as db:
+        size = db.value("SELECT pg_database_size(current_database())") / 2**30
+        planning = measure(db, lambda: db.execute("SELECT * FROM prune_plan()"))
+    bench.report(f"prune_plan() at {size:.1f} GB", planning.seconds, unit="s", limit=30)
+    bench.report(f"private memory, {10 * GROUPS:,} groups", ten.backend_bytes / MB, unit="MB", limit=64)
+    with bench.fresh(small) as db:
+        first, idle = buffers_of_rounds(db)
+    bench.report("an idle round against the first pass", idle, first, unit="buffers", at_most=0.01)

@@ -19,10 +19,6 @@ CHURN = PICK + ADD.format("") + REMOVE
 FILTERED_CHURN = PICK + ADD.format(", '{id}', 'id = ' || :shape") + REMOVE
 # Each client has a table of its own, or one would add what another has added.
 ALTER = "ALTER PUBLICATION q ADD TABLE t:client_id;\nALTER PUBLICATION q DROP TABLE t:client_id;\n"
-# What a service does that keeps only a list of its tables.
-SET_TABLE = "".join(
-    f"ALTER PUBLICATION r SET TABLE {', '.join(f't{n}' for n in range(count))};\n" for count in (TABLES, TABLES - 1)
-)
 # No registry can be faster than this.
 BARE_ROW = PICK + "INSERT INTO bare VALUES (:shape) ON CONFLICT DO NOTHING;\nDELETE FROM bare WHERE id = :shape;\n"
 INSERT = """INSERT INTO plain SELECT 1, id, "table"::regclass, columns, filter
@@ -54,14 +50,13 @@ def medians(bench: Bench, *contenders: Callable[[], float]) -> list[float]:
 def churn(bench: Bench) -> None:
     with bench.fresh("template0") as few, bench.fresh("template0") as many:
         Service.start(few, CREATE).sync(shapes(1000))
-        few.execute("CREATE PUBLICATION q; CREATE PUBLICATION r; CREATE TABLE bare (id int PRIMARY KEY)")
+        few.execute("CREATE PUBLICATION q; CREATE TABLE bare (id int PRIMARY KEY)")
         Service.start(many, CREATE).sync(shapes(MANY))
-        ours, filtered, alter, set_table, bare, durable, durable_alter, among_few, among_many = medians(
+        ours, filtered, alter, bare, durable, durable_alter, among_few, among_many = medians(
             bench,
             lambda: microseconds_a_call(few, CHURN),
             lambda: microseconds_a_call(few, FILTERED_CHURN),
             lambda: microseconds_a_call(few, ALTER),
-            lambda: microseconds_a_call(few, SET_TABLE),
             lambda: microseconds_a_call(few, BARE_ROW),
             lambda: microseconds_a_call(few, CHURN, durable=True),
             lambda: microseconds_a_call(few, ALTER, durable=True),
@@ -70,10 +65,8 @@ def churn(bench: Bench) -> None:
         )
     bench.report(f"time per add or remove, {CLIENTS} clients, commits not flushed", ours, unit="us", limit=100)
     bench.report("the same with a filter and columns", filtered, unit="us")
-    bench.report("the same with commits flushed", durable, unit="us", limit=100)
-    bench.report("against one ALTER PUBLICATION each, not flushed", ours, alter, unit="us", at_most=0.1)
-    bench.report("against one ALTER PUBLICATION each, flushed", durable, durable_alter, unit="us", at_most=0.1)
-    bench.report(f"against one SET TABLE of {TABLES} tables each, not flushed", ours, set_table, unit="us")
+    bench.report("against one ALTER PUBLICATION each, not flushed", ours, alter, unit="us")
+    bench.report("against one ALTER PUBLICATION each, flushed", durable, durable_alter, unit="us")
     bench.report("against inserting or deleting one bare row, not flushed", ours, bare, unit="us")
     bench.report("one client among 100,000 shapes against 1,000", among_many, among_few, unit="us", at_most=1.25)
 

@@ -118,7 +118,7 @@ def measure_one(bench: Bench, template: str, name: str, prune: Callable[[Databas
         db.execute(f"ALTER ROLE {OWNER} IN DATABASE {db.name} SET log_min_duration_statement = {LOGGED_FROM_MS}")
         with Homeserver(db) as homeserver:
             api = homeserver.api
-            before = db.value(SIZE)
+            bench.say(f"{db.value(SIZE) / MB:.0f} MB")
             bench.say(db.prune("reclaim", dry_run=True).detail)
             with chatting(api):
                 log_start, start = len(bench.cluster.log), time.monotonic()
@@ -126,23 +126,20 @@ def measure_one(bench: Bench, template: str, name: str, prune: Callable[[Databas
                 seconds, log = time.monotonic() - start, bench.cluster.log[log_start:]
             if api.errors:
                 raise RuntimeError(f"Synapse answered with errors: {api.errors[:3]}")
-        ours, start = db.value(SIZE), time.monotonic()
+        ours = db.value(SIZE)
         bench.say(db.value("SELECT string_agg(detail, ' | ') FROM prune_history WHERE task = 'reclaim'"))
         db.close()
-        db.execute("CALL prune_all('{reclaim}')")
-        idle_seconds = time.monotonic() - start
         db.execute("CALL prune_all(offline => true)")
         db.execute("VACUUM FULL")
         durations = [float(ms) for ms in re.findall(r"duration: ([\d.]+) ms", log)]
-        bench.report(f"{name}: all tables before", before / MB, unit="MB")
         bench.report(f"{name}: all tables after", ours / MB, db.value(SIZE) / MB, unit="MB", at_most=1.1)
+        bench.say(max(re.findall(r"duration: .*", log), key=lambda line: float(line.split()[1]), default="")[:200])
         bench.report(f"{name}: Synapse's slowest statement", max([LOGGED_FROM_MS, *durations]), unit="ms", limit=250)
         bench.report(f"{name}: time", seconds, unit="s")
-        bench.report(f"{name}: one more call of reclaim", idle_seconds, unit="s")
 
 
 def run(bench: Bench) -> None:
-    """Runs once, whatever --runs says. All is at its default, but for compress and the two waiting times."""
+    """Runs once, whatever --runs says. All is at its default, but for the two waiting times."""
     bench.runs = 1
     bench.cluster.restart(
         shared_preload_libraries="synapse_prune",
@@ -151,8 +148,6 @@ def run(bench: Bench) -> None:
         prune_state_grace=f"{GRACE_SECONDS}s",
         prune_interval=f"{GRACE_SECONDS}s",
     )
-    tasks = bench.cluster.admin.value("SHOW synapse_prune.tasks")
-    bench.cluster.reload(prune_tasks=f"{tasks}, compress")
     template = bench.cluster.template("many rooms", fill, templates.schema(bench.cluster))
     measure_one(bench, template, "prune_all()", call_twice)
     measure_one(bench, template, "the worker", leave_it_to_the_worker)

@@ -35,7 +35,7 @@ def run(bench: Bench) -> None:
                 sends.spell(with_worker, lambda seconds: seconds < SPELL_SECONDS)
     sends.report(bench, "pruning")
     name = "time for the backlog, against duty_cycle = 100 without Synapse"
-    bench.report(name, sends.seconds_beside_worker, unpaced.seconds, unit="s")
+    bench.report(name, sends.seconds_beside_worker, unpaced.seconds, unit="s", at_most=15)
     bench.report(
         "longest transaction against batch_time", unpaced.longest_transaction, BATCH_SECONDS, unit="s", at_most=3
     )

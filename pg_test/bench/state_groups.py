@@ -1,7 +1,9 @@
 """What the cases about state groups share."""
 
+from pathlib import Path
+
 from pg_test.bench import Bench
-from pg_test.bench.measure import Measurement, measure
+from pg_test.bench.measure import Measurement, measure, measure_program
 from pg_test.support.database import Database
 from pg_test.support.state import TASK, pass_grace
 from pg_test.support.waiting import wait_until
@@ -13,6 +15,7 @@ ANY_DEAD_LEAF = """
                    WHERE NOT EXISTS (SELECT FROM event_to_state_groups WHERE state_group = g.id)
                      AND NOT EXISTS (SELECT FROM state_group_edges WHERE prev_state_group = g.id))"""
 BUFFERS = "SELECT blks_hit + blks_read FROM pg_stat_database WHERE datname = %s"
+KEYS = {"state_groups_state": "state_group", "state_group_edges": "state_group", "state_groups": "id"}
 
 
 def date_events(db: Database) -> None:
@@ -24,6 +27,23 @@ def check_clean(db: Database, cost: Measurement) -> Measurement:
     if db.value(ANY_DEAD_LEAF):
         raise RuntimeError("garbage is left, so the time means nothing")
     return cost
+
+
+def delete_dead(db: Database) -> None:
+    for table, column in KEYS.items():
+        db.execute(f"DELETE FROM {table} WHERE {column} IN (SELECT id FROM dead)")
+
+
+def finder_and_deletes(finder: Path, db: Database) -> Measurement:
+    def delete(found: str) -> None:
+        db.execute("CREATE TEMP TABLE dead (id bigint PRIMARY KEY)")
+        with db.session.cursor().copy("COPY dead FROM STDIN") as copy:
+            copy.write(found)
+        delete_dead(db)
+
+    url = f"postgres://postgres@{db.cluster.env['PGHOST'].replace('/', '%2F')}/{db.name}"
+    script = '"$0" -p "$1" -o found >&2 && cat found'
+    return check_clean(db, measure_program(db, "sh", "-c", script, finder, url, then=delete))
 
 
 def offline(db: Database) -> Measurement:

@@ -1,11 +1,11 @@
-"""Run the long tests. `make test` runs short versions of all but federation and compressor."""
+"""Run the long tests. `make test` runs short versions of those that run by default."""
 
 import argparse
 import os
 import signal
 import subprocess
 
-from pg_test.soak import crashes, federation, outside_compressor, rounds
+from pg_test.soak import crashes, federation, outside_compressor, rounds, two_databases
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
@@ -26,12 +26,12 @@ def main() -> None:
     which.add_argument(
         "form",
         nargs="?",
-        choices=["federation", "compressor"],
-        help="instead, run three Synapses that federate, or race the synapse_auto_compressor in COMPRESSOR",
+        choices=["federation", "two_databases", "compressor"],
+        help="instead, run three Synapses that federate, or one on two servers, or race the compressor in COMPRESSOR",
     )
     which.add_argument("--only", choices=PARTS)
     parser.add_argument("--minutes", type=float, default=30, help="of traffic and crashes (default: 30)")
-    parser.add_argument("--kills", type=int, help="of PostgreSQL in that time (default: 24; federation: 20)")
+    parser.add_argument("--kills", type=int, help="of PostgreSQL in that time (default: 24; with a form: 20)")
     parser.add_argument(
         "--set", type=setting, action="append", default=[], metavar="NAME=VALUE", help="synapse_prune.*, for federation"
     )
@@ -63,6 +63,13 @@ def main() -> None:
     if "federation" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
             print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set)))
+    if "two_databases" in parts:
+        with (
+            Installation() as installation,
+            Cluster(installation, preload=True) as for_state,
+            Cluster(installation, preload=True) as for_main,
+        ):
+            print(two_databases.run(for_state, for_main, 60 * args.minutes, args.kills, args.seed))
     if "compressor" in parts:
         with Installation() as installation, Cluster(installation) as cluster:
             print(outside_compressor.run(cluster, os.environ["COMPRESSOR"], args.races, args.seed))

@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ from pg_test.support.waiting import wait_until
 CLIENTS = 3
 MOST_ASKED_OF_SYNAPSE = 1500
 SETTINGS = {
+    "log_line_prefix": "%m [%p] %a/%b: ",
     "prune_interval": "1s",
     "prune_state_grace": "3s",
     "prune_stream_retention": "60s",
@@ -82,9 +84,22 @@ def check_served_state(api: Api, traffic: Traffic) -> int:
 
 def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
     db, dice = cluster.create_database(templates.schema(cluster)), random.Random(seed)
-    cluster.reload(**SETTINGS, prune_databases=db.name, log_line_prefix="%m [%p] %a/%b: ")
+    cluster.reload(**SETTINGS, prune_databases=db.name)
+    with Homeserver(db, workers=True) as homeserver:
+        summary = endure(homeserver, seconds, kills, seed, lambda turn: kill(cluster, db, turn, dice))
+    wait_until(lambda: cluster.log.count("automatic recovery in progress") >= kills, "every kill to have been a crash")
+    return f"crashes: {summary}"
+
+
+def is_whole(db: Database) -> bool:
+    """No snapshot covers two databases, so a group that is being stored can look lost. One that is lost stays so."""
+    return any(db.oracle().broken == 0 for _ in range(1 if db.main is db else 20))
+
+
+def endure(homeserver: Homeserver, seconds: float, kills: int, seed: int, kill: Callable[[int], None]) -> str:
+    db, cluster = homeserver.db, homeserver.db.cluster
     states: dict[str, str] = {}
-    with Homeserver(db, workers=True) as homeserver, ThreadPoolExecutor(CLIENTS + 1) as pool:
+    with ThreadPoolExecutor(CLIENTS + 1) as pool:
         traffic = Traffic(homeserver.api, seed)
         jobs = [pool.submit(traffic.keep_house), *(pool.submit(traffic.chat, n) for n in range(CLIENTS))]
         try:
@@ -93,9 +108,9 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
                 while time.monotonic() < start + seconds * (turn + 1) / (kills + 1):
                     time.sleep(2)
                     note_new_states(db, traffic, states)
-                assert db.oracle().broken == 0, f"a needed group is missing after {turn} kills"
+                assert is_whole(db), f"a needed group is missing after {turn} kills"
                 if turn < kills:
-                    kill(cluster, db, turn, dice)
+                    kill(turn)
         finally:
             traffic.stop.set()
         for job in jobs:
@@ -111,7 +126,7 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
     now = dict(db.rows(STATES, [events]))
     changed = [event for event in events if not now.get(event) or now[event] != states[event]]
     assert not changed, f"{len(changed)} acknowledged events have lost their state, such as {changed[0]}"
-    assert db.oracle().broken == 0
+    assert is_whole(db)
     deadlocks = re.findall(r"synapse/client backend: ERROR:  deadlock detected\n(?:.*\n){1,6}", cluster.log)
     assert not deadlocks, f"Synapse lost a deadlock:\n{deadlocks[0]}"
     assert not db.rows("SELECT * FROM prune_history WHERE status = 'failed'")
@@ -119,9 +134,8 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int) -> str:
     assert removed.get("state_groups"), "nothing was pruned, so nothing was shown"
     assert re.search("compress: .*?Rewrote [1-9]", cluster.log), "nothing was compressed, so nothing was shown"
     assert all(traffic.acknowledged[kind] for kind in ("sends", "joins", "history purges", "room deletions"))
-    wait_until(lambda: cluster.log.count("automatic recovery in progress") >= kills, "every kill to have been a crash")
     return (
-        f"crashes: {kills} kills in {seconds / 60:g} minutes; acknowledged {dict(traffic.acknowledged)}; "
+        f"{kills} kills in {seconds / 60:g} minutes; acknowledged {dict(traffic.acknowledged)}; "
         f"rows removed {removed}; {len(events):,} events kept their state, and Synapse served {asked:,} of them "
         f"from cold caches; {len(refusals)} log lines of Synapse finding a group gone"
     )

@@ -54,6 +54,11 @@ class Steps:
         while not finished:
             position, finished = await self.purge._delete_unreferenced_state_groups_batch(position, batch_size)
 
+    async def run_background_updates(self) -> None:
+        """Without their rests. Synapse sizes each batch by the time of those before."""
+        while not await self.stores.state.db_pool.updates.do_next_background_update(sleep=False):
+            pass
+
 
 def main(config_path: str) -> None:
     config = load("synapse.config.homeserver", "HomeServerConfig")()
