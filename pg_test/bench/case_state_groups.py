@@ -1,6 +1,7 @@
 """Removing unreferenced state groups, against the offline finder, plain SQL and Synapse's own clean-up."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 from pg_test.bench import Bench
@@ -54,6 +55,7 @@ def synapse_cleanup(db: Database) -> Measurement:
 def run(bench: Bench) -> None:
     template, finder = bench.workload(groups=GROUPS), bench.peer("FINDER")
 
+    contenders: list[Callable[[Database], Measurement]]
     contenders = [offline, live, plain_sql, *([partial(finder_and_deletes, finder)] if finder else [])]
     ours_offline, ours_live, sql, *found = bench.compare(template, *contenders)
     peer = found[0] if found else None

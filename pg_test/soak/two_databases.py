@@ -1,4 +1,4 @@
-"""The soak of `crashes` with Synapse's stores on two servers, which are killed in turn, and a link that comes and goes."""
+"""The soak of `crashes` with Synapse's stores on two servers that are killed in turn, and a link that fails."""
 
 import random
 import threading

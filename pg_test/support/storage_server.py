@@ -48,12 +48,6 @@ class Steps:
     async def run_deleter(self) -> None:
         await self.purge._delete_state_groups_loop()
 
-    async def mark_unreferenced(self, batch_size: int) -> None:
-        """Synapse's one-time background update, without its rests."""
-        position, finished = 2**62, False
-        while not finished:
-            position, finished = await self.purge._delete_unreferenced_state_groups_batch(position, batch_size)
-
     async def run_background_updates(self) -> None:
         """Without their rests. Synapse sizes each batch by the time of those before."""
         while not await self.stores.state.db_pool.updates.do_next_background_update(sleep=False):

@@ -28,7 +28,7 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
     if !tasks::wait_for_runner(tasks::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
         report::fail(
             Code::ERRCODE_LOCK_NOT_AVAILABLE,
-            "another runner is working on state_groups",
+            "another process is working on state_groups",
             "Cancel the prune_all(), or end the transaction that called prune_now(), and try again.",
         );
     }

@@ -137,7 +137,7 @@ fn damaged_rooms(synapse: &Synapse, thorough: bool) -> Finding {
     }
     let (count, examples) = (damaged.len(), damaged[..damaged.len().min(5)].join(", "));
     let detail =
-        format!("The latest state is incomplete in {count} of {tried}, which we leave alone: {examples}.{scope}");
+        format!("The latest state is incomplete in {count} of {tried}, which are left alone: {examples}.{scope}");
     Finding::error("damaged_rooms", detail, RESTORE)
 }
 

@@ -45,7 +45,7 @@ reasons! {
         "Table {table} belongs to {owner}, but Synapse's other tables belong to {expected}",
         "Run ALTER TABLE {table} OWNER TO {expected}.";
     Refused row_security(table)
-        "Row-level security on {table} could hide rows from us",
+        "Row-level security on {table} could hide rows",
         "Run ALTER TABLE {table} DISABLE ROW LEVEL SECURITY.";
     Refused inheritance(table)
         "Other tables inherit from {table}",
@@ -61,15 +61,15 @@ reasons! {
         "The extension is being dropped",
         "";
     Waiting other_runner()
-        "Another runner is working on this task: a prune_all(), the background worker, \
+        "This task is already being run by a prune_all(), the background worker, \
          or a prune_now() whose transaction is still open",
         "Let it finish.";
     Waiting rows_locked()
-        "Another transaction holds locks on rows that we need",
-        "We gave way; the next run goes on from here.";
+        "Another transaction holds locks on rows that are to be pruned",
+        "The next run goes on from here.";
     Waiting table_locked(holder, table, mode)
         "{holder} holds or awaits a lock on {table} ({mode})",
-        "We gave way; the next run goes on from here.";
+        "The next run goes on from here.";
     Waiting low_disk_space(shortage, holders, remedy)
         "{shortage}",
         "{holders}{remedy}";
@@ -81,10 +81,10 @@ reasons! {
         "";
 
     Failed server_error(message, sqlstate, hint)
-        "The batch was rolled back: {message} (SQLSTATE {sqlstate})",
+        "The last step was undone: {message} (SQLSTATE {sqlstate})",
         "{hint}";
     Failed disk_full(message)
-        "The batch was rolled back: {message}",
+        "The last step was undone: {message}",
         "Free some space; the next run goes on from the last commit.";
     Failed damaged_index(table, evidence)
         "An index of {table} is damaged: {evidence}",

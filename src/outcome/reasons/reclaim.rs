@@ -8,10 +8,10 @@ reasons! {
         "Vacuum could not cut off the end of {table}: other transactions kept using the table",
         "The worker tries again by itself; otherwise run CALL prune_all('{{reclaim}}') at a quieter time.";
     Waiting move_gave_way(table, why)
-        "We stood back from moving rows of {table}: {why}",
+        "Stopped shrinking {table} for now: {why}",
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";
     Waiting command_gave_way(process, command)
-        "Process {process} was waiting for {command}, so we stopped it",
+        "{command} was stopped, because process {process} was waiting for it",
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";
     Waiting command_blocked(command, process)
         "{command} waited too long for the transaction of process {process}",

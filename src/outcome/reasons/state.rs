@@ -25,7 +25,7 @@ reasons! {
         "In the main database, {table} has more than one index on state_group, and they cannot be compared from here",
         "Drop the one that Synapse did not create.";
     Refused old_synapse(version)
-        "Synapse's schema (version {version}) is too old: it has no handshake for deleting state groups",
+        "Synapse's schema (version {version}) is too old for state groups to be removed safely",
         "Upgrade Synapse to 1.126 or later. The stream tasks work meanwhile.";
     Refused half_restored(evidence)
         "{evidence}, so a restore or port seems to be under way",
@@ -34,21 +34,21 @@ reasons! {
         "Table {table} lacks the column {column}",
         "Upgrade synapse_prune to a release that knows this schema. Other tasks go on meanwhile.";
     Refused extra_column(table, column)
-        "Column {column} of {table} is not Synapse's as we know it, and we could not put its values back",
+        "Column {column} of {table} is unknown, and prune_undo() could not put its values back",
         "If it is yours, drop it: a column that fills itself, such as a bigserial key, does no harm. \
          If it is Synapse's, upgrade synapse_prune.";
     Refused unknown_reference(column)
-        "Column {column} may refer to state groups, and we do not know it",
+        "Column {column} is unknown, and may refer to state groups",
         "If it is yours, drop it or its foreign key, or move its table to another schema. \
          If it is Synapse's, upgrade synapse_prune.";
     Refused unreadable_compressor_table(table, role)
         "Synapse's role cannot read {table}, which names groups that must stay",
         "Run GRANT SELECT ON {table} TO {role}, or drop it if you no longer run synapse_auto_compressor.";
     Refused activity_hidden(process)
-        "With track_activities off we cannot tell whether process {process} is synapse_auto_compressor",
+        "With track_activities off, there is no telling whether process {process} is synapse_auto_compressor",
         "Turn track_activities on, or drop that tool's tables if you no longer run it.";
     Refused idle_sessions_end()
-        "With idle_session_timeout set we cannot tell whether synapse_auto_compressor is running",
+        "With idle_session_timeout set, there is no telling whether synapse_auto_compressor is running",
         "Set it to 0 for this database and its roles, or drop that tool's tables if you no longer run it.";
     Refused room_too_large(limit)
         "The room has more than {limit}, which is the limit",
@@ -80,13 +80,13 @@ reasons! {
         "The next run goes on from here.";
     Waiting purge_under_way()
         "Synapse is deleting a room or purging its history",
-        "We stand back until it has finished.";
+        "Pruning goes on once it has finished.";
     Waiting schema_in_use()
         "Another transaction is creating something in Synapse's schema, or is pruning state groups",
-        "We gave way; the next run goes on from here.";
+        "The next run goes on from here.";
     Waiting outside_compressor(process)
         "synapse_auto_compressor seems to be running: process {process} last used one of its tables",
-        "We go on once that connection has closed.";
+        "Pruning goes on once that connection has closed.";
     Waiting compressor_after_restart(until)
         "synapse_auto_compressor may have been running when PostgreSQL restarted, so the worker waits until {until}",
         "";
@@ -101,13 +101,13 @@ reasons! {
         "State group {group} has a row in {table} that names another room",
         "If the group's other rows belong with it, correct that row's room_id; otherwise delete the row.";
     Done cannot_put_back(message)
-        "We could not bring them back from quarantine: {message}",
+        "Its groups could not be brought back after removal: {message}",
         "Validate or drop that constraint, or drop that trigger or rule.";
     Done state_too_large(room)
         "Left room {room} alone: its state is too large to hold in memory",
         "";
 
     Failed state_read_back_wrong(room, group)
-        "State group {group} of {room} did not read back as it was before, so the batch was rolled back",
+        "State group {group} of {room} did not read back as it was before, so the change was undone",
         "Look for triggers or rules on Synapse's state tables and check their indexes; failing that, report this as a bug.";
 }

@@ -8,12 +8,12 @@ reasons! {
         "The consumer \"{consumer}\" {state}",
         "See prune_consumers.";
     Waiting undated_rows(row, until)
-        "{row}, so a sample of the sequence dates it: pruning goes on from there after {until}",
+        "{row}, so its age counts from when it was first seen. It can go after {until}",
         "";
     Waiting row_beyond_sequence(row, sequence)
         "{row}, and {sequence} has not reached it",
         "Synapse corrects that when it starts.";
     Failed rows_changed(table)
-        "Rows of {table} changed as we removed them, so the batch was rolled back",
+        "Rows of {table} changed while they were being removed, so the change was undone",
         "If this happens again, look for a trigger or a rule on the table.";
 }

@@ -112,7 +112,7 @@ fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Outcome> 
     if is_as_read || !hooks::guard("returning_check") {
         return Ok(());
     }
-    Err(reasons::room_busy(&tables.room.id, "another transaction changed rows that we were replacing")
+    Err(reasons::room_busy(&tables.room.id, "another transaction changed rows that were being replaced")
         .about(tables.item()))
 }
 

@@ -218,7 +218,7 @@ fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
 fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
     for spec in [streams::tasks(), state_groups::TASKS, compress::TASKS].into_iter().flatten() {
         if spec.timing != Timing::EveryRound && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
-            let why = format!("another runner is working on the task {}", spec.name);
+            let why = format!("another process is working on the task {}", spec.name);
             return Err(reasons::move_gave_way(&part.table_name, why));
         }
     }

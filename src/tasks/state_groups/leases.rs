@@ -84,7 +84,7 @@ pub fn finding() -> Finding {
     let Some(deadline) = deadline() else { return Finding::ok("marks", "No state group is marked.") };
     let verb = if deadline > Timestamp::now() { "will remove" } else { "has been free to remove" };
     let detail = format!(
-        "Unless we run again first, Synapse {verb} the marked state groups after {deadline}, with no quarantine."
+        "Unless pruning runs again first, Synapse {verb} the marked state groups after {deadline}, with no undo."
     );
     if deadline > Timestamp::now() + ENDING {
         return Finding::ok("marks", detail);

@@ -54,7 +54,7 @@ pub fn open(quarantine_row: i64) -> Vec<StoredGroup> {
     decode(&payload).filter(|_| format == FORMAT).unwrap_or_else(|| {
         report::fail(
             Code::ERRCODE_DATA_CORRUPTED,
-            format!("quarantine_row {quarantine_row} of the quarantine cannot be read"),
+            format!("could not read row {quarantine_row} of the quarantine"),
             format!(
                 "To go on without it, run DELETE FROM synapse_prune.quarantine WHERE id = {quarantine_row} as a superuser."
             ),

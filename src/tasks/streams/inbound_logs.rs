@@ -42,7 +42,7 @@ impl Task for Pass {
         let bookmark = self.bookmark.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
         if bookmark.passed == 0 {
             if batch.request.by_worker() && Timestamp::now() < bookmark.began_at + DAY {
-                return done(0, format!("The next pass begins after {}.", bookmark.began_at + DAY));
+                return done(0, format!("The table is next looked at after {}.", bookmark.began_at + DAY));
             }
             if !rows.may_have_older(cutoff) {
                 return done(0, all_young);

@@ -29,7 +29,7 @@ impl Step<'_> {
         }
         if upkeep::renew_leases(batch, synapse) {
             self.run.members = None;
-            return Ok(Some(more("Renewing the leases of marks.")));
+            return Ok(Some(more("Keeping Synapse from removing the marked state groups itself.")));
         }
         ledger::stamp_strays();
         match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {

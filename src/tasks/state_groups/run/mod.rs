@@ -99,7 +99,7 @@ impl Step<'_> {
             self.run.batches_unchecked = 0;
             // In a batch of its own, which nothing that holds up the sweep can roll back.
             if leases::restore_after_bumps(self.synapse) {
-                return Ok(more("Renewing the leases of marks."));
+                return Ok(more("Keeping Synapse from removing the marked state groups itself."));
             }
         }
         match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {

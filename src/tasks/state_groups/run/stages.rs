@@ -16,7 +16,7 @@ use crate::words;
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
 const MOST_CYCLES: i64 = 3;
-const AUDITING: &str = "Checking the references without their indexes.";
+const AUDITING: &str = "Checking that no damaged index hides a state group that is in use.";
 
 impl Step<'_> {
     fn open(&mut self) -> &mut Open {
