@@ -191,7 +191,7 @@ def test_a_run_that_is_stopped_leaves_no_request(db, signal):
 
 @pytest.mark.guard("room_recheck")
 def test_an_invite_that_comes_while_we_wait_keeps_the_room(db):
-    room, other = left_rooms(db)
+    room, other = listed(db)
     run = start(db)
     set_membership(db, room, "invite")
     with no_harm():

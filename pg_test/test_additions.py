@@ -115,7 +115,7 @@ def test_what_could_not_come_back_stays_and_other_rooms_go_on(db, graph, garbage
     with no_harm():
         assert graph.existing(*garbage) == garbage
     assert other.existing(*others) == others
-    assert graph.room in outcome.detail and "could not bring them back" in outcome.detail
+    assert graph.room in outcome.detail and "could not be brought back" in outcome.detail
 
 
 @pytest.mark.parametrize("left", ["rows", "other rows", "edge", "own row"])

@@ -15,7 +15,7 @@ DAMAGE = {
     "damaged_rooms": ("error", "DELETE FROM state_group_edges WHERE state_group = {middle}"),
     "missing_indexes": ("error", "DROP INDEX state_group_edges_prev_idx"),
     "invalid_indexes": ("warning", "UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'events_ts'::regclass"),
-    "state_database": ("error", "DROP TABLE state_groups"),
+    "state_database": ("error", "DROP TABLE event_to_state_groups"),
     "schema": ("error", "UPDATE schema_version SET version = 88"),
     "contents": ("error", "TRUNCATE event_to_state_groups"),
     "synapse_cleanup": ("warning", "INSERT INTO state_groups_pending_deletion VALUES (DEFAULT, {middle}, 1)"),

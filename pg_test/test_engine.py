@@ -52,7 +52,7 @@ def test_a_second_runner_is_told_so(backlog):
         backlog.prune(TASK, on=first, budget="0s")
         outcome = backlog.prune(TASK)
         assert backlog.prune(TASK, dry_run=True).status == "done"
-    assert outcome.status == "waiting" and "Another runner" in outcome.detail
+    assert outcome.status == "waiting" and "already being run" in outcome.detail
 
 
 @pytest.mark.parametrize("table", ["state_groups", "state_groups_state", "synapse_prune.ledger"])

@@ -41,7 +41,8 @@ def test_public_gets_nothing_the_owner_everything_and_a_monitor_only_reads(empty
     for routine in db.rows(ROUTINES):
         may = "SELECT has_function_privilege(%s, %s, 'EXECUTE')"
         assert not db.value(may, [stranger, routine.oid]), routine.name
-        assert not routine.proname.startswith("prune_") or db.value(may, [OWNER, routine.oid]), routine.name
+        if routine.proname.startswith("prune_"):
+            assert db.value(may, [OWNER, routine.oid]) == (routine.proname != "prune_worker_start"), routine.name
         assert db.value("SELECT obj_description(%s, 'pg_proc')", [routine.oid]), routine.name
     for relation in db.rows(RELATIONS):
         may = "SELECT has_table_privilege(%s, %s, %s)"

@@ -62,7 +62,8 @@ def run(for_state: Cluster, for_main: Cluster, seconds: float, kills: int, seed:
 
             wait_until(is_clean, "the garbage to go", timeout=300)
     assert main.value("SELECT total_rows_removed FROM prune_status WHERE task = 'cache_invalidation'")
-    assert not main.rows("SELECT * FROM prune_history WHERE status IN ('failed', 'refused')")
+    trouble = main.rows("SELECT task, detail FROM prune_history WHERE status IN ('failed', 'refused')")
+    assert not trouble, trouble[:3]
     assert "synapse/client backend: ERROR:  deadlock" not in for_main.log
     crashed = [cluster.log.count("automatic recovery in progress") for cluster in (for_state, for_main)]
     assert min(crashed) >= kills // 2

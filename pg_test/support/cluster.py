@@ -175,6 +175,7 @@ class Cluster:
         self.admin.execute(sql.SQL(create).format(sql.Identifier(database.name), sql.Identifier(template)))
         if extension:
             database.execute("CREATE EXTENSION synapse_prune")
+            database.notices.clear()  # the warning about pg_restore
         return database
 
     def template(self, key: str, fill: Callable[[Database], object], base: str = "template0") -> str:

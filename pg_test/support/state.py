@@ -136,7 +136,7 @@ def index_left_behind(db: Database, table: str, column: str, twin: int = 0) -> I
 
 
 def take_purge_lock(db: Database, room: str) -> None:
-    db.execute(
+    db.main.execute(
         """INSERT INTO worker_read_write_locks
            VALUES ('purge_pagination_lock', %s, 'master', true, 'token', extract(epoch FROM now()) * 1000)""",
         [room],

@@ -11,7 +11,9 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     };
     let known = match synapse.schema_version().unwrap_or_default() {
         version @ ..=NEWEST_KNOWN_SCHEMA => format!("Synapse's schema is version {version}."),
-        version => format!("Synapse's schema (version {version}) is newer than this extension, but has all that it needs."),
+        version => {
+            format!("Synapse's schema (version {version}) is newer than this extension, but has all that it needs.")
+        }
     };
     let mut findings = vec![invalid_indexes(synapse), collation()];
     if synapse.is_elsewhere(Store::State) {

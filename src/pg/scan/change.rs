@@ -85,7 +85,11 @@ impl Scan<'_> {
             fail(Code::ERRCODE_INDEX_CORRUPTED, "an index led to one row twice", hint);
         }
         if result != TM_Result::TM_Ok && result != TM_Result::TM_Deleted {
-            fail(Code::ERRCODE_T_R_SERIALIZATION_FAILURE, "could not delete a row, because another transaction changed it", "Try again.");
+            fail(
+                Code::ERRCODE_T_R_SERIALIZATION_FAILURE,
+                "could not delete a row, because another transaction changed it",
+                "Try again.",
+            );
         }
         result == TM_Result::TM_Ok
     }

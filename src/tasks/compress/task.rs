@@ -72,7 +72,8 @@ impl Work {
             let size = batch.size("surveying", 5000, 200_000);
             let (last, groups) = queue::survey(synapse, surveyed, size);
             if groups == size && Some(last) < self.survey_to {
-                let detail = format!("Looking for rooms to compress: at state group {} of {}.", number(last), number(highest));
+                let detail =
+                    format!("Looking for rooms to compress: at state group {} of {}.", number(last), number(highest));
                 return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::More });
             }
             self.survey_to = Some(last);
@@ -243,7 +244,9 @@ impl Visit {
         let numbers = |ids: &[i64]| synapse.state().draw_numbers(ids.len());
         let (window, plan, taken) = match tables.plan_bases(&mut self.reader, &candidates, *work, numbers) {
             Ok(Some(planned)) => planned,
-            Ok(None) => return Ok(WindowEnd::PutOff("state groups that compress_backfill added are marked for deletion")),
+            Ok(None) => {
+                return Ok(WindowEnd::PutOff("state groups that compress_backfill added are marked for deletion"));
+            }
             Err(unfit) => return Ok(self.leave_alone(unfit)),
         };
         *work = window.work as i64;

@@ -88,7 +88,9 @@ fn row_of(table: &Table) -> Option<Row> {
     let (state, outlook) = match &plan.verdict {
         Verdict::Settled if !plan.is_used => return None,
         Verdict::Settled => (State::Published, None),
-        Verdict::Shrink { to: None } => (State::Dropping, Some("It has no shape, and goes after synapse_prune.publication_linger.".into())),
+        Verdict::Shrink { to: None } => {
+            (State::Dropping, Some("It has no shape, and goes after synapse_prune.publication_linger.".into()))
+        }
         Verdict::Shrink { to: Some(to) } => {
             (State::Narrowing, Some(format!("After synapse_prune.publication_linger it narrows to {}.", describe(to))))
         }

@@ -17,7 +17,9 @@ pub fn detail(batch: &Batch, sentences: impl IntoIterator<Item = String>) -> Str
     };
     let done = [
         did("restored", |groups| format!("Restored {groups} that came into use after removal; restart Synapse.")),
-        did("lapsed", |groups| format!("Synapse had removed {groups} itself, because prune_all() was not called in time.")),
+        did("lapsed", |groups| {
+            format!("Synapse had removed {groups} itself, because prune_all() was not called in time.")
+        }),
         did("groups", |groups| format!("Removed {groups}.")),
         did("leftovers", |groups| format!("Cleared what was left of {groups}.")),
     ];

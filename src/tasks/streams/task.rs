@@ -147,7 +147,10 @@ impl StreamTask {
 fn describe_rest(table: &StreamTable, retention: Duration) -> String {
     let keys = table.rule().map_or(&[][..], |rule| rule.superseded_per);
     let per_key = if keys.is_empty() { String::new() } else { format!(" or for their {}", keys.join(" and ")) };
-    format!("The rows left are younger than {}, or the newest of their Synapse process{per_key}.", words::duration(retention))
+    format!(
+        "The rows left are younger than {}, or the newest of their Synapse process{per_key}.",
+        words::duration(retention)
+    )
 }
 
 fn describe_undated(
