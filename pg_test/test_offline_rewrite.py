@@ -7,7 +7,7 @@ import pytest
 
 from pg_test.support import bloat, templates
 from pg_test.support.changing_room import Shape
-from pg_test.support.database import OWNER
+from pg_test.support.database import PAUSE_LOCK, OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, Graph, assert_clean, checksums, index_left_behind
 from pg_test.support.waiting import wait_until
@@ -215,6 +215,25 @@ def test_a_client_that_comes_meanwhile_keeps_its_snapshot(db):
         with no_harm():
             assert client.execute(f"SELECT count(*) FROM {CACHE}").fetchone()[0] == 30_000
     assert any("other client" in notice.message for notice in db.notices if notice.severity == "WARNING")
+
+
+def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster):
+    # Offline, only a prepared transaction can hold a pause, and we must be told to overlook it.
+    cluster = new_cluster(max_prepared_transactions=1, prune_test_without="rewrite_readers")
+    db = small_tables_count(cluster.create_database(workload(cluster)))
+    db.execute(f"UPDATE {CACHE} SET invalidation_ts = extract(epoch FROM now()) * 1000 WHERE stream_id > 27000")
+    db.execute(f"BEGIN; SELECT pg_advisory_xact_lock({PAUSE_LOCK}); PREPARE TRANSACTION 'pause'")
+    db.set(test_pause="rewrite_copy")
+    db.close()
+    job = db.background(PRUNE_CACHE)
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    wait_until(lambda: cluster.admin.value(waiting) == 1, "the copy to begin")
+    client = db.background(f"SELECT count(*) FROM {CACHE}")
+    wait_until(lambda: cluster.admin.value(waiting) == 2, "the client to wait")
+    db.execute("ROLLBACK PREPARED 'pause'")
+    assert client.result() == [(30_000,)]
+    job.result()
+    assert any("it is waiting for" in notice.message for notice in db.notices)
 
 
 def test_a_crash_in_the_rewrite_changes_nothing(new_cluster):

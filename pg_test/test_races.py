@@ -172,6 +172,7 @@ def test_ancestor_revived(db, scene, synapse):
 
 
 @pytest.mark.guard("isolation_check")
+@pytest.mark.parametrize("db", ["one_database"], indirect=True)  # a link reads each reference in a new snapshot
 def test_old_snapshot_caller(db, scene):
     scene.mark()
     with db.connect() as caller:
@@ -183,6 +184,12 @@ def test_old_snapshot_caller(db, scene):
     with no_harm():
         assert scene.kept()
     assert outcome.status == "refused" and "READ COMMITTED" in outcome.detail
+
+
+def test_an_old_snapshot_is_refused(db):
+    with db.connect() as caller:
+        caller.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        assert db.prune(TASK, on=caller).status == "refused"
 
 
 def test_prune_all_sets_the_isolation_level_itself(db, scene):

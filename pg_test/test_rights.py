@@ -147,7 +147,8 @@ def test_no_null_or_huge_argument_crashes_or_panics(fixture_db):
     db.set(tasks="positions")
     calls = []
     for routine in db.rows(ROUTINES):
-        if not routine.proname.startswith("prune_"):
+        # The worker would go on to prune the databases of later tests.
+        if not routine.proname.startswith("prune_") or routine.proname == "prune_worker_start":
             continue
         types = db.column("SELECT unnest(proargtypes)::regtype::text FROM pg_proc WHERE oid = %s", [routine.oid])
         choices = [[f"({value})::{kind}" for value in ("NULL", *EXTREMES[kind])] for kind in types]

@@ -10,6 +10,7 @@ from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.relay import relay_to
 from pg_test.support.state import TASK, Graph, assert_clean, index_left_behind, pass_grace, store_new_state
+from pg_test.support.storage import Storage
 from pg_test.support.waiting import wait_until
 
 LINKS = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s AND usename = 'prune_reader'"
@@ -209,6 +210,39 @@ def test_the_audit_reads_the_main_databases_table(cluster, split_db):
     with no_harm():
         assert graph.existing(group) == [group]
     assert outcome.status == "failed" and "REINDEX" in outcome.detail
+
+
+@pytest.mark.guard("marks_without_link")
+def test_marks_keep_their_lease_while_the_link_is_down(cluster, split_db, relay):
+    db = split_db(templates.schema(cluster), through=relay.path.parent)
+    graph = Graph(db)
+    (group,) = graph.chain(1)
+    db.prune(TASK)
+    relay.cut()
+    with Storage(db) as synapse:
+        synapse.do("bump", group)
+    assert "could not be read" in db.prune(TASK).detail
+    with no_harm():
+        assert db.value("SELECT to_timestamp(insertion_ts / 1000) > now() FROM state_groups_pending_deletion")
+
+
+@pytest.mark.guard("quarantine_main")
+def test_the_quarantine_does_not_expire_on_the_word_of_a_wrong_database(cluster, split_db):
+    db = split_db(templates.schema(cluster))
+    graph = Graph(db)
+    (group,) = graph.chain(1)
+    db.prune(TASK)
+    pass_grace(db)
+    db.prune(TASK)
+    assert graph.existing(group) == []
+    graph.refer(group)
+    db.set(quarantine=0)
+    lead_to(db, split_db(templates.schema(cluster)).main)
+    assert refusal(db)[0] == "half_restored"
+    lead_to(db, db.main)
+    db.prune(TASK)
+    with no_harm():
+        assert graph.existing(group) == [group]
 
 
 def test_offline_needs_both_databases_to_itself(db):

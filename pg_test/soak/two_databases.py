@@ -30,10 +30,13 @@ def disturb(relay: Relay, stop: threading.Event, dice: random.Random) -> int:
 
 
 def run(for_state: Cluster, for_main: Cluster, seconds: float, kills: int, seed: int) -> str:
-    db, main, dice = for_state.create_database(), for_main.create_database(), random.Random(seed)
+    db, main = (cluster.create_database(extension=False) for cluster in (for_state, for_main))
+    dice = random.Random(seed)
     db.main = main
     with closing(Homeserver(db)) as homeserver:
         homeserver.migrate()
+    for database in (db, main):
+        database.execute("CREATE EXTENSION synapse_prune")
 
     def kill(turn: int) -> None:
         if turn % 2:

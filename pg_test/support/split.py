@@ -12,6 +12,8 @@ from pg_test.support.state import STATE_TABLES
 READER = "prune_reader"
 IN_STATE = (*STATE_TABLES, "state_groups_persisting")
 IN_BOTH = "schema_version schema_compat_version applied_schema_deltas applied_module_schemas background_updates"
+READ_BY_LINK = """events, events_stream_seq, event_to_state_groups, event_forward_extremities, rooms,
+                  worker_read_write_locks, schema_version"""
 SEEN_BY_TESTS = (
     "events, event_to_state_groups, event_forward_extremities, rooms, worker_read_write_locks, local_current_membership"
 )
@@ -34,7 +36,8 @@ def keep_state(db: Database) -> None:
 def link(state: Database, main: Database, through: Path | None = None) -> None:
     """Follows docs/two-databases.md. `through` is the directory of a relay's socket."""
     if not main.value("SELECT count(*) FROM pg_roles WHERE rolname = %s", [READER]):
-        main.execute(f"CREATE ROLE {READER} LOGIN IN ROLE pg_read_all_data")
+        main.execute(f"CREATE ROLE {READER} LOGIN")
+    main.execute(f"GRANT SELECT ON {READ_BY_LINK} TO {READER}")
     host = through or main.cluster.directory
     state.execute(f"""
         CREATE EXTENSION dblink;

@@ -55,6 +55,9 @@ pub fn with_rewrite(
 }
 
 fn finish(rewrite: OfflineRewrite, request: &Request) -> Result<(), Outcome> {
+    if hooks::guard("rewrite_alone") {
+        gates::check_alone()?;
+    }
     let (table, bytes_given_back) = rewrite.finish()?;
     if hooks::guard("rewrite_alone") {
         // An older snapshot would see the new rows beside the old edges. New connections now wait for our commit.

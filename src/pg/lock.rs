@@ -1,4 +1,4 @@
-//! Heavyweight locks on things that are not tables. Unlike advisory locks, no other role can take them.
+//! Heavyweight locks, most of them on things that are not tables. Unlike advisory locks, no other role can take those.
 
 use pgrx::pg_sys::{self, LockAcquireResult, LockTagType};
 
@@ -33,6 +33,13 @@ impl Lock {
     /// Held by whoever runs the task with this number in this database.
     pub fn runner(task: u16) -> Self {
         Self::object(server::database(), pg_sys::ExtensionRelationId, Oid::INVALID, task + 1, pg_sys::ExclusiveLock)
+    }
+
+    /// What LOCK TABLE takes.
+    pub fn table_exclusive(table: Oid) -> Self {
+        let mut lock = Self::object(server::database(), table, Oid::INVALID, 0, pg_sys::AccessExclusiveLock);
+        lock.tag.locktag_type = LockTagType::LOCKTAG_RELATION as u8;
+        lock
     }
 
     /// Conflicts with DROP EXTENSION.
@@ -96,7 +103,7 @@ impl Lock {
         unsafe { pg_sys::LockRelease(&self.tag, self.mode, true) };
     }
 
-    /// For a lock held [`Until::Released`].
+    /// For a lock that we hold.
     pub fn has_waiters(self) -> bool {
         // SAFETY: asking about a lock that is not held only warns.
         unsafe { pg_sys::LockHasWaiters(&self.tag, self.mode, true) }

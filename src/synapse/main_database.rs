@@ -60,8 +60,8 @@ impl Synapse {
         let (is_standby, role, unreadable, has_events, indexes): (bool, String, Option<String>, bool, i64) =
             main.sql.one(
                 "SELECT pg_is_in_recovery(), quote_ident(current_user),
-                    min(relname::text) FILTER (WHERE NOT has_table_privilege(oid, 'SELECT')
-                                                  OR NOT has_schema_privilege($1, 'USAGE')),
+                    string_agg(oid::regclass::text, ', ') FILTER (WHERE NOT has_table_privilege(oid, 'SELECT')
+                                                                     OR NOT has_schema_privilege($1, 'USAGE')),
                     count(*) FILTER (WHERE relname = 'events') > 0,
                     (SELECT count(*) FROM pg_class c JOIN pg_index ON indrelid = c.oid
                      JOIN pg_attribute ON attrelid = c.oid AND attnum = indkey[0]
@@ -73,8 +73,8 @@ impl Synapse {
             Err(reasons::main_is_standby())
         } else if !has_events {
             Err(reasons::wrong_main_database("It has no table events"))
-        } else if let Some(table) = unreadable {
-            Err(reasons::main_lacks_rights(role, table))
+        } else if let Some(tables) = unreadable {
+            Err(reasons::main_lacks_rights(role, tables))
         } else if indexes > 1 {
             // The audit could vouch for one, and the planner there choose the other.
             Err(reasons::main_has_twin_indexes(main.qualified(REFERENCES)))

@@ -159,7 +159,7 @@ pub fn check_contents(synapse: &Synapse) -> Result<(), Outcome> {
 }
 
 /// A database that is half loaded, or a stale copy, makes live groups look like garbage.
-fn check_rows(synapse: &Synapse) -> Result<(), Outcome> {
+pub fn check_rows(synapse: &Synapse) -> Result<(), Outcome> {
     if !hooks::guard("contents_check") {
         return Ok(());
     }

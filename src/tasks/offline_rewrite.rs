@@ -5,7 +5,7 @@ use super::sizes::{self, Size};
 use super::{Spec, space};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::disk::Wal;
-use crate::pg::lock::Until;
+use crate::pg::lock::{Lock, Until};
 use crate::pg::report::Code;
 use crate::pg::{activity, hooks};
 use crate::settings;
@@ -76,7 +76,13 @@ impl<'a> OfflineRewrite<'a> {
         if !has_room_for(staying_bytes(&size, rows as f64 / size.live_rows.max(1) as f64)) {
             return Err(no_room());
         }
+        let table_lock = Lock::table_exclusive(rewrite.table.oid);
         rewrite.finish(|| {
+            hooks::pause("rewrite_copy");
+            if table_lock.has_waiters() {
+                let client = reasons::other_clients("a client", format!("it is waiting for {name}"));
+                client.raise_as(Code::ERRCODE_LOCK_NOT_AVAILABLE);
+            }
             if space::has_run_out() {
                 no_room().raise_as(Code::ERRCODE_DISK_FULL);
             }

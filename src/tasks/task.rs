@@ -42,6 +42,7 @@ pub struct Spec {
     pub has_upkeep: bool,
     /// Says who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
     pub done_by_another: fn(&Synapse) -> Option<&'static str>,
+    /// The table that an offline run may rewrite, rather than delete from.
     pub target: Option<Target>,
     pub start: fn(&'static Spec) -> Box<dyn Task>,
 }

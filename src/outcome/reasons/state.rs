@@ -18,9 +18,9 @@ reasons! {
     Refused main_is_standby()
         "synapse_prune.main_server leads to a standby, which may lag behind Synapse",
         "Give the primary's host with ALTER SERVER.";
-    Refused main_lacks_rights(role, table)
-        "In the main database, role {role} may not read {table}",
-        "Run GRANT pg_read_all_data TO {role} there.";
+    Refused main_lacks_rights(role, tables)
+        "In the main database, role {role} may not read {tables}",
+        "See that it has USAGE on their schema. Run GRANT SELECT ON {tables} TO {role} there.";
     Refused main_has_twin_indexes(table)
         "In the main database, {table} has more than one index on state_group, and they cannot be compared from here",
         "Drop the one that Synapse did not create.";

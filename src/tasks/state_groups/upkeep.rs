@@ -8,6 +8,7 @@ use super::{leases, restore};
 use crate::pg::{Sql, Timestamp, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
+use crate::synapse::preconditions::check_rows;
 use crate::tasks::Batch;
 
 /// Past this many groups, a SQL call too checks the quarantine only as often as the worker does.
@@ -43,7 +44,9 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Times
             &LEAST_COST,
         ],
     );
-    if due.is_empty() {
+    // The wrong main database would say that nothing in quarantine is in use.
+    let is_misled = || synapse.is_split() && hooks::guard("quarantine_main") && check_rows(synapse).is_err();
+    if due.is_empty() || is_misled() {
         return false;
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);

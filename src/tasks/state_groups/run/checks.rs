@@ -2,18 +2,27 @@
 
 use super::{Advanced, Step, more};
 use crate::outcome::Outcome;
+use crate::pg::{hooks, transaction};
 use crate::synapse::{audit, preconditions};
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
-use crate::tasks::state_groups::upkeep;
+use crate::tasks::state_groups::{leases, upkeep};
 use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
     /// `Some` if that took the batch, or if the run must end.
     pub(super) fn check_and_tend(&mut self) -> Result<Option<Advanced>, Outcome> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
-        if let Err(refusal) = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse))
-        {
+        let check = || preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse));
+        let checked = match synapse.is_split() {
+            true => transaction::catching(check),
+            false => Ok(check()),
+        };
+        let checked = match checked {
+            Ok(checked) => checked,
+            Err(error) => return self.tend_without_main_database().map(Some).ok_or_else(|| error.into()),
+        };
+        if let Err(refusal) = checked {
             // Without a usable table of marks, their leases are left to run out.
             if !preconditions::can_release_marks(synapse) {
                 return Err(refusal);
@@ -24,18 +33,39 @@ impl Step<'_> {
         if upkeep::tend_quarantine(batch, synapse, all_since) {
             return Ok(Some(more("Checking the quarantine.")));
         }
-        if self.release(if request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale }) {
-            return Ok(Some(more("Taking back old marks.")));
-        }
-        if upkeep::renew_leases(batch, synapse) {
-            self.run.members = None;
-            return Ok(Some(more("Keeping Synapse from removing the marked state groups itself.")));
+        if let Some(advanced) = self.tend_marks() {
+            return Ok(Some(advanced));
         }
         ledger::stamp_strays();
         match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {
             Some(hidden) => Ok(Some(self.raise_alarm(hidden))),
             None => Ok(None),
         }
+    }
+
+    fn tend_marks(&mut self) -> Option<Advanced> {
+        if self.release(if self.batch.request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale })
+        {
+            return Some(more("Taking back old marks."));
+        }
+        if upkeep::renew_leases(self.batch, self.synapse) {
+            self.run.members = None;
+            return Some(more("Keeping Synapse from removing the marked state groups itself."));
+        }
+        None
+    }
+
+    /// Synapse's deleter would take our marks while the link is down, and they need no link.
+    fn tend_without_main_database(&mut self) -> Option<Advanced> {
+        if !preconditions::can_release_marks(self.synapse) || !hooks::guard("marks_without_link") {
+            return None;
+        }
+        let tended = self.tend_marks();
+        if tended.is_some() || std::mem::replace(&mut self.run.has_looked_for_bumps, true) {
+            return tended;
+        }
+        leases::restore_after_bumps(self.synapse)
+            .then(|| more("Keeping Synapse from removing the marked state groups itself."))
     }
 
     fn release(&mut self, which: Release) -> bool {

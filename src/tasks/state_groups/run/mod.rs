@@ -27,6 +27,7 @@ pub struct Run {
     checked_at: Option<Instant>,
     batches_unchecked: u32,
     contents_checked: bool,
+    has_looked_for_bumps: bool,
     /// The run is taking back its marks, and will then end so.
     leaving: Option<Outcome>,
     members: Option<GroupSet>,
