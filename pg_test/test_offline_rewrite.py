@@ -228,7 +228,7 @@ def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster):
     job = db.background(PRUNE_CACHE)
     waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
     wait_until(lambda: cluster.admin.value(waiting) == 1, "the copy to begin")
-    client = db.background(f"SELECT count(*) FROM {CACHE}")
+    client = db.background(f"SELECT count(*) FROM {CACHE}", on=db.connect())
     wait_until(lambda: cluster.admin.value(waiting) == 2, "the client to wait")
     db.execute("ROLLBACK PREPARED 'pause'")
     assert client.result() == [(30_000,)]

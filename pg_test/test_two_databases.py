@@ -64,6 +64,7 @@ def test_the_owner_can_use_every_call_on_the_state(cluster, new_db, db):
 
 def test_each_half_is_quiet_about_the_others_tasks(db):
     db.main.execute("CREATE EXTENSION synapse_prune")
+    db.main.notices.clear()
     for half, off, on in [(db, "cache_invalidation", TASK), (db.main, TASK, "cache_invalidation")]:
         half.execute("CALL prune_all()")
         status = {row.task: row for row in half.rows("SELECT * FROM prune_status")}

@@ -34,7 +34,8 @@ def slow_to_rebuild(cluster):
                        RETURN $1;
                    END $$;
                    CREATE INDEX gated ON {STATE} (gate(event_id));
-                   DELETE FROM {STATE} WHERE state_group % 9 <> 0""")
+                   DELETE FROM {STATE} WHERE state_group % 9 <> 0;
+                   ALTER DATABASE {db.name} SET synapse_prune.reclaim_min_size = '64kB'""")
     return db
 
 

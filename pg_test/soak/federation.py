@@ -77,7 +77,7 @@ def configure(cluster: Cluster, db: Database, chosen: dict[str, str]) -> None:
     if "compress_backfill" in known:
         settings["prune_compress_backfill"] = True
     settings |= {f"prune_{name}": value for name, value in chosen.items()}
-    cluster.reload(**settings, log_line_prefix="%m [%p] %a/%b: ")
+    cluster.reload(**settings)
     if invalid := db.column("SELECT name || ' = ' || setting FROM pg_file_settings WHERE error IS NOT NULL"):
         raise SystemExit(f"PostgreSQL does not take {invalid[0]}:\n{cluster.log[-500:]}")
 
