@@ -7,7 +7,7 @@ import pytest
 
 from pg_test.support import bloat, templates
 from pg_test.support.changing_room import Shape
-from pg_test.support.database import PAUSE_LOCK, OWNER
+from pg_test.support.database import OWNER, PAUSE_LOCK
 from pg_test.support.harm import no_harm
 from pg_test.support.state import STATE_TABLES, Graph, assert_clean, checksums, index_left_behind
 from pg_test.support.waiting import wait_until
@@ -217,11 +217,17 @@ def test_a_client_that_comes_meanwhile_keeps_its_snapshot(db):
     assert any("other client" in notice.message for notice in db.notices if notice.severity == "WARNING")
 
 
-def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster):
+@pytest.mark.parametrize("gives_way", [True, False])
+def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster, gives_way):
     # Offline, only a prepared transaction can hold a pause, and we must be told to overlook it.
-    cluster = new_cluster(max_prepared_transactions=1, prune_test_without="rewrite_readers")
+    without = "rewrite_readers" if gives_way else "rewrite_readers, rewrite_gives_way"
+    cluster = new_cluster(max_prepared_transactions=1, prune_test_without=without)
     db = small_tables_count(cluster.create_database(workload(cluster)))
     db.execute(f"UPDATE {CACHE} SET invalidation_ts = extract(epoch FROM now()) * 1000 WHERE stream_id > 27000")
+    db.execute(f"""CREATE FUNCTION tell(bigint) RETURNS bigint LANGUAGE plpgsql IMMUTABLE
+                   AS $$ BEGIN RAISE NOTICE 'indexing'; RETURN $1; END $$;
+                   CREATE INDEX ON {CACHE} (tell(stream_id)) WHERE stream_id = 29000""")
+    db.notices.clear()
     db.execute(f"BEGIN; SELECT pg_advisory_xact_lock({PAUSE_LOCK}); PREPARE TRANSACTION 'pause'")
     db.set(test_pause="rewrite_copy")
     db.close()
@@ -233,7 +239,9 @@ def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster):
     db.execute("ROLLBACK PREPARED 'pause'")
     assert client.result() == [(30_000,)]
     job.result()
-    assert any("it is waiting for" in notice.message for notice in db.notices)
+    messages = [notice.message for notice in db.notices]
+    assert any("other client" in message for message in messages)
+    assert ("indexing" not in messages) == gives_way
 
 
 def test_a_crash_in_the_rewrite_changes_nothing(new_cluster):

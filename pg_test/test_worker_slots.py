@@ -28,7 +28,8 @@ def slow_to_rebuild(cluster):
     db = cluster.create_database(bloat.bloated(cluster), extension=False)
     db.execute(f"""CREATE FUNCTION gate(text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
                        WHILE current_setting('max_parallel_maintenance_workers') = '0' -- only in our statements
-                         AND EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = (0, 1)) LOOP
+                         AND EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = (0, 1))
+                       LOOP
                            PERFORM pg_sleep(0.05);
                        END LOOP;
                        RETURN $1;

@@ -1,7 +1,7 @@
 //! Lets tests take a guard out, or stop a batch midway. Without the feature `test_hooks`, these compile to nothing.
 
 #[cfg(feature = "test_hooks")]
-pub use active::{guard, pause, register};
+pub use active::{guard, pause, pause_in_statement, register};
 
 /// Whether the safety check of this name is in force.
 #[cfg(not(feature = "test_hooks"))]
@@ -13,12 +13,16 @@ pub const fn guard(_name: &str) -> bool {
 #[cfg(not(feature = "test_hooks"))]
 pub const fn pause(_name: &str) {}
 
+/// The same where a `lock_timeout` is in force, which would end the pause.
+#[cfg(not(feature = "test_hooks"))]
+pub const fn pause_in_statement(_name: &str) {}
+
 #[cfg(not(feature = "test_hooks"))]
 pub const fn register() {}
 
 #[cfg(feature = "test_hooks")]
 mod active {
-    use crate::pg::guc::Text;
+    use crate::pg::guc::{self, Text};
     use crate::pg::lock::{Lock, Until};
 
     static WITHOUT: Text = Text::new(c"synapse_prune.test_without", c"Guards that are taken out.");
@@ -43,5 +47,9 @@ mod active {
             gate.acquire(Until::Released);
             gate.release();
         }
+    }
+
+    pub fn pause_in_statement(name: &str) {
+        guc::with_settings([(c"lock_timeout", c"0")], || pause(name));
     }
 }

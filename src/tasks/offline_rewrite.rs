@@ -78,8 +78,8 @@ impl<'a> OfflineRewrite<'a> {
         }
         let table_lock = Lock::table_exclusive(rewrite.table.oid);
         rewrite.finish(|| {
-            hooks::pause("rewrite_copy");
-            if table_lock.has_waiters() {
+            hooks::pause_in_statement("rewrite_copy");
+            if table_lock.has_waiters() && hooks::guard("rewrite_gives_way") {
                 let client = reasons::other_clients("a client", format!("it is waiting for {name}"));
                 client.raise_as(Code::ERRCODE_LOCK_NOT_AVAILABLE);
             }

@@ -9,7 +9,7 @@ use super::store;
 use super::table::Table;
 use crate::outcome::Outcome;
 use crate::pg::publishing::locks::{self, Access};
-use crate::pg::{Oid, Sql, Timestamp, hooks};
+use crate::pg::{Oid, Timestamp, hooks};
 use crate::settings;
 use crate::tasks::space;
 
@@ -103,7 +103,7 @@ fn act(publication: &Publication, oid: Oid) -> Result<Visit, Outcome> {
     let Some(table) = table.pin(PATIENCE) else { return Ok(Visit::Left) };
     // The table or the publication may have been altered before we had these locks.
     let plan = Plan::make(&table);
-    Sql::as_extension_owner().with_lock_timeout(Duration::ZERO).in_frame(|| hooks::pause("before_alter_publication"));
+    hooks::pause_in_statement("before_alter_publication");
     match &plan.verdict {
         Verdict::Settled | Verdict::Blocked(_) => {}
         Verdict::Shrink { .. } if plan.shrinks_at().is_none_or(|due| due > Timestamp::now()) => {
