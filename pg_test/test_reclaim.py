@@ -52,6 +52,34 @@ def test_one_call_removes_rows_and_gives_their_space_back(workload_db):
     assert db.oracle().digest == digest
 
 
+def test_an_index_that_is_nearly_all_dead_is_rebuilt_instead_of_vacuumed(cluster, new_db):
+    wal = []
+    for budget in ["NULL", "'1h'"]:
+        db = new_db(templates.schema(cluster))
+        db.execute(f"ALTER TABLE {STATE} SET (autovacuum_enabled = off)")
+        bloat.add_state(db, 100_000)
+        db.execute(f"DELETE FROM {STATE} WHERE state_group < 9800")
+        db.execute("CHECKPOINT")
+        rows, start = checksum(db), db.value("SELECT pg_current_wal_insert_lsn()::text")
+        db.execute(f"CALL prune_all('{{reclaim}}', budget => {budget})")
+        wal.append(db.value("SELECT pg_current_wal_insert_lsn() - %s::pg_lsn", [start]))
+        assert last_run(db)[0] == "done" and checksum(db) == rows and size(db, STATE_INDEX) < 1 << 20
+    assert wal[0] < wal[1] / 2
+
+
+def test_a_failed_early_rebuild_does_not_keep_the_table_large(db):
+    db.execute(f"""CREATE FUNCTION picky(text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
+                       ASSERT current_setting('max_parallel_maintenance_workers') <> '0'; -- as in our REINDEX
+                       RETURN $1;
+                   END $$;
+                   CREATE INDEX picky ON {STATE} (picky(event_id));
+                   DELETE FROM {STATE} WHERE state_group % 12 <> 0""")
+    db.set(reclaim_min_size="64kB")
+    before = size(db)
+    status, detail = reclaim(db)
+    assert status == "failed" and "picky" in detail and size(db) < before / 4 and bloat.invalid_indexes(db) == []
+
+
 def test_one_row_in_each_page_is_moved_too(db):
     db.execute(f"DELETE FROM {STATE} WHERE ctid NOT IN (SELECT min(ctid) FROM {STATE} GROUP BY (ctid::text::point)[0])")
     rows, before = checksum(db), size(db)

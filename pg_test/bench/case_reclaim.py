@@ -39,6 +39,7 @@ def beside_a_client(statement: str, results: list[tuple[int, float]]) -> Callabl
     """Adds to `results` the tables' size afterwards, and the time of the client's slowest statement."""
 
     def contender(db: Database) -> Measurement:
+        db.set(reclaim_tables=", ".join(TABLES))
         finished, connection = threading.Event(), db.connect()
         connection.execute("SET synchronous_commit = off")  # time its waits for us, not for the disk
 

@@ -126,7 +126,8 @@ fn prepare(
         super::require_owner(&synapse);
         room.inspect(|room| super::require_room(&synapse, room));
     }
-    (choices, Request { mode, commits, offline, room: room.map(str::to_owned), caller: server::current_role() })
+    let (room, caller) = (room.map(str::to_owned), server::current_role());
+    (choices, Request { mode, commits, offline, room, runs_to_its_end: false, caller })
 }
 
 fn task_list(names: &Array<'_, &str>) -> TaskList {

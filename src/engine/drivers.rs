@@ -40,6 +40,7 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
 
 /// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
 pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
+    let request = &Request { runs_to_its_end: budget == Duration::MAX, ..request.clone() };
     let (start, size_before) = (Instant::now(), request.commits.transaction(disk::database_bytes));
     let run_one = |choice: &Choice, request: &Request| {
         let mut progress = ProgressNotices::new(request.commits);
@@ -55,7 +56,7 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Ve
         })
     };
     // A rewrite cannot stop halfway, and takes as long for one room as for all.
-    let may_rewrite = request.offline && request.room.is_none() && budget == Duration::MAX;
+    let may_rewrite = request.offline && request.room.is_none() && request.runs_to_its_end;
     let table = |choice: &Choice| choice.spec.target.map(|target| target.table);
     let mut reports = Vec::new();
     for same_table in choices.chunk_by(|a, b| table(a).is_some() && table(a) == table(b)) {

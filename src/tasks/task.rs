@@ -104,6 +104,8 @@ pub struct Request {
     /// Synapse is stopped. The engine looks for other clients before each batch.
     pub offline: bool,
     pub room: Option<String>,
+    /// No budget and no end of `work_hours` will cut the run short.
+    pub runs_to_its_end: bool,
     /// Whose rights the work is done under. The worker is a superuser.
     pub caller: Oid,
 }

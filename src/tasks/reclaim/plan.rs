@@ -21,6 +21,10 @@ const SMALL_GAIN_DIVISOR: i64 = 32;
 /// That is, if they reach `reclaim_min_size`, and this fraction of `reclaim_min_percent` of all that stays.
 const SMALL_GAINS_SHARE_DIVISOR: i64 = 5;
 const TABLES_NAMED: usize = 5;
+/// An index is rebuilt before its table's vacuum if no more than this fraction of the rows stays.
+const EARLY_LIVE_DIVISOR: i64 = 6;
+/// It must also lose this fraction of the table's size, since a rebuild reads the whole table twice.
+const EARLY_GAIN_DIVISOR: i64 = 10;
 
 /// Rough rates of `CALL prune_all()`. `make bench ARGS=whole` prints the forecast beside the real time.
 const SECONDS_PER_JOB: f64 = 0.15;
@@ -28,10 +32,13 @@ const VACUUMED_PER_SECOND: f64 = 100e6;
 const MOVED_PER_SECOND: f64 = 8e6;
 const REBUILT_PER_SECOND: f64 = 30e6;
 
+#[derive(Clone)]
 pub struct Candidate {
     pub part: Part,
     survey: Survey,
     pub may_move: bool,
+    /// A rebuild before the table's vacuum. The index comes up again after the moves.
+    pub is_early: bool,
     /// What the work is worth, in bytes; 0 if too small a share of the file.
     promise: i64,
     /// What would go back to the file system. A vacuum can be worth doing and give nothing back.
@@ -83,6 +90,27 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Vacuum writes every page of an index that it cleans. Where nearly all entries are dead, a new index is less to
+    /// write, and leaves vacuum nothing to clean. But a rebuild can be neither slowed nor continued, so this is for a
+    /// call that runs to its end.
+    pub fn rebuild_early(&mut self) {
+        if space::is_tight() {
+            return;
+        }
+        let mut waiting = std::mem::take(&mut self.candidates);
+        while let Some(next) = waiting.pop_front() {
+            let Survey { size, unvacuumed, .. } = next.survey;
+            if next.part.kind == Kind::Heap && next.promise > 0 && size - unvacuumed <= size / EARLY_LIVE_DIVISOR {
+                let indexes = waiting.iter_mut().filter(|index| index.part.heap == next.part.oid);
+                for index in indexes.filter(|index| !index.part.is_opaque && index.gain >= size / EARLY_GAIN_DIVISOR) {
+                    self.candidates.push_back(Candidate { is_early: true, ..index.clone() });
+                    index.gain = 0;
+                }
+            }
+            self.candidates.push_back(next);
+        }
+    }
+
     /// Sentences on what is left alone.
     pub fn notes(&self) -> String {
         let (named, others) = self.kept.split_at(self.kept.len().min(TABLES_NAMED));
@@ -181,7 +209,7 @@ impl Planner {
         }
         let gain = if promise > 0 { if_worth(cut - cached.residual) } else { 0 };
         let is_useful = promise > 0 || (may_get_spoilt && (may_move || part.kind == Kind::Index));
-        is_useful.then_some(Candidate { part, survey, may_move, promise, gain })
+        is_useful.then_some(Candidate { part, survey, may_move, is_early: false, promise, gain })
     }
 
     fn survey(&mut self, part: &Part) -> (Survey, cache::CachedEstimate) {

@@ -18,6 +18,8 @@ pub fn room_needed(survey: &Survey) -> i64 {
 pub struct Rebuild {
     part: Part,
     least_gain: i64,
+    /// The table still has its dead rows.
+    is_early: bool,
     stage: Stage,
 }
 
@@ -30,11 +32,18 @@ enum Stage {
 }
 
 impl Rebuild {
-    pub fn new(part: Part, least_gain: i64) -> Self {
-        Self { part, least_gain, stage: Stage::Survey }
+    pub fn new(part: Part, least_gain: i64, is_early: bool) -> Self {
+        Self { part, least_gain, is_early, stage: Stage::Survey }
     }
 
-    fn is_due(&self) -> Result<bool, Outcome> {
+    /// A rebuild gives the name to a new index.
+    fn by_name(&self) -> Option<Part> {
+        parts::of_table(self.part.table, 0).into_iter().find(|part| part.name == self.part.name)
+    }
+
+    fn is_due(&mut self) -> Result<bool, Outcome> {
+        let Some(current) = self.by_name() else { return Ok(false) };
+        self.part = current;
         let cached = cache::read(&self.part);
         let survey = cached.survey_afresh(&self.part, &mut Surveyor::new(THOROUGH));
         if !survey.is_worth(survey.slack - cached.residual, self.least_gain) {
@@ -58,10 +67,12 @@ impl Rebuild {
 
     fn finish(&self) {
         Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rebuilds WHERE index_id = $1", &[&self.part.oid]);
-        let parts = parts::of_table(self.part.table, 0);
-        if let Some(new) = parts.iter().find(|part| part.name == self.part.name) {
-            let survey = Surveyor::new(THOROUGH).survey(new);
-            cache::write_after_work(new, &survey, survey.slack, self.part.bytes);
+        // A survey takes an index to have entries for the table's dead rows, and an early one has none.
+        if !self.is_early
+            && let Some(new) = self.by_name()
+        {
+            let survey = Surveyor::new(THOROUGH).survey(&new);
+            cache::write_after_work(&new, &survey, survey.slack, self.part.bytes);
         }
     }
 }

@@ -92,7 +92,10 @@ impl Reclaim {
                 return;
             }
         }
-        self.plan = Some(planner.finish(synapse));
+        let plan = self.plan.insert(planner.finish(synapse));
+        if batch.request.runs_to_its_end && !batch.request.offline {
+            plan.rebuild_early();
+        }
     }
 
     fn begin_next_job(&mut self, batch: &Batch, synapse: &Synapse) -> Progress {
@@ -114,7 +117,7 @@ impl Reclaim {
         let may_rewrite = batch.request.offline && candidate.may_move && !self.avoids_rewrites;
         let job: Box<dyn Job> = match (may_rewrite.then(|| VacuumFull::of_table_with(&part)).flatten(), part.kind) {
             (Some(rewrite), _) => Box::new(rewrite),
-            (None, Kind::Index) => Box::new(Rebuild::new(part, plan.least_gain)),
+            (None, Kind::Index) => Box::new(Rebuild::new(part, plan.least_gain, candidate.is_early)),
             (None, Kind::Heap | Kind::Toast) => Box::new(Shrink::new(part, candidate.may_move, plan.least_gain)),
         };
         let detail = describe(batch, job.as_ref());
@@ -140,7 +143,7 @@ impl Reclaim {
                 _ => plan.candidates.retain(|candidate| candidate.part.table != begun.part.table),
             }
         }
-        let Some((Candidate { part, gain, .. }, size_before)) = subject else {
+        let Some((Candidate { part, gain, is_early, .. }, size_before)) = subject else {
             let (Err(outcome) | Ok(Step::LacksRoom(outcome))) = step else { return progress(detail, Next::More) };
             // Further rebuilds could pile up more leftovers.
             batch.report(outcome);
@@ -150,6 +153,10 @@ impl Reclaim {
             self.has_dropped_leftovers = false;
         } else if let Ok(size) = transaction::catching(|| part.table_bytes()) {
             batch.count(BYTES_GIVEN_BACK, size_before - size);
+        }
+        if is_early {
+            // If it has failed, it will again after the vacuum. Until then that must not cost the table its turn.
+            return progress(detail, Next::More);
         }
         if !matches!(step, Ok(Step::Finished)) {
             self.bytes_missed += gain;
