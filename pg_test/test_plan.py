@@ -64,6 +64,18 @@ def test_a_refusal_is_in_the_plan(fixture_db):
     assert plan(fixture_db)[TASK].bytes is None and "Row-level security" in plan(fixture_db)[TASK].note
 
 
+def test_the_last_line_says_when_wal_has_taken_some_of_the_gain(new_cluster):
+    cluster = new_cluster()
+    db = cluster.create_database(templates.workload(cluster, groups=0, cache_rows=200_000))
+    db.close()
+    cluster.stop()
+    cluster.run("pg_resetwal", cluster.data)  # no old files to reuse
+    cluster.start()
+    wal = "SELECT sum(size)::bigint FROM pg_ls_waldir()"
+    before, line = db.value(wal), said(db, "CALL prune_all()")[-1]
+    assert f"pg_wal grew by {(db.value(wal) - before) >> 20} MB" in line
+
+
 def test_a_call_speaks_only_of_tasks_with_work_and_ends_with_one_line(workload_db):
     db = workload_db(groups=10_000, cache_rows=20_000)
     first = said(db, "CALL prune_all()")
@@ -73,7 +85,8 @@ def test_a_call_speaks_only_of_tasks_with_work_and_ends_with_one_line(workload_d
         "compress",
         "reclaim",
     }
-    assert re.fullmatch(r"The database went from \d+ MB to \d+ MB\. Task state_groups waits until \S+ \S+\.", first[-1])
+    sizes = r"The database went from \d+ MB to \d+ MB\.( pg_wal grew by [^.]+\.)?"
+    assert re.fullmatch(sizes + r" Task state_groups waits until \S+ \S+\. Call again later[^.]+\.", first[-1])
     pass_grace(db)
     assert said(db, "CALL prune_all('{-reclaim}')")[-1].endswith("To shrink its files, CALL prune_all('{reclaim}').")
 

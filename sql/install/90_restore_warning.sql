@@ -2,8 +2,7 @@
 DO $$
 BEGIN
     RAISE WARNING 'restoring a dump of this database now needs a superuser for one step'
-        USING DETAIL = 'The database''s owner may not create the extension synapse_prune.',
-              HINT = 'Restore as a superuser. Or let one run CREATE EXTENSION synapse_prune in the empty database, '
-                     'and then use pg_restore --no-comments.';
+        USING DETAIL = 'synapse_prune is installed. A restore must create it again, which only a superuser can.',
+              HINT = 'Restore as a superuser. For pg_restore as the database''s owner, see docs/upgrading.md.';
 END
 $$;

@@ -2,15 +2,35 @@
 
 use super::Report;
 use crate::outcome::Status;
+use crate::pg::disk;
 use crate::tasks::reclaim;
 use crate::words;
 
-pub fn closing_line(reports: &[Report], size_before: i64, size_after: i64) -> String {
-    let (before, after) = (words::bytes(size_before), words::bytes(size_after));
+/// Growth of `pg_wal` is named if it takes this fraction of what came back.
+const NOTICEABLE_WAL_DIVISOR: i64 = 10;
+
+pub struct DiskUse {
+    database: i64,
+    /// 0 if it is on another disk.
+    wal: i64,
+}
+
+impl DiskUse {
+    pub fn measure() -> Self {
+        Self { database: disk::database_bytes(), wal: if disk::wal_is_beside_data() { disk::wal_bytes() } else { 0 } }
+    }
+}
+
+pub fn closing_line(reports: &[Report], at_start: &DiskUse, at_end: &DiskUse) -> String {
+    let (before, after) = (words::bytes(at_start.database), words::bytes(at_end.database));
     let mut sentences = vec![match before == after {
         true => format!("The database has {after}."),
         false => format!("The database went from {before} to {after}."),
     }];
+    let (given_back, wal_growth) = (at_start.database - at_end.database, at_end.wal - at_start.wal);
+    if given_back > 0 && wal_growth > given_back / NOTICEABLE_WAL_DIVISOR {
+        sentences.push(format!("pg_wal grew by {}, which PostgreSQL will reuse.", words::bytes(wal_growth)));
+    }
 
     let has_removed_rows = reports.iter().any(|report| report.rows_removed > 0);
     let has_reclaimed = reports.iter().any(|report| report.task == reclaim::NAME && report.status != Status::Off);
@@ -22,6 +42,9 @@ pub fn closing_line(reports: &[Report], size_before: i64, size_after: i64) -> St
             Some(time) => format!("Task {} waits until {time}.", report.task),
             None => format!("Task {} waits.", report.task),
         });
+    }
+    if reports.iter().any(|report| report.status == Status::Waiting) {
+        sentences.push("Call again later, or leave it to the worker.".into());
     }
     if reports.iter().any(|report| report.status == Status::More) {
         sentences.push("The budget ran out; the next call goes on.".into());

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::closing_line::closing_line;
+use super::closing_line::{DiskUse, closing_line};
 use super::progress::ProgressNotices;
 use super::{Report, Run, offline};
 use crate::outcome::Status;
-use crate::pg::{disk, report, server};
+use crate::pg::{report, server};
 use crate::tasks::{Mode, Next, Request, Spec, state_groups};
 use crate::words;
 
@@ -41,7 +41,7 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
 /// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
 pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
     let request = &Request { runs_to_its_end: budget == Duration::MAX, ..request.clone() };
-    let (start, size_before) = (Instant::now(), request.commits.transaction(disk::database_bytes));
+    let (start, at_start) = (Instant::now(), request.commits.transaction(DiskUse::measure));
     let run_one = |choice: &Choice, request: &Request| {
         let mut progress = ProgressNotices::new(request.commits);
         drive(*choice, request, |so_far, next| {
@@ -73,7 +73,7 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Ve
             reports.push(ended);
         }
     }
-    report::notice(closing_line(&reports, size_before, request.commits.transaction(disk::database_bytes)));
+    report::notice(closing_line(&reports, &at_start, &request.commits.transaction(DiskUse::measure)));
     reports
 }
 

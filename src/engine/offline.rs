@@ -5,9 +5,9 @@ use super::{Report, gates};
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::transaction::{self, Caught, Commits};
-use crate::pg::{hooks, lock_wait, report};
+use crate::pg::{activity, hooks, lock_wait, report};
 use crate::synapse::Synapse;
-use crate::tasks::offline_rewrite::{self, OfflineRewrite};
+use crate::tasks::offline_rewrite::OfflineRewrite;
 use crate::tasks::{Request, Spec, reclaim};
 use crate::words;
 
@@ -63,7 +63,7 @@ fn finish(rewrite: OfflineRewrite, request: &Request) -> Result<(), Outcome> {
         // An older snapshot would see the new rows beside the old edges. New connections now wait for our commit.
         lock_wait::up_to(gates::TIME_TO_DISCONNECT, || Lock::connections().acquire(Until::TransactionEnds));
         gates::check_alone()?;
-        if !offline_rewrite::has_no_other_readers() {
+        if !activity::has_no_other_readers() {
             return Err(reasons::other_clients("a standby or a prepared transaction", "see pg_stat_replication"));
         }
     }

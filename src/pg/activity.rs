@@ -33,3 +33,12 @@ pub fn sql() -> Sql {
     }
     sql
 }
+
+/// Whether nothing outside this database's clients could be reading its tables, or could be held up by their locks.
+pub fn has_no_other_readers() -> bool {
+    let query = "SELECT NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE database = current_database())
+                    AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
+                    AND NOT EXISTS (SELECT FROM pg_stat_replication WHERE NOT EXISTS (
+                                        SELECT FROM pg_replication_slots WHERE active_pid = pid AND slot_type = 'logical'))";
+    sql().planned_freely().one(query, &[]) || !hooks::guard("rewrite_readers")
+}

@@ -92,3 +92,7 @@ pub fn sleep(duration: Duration) {
         nap(left);
     }
 }
+
+pub fn quoted_database_name() -> String {
+    super::Sql::as_extension_owner().one("SELECT quote_ident(current_database())", &[])
+}

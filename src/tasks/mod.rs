@@ -17,7 +17,7 @@ mod task;
 pub use finding::{Finding, Severity};
 pub use task::{
     BRIEF_DIVISOR, BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, LEFT_GARBAGE, Mode, NOTES, Next, Progress, Request, Spec,
-    Subject, Tally, Task, Timing, Work,
+    Subject, Tally, Target, Task, Timing, Work,
 };
 
 use std::time::Duration;

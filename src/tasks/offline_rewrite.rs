@@ -2,9 +2,8 @@
 
 use super::reclaim::{self, parts, survey};
 use super::sizes::{self, Size};
-use super::{Spec, space};
+use super::{Spec, Target, space};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::disk::Wal;
 use crate::pg::lock::{Lock, Until};
 use crate::pg::report::Code;
 use crate::pg::{activity, hooks};
@@ -16,33 +15,9 @@ use crate::synapse::table_rewrite::TableRewrite;
 const LEAST_SIZE_FACTOR: i64 = 8;
 const LEAST_SHARE: f64 = 0.5;
 
-/// The table from which a task removes most, for a task that can do so by a rewrite.
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub table: &'static str,
-    /// The column by which it finds the rows.
-    pub key: &'static str,
-    /// The share of the table's rows that it would remove, by a quick sample.
-    pub share: fn(&Spec, &Synapse) -> f64,
-}
-
 pub struct OfflineRewrite<'a> {
     rewrite: TableRewrite<'a>,
     size: Size,
-}
-
-/// Whether nothing outside this database's clients could be reading its tables, or could be held up by their locks.
-pub fn has_no_other_readers() -> bool {
-    let query = "SELECT NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE database = current_database())
-                    AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
-                    AND NOT EXISTS (SELECT FROM pg_stat_replication WHERE NOT EXISTS (
-                                        SELECT FROM pg_replication_slots WHERE active_pid = pid AND slot_type = 'logical'))";
-    activity::sql().planned_freely().one(query, &[]) || !hooks::guard("rewrite_readers")
-}
-
-/// The new files, and as much again for sorting and for WAL.
-pub fn has_room_for(staying_bytes: i64) -> bool {
-    space::ensure(3 * staying_bytes).is_ok() && space::wal_headroom() >= staying_bytes.min(2 * Wal::limit())
 }
 
 impl<'a> OfflineRewrite<'a> {
@@ -50,7 +25,7 @@ impl<'a> OfflineRewrite<'a> {
     pub fn begin(synapse: &'a Synapse, specs: &[&Spec]) -> Result<Option<Self>, Outcome> {
         let Some(Target { table: name, key, .. }) = specs.first().and_then(|spec| spec.target) else { return Ok(None) };
         let parts = parts::of_table(synapse.require(name)?.oid, LEAST_SIZE_FACTOR * settings::RECLAIM_MIN_SIZE.get());
-        if parts.is_empty() || !has_no_other_readers() {
+        if parts.is_empty() || !activity::has_no_other_readers() {
             return Ok(None);
         }
         let share: f64 = specs.iter().filter_map(|spec| Some((spec.target?.share)(spec, synapse))).sum();
@@ -59,7 +34,7 @@ impl<'a> OfflineRewrite<'a> {
         }
         let size = sizes::measure_table(parts[0].table, survey::THOROUGH).expect("it has parts");
         let keeps_reclaim_out = super::runner_lock(reclaim::NAME).try_acquire(Until::TransactionEnds);
-        if !(keeps_reclaim_out && has_room_for(staying_bytes(&size, share))) {
+        if !(keeps_reclaim_out && space::has_room_for_rewrite(staying_bytes(&size, share))) {
             return Ok(None);
         }
         Ok(synapse.begin_rewrite(name, key)?.map(|rewrite| Self { rewrite, size }))
@@ -73,7 +48,7 @@ impl<'a> OfflineRewrite<'a> {
             return Ok((name, 0));
         }
         let no_room = || reasons::no_room(format!("There is no room for a copy of what stays in {name}"), "");
-        if !has_room_for(staying_bytes(&size, rows as f64 / size.live_rows.max(1) as f64)) {
+        if !space::has_room_for_rewrite(staying_bytes(&size, rows as f64 / size.live_rows.max(1) as f64)) {
             return Err(no_room());
         }
         let table_lock = Lock::table_exclusive(rewrite.table.oid);

@@ -47,6 +47,11 @@ pub fn wal_headroom() -> i64 {
     disk::free_for_wal().unwrap_or(i64::MAX) - reserve()
 }
 
+/// The new files, and as much again for sorting and for WAL.
+pub fn has_room_for_rewrite(staying_bytes: i64) -> bool {
+    ensure(3 * staying_bytes).is_ok() && wal_headroom() >= staying_bytes.min(2 * Wal::limit())
+}
+
 /// Whether the log could use up the headroom before the server starts a checkpoint of its own accord.
 pub fn is_tight() -> bool {
     wal_headroom() < Wal::limit()
@@ -93,7 +98,7 @@ impl Shortage {
         if megabytes < LEAST_RESERVE_MB {
             return format!("Free {lacking} outside the database, but never a file in pg_wal; then CALL prune_all().");
         }
-        let database: String = Sql::as_extension_owner().one("SELECT quote_ident(current_database())", &[]);
+        let database = server::quoted_database_name();
         format!(
             "Free {lacking}, or as a superuser run \
              ALTER DATABASE {database} SET synapse_prune.min_free_space = '{megabytes}MB' and connect again; \

@@ -12,7 +12,6 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::offline_rewrite::Target;
 use crate::outcome::{Item, Outcome, Outcomes, Status};
 use crate::pg::transaction::Commits;
 use crate::pg::{Oid, bgworker};
@@ -45,6 +44,16 @@ pub struct Spec {
     /// The table that an offline run may rewrite, rather than delete from.
     pub target: Option<Target>,
     pub start: fn(&'static Spec) -> Box<dyn Task>,
+}
+
+/// The table from which a task removes most, for a task that can do so by a rewrite.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub table: &'static str,
+    /// The column by which it finds the rows.
+    pub key: &'static str,
+    /// The share of the table's rows that it would remove, by a quick sample.
+    pub share: fn(&Spec, &Synapse) -> f64,
 }
 
 /// What a task works on. For any of Synapse's tables, the caller needs their owner's rights.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
-use crate::pg::disk;
+use crate::pg::{disk, server};
 use crate::settings::how_to_switch_on;
 use crate::synapse::Synapse;
 use crate::tasks::sizes::{self, Size};
@@ -126,8 +126,12 @@ fn backfill(synapse: &Synapse, sizes: &[Size], without: &Step, deadline: Instant
     let run = settings::with_backfill(|| dry_run(&[compress::NAME], None, deadline)).pop()?;
     let with = removal(synapse, sizes, &run);
     let bytes = Some(with.bytes? - bytes_without).filter(|bytes| *bytes > bytes_without / 10)?;
-    let advice = "Stores other servers' history once. To switch it on, set synapse_prune.compress_backfill.";
-    Some(Step::new("compress_backfill", bytes, with.takes?, "").off(advice.into()))
+    let advice = format!(
+        "Keeps fewer copies of old history. To switch it on, run ALTER DATABASE {} SET \
+         synapse_prune.compress_backfill = on and connect again.",
+        server::quoted_database_name()
+    );
+    Some(Step::new("compress_backfill", bytes, with.takes?, "").off(advice))
 }
 
 fn abandoned(synapse: &Synapse, sizes: &[Size]) -> Step {
@@ -188,7 +192,8 @@ fn disk_use(room_needed: i64) -> Vec<Step> {
     let mut rows = vec![Step::fact("free space needed", Some(needed), note)];
 
     let (wal, holders) = (disk::wal_bytes(), space::why_wal_is_held());
-    let note = if holders.is_empty() { "PostgreSQL reuses it. Never delete it.".into() } else { holders };
+    let usual = "The work can add to it. PostgreSQL reuses it; never delete it.";
+    let note = if holders.is_empty() { usual.into() } else { holders };
     rows.push(Step::fact("pg_wal", Some(wal), note));
     let ours = disk::database_bytes() + if disk::wal_is_beside_data() { wal } else { 0 };
     let others = disk::data_file_system().map(|disk| (disk.used - ours).max(0));

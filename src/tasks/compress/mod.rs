@@ -22,8 +22,7 @@ mod verify;
 
 pub use estimate::saving;
 
-use super::offline_rewrite::Target;
-use super::{Batch, Finding, Progress, Spec, Subject, Task, Timing};
+use super::{Batch, Finding, Progress, Spec, Subject, Target, Task, Timing};
 use crate::outcome::Outcome;
 use crate::synapse::groups::{ROW_COLUMNS, ROWS};
 use crate::synapse::{Store, Synapse, preconditions};

@@ -6,7 +6,8 @@ use super::job::{Context, Job, MORE, Step};
 use super::parts::Part;
 use super::survey::THOROUGH;
 use crate::outcome::Outcome;
-use crate::tasks::{offline_rewrite, sizes};
+use crate::pg::activity;
+use crate::tasks::{sizes, space};
 
 pub struct VacuumFull {
     part: Part,
@@ -19,7 +20,7 @@ impl VacuumFull {
     /// `None` if there is no room for the copy, or its lock could be in somebody's way.
     pub fn of_table_with(part: &Part) -> Option<Self> {
         let staying = sizes::measure_table(part.table, THOROUGH)?.live_bytes();
-        let is_possible = offline_rewrite::has_no_other_readers() && offline_rewrite::has_room_for(staying);
+        let is_possible = activity::has_no_other_readers() && space::has_room_for_rewrite(staying);
         is_possible.then(|| Self { part: part.clone(), wait: HorizonWait::default(), command: None })
     }
 }

@@ -33,8 +33,7 @@ mod upkeep;
 
 use std::time::Duration;
 
-use super::offline_rewrite::Target;
-use super::{Batch, Finding, Progress, Spec, Subject, Task};
+use super::{Batch, Finding, Progress, Spec, Subject, Target, Task};
 use crate::outcome::Outcome;
 use crate::synapse::Store;
 use crate::synapse::groups::{ROW_COLUMNS, ROWS};

@@ -23,8 +23,7 @@ use std::sync::LazyLock;
 
 pub use findings::findings;
 
-use super::offline_rewrite::Target;
-use super::{Spec, Subject, Timing};
+use super::{Spec, Subject, Target, Timing};
 use crate::synapse::Store;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
