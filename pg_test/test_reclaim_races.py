@@ -145,7 +145,7 @@ def test_a_reindex_stops_for_whoever_waits(db):
     writer.close()
     job.result()
     status, detail = last_run(db)
-    assert status == "waiting" and f"Process {pid} was waiting for REINDEX" in detail
+    assert status == "waiting" and f"because process {pid} was waiting for it" in detail
     assert invalid_indexes(db) == []
 
 

@@ -100,13 +100,16 @@ class Bench:
         *,
         unit: str = "",
         at_most: float | None = None,
+        within: float | None = None,
         limit: float | None = None,
     ) -> None:
-        """Add a row to the results. `at_most` is a target for ours / peer, and `limit` one for our own figure."""
+        """Add a row. `at_most` is a target for ours / peer, `within` for that and its inverse, and `limit` for ours."""
         ratio = ours / peer if peer else None
         target, met = None, None
         if at_most is not None:
             target, met = f"ratio <= {at_most:g}", None if peer is None else ours <= at_most * peer
+        elif within is not None:
+            target, met = f"within {within:g}x", ratio is not None and 1 / within <= ratio <= within
         elif limit is not None:
             target, met = f"<= {limit:,.10g} {unit}".rstrip(), ours <= limit
         self.rows.append(Row(self.case, measure, unit, ours, peer, ratio, target, met))

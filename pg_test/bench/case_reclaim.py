@@ -58,7 +58,7 @@ def beside_a_client(statement: str, results: list[tuple[int, float]]) -> Callabl
                 cost = measure(db, lambda: db.execute(statement))
             finally:
                 finished.set()
-        for notice in db.notices[-1:]:
+        for notice in db.notices[-2:]:
             print(notice.message, file=sys.stderr)
         size = db.value("SELECT sum(pg_total_relation_size(t))::bigint FROM unnest(%s::regclass[]) t", [TABLES])
         results.append((size, slowest.result()))

@@ -1,7 +1,5 @@
 """A federating server's state before and after, judged by the oracle."""
 
-import time
-
 from pg_test.bench import Bench
 from pg_test.bench.state_groups import MB
 from pg_test.support import templates
@@ -11,8 +9,6 @@ from pg_test.support.state import STATE_TABLES, assert_clean
 
 PARTS = {"state tables": STATE_TABLES, "quarantine": ("synapse_prune.quarantine",)}
 COPIES = 30
-TOTAL = "SELECT bytes, takes FROM prune_plan() WHERE step = 'total'"
-SIZE = "SELECT pg_database_size(current_database())"
 
 
 def grow(db: Database) -> None:
@@ -32,12 +28,7 @@ def run(bench: Bench) -> None:
         before = db.oracle()
         report_sizes(bench, db, "before")
         bench.say(bench.cluster.run("psql", "-X", "-d", db.dsn, "-c", "SELECT * FROM prune_plan()"))
-        planned, size = db.row(TOTAL), db.value(SIZE)
-        start = time.perf_counter()
         db.execute("CALL prune_all(offline => true)")
-        seconds, given_back = time.perf_counter() - start, size - db.value(SIZE)
-        bench.report("the plan's total against the run: bytes", planned.bytes / MB, given_back / MB, unit="MB")
-        bench.report("the plan's total against the run: time", planned.takes.total_seconds(), seconds, unit="s")
         report_sizes(bench, db, "by default")
         db.set(compress_backfill=True)
         db.execute("CALL prune_all(offline => true)")

@@ -18,6 +18,8 @@ use crate::tasks::{self, Next, space};
 
 /// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord.
 const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
+/// A large cut can take longer than that. The vacuum is then stopped, and begun again at most this often.
+const MAX_SLOW_CUTS: u32 = 3;
 /// It may wait this long for others, or as long as it has worked: that much would be lost.
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 /// The slot of the last command, or of a parallel query, is soon free again.
@@ -56,7 +58,19 @@ pub struct SupervisedCommand {
     least_wal_headroom: i64,
     began: Instant,
     has_cut: bool,
+    slow_cuts: u32,
     runner: Option<Runner>,
+}
+
+/// What the command's locks show it to be doing.
+#[derive(PartialEq, Eq)]
+enum Doing {
+    Other,
+    Cutting,
+    /// And it has not let this process in.
+    CuttingSlowly {
+        waiter: i32,
+    },
 }
 
 enum Runner {
@@ -74,6 +88,7 @@ impl SupervisedCommand {
             least_wal_headroom: 0,
             began: Instant::now(),
             has_cut: false,
+            slow_cuts: 0,
             runner: None,
         }
     }
@@ -131,7 +146,15 @@ impl SupervisedCommand {
         if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom {
             return Ok(self.start_again());
         }
-        self.has_cut |= self.watch_locks(pid)?;
+        let doing = self.watch_locks(pid)?;
+        if let Doing::CuttingSlowly { waiter } = doing {
+            self.slow_cuts += 1;
+            if self.slow_cuts > MAX_SLOW_CUTS {
+                return Err(reasons::command_gave_way(waiter, &self.statement));
+            }
+            return Ok(self.start_again());
+        }
+        self.has_cut |= doing == Doing::Cutting;
         let may_look_seldom = context.batch.is_brief && !self.has_cut && !space::is_tight();
         Ok(if may_look_seldom { SLOW_POLL } else { POLL })
     }
@@ -197,8 +220,7 @@ impl SupervisedCommand {
         }
     }
 
-    /// Returns whether it is cutting off the end of a file.
-    fn watch_locks(&self, pid: i32) -> Result<bool, Outcome> {
+    fn watch_locks(&self, pid: i32) -> Result<Doing, Outcome> {
         let statement = &self.statement;
         let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
             Sql::as_extension_owner().one(
@@ -216,6 +238,9 @@ impl SupervisedCommand {
             && !will_make_way
             && hooks::guard("utility_gives_way")
         {
+            if cutting.is_some() && matches!(self.kind, Kind::Vacuum { .. }) {
+                return Ok(Doing::CuttingSlowly { waiter });
+            }
             return Err(reasons::command_gave_way(waiter, statement));
         }
         let worked = self.began.elapsed().as_secs_f64() - blocked;
@@ -228,7 +253,7 @@ impl SupervisedCommand {
             let _ =
                 transaction::catching(|| Sql::as_extension_owner().execute("SELECT pg_relation_size($1)", &[&table]));
         }
-        Ok(cutting.is_some())
+        Ok(if cutting.is_some() { Doing::Cutting } else { Doing::Other })
     }
 }
 

@@ -26,7 +26,7 @@ const EARLY_LIVE_DIVISOR: i64 = 6;
 /// It must also lose this fraction of the table's size, since a rebuild reads the whole table twice.
 const EARLY_GAIN_DIVISOR: i64 = 10;
 
-/// Rough rates of `CALL prune_all()`. `make bench ARGS=whole` prints the forecast beside the real time.
+/// Rough rates of `CALL prune_all()`. `make bench ARGS=plan` prints the forecast beside the real time.
 const SECONDS_PER_JOB: f64 = 0.15;
 const VACUUMED_PER_SECOND: f64 = 100e6;
 const MOVED_PER_SECOND: f64 = 8e6;
