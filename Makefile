@@ -38,7 +38,7 @@ uninstall: ## remove the files that make install put there
 
 test: lint ## lint, then run every test but those of test-package
 	scripts/cargo test --lib --features test_hooks
-	$(RUN) pytest --numprocesses 2 --ignore pg_test/test_package.py $(ARGS)
+	$(RUN) pytest --numprocesses 4 --ignore pg_test/test_package.py $(ARGS)
 
 test-all: ## the same on every supported PostgreSQL
 	set -e; for major in $(MAJORS); do $(MAKE) test PG=$$major PG_CONFIG=; done
@@ -46,7 +46,7 @@ test-all: ## the same on every supported PostgreSQL
 test-cassert: setup ## run the same pytest tests on a PostgreSQL that is built with assertions
 	pg_config=$$(scripts/build-postgres cassert --enable-cassert) && \
 	PG_CONFIG=$$pg_config SYNAPSE_PRUNE_BUILD_DIR="$${SYNAPSE_PRUNE_BUILD_DIR:-$(CURDIR)/target}/cassert" \
-	$(RUN) pytest --numprocesses 2 --ignore pg_test/test_package.py $(ARGS)
+	$(RUN) pytest --numprocesses 4 --ignore pg_test/test_package.py $(ARGS)
 
 test-musl: setup ## run the smoke and race tests on a PostgreSQL that is built against musl
 	scripts/cross musl pytest $(PLATFORM_TESTS) $(ARGS)

@@ -252,7 +252,7 @@ def test_room_deleted_while_we_sweep_batch_after_batch(db, scene, synapse):
 
     db.execute("DELETE FROM event_to_state_groups WHERE state_group NOT IN (SELECT id FROM state_groups)")
     db.execute("DELETE FROM event_forward_extremities WHERE room_id = '!room:example.org'")
-    db.execute("DELETE FROM worker_read_write_locks")
+    db.main.execute("DELETE FROM worker_read_write_locks")
     assert scene.graph.marked() != []
     assert db.prune_until_settled(TASK).status == "done" and scene.graph.marked() == []
 

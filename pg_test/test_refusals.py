@@ -30,11 +30,11 @@ SCHEMAS = {
     "further column": ("ALTER TABLE state_groups ADD epoch int", "could not put its values back"),
     "new reference": (
         "UPDATE schema_version SET version = 999; ALTER TABLE rooms ADD join_state_group bigint",
-        "rooms.join_state_group may refer to state groups",
+        "rooms.join_state_group is unknown, and may refer to state groups",
     ),
     "new foreign key": (
         "UPDATE schema_version SET version = 999; CREATE TABLE pins (pinned bigint REFERENCES state_groups)",
-        "pins.pinned may refer to state groups",
+        "pins.pinned is unknown, and may refer to state groups",
     ),
 }
 CONTENTS = {

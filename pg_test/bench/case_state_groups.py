@@ -37,7 +37,7 @@ def plain_sql(db: Database) -> Measurement:
     return check_clean(db, measure(db, action))
 
 
-def synapse_cleanup(db: Database) -> Measurement:
+def synapse_cleanup(db: Database, batch_size: int | None = None) -> Measurement:
     """Its background update and its deleter, without their rests and without its ten minutes of grace.
 
     The result is the number of dead groups that it leaves.
@@ -45,7 +45,7 @@ def synapse_cleanup(db: Database) -> Measurement:
     date_events(db)
     with Storage(db) as synapse:
         db.execute("INSERT INTO background_updates (update_name, progress_json) VALUES (%s, '{}')", [MARK_UNREFERENCED])
-        marking = measure(db, lambda: synapse.do("run_background_updates", timeout=3600))
+        marking = measure(db, lambda: synapse.do("run_background_updates", batch_size, timeout=3600))
         db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 3600000")
         db.execute("ANALYZE state_groups_pending_deletion")
         deleting = measure(db, lambda: synapse.do("run_deleter", timeout=3600))
@@ -61,6 +61,8 @@ def run(bench: Bench) -> None:
     peer = found[0] if found else None
     with bench.fresh(template) as db:
         synapse = synapse_cleanup(db)
+    with bench.fresh(template) as db:
+        small_batches = synapse_cleanup(db, batch_size=100)
 
     seconds = peer.seconds if peer else None
     bench.report("offline, no quarantine, against the finder", ours_offline.seconds, seconds, unit="s", at_most=0.7)
@@ -70,6 +72,8 @@ def run(bench: Bench) -> None:
         "live, against Synapse's clean-up (one run)", ours_live.seconds, synapse.seconds, unit="s", at_most=0.1
     )
     bench.report("dead groups that Synapse's clean-up leaves", synapse.result)
+    bench.report("the same if held to batches of 100", small_batches.result)
+    bench.report("live, against that", ours_live.seconds, small_batches.seconds, unit="s")
     spread = bench.cluster.template("sparse", lambda db: spread_ids(db, 200), template)
     (sparse,) = bench.compare(spread, live)
     bench.report("live, ids 200 apart, against dense ones", sparse.seconds, ours_live.seconds, unit="s", at_most=1.2)

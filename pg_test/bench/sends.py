@@ -47,4 +47,4 @@ class Sends:
         p99 = [statistics.quantiles(times, n=100)[98] for times in (beside, alone)]
         bench.report(f"{work}: p99 of a send, with and without", *p99, unit="ms", at_most=1.1)
         bench.report(f"{work}: median", statistics.median(beside), statistics.median(alone), unit="ms")
-        bench.report(f"{work}: sends", len(beside), len(alone))
+        bench.say(f"{len(beside):,} sends beside the worker, and {len(alone):,} without")

@@ -48,9 +48,12 @@ class Steps:
     async def run_deleter(self) -> None:
         await self.purge._delete_state_groups_loop()
 
-    async def run_background_updates(self) -> None:
-        """Without their rests. Synapse sizes each batch by the time of those before."""
-        while not await self.stores.state.db_pool.updates.do_next_background_update(sleep=False):
+    async def run_background_updates(self, batch_size: int | None = None) -> None:
+        """Without their rests. Left to itself, Synapse sizes each batch by the time of those before."""
+        updates = self.stores.state.db_pool.updates
+        if batch_size:
+            updates.update_duration_ms, updates.minimum_background_batch_size = 0, batch_size
+        while not await updates.do_next_background_update(sleep=False):
             pass
 
 

@@ -20,8 +20,8 @@ const STREAMS: &str = "old stream rows";
 /// Rates of `CALL prune_all()` in `make bench`, rounded down.
 const STREAM_ROWS_PER_SECOND: f64 = 800e3;
 const STATE_ROWS_SEARCHED_PER_SECOND: f64 = 2e6;
-const STATE_ROWS_REMOVED_PER_SECOND: f64 = 150e3;
-const ROWS_COMPRESSED_PER_SECOND: f64 = 300e3;
+const STATE_ROWS_REMOVED_PER_SECOND: f64 = 200e3;
+const ROWS_COMPRESSED_PER_SECOND: f64 = 350e3;
 const EVENTS_PURGED_PER_SECOND: f64 = 2e3;
 /// Synapse looks for rooms to purge once a minute.
 const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(30);

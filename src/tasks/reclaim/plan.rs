@@ -27,10 +27,10 @@ const EARLY_LIVE_DIVISOR: i64 = 6;
 const EARLY_GAIN_DIVISOR: i64 = 10;
 
 /// Rough rates of `CALL prune_all()`. `make bench ARGS=plan` prints the forecast beside the real time.
-const SECONDS_PER_JOB: f64 = 0.15;
-const VACUUMED_PER_SECOND: f64 = 100e6;
-const MOVED_PER_SECOND: f64 = 8e6;
-const REBUILT_PER_SECOND: f64 = 30e6;
+const SECONDS_PER_JOB: f64 = 0.1;
+const VACUUMED_PER_SECOND: f64 = 250e6;
+const MOVED_PER_SECOND: f64 = 12e6;
+const REBUILT_PER_SECOND: f64 = 50e6;
 
 #[derive(Clone)]
 pub struct Candidate {
