@@ -23,8 +23,8 @@ def cells(row: Row) -> list[str]:
 
 def table(result: dict[str, Any]) -> str:
     header = [["Measure", "Ours", "Against", "Ratio", "Target"], ["---", "--:", "--:", "--:", "---"]]
-    lines = [f"| {' | '.join(line)} |" for line in header + [cells(Row(**row)) for row in result["rows"]]]
-    return "\n".join([*lines, "", f"Runs: {result['runs']}."])
+    with_target = [cells(Row(**row)) for row in result["rows"] if row["target"]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in header + with_target)
 
 
 def chart(rows: list[dict[str, Any]]) -> str:
