@@ -43,6 +43,13 @@ pub fn exit_to_restart() -> ! {
     unreachable!()
 }
 
+/// Has the postmaster start a worker that is due. Before PostgreSQL 16 it overlooks, for up to a minute, one that
+/// exited just as it went to sleep.
+pub(super) fn wake_postmaster() {
+    // SAFETY: the signal of SendPostmasterSignal. With no reason set, the postmaster only looks for pending work.
+    unsafe { libc::kill(pg_sys::PostmasterPid, libc::SIGUSR1) };
+}
+
 /// Ends the [`super::server::nap`] of another process.
 pub(super) fn wake(pid: i32) {
     // SAFETY: an entry stays in shared memory after its process has gone, and setting its latch does no harm.

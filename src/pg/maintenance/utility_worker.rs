@@ -120,7 +120,12 @@ impl UtilityWorker {
             let state = match (self.child.as_ref(), (*order).pid.load(SeqCst)) {
                 (Some(child), _) => child.state(),
                 (None, _) if (*order).has_ended.load(SeqCst) => ChildState::Stopped,
-                (None, 0) => ChildState::Starting,
+                (None, 0) => {
+                    if shared_status::attach().pid.load(SeqCst) == 0 {
+                        bgworker::wake_postmaster();
+                    }
+                    ChildState::Starting
+                }
                 (None, pid) => ChildState::Running { pid },
             };
             match state {
