@@ -5,6 +5,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
+from pg_test.support.harm import no_harm
 from pg_test.support.state import TASK, Graph, index_left_behind
 
 DAMAGE = {
@@ -164,6 +165,22 @@ def test_the_digest_survives_pruning_and_notices_a_lost_row(fixture_db):
         "DELETE FROM state_groups_state WHERE ctid = (SELECT min(ctid) FROM state_groups_state) RETURNING room_id"
     )
     assert [name for name, digest in db.rows(query) if digest != before[name]] == [room]
+
+
+@pytest.mark.guard("lock_before_snapshot")
+def test_the_digest_is_right_when_it_waits_for_a_table_to_be_rewritten(db, guard_off):
+    """A snapshot from before such a rewrite, or a REPACK (CONCURRENTLY), shows the table empty."""
+    graph = Graph(db)
+    graph.event(graph.group(graph.base))
+    query = f"SELECT prune_state_digest('{graph.room}')"
+    before = db.rows(query)
+    db.set(test_without=f"lock_timeout,{guard_off or ''}")  # so that the rewrite need not end within 50 ms
+    with db.connect(OWNER, autocommit=False) as migration:
+        migration.execute("ALTER TABLE event_to_state_groups ALTER event_id TYPE varchar(300)")
+        call = db.background(query).wait_until_blocked()
+    after = call.result()
+    with no_harm():
+        assert after == before
 
 
 def test_the_digest_ignores_layout_and_can_leave_out_new_events(db):

@@ -107,6 +107,18 @@ def test_an_ordinary_statement_waits_half_of_a_low_deadlock_timeout(empty_db):
     assert empty_db.column("TABLE seen") == ["10ms"]
 
 
+def test_a_short_wait_is_not_logged_as_a_long_one(empty_db):
+    Service.start(empty_db, TABLES)
+    empty_db.execute(f"ALTER DATABASE {empty_db.name} SET log_lock_waits = on")
+    other, own = empty_db.connect(autocommit=False), empty_db.connect(OWNER)
+    other.execute("CREATE INDEX ON b (v)")
+    add = empty_db.background(ADD, on=own).wait_until_blocked()
+    time.sleep(0.1)
+    other.commit()
+    assert add.result() == [(True,)] and own.execute("SHOW log_lock_waits").fetchone() == ("on",)
+    assert f"process {own.info.backend_pid} still waiting" not in empty_db.cluster.log
+
+
 def test_patience_outlasts_deadlock_timeout_and_ends_with_the_callers_lock_timeout(empty_db):
     service = Service.start(empty_db, TABLES)
     set_deadlock_timeout(empty_db, 0.1)

@@ -168,6 +168,9 @@ def test_bad_input_gets_a_clear_error_and_changes_nothing(empty_db):
     refused("lacks the rights of postgres", Service(empty_db, "theirs").call, "prune_publication_manage")
     refused("is not managed", empty_db.execute, "SELECT prune_shape_add('theirs', 'a', 't')")
     refused("none can be left out", empty_db.execute, "SELECT prune_publication_manage('everything')")
+    if empty_db.cluster.major >= 19:
+        empty_db.execute("CREATE PUBLICATION sequences FOR ALL SEQUENCES")
+        refused("none can be left out", empty_db.execute, "SELECT prune_publication_manage('sequences')")
     assert (service.catalogue(), empty_db.rows("TABLE prune_shapes")) == before
 
 

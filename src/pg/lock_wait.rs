@@ -88,18 +88,19 @@ fn as_setting(timeout: Duration) -> CString {
     CString::new(ms.to_string()).expect("digits hold no NUL")
 }
 
-/// While this lives, a wait of this backend looks for a deadlock after a millisecond.
+/// While this lives, a wait of this backend looks for a deadlock after a millisecond, and is not logged as a long one.
 struct EarlyDeadlockCheck {
     usual_ms: i32,
+    logs_waits: bool,
 }
 
 impl EarlyDeadlockCheck {
     fn begin() -> Self {
-        // SAFETY: a plain variable of this backend, which only a superuser could SET. An error unwinds through `drop`.
+        // SAFETY: plain variables of this backend, which only a superuser could SET. An error unwinds through `drop`.
         unsafe {
-            let usual_ms = pg_sys::DeadlockTimeout;
-            pg_sys::DeadlockTimeout = 1;
-            Self { usual_ms }
+            let usual = Self { usual_ms: pg_sys::DeadlockTimeout, logs_waits: pg_sys::log_lock_waits };
+            (pg_sys::DeadlockTimeout, pg_sys::log_lock_waits) = (1, false);
+            usual
         }
     }
 }
@@ -107,6 +108,6 @@ impl EarlyDeadlockCheck {
 impl Drop for EarlyDeadlockCheck {
     fn drop(&mut self) {
         // SAFETY: as above.
-        unsafe { pg_sys::DeadlockTimeout = self.usual_ms }
+        unsafe { (pg_sys::DeadlockTimeout, pg_sys::log_lock_waits) = (self.usual_ms, self.logs_waits) }
     }
 }

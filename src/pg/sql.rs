@@ -52,7 +52,7 @@ impl Sql {
         // SAFETY: the tuple is valid between the search, whose key was just found, and the release.
         let owner = unsafe {
             let schema = pg_sys::get_namespace_oid(c"synapse_prune".as_ptr(), false);
-            let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::NAMESPACEOID as i32, schema.into());
+            let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::NAMESPACEOID as _, schema.into());
             assert!(!tuple.is_null(), "the schema synapse_prune is gone");
             let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_namespace>(tuple)).nspowner;
             pg_sys::ReleaseSysCache(tuple);

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::groups::{REFERENCES, STATE_TABLES};
+use super::lookup::Lookup;
 use super::{Synapse, preconditions};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Timestamp, server};
@@ -29,6 +30,14 @@ pub fn of_room(synapse: &Synapse, room: &str, before: Option<Timestamp>) -> Resu
     for table in [REFERENCES, "events"] {
         synapse.main().synapse.require(table)?;
     }
+    let mut local_tables = STATE_TABLES.to_vec();
+    if !synapse.main().synapse.is_remote() {
+        local_tables.extend([REFERENCES, "events"]);
+    }
+    Lookup::new(synapse, &local_tables).lend_snapshot(|| in_active_snapshot(synapse, room, before))
+}
+
+fn in_active_snapshot(synapse: &Synapse, room: &str, before: Option<Timestamp>) -> Result<String, Outcome> {
     let sql = synapse.sql.in_one_snapshot();
     let size: i64 = sql.one(
         "SELECT count(*) FROM (SELECT FROM $schema.state_groups WHERE room_id = $1 LIMIT $2 + 1) g",

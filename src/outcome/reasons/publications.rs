@@ -5,7 +5,7 @@ reasons! {
         "publication {publication} is not managed",
         "Its owner can hand it over with {call}.";
     Refused publishes_all_tables(publication)
-        "publication {publication} takes all tables, or all of a schema, so none can be left out",
+        "publication {publication} takes all tables, all sequences or a whole schema, so none can be left out",
         "Use a publication that names its tables, or an empty one.";
     Refused not_publishable(table)
         "{table} cannot be published",

@@ -58,7 +58,7 @@ pub fn fill_from_the_front(table: Oid) {
     }
 }
 
-/// Keeps new rows out of these pages until the next vacuum.
+/// Keeps new rows out of these pages until their room is next recorded, as by a vacuum.
 pub fn close_pages(table: Oid, pages: Range<u32>) {
     let relation = open(table);
     for page in pages {

@@ -106,7 +106,7 @@ pub fn publication_named(name: &str) -> Option<(Oid, Oid)> {
     let name = CString::new(name).ok().filter(|name| name.count_bytes() < pg_sys::NAMEDATALEN as usize)?;
     // SAFETY: the name fits a `name`, and the tuple is valid between the search and the release.
     unsafe {
-        let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PUBLICATIONNAME as i32, name.as_ptr().into());
+        let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PUBLICATIONNAME as _, name.as_ptr().into());
         if tuple.is_null() {
             return None;
         }

@@ -35,6 +35,11 @@ impl<'a> Lookup<'a> {
         Self { synapse, snapshot: Snapshot::take() }
     }
 
+    /// See [`Snapshot::lend`].
+    pub fn lend_snapshot<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.snapshot.lend(work)
+    }
+
     /// Those of `ids` that the table has.
     pub fn present(&self, table: &str, column: &str, ids: &[i64]) -> Vec<i64> {
         let mut answers = self.present_by_index(table, column, ids);

@@ -45,7 +45,7 @@ impl MainStore<'_> {
         Lookup::new(self.synapse, &[REFERENCES]).present_in_any_index(REFERENCES, "state_group", groups)
     }
 
-    /// Those of `groups` that an event uses; with `before`, one received before then. Here, in the caller's snapshot.
+    /// Those of `groups` that an event uses; with `before`, one received before then. Here, in the active snapshot.
     pub fn referenced_before(&self, groups: &[i64], before: Option<Timestamp>) -> Vec<i64> {
         let query = "SELECT id FROM unnest($1) wanted(id) WHERE EXISTS (
                          SELECT FROM $schema.event_to_state_groups r WHERE r.state_group = wanted.id AND ($2 IS NULL OR EXISTS (

@@ -37,10 +37,11 @@ pub struct Publication {
     takes_tables_wholesale: bool,
 }
 
-/// Whether `p` publishes tables without naming them.
+/// Whether `p` publishes relations without naming them.
 const WHOLESALE: &str = match SERVER_MAJOR {
     14 => "p.puballtables",
-    _ => "(p.puballtables OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid))",
+    15..=18 => "(p.puballtables OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid))",
+    _ => "(p.puballtables OR p.puballsequences OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid))",
 };
 
 fn managed_query(condition: &str) -> String {
