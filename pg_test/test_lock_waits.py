@@ -53,7 +53,8 @@ def deadlock(db, theirs_first, ours, theirs_then, ours_first=None):
     "steps",
     [
         ("CREATE INDEX ON b (v)", SYNC, "CREATE INDEX ON a (v)"),
-        ("CREATE INDEX ON b (v)", ADD, "ALTER PUBLICATION p ADD TABLE a"),
+        # On PostgreSQL 14 only the comment locks the publication.
+        ("CREATE INDEX ON b (v)", ADD, "ALTER PUBLICATION p ADD TABLE a; COMMENT ON PUBLICATION p IS 'a too'"),
         ("INSERT INTO b VALUES (1)", SYNC, "INSERT INTO a VALUES (1)", "SET lock_timeout = '30s'"),
         ("LOCK b", ADD, "LOCK a", "SELECT prune_shape_add('p', 'a', 'a')"),
     ],
