@@ -1,7 +1,9 @@
 """No planner setting of the user's changes the plan of any of our statements."""
 
 import re
+from contextlib import suppress
 
+import psycopg
 import pytest
 
 from pg_test.support import templates
@@ -34,7 +36,8 @@ def plans(db, settings):
     for name, value in (settings | {f"auto_explain.{name}": value for name, value in EXPLAIN.items()}).items():
         db.execute("SELECT set_config(%s, %s, false)", [name, value])
     for dry_run in (True, False):
-        db.execute("SELECT prune_now(%s, dry_run => %s, budget => '1min')", [tasks, dry_run])
+        with suppress(psycopg.errors.QueryCanceled):
+            db.execute("SELECT prune_now(%s, dry_run => %s, budget => '1min')", [tasks, dry_run])
     assert settings or [notice for notice in db.notices if re.match(r"\w+: (failed|refused)", notice.message)] == []
     found = {}
     for notice in db.notices:
@@ -44,9 +47,10 @@ def plans(db, settings):
 
 
 @pytest.mark.guard("planner_defaults")
-def test_every_task_keeps_its_plans(cluster, new_db):
-    usual, hostile = (plans(new_db(templates.fixture(cluster)), settings) for settings in ({}, HOSTILE))
+def test_every_task_keeps_its_plans(cluster, new_db, guard_off):
+    limit = {"statement_timeout": "5s"} if guard_off else {}  # the bad plans can take many minutes
+    usual, hostile = (plans(new_db(templates.fixture(cluster)), settings) for settings in ({}, HOSTILE | limit))
     assert len(usual) > 50
     with no_harm():
-        assert len(usual.keys() & hostile.keys()) > 50
         assert {text: plan for text, plan in hostile.items() if usual.get(text, plan) != plan} == {}
+    assert len(usual.keys() & hostile.keys()) > 50

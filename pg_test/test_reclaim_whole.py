@@ -193,9 +193,10 @@ def test_the_worker_leaves_a_table_that_refills_and_a_call_does_not(new_cluster)
     cluster.wait_for_log("reclaim: Gave")
     db.execute("""INSERT INTO queue SELECT -n, md5(n::text) FROM generate_series(1, 30000) n;
                   DELETE FROM queue WHERE n < 0 AND n > -30000""")
+    refilled = size(db, "queue")
     db.close()  # reports the changes to the statistics
     wait_until(lambda: "stay in queue. It has filled that space before" in last_run(db)[1])
-    assert size(db, "queue") > 0.9 * before
+    assert size(db, "queue") == refilled > 0.8 * before
     assert reclaim(db)[0] == "done" and size(db, "queue") < before / 2
 
 

@@ -16,6 +16,7 @@ def report(db):
 
 def test_dead_space_is_what_a_rewrite_gives_back(cluster, new_db):
     db = new_db(bloat.bloated(cluster))
+    db.execute("ALTER TABLE event_json SET (autovacuum_enabled = off)")  # it would add a visibility map
     db.execute("INSERT INTO event_json SELECT n, '!room', '{}', repeat('x', 900) FROM generate_series(1, 3000) n")
     db.execute("DELETE FROM event_json WHERE event_id::int > 1000")
     lines = report(db)
