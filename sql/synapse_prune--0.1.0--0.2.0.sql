@@ -27,9 +27,14 @@ CREATE TABLE synapse_prune.compress_watched (
 
 ALTER TABLE synapse_prune.ledger RENAME witness TO event_position;
 ALTER TABLE synapse_prune.surveys RENAME stubborn TO residual;
--- From PostgreSQL 18, NOT NULL is a constraint that is named after its column.
-ALTER TABLE synapse_prune.surveys ALTER residual DROP NOT NULL;
-ALTER TABLE synapse_prune.surveys ALTER residual SET NOT NULL;
+DO $$
+BEGIN
+    -- There, NOT NULL is a constraint that is named after its column.
+    IF pg_catalog.current_setting('server_version_num')::int >= 180000 THEN
+        ALTER TABLE synapse_prune.surveys ALTER residual DROP NOT NULL;
+        ALTER TABLE synapse_prune.surveys ALTER residual SET NOT NULL;
+    END IF;
+END $$;
 ALTER TABLE synapse_prune.surveys ADD shrunk_at timestamptz, ADD shrunk_from bigint, ADD shrunk_to bigint;
 
 CREATE TABLE synapse_prune.room_purges (
