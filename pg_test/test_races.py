@@ -245,7 +245,9 @@ def test_room_deleted_while_we_sweep_batch_after_batch(db, scene, synapse):
     with synapse.held_before("DELETE", "state_group_edges") as gate:
         synapse.start("delete_room_state", scene.graph.room)
         while synapse.blocks():  # a batch of ours falls into each of its attempts
-            db.prune(TASK, budget="0s")
+            for _ in range(3):  # on a busy machine, one can time out
+                if db.prune(TASK, budget="0s").rows_removed:
+                    break
             gate.execute(f"SELECT pg_advisory_unlock({GATE}); SELECT pg_advisory_lock({GATE})")
     with no_harm():
         assert synapse.answer() == {"result": None}
