@@ -103,6 +103,7 @@ def test_a_real_synapse_purges_the_rooms_that_were_left_and_reclaim_follows(db):
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
 def test_the_dry_run_the_report_and_the_doctor_agree(cluster, new_db, version):
     db = a_while_later(new_db(templates.federated(cluster, version)))
+    db.execute("VACUUM")  # or the tables' sizes could change between the reports
     left = left_rooms(db)
     assert listed(db) == left and len(left) == 2
     with db.connect(OWNER) as owner:

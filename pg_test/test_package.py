@@ -71,7 +71,8 @@ def test_the_deb(dist, server):
     (deb,) = dist.glob(f"postgresql-{server.major}-synapse-prune_*.deb")
     depends = output("dpkg-deb", "--field", deb, "Depends").strip().split(", ")
     assert [item.split()[0] for item in depends] == [f"postgresql-{server.major}", "libc6", "libgcc-s1"]
-    output("dpkg-deb", "--extract", deb, server.root)
+    # The server's own packages may be unpacked elsewhere than at the root.
+    output("dpkg-deb", "--extract", deb, str(server.pkglibdir).removesuffix(f"/usr/lib/postgresql/{server.major}/lib"))
     needed = output("objdump", "--private-headers", server.pkglibdir / "synapse_prune.so")
     assert all(re.match(r"libc\.|libm\.|libgcc_s|ld-linux", name) for name in re.findall(r"NEEDED +(\S+)", needed))
     assert_prunes(server)

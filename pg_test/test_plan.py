@@ -30,7 +30,7 @@ def test_the_total_is_what_two_calls_give_back(cluster, new_db, source):
         db = new_db(templates.workload(cluster, groups=10_000, cache_rows=20_000))
     else:
         db = new_db(getattr(templates, source)(cluster))
-        copy_rooms(db, 8)
+        copy_rooms(db, 16 if source == "fixture" else 8)
     before, steps = db.value(SIZE), plan(db)
     db.execute("CALL prune_all()")
     pass_grace(db)

@@ -53,8 +53,8 @@ def test_the_deepest_filter_that_is_admitted_fits_on_the_stack(empty_db, nested)
 def test_the_deepest_filter_that_is_published_fits_on_the_stack(empty_db):
     service = Service.start(empty_db, TABLE, filters=True)
     published = []
-    for depth in range(30, 37):
-        service.add("s", "t", filter=DEEPEST["tests"](depth))
+    for pairs in range(14, 19):  # of levels that the server does not simplify
+        service.add("s", "t", filter="ok AND (id > 0 OR (" * pairs + "id < 9" + "))" * pairs)
         assert service.prune().status == "done"
         published.append(service.view("t").filter is not None)
     assert (published[0], published[-1]) == (service.narrows, False)

@@ -58,7 +58,7 @@ UNPUBLISHABLE = {
     "x = repeat('a', 100000)": "too long",
     "amount IN (1e131071, 2)": "too long",
     "(id, x) = (1, 'a') OR greatest(id, 2) > nullif(id, 3) OR doc['a'] IS NULL": "does more than compare",
-    "ok" + " IS TRUE" * 40: "nested too deeply",
+    "ok OR (id > 0 AND (" * 20 + "id < 9" + "))" * 20: "nested too deeply",
 }
 
 
@@ -66,7 +66,9 @@ def test_a_published_filter_passes_the_rows_that_it_selects_for_its_author(empty
     service = Service.start(empty_db, TABLES, filters=True)
     slot = service.slot()
     service.execute("SET TimeZone = 'Asia/Tokyo'; SET DateStyle = 'ISO, DMY'; SET extra_float_digits = -3")
-    service.execute("SET standard_conforming_strings = off; SET quote_all_identifiers = on")
+    service.execute("SET quote_all_identifiers = on")
+    if empty_db.cluster.major < 19:
+        service.execute("SET standard_conforming_strings = off")
     for text in PUBLISHABLE:
         service.sync([{"id": "s", "table": "t", "filter": text}])
         assert service.prune().status == "done"
