@@ -195,8 +195,9 @@ def test_an_invite_that_comes_while_we_wait_keeps_the_room(db):
     room, other = listed(db)
     run = start(db)
     set_membership(db, room, "invite")
-    with no_harm():
-        assert next_request(db) == [other]
+    next_request(db)
+    with no_harm():  # a request that was withdrawn counts too: Synapse may have read it
+        assert db.column(f"SELECT resource_id {OURS}") == [other]
     finish(db)
     run.result()
     assert db.column("SELECT room_id FROM prune_purged_rooms") == [other]
