@@ -52,7 +52,7 @@ test-musl: setup ## run the smoke and race tests on a PostgreSQL that is built a
 	scripts/cross musl pytest $(PLATFORM_TESTS) $(ARGS)
 
 test-arm64: setup ## run them on an emulated arm64
-	scripts/cross arm64 pytest $(PLATFORM_TESTS) $(ARGS)
+	scripts/cross arm64 pytest --numprocesses 2 $(PLATFORM_TESTS) $(ARGS)
 
 test-package: setup ## install from the packages, with cargo-pgrx and from a clone, and prune with each
 	$(RUN) pytest pg_test/test_package.py $(ARGS)

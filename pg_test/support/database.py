@@ -14,7 +14,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.rows import namedtuple_row
 
 from pg_test.support import oracle
-from pg_test.support.waiting import Background, Connection, Params, wait_until
+from pg_test.support.waiting import SLOWDOWN, Background, Connection, Params, wait_until
 
 SUPERUSER = "postgres"
 OWNER = "synapse"  # owns the database and Synapse's tables, and is no superuser
@@ -151,6 +151,8 @@ class Database:
 
     def prune(self, task: str, *, on: Connection | None = None, **args: object) -> Outcome:
         """Call prune_now() for one task, as in `prune("state_groups", offline=True, budget="1s")`."""
+        if SLOWDOWN > 1:
+            args.setdefault("budget", "1min")
         named = "".join(f", {name} => %({name})s" for name in args)
         query = f"SELECT {', '.join(Outcome._fields)} FROM prune_now(tasks => ARRAY[%(task)s::text]{named})"
         (row,) = (on or self.session).execute(query, args | {"task": task}).fetchall()

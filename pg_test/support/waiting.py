@@ -3,6 +3,7 @@
 Nothing here raises AssertionError, so a scenario that merely hangs inside `no_harm()` never passes for the harm.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +16,13 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 Params = Sequence[Any] | Mapping[str, Any] | None
 
+# Stretches every timeout, for a server that runs under emulation.
+SLOWDOWN = float(os.environ.get("SYNAPSE_PRUNE_TEST_SLOWDOWN", "1"))
+
 
 def wait_until(condition: Callable[[], T | None], what: str = "a condition", timeout: float = 30) -> T:
     """Poll until the condition gives something true, and return that."""
+    timeout *= SLOWDOWN
     deadline, rest = time.monotonic() + timeout, 0.005
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -59,4 +64,4 @@ class Background:
 
     def result(self, timeout: float = 60) -> list[Any]:
         """The statement's rows, or its error raised."""
-        return self._outcome.result(timeout)
+        return self._outcome.result(timeout * SLOWDOWN)
