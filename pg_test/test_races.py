@@ -15,7 +15,7 @@ from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import NEWEST
 from pg_test.support.state import TASK, Graph, pass_grace, store_new_state, take_purge_lock
 from pg_test.support.storage import GATE, Storage
-from pg_test.support.waiting import wait_until
+from pg_test.support.waiting import SLOWDOWN, wait_until
 
 SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
 VERSION = os.environ.get("SYNAPSE_VERSION", NEWEST)
@@ -205,11 +205,12 @@ def test_prune_all_sets_the_isolation_level_itself(db, scene):
 
 @pytest.mark.guard("stamp_at_commit")
 def test_late_commit(db, scene):
-    db.set(state_grace="3s")
+    grace = 3 * SLOWDOWN
+    db.set(state_grace=f"{grace:.0f}s")
     with db.connect() as caller, caller.transaction():
         db.prune(TASK, on=caller)
         store_new_state(db, scene.graph.room, scene.graph.base)
-        time.sleep(3.1)
+        time.sleep(grace + 0.1)
     outcome = db.prune(TASK)
     with no_harm():
         assert scene.kept()
