@@ -16,7 +16,7 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 Params = Sequence[Any] | Mapping[str, Any] | None
 
-# Stretches every timeout, for a server that runs under emulation.
+# How many times longer to wait for a server that runs under emulation.
 SLOWDOWN = float(os.environ.get("SYNAPSE_PRUNE_TEST_SLOWDOWN", "1"))
 
 
