@@ -133,19 +133,20 @@ def test_a_leap_of_the_sequence_is_crossed_and_searched(db):
     assert graph.existing(low) == [] and db.oracle().clean
 
 
-def test_statistics_at_their_worst_cause_no_scan_of_a_whole_table(workload_db):
+@pytest.mark.parametrize(("task", "most_reads_per_row"), [(TASK, 15), ("compress", 8)])
+def test_statistics_at_their_worst_cause_no_scan_of_a_whole_table(workload_db, task, most_reads_per_row):
     db = workload_db(groups=5000, cache_rows=1000)
-    tables = [*STATE_TABLES, "event_to_state_groups"]
+    tables = [*STATE_TABLES, "event_to_state_groups", "events"]
     db.execute("ALTER TABLE state_groups_state ALTER state_group SET (n_distinct = 1); ANALYZE state_groups_state")
     db.execute("UPDATE pg_class SET reltuples = 0 WHERE relname = ANY (%s)", [tables])
-    db.set(state_grace=0, batch_time="10ms")
+    db.set(state_grace=0, batch_time="1ms")  # so that a scan in each batch would show
     rows = row_count(db)
     with db.connect() as caller, caller.transaction():
-        assert db.prune(TASK, on=caller, budget="5min").status == "done"
+        assert db.prune(task, on=caller, budget="5min").status == "done"
         # Index entries too, so a scan of a whole index for each id would show.
         read = """SELECT sum(pg_stat_get_xact_tuples_returned(c.oid)) FROM pg_class c
                   LEFT JOIN pg_index ON indexrelid = c.oid WHERE coalesce(indrelid, c.oid) = ANY (%s::regclass[])"""
-        assert 0 < caller.execute(read, [tables]).fetchone()[0] < 20 * rows
+        assert 0 < caller.execute(read, [tables]).fetchone()[0] < most_reads_per_row * rows
 
 
 def test_the_outside_compressors_heads_are_roots(db):

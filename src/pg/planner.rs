@@ -48,6 +48,9 @@ defaults! {
 }
 
 /// Synapse's statistics are often stale or skewed, and one sequential scan would take hours.
+///
+/// These do not keep `min()` or `max()` from reading a whole index that the planner takes for empty. On a large
+/// table, write `ORDER BY ... LIMIT 1`.
 pub const INDEXES_ONLY: [(&CStr, &CStr); 5] = [
     (c"enable_seqscan", c"off"),
     (c"enable_bitmapscan", c"off"),

@@ -198,7 +198,10 @@ fn sequence_behind(synapse: &Synapse) -> Option<&'static str> {
     ];
     let behind = sequences.into_iter().find(|(database, sequence, table, column)| {
         // The table first: the sequence may move on between the two reads.
-        let highest: Option<i64> = database.sql.one(&format!("SELECT max({column})::bigint FROM $schema.{table}"), &[]);
+        let query = format!(
+            "SELECT t.{column}::bigint FROM $schema.{table} t WHERE t.{column} IS NOT NULL ORDER BY t.{column} DESC LIMIT 1"
+        );
+        let highest: Option<i64> = database.sql.optional(&query, &[]);
         database.sequence_value(sequence).is_none_or(|value| Some(value) < highest)
     });
     behind.map(|(_, sequence, ..)| sequence)

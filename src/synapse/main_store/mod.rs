@@ -66,9 +66,10 @@ impl MainStore<'_> {
     pub fn highest_referenced(&self, limit: i64) -> Vec<i64> {
         self.sql().rows(
             "WITH RECURSIVE used(id) AS (
-                 SELECT max(state_group) FROM $schema.event_to_state_groups
+                 (SELECT state_group FROM $schema.event_to_state_groups ORDER BY 1 DESC LIMIT 1)
                UNION ALL
-                 SELECT (SELECT max(state_group) FROM $schema.event_to_state_groups WHERE state_group < used.id)
+                 SELECT (SELECT state_group FROM $schema.event_to_state_groups WHERE state_group < used.id
+                         ORDER BY 1 DESC LIMIT 1)
                  FROM used WHERE id IS NOT NULL)
              SELECT id FROM used WHERE id IS NOT NULL LIMIT $1",
             &[&limit],
@@ -87,7 +88,9 @@ impl MainStore<'_> {
 
     /// The highest group below `bound` that an event uses.
     pub fn referenced_below(&self, bound: i64) -> Option<i64> {
-        self.sql().one("SELECT max(state_group) FROM $schema.event_to_state_groups WHERE state_group < $1", &[&bound])
+        let query =
+            "SELECT state_group FROM $schema.event_to_state_groups WHERE state_group < $1 ORDER BY 1 DESC LIMIT 1";
+        self.sql().optional(query, &[&bound])
     }
 
     /// A count that changes when a purge deletes references, as far as the statistics have heard of it.

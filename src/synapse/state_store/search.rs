@@ -7,13 +7,12 @@ use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROWS};
 impl StateStore<'_> {
     /// The lowest and the highest id of a group.
     pub fn id_range(&self) -> Option<(i64, i64)> {
-        let (lowest, highest): (Option<i64>, Option<i64>) =
-            self.sql().one("SELECT min(id), max(id) FROM $schema.state_groups", &[]);
-        lowest.zip(highest)
+        let lowest = self.sql().optional("SELECT id FROM $schema.state_groups ORDER BY id LIMIT 1", &[]);
+        lowest.zip(self.highest_id())
     }
 
     pub fn highest_id(&self) -> Option<i64> {
-        self.sql().one("SELECT max(id) FROM $schema.state_groups", &[])
+        self.sql().optional("SELECT id FROM $schema.state_groups ORDER BY id DESC LIMIT 1", &[])
     }
 
     /// The last id given out, whose group may not have committed yet.
@@ -88,7 +87,8 @@ impl StateStore<'_> {
 
     /// The room with groups that comes next by its id.
     pub fn room_after(&self, room: &str) -> Option<String> {
-        self.sql().one("SELECT min(room_id) FROM $schema.state_groups WHERE room_id > $1", &[&room])
+        let query = "SELECT room_id FROM $schema.state_groups WHERE room_id > $1 ORDER BY room_id LIMIT 1";
+        self.sql().optional(query, &[&room])
     }
 
     pub fn rooms_without_groups(&self, rooms: &[String]) -> Vec<String> {
