@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::pace::Pace;
 use super::record::Record;
-use super::{Report, gates, pace};
+use super::{Report, gates};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::link::{self, KeepOpen};
 use crate::pg::lock::{Lock, Until};
@@ -30,7 +31,7 @@ pub struct Run {
     request: Request,
     task: Option<Box<dyn Task>>,
     runner_lock: Option<Lock>,
-    sizes: Tally,
+    pace: Pace,
     counts: Tally,
     /// As in `report`, with every item that has been set aside.
     outcomes: Outcomes,
@@ -52,7 +53,7 @@ impl Run {
             request,
             task: None,
             runner_lock: None,
-            sizes: Tally::new(),
+            pace: Pace::default(),
             counts: Tally::new(),
             outcomes: Outcomes::default(),
             record: Record::begin(),
@@ -147,7 +148,8 @@ impl Run {
     /// Has the task do a batch, and records it, in one subtransaction.
     fn batch(&mut self) -> Result<Next, Outcome> {
         let (spec, request) = (self.spec, &self.request);
-        let batch = Batch::new(spec.name, request, self.is_brief, &self.sizes, self.counts.clone(), &self.outcomes);
+        let batch =
+            Batch::new(spec.name, request, self.is_brief, &self.pace.sizes, self.counts.clone(), &self.outcomes);
         let (mut report, mut record) = (self.report.clone(), None);
         let meter = space::Meter::start();
         let attempt = transaction::attempt(|| {
@@ -196,11 +198,7 @@ impl Run {
         let (counts, work) = batch.finish();
         if let Some(work) = work {
             let (took, batch_time) = (ended - work.began, settings::BATCH_TIME.duration());
-            let in_time = match self.is_brief {
-                true => pace::next_brief_size(work, took, batch_time),
-                false => pace::next_size(work.size, work.used, took, batch_time),
-            };
-            self.sizes.insert(work.kind, in_time.min(meter.fitting(work.used)));
+            self.pace.learn(work, took, batch_time, self.is_brief, meter.fitting(work.used));
         }
         if let Some(record) = record {
             (self.record, self.recorded_at) = (record, Instant::now());
