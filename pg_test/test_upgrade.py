@@ -18,7 +18,7 @@ from pg_test.support.waiting import wait_until
 
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "synapse_prune.control").read_text())[1]
 RELEASES = dict(re.findall(r"^([^#\s]+) +(\S+)", (ROOT / "sql/upgrade/releases.txt").read_text(), re.M))
-NEWEST_POSTGRESQL = {"0.1.0": 18}
+NEWEST_POSTGRESQL = {"0.1.0": 18, "0.2.0": 19}
 pytestmark = pytest.mark.xdist_group("upgrade")  # so that a release is built only once
 UPDATE = "ALTER EXTENSION synapse_prune UPDATE"
 
