@@ -153,7 +153,7 @@ def test_the_settings(db):
     assert listed(db) == [other]
     db.set(abandoned_room_age="41d")
     assert listed(db) == []
-    db.set(abandoned_room_age="30")
+    db.set(abandoned_room_age="30s")
     outcome = db.prune(TASK, dry_run=True)
     assert outcome.status == "refused" and "'30d'" in outcome.detail
 

@@ -38,11 +38,40 @@ def test_the_failure_of_a_task_that_was_only_named_stays_in_sight(fixture_db):
     assert db.value("SELECT severity FROM prune_check() WHERE name = 'tasks'") == "ok"
 
 
-def test_a_refusal_is_a_warning(fixture_db):
+def test_a_refusal_is_one_warning_however_many_tasks_it_stops(fixture_db):
     fixture_db.execute("ALTER TABLE state_groups ENABLE ROW LEVEL SECURITY; SET client_min_messages = warning")
-    fixture_db.execute("CALL prune_all('{state_groups}')")
-    (notice,) = fixture_db.notices
-    assert notice.severity == "WARNING" and "ROW LEVEL SECURITY" in f"{notice.message} {notice.hint}"
+    for call in ("CALL prune_all()", "SELECT prune_now()"):
+        fixture_db.notices.clear()
+        fixture_db.execute(call)
+        (notice,) = fixture_db.notices
+        assert notice.severity == "WARNING"
+        assert notice.message.startswith("state_groups, compress: refused. Row-level security")
+
+
+@pytest.mark.parametrize(
+    ("before", "arguments", "cause"),
+    [
+        ("SELECT", "offline => true", "needs this database to itself"),
+        ("SET default_transaction_read_only = on", "", "read-only"),
+        ("DROP TABLE applied_schema_deltas", "", "no Synapse tables"),
+        ("ALTER TABLE state_groups ENABLE ROW LEVEL SECURITY", "'{state_groups, compress}'", "Row-level security"),
+    ],
+)
+def test_a_call_in_which_nothing_could_run_is_one_error(fixture_db, before, arguments, cause):
+    fixture_db.execute(before)
+    with fixture_db.connect(), pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState) as raised:
+        fixture_db.execute(f"CALL prune_all({arguments})")
+    assert str(raised.value).count(cause) == 1
+    assert raised.value.diag.message_hint
+    assert fixture_db.notices == []
+
+
+def test_a_reason_that_is_raised_keeps_its_code(fixture_db):
+    """The catalogue takes this index for usable, and only the scan itself refuses it."""
+    fixture_db.execute("""UPDATE pg_index SET indcheckxmin = true WHERE indexrelid = 'state_group_edges_prev_idx'::regclass;
+                          SELECT prune_now('{state_groups}')""")
+    status = fixture_db.row("SELECT status, reason, detail FROM prune_status WHERE task = %s", [TASK])
+    assert status[:2] == ("refused", "missing_index"), status
 
 
 def test_the_worker_says_why_it_cannot_work_in_a_read_only_database(new_cluster):

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psycopg
 import pytest
 
 from pg_test.support import bloat, templates
@@ -206,15 +207,23 @@ def stopped_after_the_rewrite(db, call):
     return job, wait_until(lambda: db.cluster.admin.value(query, [db.name]), "the rewrite to reach its indexes")
 
 
+def refusal_of(job):
+    try:
+        job.result()
+    except psycopg.errors.ObjectNotInPrerequisiteState as error:
+        return str(error)
+    return ""
+
+
 @pytest.mark.guard("rewrite_alone")
 def test_a_client_that_comes_meanwhile_keeps_its_snapshot(db):
     job, _ = stopped_after_the_rewrite(db, PRUNE_CACHE)
     with db.connect() as client:
         client.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-        job.result()
+        refusal = refusal_of(job)
         with no_harm():
             assert client.execute(f"SELECT count(*) FROM {CACHE}").fetchone()[0] == 30_000
-    assert any("other client" in notice.message for notice in db.notices if notice.severity == "WARNING")
+    assert "other client" in refusal
 
 
 @pytest.mark.parametrize("gives_way", [True, False])
@@ -238,9 +247,8 @@ def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster, gives_way)
     wait_until(lambda: cluster.admin.value(waiting) == 2, "the client to wait")
     db.execute("ROLLBACK PREPARED 'pause'")
     assert client.result() == [(30_000,)]
-    job.result()
+    assert "other client" in refusal_of(job)
     messages = [notice.message for notice in db.notices]
-    assert any("other client" in message for message in messages)
     assert ("indexing" not in messages) == gives_way
 
 

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from pg_test.support import templates
+from pg_test.support import bloat, templates
 from pg_test.support.database import OWNER
 from pg_test.support.paths import ROOT
 from pg_test.support.room_copies import copy_rooms
-from pg_test.support.state import TASK, pass_grace
+from pg_test.support.state import TASK, Graph, pass_grace
 
 SIZE = "SELECT pg_database_size(current_database())"
 
@@ -99,6 +99,18 @@ def test_a_call_speaks_only_of_tasks_with_work_and_ends_with_one_line(workload_d
     assert int(metrics["database_bytes"]) == pytest.approx(db.value(SIZE), rel=0.01)
     (line,) = said(db, "CALL prune_all()")
     assert re.fullmatch(r"The database has \d+ MB\. Nothing is left to do\.", line)
+
+
+def test_nothing_is_left_to_do_only_when_that_is_so(db):
+    graph = Graph(db)
+    graph.event(graph.base)
+    assert said(db, "CALL prune_all()")[-1].endswith("Nothing is left to do.")
+    assert said(db, "CALL prune_all('{positions}')")[-1].endswith("The tasks that ran have finished.")
+    assert "No task is on" in said(db, "CALL prune_all('{positions, -positions}')")[-1]
+    bloat.add_state(db, 30_000)
+    db.execute(f"""DELETE FROM {bloat.STATE} WHERE state_key <> '';
+                   ALTER TABLE {bloat.STATE} SET (vacuum_truncate = off)""")
+    assert said(db, "CALL prune_all()")[-1].endswith("For what stays, see above under reclaim.")
 
 
 def test_space_that_cannot_be_given_back_is_a_warning_and_a_metric(fixture_db):

@@ -22,6 +22,18 @@ def assign(db, name, value):
     [
         ("stream_retention", "7d", "7d"),
         ("stream_retention", "168 h", "7d"),
+        ("stream_retention", "7 days", "7d"),
+        ("stream_retention", " '1 Week', ", "7d"),
+        ("stream_retention", "P1DT12H", "36h"),
+        ("stream_retention", "0", "0"),
+        ("quarantine", "1 day 12:00:30", "129630s"),
+        ("quarantine", "1.5h", "90min"),
+        ("abandoned_room_age", "1 year 2 months", "425d"),
+        ("state_grace", "90", "90s"),
+        ("interval", "5m", "5min"),
+        ("batch_time", "250", "250ms"),
+        ("batch_time", "0.5 seconds", "500ms"),
+        ("publication_linger", "2 minutes", "2min"),
         ("min_free_space", "2 GB", "2GB"),
         ("work_hours", "23:00-5:00", "23:00-5:00"),
         ("work_hours", "01:00 - 05:00, 12:00-13:00,", "01:00 - 05:00, 12:00-13:00,"),
@@ -63,8 +75,13 @@ def test_task_names_in_any_case_with_spaces_and_a_trailing_comma(db):
 @pytest.mark.parametrize(
     ("name", "typed", "accepted_form"),
     [
-        ("stream_retention", "7 days", '"h", and "d"'),
-        ("interval", "0", "(1"),
+        *[(name, "14", "would mean seconds") for name in ("stream_retention", "quarantine", "abandoned_room_age")],
+        *[("quarantine", typed, "would mean seconds") for typed in ("'14',", "+14.0", "1e3", "0.1")],
+        *[("quarantine", typed, "as '7 days'") for typed in ("", "@ 14", "a week", "-1d", "1 day ago", "infinity")],
+        ("quarantine", "3m", "'min' or 'months'"),
+        ("quarantine", "11 years", "from 0 to 3650d"),
+        ("state_grace", "-1", "from 0 to 365d"),
+        ("interval", "0", "from 1s to 7d"),
         ("duty_cycle", "0", "(1 .. 100)"),
         ("tasks", "state_groups positions", "Put commas between names. The tasks are: positions"),
         ("work_hours", "1am-5am", "as 01:00-05:00"),
@@ -104,17 +121,28 @@ def test_a_rejected_setting_does_not_fall_back_on_its_default(new_cluster, place
     db.close()
     if "file" in place:
         libraries = "synapse_prune" if "preloaded" in place else None
-        cluster.restart(prune_stream_retention="10 years", shared_preload_libraries=libraries)
+        cluster.restart(prune_stream_retention="ten years", shared_preload_libraries=libraries)
     elif place == "database":
-        cluster.admin.execute(f"ALTER DATABASE {db.name} SET synapse_prune.stream_retention = '10 years'")
+        cluster.admin.execute(f"ALTER DATABASE {db.name} SET synapse_prune.stream_retention = 'ten years'")
     with db.connect("synapse" if "owner" in place else "postgres") as session:
         if "session" in place:
-            session.execute(f"SET synapse_prune.stream_retention = '{'3650d' if 'owner' in place else '10 years'}'")
+            session.execute(f"SET synapse_prune.stream_retention = '{'3650d' if 'owner' in place else 'ten years'}'")
         outcome = db.prune("cache_invalidation", on=session)
         findings = session.execute("SELECT detail FROM prune_check() WHERE name = 'settings'").fetchall()
     with no_harm():
         assert outcome.rows_removed == 0
     assert outcome.status == "refused" and "synapse_prune.stream_retention" in outcome.detail and findings
+
+
+def test_a_bare_number_does_not_empty_the_quarantine(fixture_db):
+    db = fixture_db
+    db.prune_until_settled("state_groups", offline=True)
+    db.execute("UPDATE synapse_prune.quarantine SET removed_at = removed_at - interval '8 days'")
+    for tasks in ("{state_groups}", None):  # the second only does the upkeep of a task that is off
+        with db.connect() as session, pytest.raises(psycopg.Error, match=r"given as '14'.*would mean seconds"):
+            session.execute("SET synapse_prune.quarantine = 14; SET synapse_prune.tasks = '-state_groups'")
+            session.execute("CALL prune_all(%s)", [tasks])
+    assert db.value("SELECT prune_undo('-infinity')") == 412
 
 
 def test_an_overlong_list_of_exempt_rooms_at_start_up_purges_nothing(new_cluster):

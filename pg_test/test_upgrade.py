@@ -69,7 +69,8 @@ UNION ALL SELECT concat_ws(' ', relname, attnum, attname, atttypid::regtype)
     FROM views JOIN pg_attribute ON attrelid = views.oid
 UNION ALL SELECT proname || ' ' || unnest(coalesce(proacl, acldefault('f', proowner))) FROM routines
 UNION ALL SELECT relname || ' ' || unnest(relacl) FROM views
-UNION ALL SELECT concat_ws(' ', name, vartype, unit, context) FROM pg_settings WHERE name ~ '^synapse_prune[.]'
+UNION ALL SELECT concat_ws(' ', name, context, CASE WHEN unit ~ 'B' THEN unit END) FROM pg_settings
+    WHERE name ~ '^synapse_prune[.]'
 UNION ALL SELECT 'task ' || task FROM prune_status"""
 
 # Each routine that the library implements, with arguments that are not NULL, and each view.

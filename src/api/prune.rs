@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use pgrx::prelude::*;
 
-use crate::engine::Report;
 use crate::engine::drivers::{self, Choice};
-use crate::outcome::Status;
+use crate::engine::trouble;
 use crate::pg::report::{Code, bad_argument, fail, required};
 use crate::pg::server;
-use crate::pg::transaction::{self, Caught, Commits};
+use crate::pg::transaction::{self, Commits};
+use crate::settings;
 use crate::settings::TaskList;
 use crate::synapse::Synapse;
 use crate::tasks::{self, Mode, Request, Subject};
-use crate::{settings, words};
 
 /// Short, because the locks of `prune_now()` last until the caller commits.
 const DEFAULT_BUDGET: Duration = Duration::from_secs(3);
@@ -47,7 +46,7 @@ fn prune_now(
     let budget = budget.map_or(default_budget, |budget| super::duration("budget", budget, "10 seconds"));
     let (choices, request) = prepare(tasks, mode, Commits::Caller, offline, room);
     let reports = drivers::within_budget(&choices, &request, budget);
-    reports.iter().filter(|report| report.needs_attention()).for_each(Report::warn);
+    trouble::warn(&reports);
     TableIterator::new(reports.into_iter().map(|report| {
         let elapsed = super::interval(report.elapsed);
         (report.task, report.status.name(), report.rows_removed, report.remaining, elapsed, report.detail())
@@ -70,28 +69,17 @@ fn prune_all_0_2(
 ) {
     let budget = budget.map_or(Duration::MAX, |budget| super::duration("budget", budget, "1 hour"));
     let (choices, request) = prepare(tasks, Mode::Prune, Commits::Procedure, offline, room);
-    let Some(reports) = transaction::as_procedure(fcinfo, || drivers::to_the_end(&choices, &request, budget)) else {
+    let Some(error) = transaction::as_procedure(fcinfo, || drivers::to_the_end(&choices, &request, budget)) else {
         fail(
             Code::ERRCODE_INVALID_TRANSACTION_TERMINATION,
             "prune_all() commits as it goes, so it cannot run inside a transaction block",
             "Send CALL prune_all() on its own, with autocommit on; or use SELECT prune_now().",
         );
     };
-    raise_failures(&reports);
-}
-
-/// All is committed by now, so the error loses nothing.
-fn raise_failures(reports: &[Report]) {
-    let failed: Vec<_> = reports.iter().filter(|report| report.status == Status::Failed).collect();
-    let Some(first) = failed.first().and_then(|report| report.outcomes.worst()) else { return };
-    let names: Vec<_> = failed.iter().map(|report| report.task).collect();
-    Caught {
-        code: first.error.as_ref().map_or(Code::ERRCODE_DATA_EXCEPTION, |error| error.code),
-        message: format!("{} {} failed", if names.len() == 1 { "task" } else { "tasks" }, names.join(", ")),
-        detail: Some(words::sentences(failed.iter().map(|report| report.sentence()))),
-        hint: Some("All other work is committed. Mend the cause, and call again.".into()),
+    // All is committed by now, so the error loses nothing.
+    if let Some(error) = error {
+        error.raise();
     }
-    .raise()
 }
 
 /// Checks the arguments and the caller's rights before anything is changed.

@@ -1,6 +1,7 @@
 //! Findings on Synapse's sequences, which a restore or a switchover by logical replication can leave behind.
 
 use super::catching;
+use crate::pg::quote_literal;
 use crate::synapse::Synapse;
 use crate::synapse::sequences::{self, Sequence, Verdict};
 use crate::tasks::Finding;
@@ -34,13 +35,13 @@ fn check(synapse: &Synapse, sequence: &Sequence) -> Option<Finding> {
         ),
         Ok(Verdict::Behind { last_value, highest, table, stops_synapse }) => {
             let harm = if stops_synapse { "Synapse will not start" } else { "ids can repeat until Synapse restarts" };
-            let literal = name.replace('\'', "''");
+            let literal = quote_literal(&name);
             Finding::error(
                 NAME,
                 format!("Sequence {name} is at {last_value}, but {table} has reached {highest}, so {harm}."),
                 format!(
                     "Let any restore finish. With Synapse stopped, run: \
-                     SELECT setval('{literal}', greatest(last_value, {highest})) FROM {name};"
+                     SELECT setval({literal}, greatest(last_value, {highest})) FROM {name};"
                 ),
             )
         }

@@ -3,7 +3,7 @@
 use super::Report;
 use crate::outcome::Status;
 use crate::pg::disk;
-use crate::tasks::reclaim;
+use crate::tasks::{self, reclaim};
 use crate::words;
 
 /// Growth of `pg_wal` is named if it takes this fraction of what came back.
@@ -21,7 +21,7 @@ impl DiskUse {
     }
 }
 
-pub fn closing_line(reports: &[Report], at_start: &DiskUse, at_end: &DiskUse) -> String {
+pub fn closing_line(reports: &[Report], is_of_one_room: bool, at_start: &DiskUse, at_end: &DiskUse) -> String {
     let (before, after) = (words::bytes(at_start.database), words::bytes(at_end.database));
     let mut sentences = vec![match before == after {
         true => format!("The database has {after}."),
@@ -49,8 +49,26 @@ pub fn closing_line(reports: &[Report], at_start: &DiskUse, at_end: &DiskUse) ->
     if reports.iter().any(|report| report.status == Status::More) {
         sentences.push("The budget ran out; the next call goes on.".into());
     }
-    if reports.iter().all(|report| report.status <= Status::Done) && (has_reclaimed || !has_removed_rows) {
-        sentences.push("Nothing is left to do.".into());
+    let has_ended = reports.iter().all(|report| report.status <= Status::Done) && (has_reclaimed || !has_removed_rows);
+    if has_ended && !is_of_one_room {
+        sentences.push(what_is_left(reports));
     }
     sentences.join(" ")
+}
+
+/// When every task is done or off.
+fn what_is_left(reports: &[Report]) -> String {
+    let ran: Vec<_> = reports.iter().filter(|report| report.status == Status::Done).collect();
+    let has_left_something = |report: &&&Report| report.has_notes || report.outcomes.worst().is_some();
+    let unfinished: Vec<_> = ran.iter().filter(has_left_something).map(|report| report.task).collect();
+    let has_run = |name| ran.iter().any(|report| report.task == name);
+    if ran.is_empty() {
+        "No task is on; prune_status says why.".into()
+    } else if !unfinished.is_empty() {
+        format!("For what stays, see above under {}.", unfinished.join(", "))
+    } else if tasks::all().all(|spec| !spec.on_by_default || has_run(spec.name)) {
+        "Nothing is left to do.".into()
+    } else {
+        "The tasks that ran have finished.".into()
+    }
 }

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::closing_line::{DiskUse, closing_line};
 use super::progress::ProgressNotices;
-use super::{Report, Run, offline};
+use super::{Report, Run, offline, trouble};
 use crate::outcome::Status;
+use crate::pg::transaction::Caught;
 use crate::pg::{report, server};
 use crate::tasks::{Mode, Next, Request, Spec, state_groups};
 use crate::words;
@@ -39,7 +40,8 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
 }
 
 /// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
-pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Vec<Report> {
+/// Returns the error that the call is to end in, if a task has failed or none could run.
+pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Option<Caught> {
     let request = &Request { runs_to_its_end: budget == Duration::MAX, ..request.clone() };
     let (start, at_start) = (Instant::now(), request.commits.transaction(DiskUse::measure));
     let run_one = |choice: &Choice, request: &Request| {
@@ -65,16 +67,20 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Ve
         let specs: Vec<_> = rewriters.map(|choice| choice.spec).collect();
         let rewritten = if specs.is_empty() { None } else { offline::with_rewrite(&specs, request, run_all) };
         for ended in rewritten.unwrap_or_else(|| run_all(request)) {
-            if ended.needs_attention() {
-                ended.warn();
-            } else if ended.is_news() {
+            let is_of_named_room = request.room.is_some() && ended.status != Status::Off;
+            if !ended.needs_attention() && (ended.is_news() || is_of_named_room) {
                 report::notice(ended.sentence());
             }
             reports.push(ended);
         }
     }
-    report::notice(closing_line(&reports, &at_start, &request.commits.transaction(DiskUse::measure)));
-    reports
+    if let Some(refusal) = trouble::nothing_could_run(&reports) {
+        return Some(refusal);
+    }
+    trouble::warn(reports.iter().filter(|report| report.status != Status::Failed));
+    let at_end = request.commits.transaction(DiskUse::measure);
+    report::notice(closing_line(&reports, request.room.is_some(), &at_start, &at_end));
+    trouble::failure(&reports)
 }
 
 /// If a task leaves state groups unused, `state_groups` runs once more, so that one call settles.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
+use crate::settings::rejected::Rejected;
 use crate::synapse::Synapse;
 use crate::tasks::{Mode, Request};
 use crate::{settings, words};
@@ -55,7 +56,9 @@ pub fn check_may_write() -> Result<(), Outcome> {
 
 pub fn check_settings() -> Result<(), Outcome> {
     match settings::rejected::find() {
-        Some(name) if hooks::guard("rejected_setting") => Err(reasons::rejected_setting(name)),
+        Some(Rejected { name, advice }) if hooks::guard("rejected_setting") => {
+            Err(reasons::rejected_setting(name, advice))
+        }
         _ => Ok(()),
     }
 }

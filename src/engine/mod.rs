@@ -10,6 +10,7 @@ mod progress;
 pub mod record;
 mod report;
 mod run;
+pub mod trouble;
 
 pub use gates::{Install, check_may_write, check_settings, installed};
 pub use report::Report;

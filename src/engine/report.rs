@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use crate::outcome::{Outcome, Outcomes, Status};
-use crate::pg::report;
 use crate::{settings, tasks, words};
 
 #[derive(Clone)]
@@ -102,7 +101,7 @@ impl Report {
         self.outcomes.needs_attention()
     }
 
-    pub fn warn(&self) {
-        report::warn(self.sentence(), "");
+    pub fn has_same_cause(&self, other: &Self) -> bool {
+        self.status == other.status && self.outcomes.is_like(&other.outcomes)
     }
 }

@@ -252,7 +252,7 @@ fn is_recorded(request: &Request, report: &Report) -> bool {
 fn blame(outcome: Outcome, item: Option<Item>) -> Outcome {
     let is_at_fault = match (&outcome.error, &item) {
         (Some(error), Some(Item::Table(_))) => error.is_about_rows() || error.is_contention(),
-        (Some(error), Some(Item::Room(_) | Item::Stream(_))) => error.is_about_rows(),
+        (Some(_), Some(Item::Room(_) | Item::Stream(_))) => outcome.is_about_rows(),
         _ => false,
     };
     match item.filter(|_| is_at_fault) {

@@ -4,15 +4,21 @@
 
 pub mod reasons;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 
 use crate::pg::Timestamp;
-use crate::pg::report::{Code, fail};
+use crate::pg::report::Code;
 use crate::pg::transaction::Caught;
 use crate::words;
 
 /// Past this many outcomes with one reason, the others are only counted.
 const SHOWN_PER_REASON: usize = 3;
+
+thread_local! {
+    /// The server's error has no place for our code, so [`From<Caught>`] finds the outcome here again.
+    static LAST_RAISED: RefCell<Option<Outcome>> = const { RefCell::new(None) };
+}
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,6 +92,11 @@ impl Outcome {
         Self { cause: format!("Set {item} aside. {}", self.cause), ..self }.about(item)
     }
 
+    /// The cause as it was before [`Self::blamed_on`], if that was called.
+    fn cause_without_blame(&self) -> Option<&str> {
+        self.cause.strip_prefix(&format!("Set {} aside. ", self.item.as_ref()?))
+    }
+
     pub fn until(self, until: Option<Timestamp>) -> Self {
         Self { until, ..self }
     }
@@ -97,29 +108,44 @@ impl Outcome {
 
     /// Whether other rows might have fared better.
     pub fn is_about_rows(&self) -> bool {
-        self.error.as_ref().is_none_or(Caught::is_about_rows)
+        self.error.as_ref().is_none_or(|error| error.is_about_rows() && self.status != Status::Refused)
     }
 
     pub fn sentence(&self) -> String {
-        let detail = self.error.as_ref().and_then(|error| error.detail.as_deref());
-        words::sentences([format!("{}.", self.cause).as_str(), detail.unwrap_or_default(), &self.remedy])
+        self.sentence_with(&self.cause, &self.remedy)
     }
 
-    /// For the SQL calls that have no status to put it in.
+    fn sentence_with(&self, cause: &str, remedy: &str) -> String {
+        let detail = self.error.as_ref().and_then(|error| error.detail.as_deref());
+        words::sentences([format!("{cause}.").as_str(), detail.unwrap_or_default(), remedy])
+    }
+
+    /// For code that has no status to put it in. If the error is caught, it becomes this outcome again.
     pub fn raise(self) -> ! {
-        match self.error {
-            Some(error) => error.raise(),
-            None => self.raise_as(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-        }
+        let error = self.error.clone();
+        self.raise_error(error, Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE)
     }
 
     pub fn raise_as(self, code: Code) -> ! {
-        fail(code, self.cause, self.remedy)
+        self.raise_error(None, code)
+    }
+
+    fn raise_error(self, error: Option<Caught>, code: Code) -> ! {
+        let own = || Caught { code, message: self.cause.clone(), detail: None, hint: Some(self.remedy.clone()) };
+        let error = error.unwrap_or_else(own);
+        LAST_RAISED.set(Some(Self { error: Some(error.clone()), ..self }));
+        error.raise()
     }
 }
 
 impl From<Caught> for Outcome {
     fn from(error: Caught) -> Self {
+        let is_same = |raised: &Caught| raised.code == error.code && raised.message == error.message;
+        let raised =
+            LAST_RAISED.with_borrow(|last| last.clone().filter(|last| last.error.as_ref().is_some_and(is_same)));
+        if let Some(outcome) = raised {
+            return outcome;
+        }
         let outcome = match error.code {
             _ if error.is_contention() => reasons::rows_locked(),
             Code::ERRCODE_DISK_FULL => reasons::disk_full(&error.message),
@@ -157,7 +183,7 @@ impl Outcomes {
     pub fn add(&mut self, outcome: Outcome) {
         let is_new_item = outcome.item.clone().is_some_and(|item| self.set_aside.insert(item));
         let alike: Vec<_> = self.shown.iter().filter(|shown| shown.reason == outcome.reason).collect();
-        if alike.iter().any(|shown| shown.cause == outcome.cause && shown.item == outcome.item) {
+        if alike.iter().any(|shown| shown.cause == outcome.cause) {
             return;
         }
         if alike.len() >= SHOWN_PER_REASON {
@@ -178,6 +204,14 @@ impl Outcomes {
         self.shown.iter().any(|outcome| outcome.status != Status::Waiting || lacks_space(outcome))
     }
 
+    /// Whether it would say the same as `other`, but for figures that change from one moment to the next.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&Outcome, &Outcome)| {
+            a.reason == b.reason && (a.cause == b.cause || matches!(a.reason, "other_clients" | "low_disk_space"))
+        };
+        self.shown.len() == other.shown.len() && self.shown.iter().zip(&other.shown).all(is_same)
+    }
+
     pub fn is_set_aside(&self, item: &Item) -> bool {
         self.set_aside.contains(item)
     }
@@ -192,8 +226,25 @@ impl Outcomes {
         Self { shown: self.shown.clone(), omitted: self.omitted, set_aside: HashSet::new() }
     }
 
+    /// A cause that several items share is given once, and so is a remedy that several causes share.
     pub fn sentences(&self) -> String {
-        let mut sentences: Vec<_> = self.shown.iter().map(Outcome::sentence).collect();
+        let mut by_cause: Vec<Vec<&Outcome>> = Vec::new();
+        for outcome in &self.shown {
+            let cause = outcome.cause_without_blame();
+            match by_cause.iter_mut().find(|alike| cause.is_some() && alike[0].cause_without_blame() == cause) {
+                Some(alike) => alike.push(outcome),
+                None => by_cause.push(vec![outcome]),
+            }
+        }
+        let mut sentences = Vec::new();
+        for (place, alike) in by_cause.iter().enumerate() {
+            let first = alike[0];
+            let items: Vec<_> = alike.iter().flat_map(|outcome| &outcome.item).map(Item::to_string).collect();
+            let shared = first.cause_without_blame().map(|cause| format!("Set {} aside. {cause}", items.join(", ")));
+            let is_repeated = by_cause.get(place + 1).is_some_and(|next| next[0].remedy == first.remedy);
+            let remedy = if is_repeated { "" } else { &first.remedy };
+            sentences.push(first.sentence_with(shared.as_ref().unwrap_or(&first.cause), remedy));
+        }
         if self.omitted > 0 {
             sentences.push(format!("The same goes for {} more.", words::number(self.omitted)));
         }
@@ -215,5 +266,21 @@ mod tests {
         assert_eq!(outcomes.worst().map(|worst| worst.reason), Some("disk_full"));
         assert!(outcomes.is_set_aside(&Item::Room("e".into())));
         assert!(outcomes.sentences().ends_with("The same goes for 2 more."));
+    }
+
+    #[test]
+    fn a_cause_and_a_remedy_are_given_once() {
+        let mut outcomes = Outcomes::default();
+        for name in ["a", "b"] {
+            outcomes.add(reasons::other_runner().about(Item::Table(name.into())));
+            outcomes.add(reasons::disk_full("full").blamed_on(Item::Table(name.into())));
+            outcomes.add(reasons::damaged_room(name).about(Item::Room(name.into())));
+        }
+        let said = outcomes.sentences();
+        for once in
+            ["already being run", "Set table a, table b aside", "undone: full", "room a", "room b", "See prune_check"]
+        {
+            assert_eq!(said.matches(once).count(), 1, "{once} in {said}");
+        }
     }
 }

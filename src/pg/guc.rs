@@ -3,9 +3,10 @@
 //! A superuser can SET each of ours, or give it with ALTER DATABASE, unless it is cluster-wide.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_guard, pg_sys};
+
+use super::transaction::{self, Caught};
 
 pub struct Switch {
     pub name: &'static CStr,
@@ -30,8 +31,6 @@ impl Switch {
 #[derive(Clone, Copy)]
 pub enum Unit {
     None,
-    Milliseconds,
-    Seconds,
     Kilobytes,
     Megabytes,
 }
@@ -52,8 +51,6 @@ impl Number {
     pub fn define(&'static self) {
         let flags = match self.unit {
             Unit::None => GucFlags::empty(),
-            Unit::Milliseconds => GucFlags::UNIT_MS,
-            Unit::Seconds => GucFlags::UNIT_S,
             Unit::Kilobytes => GucFlags::UNIT_KB,
             Unit::Megabytes => GucFlags::UNIT_MB,
         };
@@ -61,19 +58,14 @@ impl Number {
         GucRegistry::define_int_guc(self.name, self.about, c"", &self.value, min, max, GucContext::Suset, flags);
     }
 
-    /// In milliseconds for a time, and in bytes for a size.
+    /// In bytes for a size.
     pub fn get(&self) -> i64 {
         let scale = match self.unit {
-            Unit::None | Unit::Milliseconds => 1,
-            Unit::Seconds => 1000,
+            Unit::None => 1,
             Unit::Kilobytes => 1 << 10,
             Unit::Megabytes => 1 << 20,
         };
         i64::from(self.value.get()) * scale
-    }
-
-    pub fn duration(&self) -> Duration {
-        Duration::from_millis(self.get().unsigned_abs())
     }
 }
 
@@ -81,6 +73,11 @@ impl Number {
 pub trait Syntax {
     /// The error says what is wrong and gives the accepted form.
     fn check(text: &str) -> Result<(), String>;
+
+    /// What the server keeps and shows in place of a text that has passed the check.
+    fn canonical(_text: &str) -> Option<String> {
+        None
+    }
 }
 
 pub struct Text {
@@ -141,10 +138,32 @@ unsafe extern "C-unwind" fn check_hook<S: Syntax>(
 ) -> bool {
     // SAFETY: the server passes a string, never NULL as no default is, and reads the hint from its own memory.
     unsafe {
-        let Err(problem) = S::check(&CStr::from_ptr(*value).to_string_lossy()) else { return true };
+        let text = CStr::from_ptr(*value).to_string_lossy().into_owned();
+        let Err(problem) = S::check(&text) else {
+            return S::canonical(&text).is_none_or(|canonical| replace(&mut *value, canonical));
+        };
         let problem = CString::new(problem).unwrap_or_default();
         pg_sys::GUC_check_errhint_string = pg_sys::pstrdup(problem.as_ptr());
         false
+    }
+}
+
+/// Returns false if memory has run out.
+///
+/// # Safety
+/// `value` must be the string that the server has given to a check hook.
+unsafe fn replace(value: &mut *mut c_char, text: String) -> bool {
+    let text = CString::new(text).expect("a setting holds no NUL");
+    // SAFETY: a hook may exchange the string for another from the same allocator.
+    unsafe {
+        #[cfg(any(feature = "pg14", feature = "pg15"))]
+        let (copy, free) = (libc::strdup(text.as_ptr()), libc::free);
+        #[cfg(not(any(feature = "pg14", feature = "pg15")))]
+        let (copy, free) = (pg_sys::guc_strdup(pg_sys::LOG as i32, text.as_ptr()), pg_sys::guc_free);
+        if !copy.is_null() {
+            free(std::mem::replace(value, copy).cast());
+        }
+        !copy.is_null()
     }
 }
 
@@ -180,11 +199,20 @@ pub fn text_of(name: &CStr) -> Option<CString> {
 
 /// Whether the configuration file could give the setting this value.
 pub fn accepts(name: &CStr, value: &CStr) -> bool {
+    test(name, value, pg_sys::DEBUG5 as i32)
+}
+
+/// What the server says against a value that it does not accept. Needs a transaction.
+pub fn objection(name: &CStr, value: &CStr) -> Option<Caught> {
+    transaction::catching(|| test(name, value, pgrx::PgLogLevel::ERROR as i32)).err()
+}
+
+fn test(name: &CStr, value: &CStr, level: i32) -> bool {
     let (context, source) = (pg_sys::GucContext::PGC_SIGHUP, pg_sys::GucSource::PGC_S_TEST);
-    let (action, quietly) = (pg_sys::GucAction::GUC_ACTION_SET, pg_sys::DEBUG5 as i32);
+    let action = pg_sys::GucAction::GUC_ACTION_SET;
     // SAFETY: both strings are only read, and nothing is changed.
     unsafe {
-        pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, false, quietly, false) != 0
+        pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, false, level, false) != 0
     }
 }
 

@@ -22,10 +22,18 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_UNDER_LOCKS: Duration = Duration::from_secs(1);
 
 /// The frame of our own statements, and a limit for one that we have stopped waiting for.
-const SESSION: [(&str, &str); 17] = [
+const SESSION: [(&str, &str); 25] = [
     ("application_name", NAME),
     ("search_path", "pg_catalog, pg_temp"),
     ("row_security", "off"),
+    ("standard_conforming_strings", "on"),
+    ("array_nulls", "on"),
+    ("transform_null_equals", "off"),
+    ("quote_all_identifiers", "off"),
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("extra_float_digits", "1"),
+    ("gin_fuzzy_search_limit", "0"),
     ("default_transaction_read_only", "on"),
     ("default_transaction_isolation", "read committed"),
     ("lock_timeout", "500ms"),

@@ -7,6 +7,7 @@
 pub mod activity;
 pub mod bgworker;
 mod buffer;
+mod defaults;
 pub mod disk;
 pub mod guc;
 pub mod hooks;
@@ -14,7 +15,6 @@ pub mod link;
 pub mod lock;
 pub mod lock_wait;
 pub mod maintenance;
-mod planner;
 pub mod publishing;
 pub mod report;
 pub mod scan;
@@ -27,8 +27,8 @@ pub mod transaction;
 mod values;
 
 pub use pgrx::pg_sys::Oid;
-pub use sql::{Sql, quote_identifier};
-pub use time::{DAY, Timestamp};
+pub use sql::{Sql, quote_identifier, quote_literal};
+pub use time::{DAY, Timestamp, parse_interval};
 pub use values::{Arg, Fields, Row};
 
 /// Makes a property test try the same cases in each run.

@@ -1,19 +1,24 @@
 //! Runs statements, each in the same fixed frame.
 //!
-//! A statement runs as a chosen role, as a security-restricted operation, with `search_path` pinned and a short
-//! `lock_timeout`. The frame is set up for each statement, so nothing that a trigger does reaches the next one.
+//! A statement runs as a chosen role, as a security-restricted operation, with `search_path` pinned, a short
+//! `lock_timeout`, and the server's [`defaults`]. The frame is set up for each statement, so nothing that a trigger
+//! does reaches the next one.
 //! At READ COMMITTED each statement takes a new snapshot, and a SELECT assigns no transaction id.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
-use pgrx::pg_sys;
+use pgrx::pg_sys::panic::CaughtError;
+use pgrx::{PgTryBuilder, pg_sys};
 
 use super::link::Link;
+use super::report::Code;
+use super::transaction::Caught;
 use super::values::Cell;
-use super::{Arg, Oid, Row, guc, hooks, lock_wait, planner};
+use super::{Arg, Oid, Row, defaults, guc, hooks, lock_wait};
 
 const MAX_CACHED_PLANS: usize = 512;
 
@@ -130,7 +135,7 @@ impl Sql {
     }
 
     /// Calls the server's own functions in the frame of a statement. They wait [`lock_wait::longest`] at most: for
-    /// more, use [`lock_wait::up_to`].
+    /// more, use [`lock_wait::up_to`]. The settings of syntax stay the caller's, whose text they may have to read.
     pub fn in_frame<T>(&self, work: impl FnOnce() -> T) -> T {
         if self.waits_for_ever() {
             return self.frame(c"0", work);
@@ -151,10 +156,11 @@ impl Sql {
 
     fn frame<T>(&self, lock_timeout: &CStr, work: impl FnOnce() -> T) -> T {
         assert!(!self.is_remote(), "another database can only be queried");
-        let planning = if self.free_planning { &[][..] } else { &planner::INDEXES_ONLY };
+        let planning = if self.free_planning { &[][..] } else { &defaults::INDEXES_ONLY };
         let path = hooks::guard("search_path").then_some((c"search_path", c"pg_catalog, pg_temp"));
-        let defaults = if hooks::guard("planner_defaults") { planner::departures() } else { Vec::new() };
-        let settings = defaults.iter().chain(&ALWAYS).chain(planning).copied();
+        let planner = if hooks::guard("planner_defaults") { defaults::of_planner() } else { Vec::new() };
+        let storage = if hooks::guard("storage_defaults") { defaults::of_storage() } else { Vec::new() };
+        let settings = planner.iter().chain(&storage).chain(&ALWAYS).chain(planning).copied();
         let settings = settings.chain([(c"lock_timeout", lock_timeout)]).chain(path);
         let (mut user, mut context) = (Oid::INVALID, 0);
         // SAFETY: the pattern of amcheck and VACUUM. If `work` raises an error, the abort of the
@@ -175,7 +181,7 @@ impl Sql {
     fn run(&self, text: &str, args: &[&dyn Arg], mut visit: impl FnMut(&[Cell])) -> i64 {
         let text = self.schema.as_ref().map_or_else(|| text.to_owned(), |schema| text.replace("$schema", schema));
         let text = CString::new(text).expect("a statement holds no NUL");
-        self.in_frame_with_retries(|| {
+        let mut execute = || {
             // SAFETY: the datums and the result live in the SPI connection's memory, and are used only until it
             // ends. After an error, the abort of the (sub)transaction ends the connection.
             unsafe {
@@ -185,8 +191,9 @@ impl Sql {
                     .iter()
                     .map(|arg| arg.datum().map_or((pg_sys::Datum::null(), b'n'), |datum| (datum, b' ')))
                     .unzip();
-                let code =
-                    pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), self.one_snapshot, 0);
+                let code = explaining_search_path(|| {
+                    pg_sys::SPI_execute_plan(plan, datums.as_mut_ptr(), nulls.as_ptr().cast(), self.one_snapshot, 0)
+                });
                 assert!(code > 0, "SPI_execute_plan returned {code}");
                 let processed = pg_sys::SPI_processed;
                 if let Some(table) = pg_sys::SPI_tuptable.as_ref() {
@@ -195,7 +202,9 @@ impl Sql {
                 pg_sys::SPI_finish();
                 processed as i64
             }
-        })
+        };
+        let syntax = if hooks::guard("syntax_defaults") { defaults::of_syntax() } else { Vec::new() };
+        self.in_frame_with_retries(|| guc::with_settings(syntax.iter().copied(), &mut execute))
     }
 
     /// # Safety
@@ -238,7 +247,33 @@ unsafe fn visit_rows(table: &pg_sys::SPITupleTable, mut visit: impl FnMut(&[Cell
     }
 }
 
-/// Quotes only where SQL needs it, so the result also reads well in a hint.
+/// Our own names are resolved by then, so a name that is not found is most likely in somebody's trigger.
+fn explaining_search_path<T>(execute: impl FnOnce() -> T) -> T {
+    fn explain<T>(error: CaughtError) -> T {
+        let hint = "synapse_prune runs with search_path = pg_catalog, pg_temp. If a trigger or an event trigger uses \
+                    that name without its schema, add the schema, or give its function a search_path of its own.";
+        Caught { hint: Some(hint.into()), ..error.into() }.raise()
+    }
+    PgTryBuilder::new(AssertUnwindSafe(execute))
+        .catch_when(Code::ERRCODE_UNDEFINED_TABLE, explain)
+        .catch_when(Code::ERRCODE_UNDEFINED_FUNCTION, explain)
+        .catch_when(Code::ERRCODE_UNDEFINED_OBJECT, explain)
+        .execute()
+}
+
+/// Quotes only where SQL needs it, so the result also reads well in a hint, and equals the name that a statement gives.
 pub fn quote_identifier(name: &str) -> String {
-    pgrx::spi::quote_identifier(name)
+    // SAFETY: a plain variable, which is put back at once.
+    unsafe {
+        let quotes_all = pg_sys::quote_all_identifiers;
+        pg_sys::quote_all_identifiers = false;
+        let quoted = pgrx::spi::quote_identifier(name);
+        pg_sys::quote_all_identifiers = quotes_all;
+        quoted
+    }
+}
+
+/// Means the same whatever `standard_conforming_strings` is.
+pub fn quote_literal(text: &str) -> String {
+    pgrx::spi::quote_literal(text)
 }

@@ -1,6 +1,6 @@
 //! Points in time, by the server's clock.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fmt;
 use std::ops::{Add, Sub};
 use std::time::Duration;
@@ -71,6 +71,53 @@ impl From<pgrx::datum::TimestampWithTimeZone> for Timestamp {
     fn from(timestamp: pgrx::datum::TimestampWithTimeZone) -> Self {
         Self(timestamp.into())
     }
+}
+
+/// Reads what the type `interval` takes, unless it is negative or infinite. A month has 30 days, and a year 365.
+///
+/// These are the steps of `interval_in`, which would raise an error where the postmaster may be reading its settings.
+pub fn parse_interval(text: &str) -> Option<Duration> {
+    const FIELDS: usize = pg_sys::MAXDATEFIELDS as usize;
+    let text = CString::new(text).ok()?;
+    let (mut buffer, mut fields, mut types) = ([0; 256], [std::ptr::null_mut(); FIELDS], [0; FIELDS]);
+    let (fields, types, mut count, mut kind) = (fields.as_mut_ptr(), types.as_mut_ptr(), 0, 0);
+    #[cfg(feature = "pg14")]
+    let (mut parts, mut fraction) = (pg_sys::pg_tm::default(), 0);
+    #[cfg(not(feature = "pg14"))]
+    let mut parts = pg_sys::pg_itm_in::default();
+    macro_rules! decode {
+        ($function:ident($($argument:expr),*)) => {{
+            #[cfg(feature = "pg14")]
+            let error = pg_sys::$function($($argument,)* &mut kind, &mut parts, &mut fraction);
+            #[cfg(not(feature = "pg14"))]
+            let error = pg_sys::$function($($argument,)* &mut kind, &mut parts);
+            error
+        }};
+    }
+    // SAFETY: the text is only read, and each buffer has the length that is passed.
+    let error = unsafe {
+        let (start, length) = (buffer.as_mut_ptr(), buffer.len());
+        let mut error = pg_sys::ParseDateTime(text.as_ptr(), start, length, fields, types, FIELDS as i32, &mut count);
+        if error == 0 {
+            error = decode!(DecodeInterval(fields, types, count, pg_sys::INTERVAL_FULL_RANGE as i32));
+        }
+        if error == pg_sys::DTERR_BAD_FORMAT {
+            error = decode!(DecodeISO8601Interval(text.as_ptr().cast_mut()));
+        }
+        error
+    };
+    if error != 0 || kind != pg_sys::DTK_DELTA as i32 {
+        return None;
+    }
+    #[cfg(feature = "pg14")]
+    let micros = (i64::from(parts.tm_hour) * 3600 + i64::from(parts.tm_min) * 60 + i64::from(parts.tm_sec)) * 1_000_000
+        + i64::from(fraction);
+    #[cfg(not(feature = "pg14"))]
+    let micros = parts.tm_usec;
+    let months = i64::from(parts.tm_year) * 12 + i64::from(parts.tm_mon);
+    let days = months / 12 * 365 + months % 12 * 30 + i64::from(parts.tm_mday);
+    let micros = days.saturating_mul(86_400_000_000).saturating_add(micros);
+    u64::try_from(micros).ok().map(Duration::from_micros)
 }
 
 fn micros(duration: Duration) -> i64 {

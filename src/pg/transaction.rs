@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, PgXactCallbackEvent, pg_sys};
 
-use super::guc;
+use super::{defaults, guc};
 
 /// Who commits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -153,8 +153,10 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         // The subtransaction's own context would last as long as the whole transaction.
         pg_sys::CurrentMemoryContext = context;
+        let plain_errors = defaults::PlainErrors::begin();
         let result =
             PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|error| Err(Caught::from(error))).execute();
+        drop(plain_errors);
         if matches!(result, Ok(Ok(_))) {
             pg_sys::ReleaseCurrentSubTransaction();
         } else {

@@ -3,23 +3,30 @@
 mod hours;
 pub mod rejected;
 mod task_list;
+mod time;
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 pub use hours::WorkHours;
 pub use task_list::TaskList;
+use time::{Bare, Time};
 
 use crate::pg::guc::{self, Number, Switch, Syntax, Text, Unit};
-use crate::pg::hooks;
+use crate::pg::{DAY, hooks};
 use crate::words;
 
 /// Of a setting that is a text.
 const MAX_BYTES: usize = 32 << 10;
 
-const MINUTE: i32 = 60;
-const HOUR: i32 = 60 * MINUTE;
-const DAY: i32 = 24 * HOUR;
-const DECADE: i32 = 3650 * DAY;
+const ZERO: Duration = Duration::ZERO;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+const WEEK: Duration = DAY.saturating_mul(7);
+const YEAR: Duration = DAY.saturating_mul(365);
+const DECADE: Duration = YEAR.saturating_mul(10);
+const CENTURY: Duration = YEAR.saturating_mul(100);
 
 pub static ENABLED: Switch = Switch::new(c"synapse_prune.enabled", c"Pauses the background worker when off.", true);
 pub static COMPRESS_BACKFILL: Switch = Switch::new(
@@ -36,27 +43,53 @@ macro_rules! numbers {
     };
 }
 
-numbers! {
-    INTERVAL: c"synapse_prune.interval", Seconds, 10 * MINUTE, (1, 7 * DAY),
+/// The same for lengths of time.
+macro_rules! times {
+    ($($setting:ident: $name:literal, $bare:ident, $default:literal, $limits:expr, $about:literal;)*) => {
+        $(pub static $setting: Time = Time { text: Text::new($name, $about), bare: Bare::$bare, limits: $limits };)*
+        static TIMES: &[&Time] = &[$(&$setting),*];
+
+        fn define_times() {$({
+            // The server does not tell a check hook which setting it is called for.
+            struct Own;
+            impl Syntax for Own {
+                fn check(text: &str) -> Result<(), String> {
+                    $setting.parse(text).map(drop)
+                }
+
+                fn canonical(text: &str) -> Option<String> {
+                    $setting.parse(text).ok().map(time::canonical)
+                }
+            }
+            $setting.text.define_checked::<Own>($default);
+        })*}
+    };
+}
+
+times! {
+    INTERVAL: c"synapse_prune.interval", Seconds, "10min", (SECOND, WEEK),
         c"Time between the worker's rounds.";
-    STREAM_RETENTION: c"synapse_prune.stream_retention", Seconds, 7 * DAY, (0, DECADE),
+    STREAM_RETENTION: c"synapse_prune.stream_retention", Refused, "7d", (ZERO, DECADE),
         c"Age below which a stream row always stays.";
-    STATE_GRACE: c"synapse_prune.state_grace", Seconds, HOUR, (0, 365 * DAY),
+    STATE_GRACE: c"synapse_prune.state_grace", Seconds, "1h", (ZERO, YEAR),
         c"Time from marking a state group to removing it.";
-    QUARANTINE: c"synapse_prune.quarantine", Seconds, 7 * DAY, (0, DECADE),
+    QUARANTINE: c"synapse_prune.quarantine", Refused, "7d", (ZERO, DECADE),
         c"How long removed state groups can be brought back; 0 keeps none.";
-    ABANDONED_ROOM_AGE: c"synapse_prune.abandoned_room_age", Seconds, 30 * DAY, (0, i32::MAX),
+    ABANDONED_ROOM_AGE: c"synapse_prune.abandoned_room_age", Refused, "30d", (ZERO, CENTURY),
         c"The task abandoned_rooms purges, for good, a room that every local user left this long ago.";
-    BATCH_TIME: c"synapse_prune.batch_time", Milliseconds, 100, (1, 60_000),
+    BATCH_TIME: c"synapse_prune.batch_time", Milliseconds, "100ms", (MILLISECOND, MINUTE),
         c"The time that one transaction aims for.";
+    PUBLICATION_LINGER: c"synapse_prune.publication_linger", Seconds, "1min", (ZERO, DECADE),
+        c"How long an unused table stays in a managed publication.";
+}
+
+numbers! {
     DUTY_CYCLE: c"synapse_prune.duty_cycle", None, 25, (1, 100),
         c"Percent of the time that the worker may be busy.";
     MAX_REPLICA_LAG: c"synapse_prune.max_replica_lag", Kilobytes, 1 << 20, (0, i32::MAX),
         c"The worker rests while a streaming standby is further behind; 0 sets no limit.";
     MIN_FREE_SPACE: c"synapse_prune.min_free_space", Megabytes, -1, (-1, i32::MAX),
         c"Work that needs room waits while the data or WAL file system has less; -1 follows the size of the disk.";
-    PUBLICATION_LINGER: c"synapse_prune.publication_linger", Seconds, MINUTE, (0, DECADE),
-        c"How long an unused table stays in a managed publication.";
     MAX_HOPS: c"synapse_prune.max_hops", None, 99, (1, 99),
         c"The longest chain of deltas that the task compress may build.";
     RECLAIM_MIN_PERCENT: c"synapse_prune.reclaim_min_percent", None, 10, (1, 100),
@@ -92,10 +125,12 @@ pub fn register(tasks: Vec<(&'static str, bool)>) {
     let on_by_default = TaskList::unnamed(tasks.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| *name));
     KNOWN_TASKS.get_or_init(|| (tasks.iter().map(|(name, _)| *name).collect(), on_by_default));
     let texts = [&TASKS, &RECLAIM_TABLES, &WORK_HOURS, &EXEMPT_ROOMS, &SCHEMA, &MAIN_SERVER].map(|text| text.name);
-    let early = rejected::early_values(NUMBERS.iter().map(|number| number.name).chain(texts));
+    let times = TIMES.iter().map(|time| time.text.name);
+    let early = rejected::early_values(NUMBERS.iter().map(|number| number.name).chain(times).chain(texts));
     ENABLED.define();
     COMPRESS_BACKFILL.define();
     NUMBERS.iter().for_each(|number| number.define());
+    define_times();
     TASKS.define_checked::<TaskList>("default");
     RECLAIM_TABLES.define_checked::<AnyText>("*");
     WORK_HOURS.define_checked::<WorkHours>("");
@@ -165,7 +200,8 @@ pub fn known_tasks_hint() -> String {
     format!("The tasks are: {}.", known_tasks().0.join(", "))
 }
 
-fn items(list: &str) -> impl Iterator<Item = &str> {
+/// The items of a list as people type it.
+pub fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(|item| item.trim().trim_matches(['"', '\''])).filter(|item| !item.is_empty())
 }
 

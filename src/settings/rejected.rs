@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString};
 use std::sync::OnceLock;
 
 use crate::pg::{Sql, guc, server};
+use crate::words;
 
 /// A value that was given before this session loaded the library, and so went unchecked until then.
 pub struct Early {
@@ -32,21 +33,48 @@ fn is_in_force(Early { name, typed }: &Early) -> bool {
         && guc::with_settings([(*name, typed.as_c_str())], || guc::text_of(name)) == guc::text_of(name)
 }
 
-/// The name of such a setting, in this session, in the configuration files, or for this database or role.
-pub fn find() -> Option<String> {
-    let mut dropped = DROPPED.get().into_iter().flatten();
-    if let Some((_, early)) = dropped.find(|(instead, early)| guc::text_of(early.name) == *instead) {
-        return Some(early.name.to_string_lossy().into_owned());
-    }
-    let configured: Vec<(String, String)> = Sql::as_superuser().rows(
-        "SELECT name, setting FROM pg_file_settings WHERE error IS NOT NULL AND starts_with(lower(name), $2)
+pub struct Rejected {
+    pub name: String,
+    /// Sentences on what is wrong with it, and where to correct it.
+    pub advice: String,
+}
+
+/// Such a setting in the configuration files, for this database or role, or in this session.
+pub fn find() -> Option<Rejected> {
+    let configured: Vec<(String, String, String)> = Sql::as_superuser().rows(
+        "SELECT name, setting, 'file' FROM pg_file_settings WHERE error IS NOT NULL AND starts_with(lower(name), $2)
          UNION ALL
-         SELECT split_part(entry, '=', 1), substr(entry, strpos(entry, '=') + 1)
+         SELECT split_part(entry, '=', 1), substr(entry, strpos(entry, '=') + 1),
+                CASE WHEN setrole = 0 AND setdatabase <> 0 THEN 'database' ELSE 'role' END
          FROM pg_db_role_setting, unnest(setconfig) entry
          WHERE setdatabase IN (0, $1) AND (setrole = 0 OR pg_get_userbyid(setrole) = session_user)
            AND starts_with(lower(entry), $2)",
         &[&server::database(), &"synapse_prune."],
     );
     let text = |text: &str| CString::new(text).expect("the server's text holds no NUL");
-    configured.into_iter().find(|(name, value)| !guc::accepts(&text(name), &text(value))).map(|(name, _)| name)
+    if let Some((name, value, place)) =
+        configured.iter().find(|(name, value, _)| !guc::accepts(&text(name), &text(value)))
+    {
+        let remedy = match place.as_str() {
+            "file" => "Correct it in the server's configuration, and reload.",
+            "database" => "As a superuser, correct it with ALTER DATABASE, and connect again.",
+            _ => "As a superuser, correct it with ALTER ROLE, and connect again.",
+        };
+        return Some(Rejected::new(&text(name), &text(value), remedy));
+    }
+    let (_, early) = DROPPED.get()?.iter().find(|(instead, early)| guc::text_of(early.name) == *instead)?;
+    Some(Rejected::new(early.name, &early.typed, "Connect again without that value."))
+}
+
+impl Rejected {
+    fn new(name: &CStr, value: &CStr, remedy: &str) -> Self {
+        let fault = match guc::objection(name, value) {
+            Some(error) => {
+                error.hint.unwrap_or_else(|| format!("PostgreSQL says: {}.", words::shortened(&error.message)))
+            }
+            None => "Only a superuser may set it.".into(),
+        };
+        let (name, value) = (name.to_string_lossy().into_owned(), value.to_string_lossy());
+        Self { name, advice: format!("It was given as '{}'. {fault} {remedy}", words::shortened(&value)) }
+    }
 }

@@ -45,7 +45,7 @@ pub fn all() -> impl Iterator<Item = &'static Spec> {
     .flatten()
 }
 
-fn spec(name: &str) -> &'static Spec {
+pub fn spec(name: &str) -> &'static Spec {
     all().find(|spec| spec.name == name).expect("a task's own name")
 }
 

@@ -16,10 +16,9 @@ reasons! {
     Refused needs_update(library, installed)
         "The library is version {library}, but this database has version {installed} of the extension",
         "Restart PostgreSQL if the library is the older, then run ALTER EXTENSION synapse_prune UPDATE.";
-    Refused rejected_setting(name)
+    Refused rejected_setting(name, advice)
         "PostgreSQL has rejected the setting {name}, so nothing is removed",
-        "Correct it or take it out, as a superuser; then reload, and connect again. \
-         The server's log says what is wrong. Write times as '30d' or '12h'.";
+        "{advice}";
     Refused standby()
         "This server is a standby",
         "Prune on the primary. Here, dry_run => true works.";
