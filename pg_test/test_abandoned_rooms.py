@@ -155,7 +155,22 @@ def test_the_settings(db):
     assert listed(db) == []
     db.set(abandoned_room_age="30s")
     outcome = db.prune(TASK, dry_run=True)
-    assert outcome.status == "refused" and "'30d'" in outcome.detail
+    assert outcome.status == "refused" and "'30 days'" in outcome.detail
+
+
+def test_a_room_that_was_named_and_is_left_alone_gets_its_reason(db):
+    def why(room):
+        db.execute(f"CALL prune_all('{TASK}', room => %s)", [room])
+        return db.notices[-2].message
+
+    room, other = left_rooms(db)
+    db.set(exempt_rooms=other, abandoned_room_age="41 days")
+    assert f"Room {room} is not purged: by synapse_prune.abandoned_room_age, it is due at" in why(room)
+    assert "exempt_rooms" in why(other)
+    set_membership(db, room, "knock")
+    assert "joined, invited or knocking" in why(room)
+    db.execute("DELETE FROM local_current_membership WHERE room_id = %s", [room])
+    assert "no local user has a membership" in db.prune(TASK, dry_run=True, room=room).detail
 
 
 @pytest.mark.guard("exempt_rooms_exist")

@@ -68,7 +68,8 @@ def test_a_call_in_which_nothing_could_run_is_one_error(fixture_db, before, argu
 
 def test_a_reason_that_is_raised_keeps_its_code(fixture_db):
     """The catalogue takes this index for usable, and only the scan itself refuses it."""
-    fixture_db.execute("""UPDATE pg_index SET indcheckxmin = true WHERE indexrelid = 'state_group_edges_prev_idx'::regclass;
+    fixture_db.execute("""UPDATE pg_index SET indcheckxmin = true
+                          WHERE indexrelid = 'state_group_edges_prev_idx'::regclass;
                           SELECT prune_now('{state_groups}')""")
     status = fixture_db.row("SELECT status, reason, detail FROM prune_status WHERE task = %s", [TASK])
     assert status[:2] == ("refused", "missing_index"), status

@@ -140,7 +140,7 @@ def test_the_extensions_owner_is_no_longer_a_superuser(db, scene):
         outcome = db.prune(TASK, offline=True)
     with no_harm():
         assert scene[0].existing(scene[2]) == [scene[2]]
-    assert outcome.status == "failed" and f"GRANT pg_monitor TO {role}" in outcome.detail
+    assert outcome.status == "refused" and "other client" in outcome.detail
 
 
 def test_an_administrators_session_is_not_taken_for_the_tool(db, scene):

@@ -135,7 +135,7 @@ def test_offline_beside_another_client(fixture_db):
         ("SELECT prune_now('{}')", "from 1 to 100 names", "state_groups"),
         ("SELECT prune_now(budget => '-1s')", "budget must not be negative", "10 seconds"),
         ("SELECT prune_now(dry_run => NULL)", "dry_run must not be NULL", "true or false"),
-        ("SELECT prune_now(room => '#hall:example.org')", "there is no room", "not its alias"),
+        ("SELECT prune_now(room => '#hall:example.org')", "there is no room", "or its alias"),
         ("SELECT prune_now(ARRAY['positions'], room => '!r')", "one room", "state_groups, compress"),
         ("BEGIN; CALL prune_all()", "inside a transaction block", "on its own"),
         ("SELECT prune_undo(NULL)", "since must not be NULL", "-infinity"),

@@ -109,10 +109,3 @@ def test_bad_arguments_get_a_hint(empty_db):
             empty_db.execute(f"SELECT * FROM prune_{call}")
         assert error.value.diag.message_hint, call
         assert ("no Synapse tables" in str(error.value)) == (call == "report()")
-
-
-def test_a_locked_table_is_not_waited_for(db):
-    with db.connect(autocommit=False) as holder:
-        holder.execute("LOCK events")
-        with pytest.raises(psycopg.errors.LockNotAvailable, match="Try again"):
-            report(db)

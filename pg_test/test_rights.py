@@ -73,7 +73,8 @@ def test_a_grant_alone_is_not_enough(fixture_db, stranger, call):
         owner.execute(f"GRANT EXECUTE ON ROUTINE prune_now, prune_all, prune_undo, prune_check TO {stranger}")
         with pytest.raises(psycopg.errors.InsufficientPrivilege, match="lacks the rights of synapse") as error:
             caller.execute(call)
-    assert "GRANT synapse TO stranger" in error.value.diag.message_hint and checksums(db) == before
+    assert error.value.diag.message_hint == "Connect as synapse or as a superuser."
+    assert checksums(db) == before
 
 
 @pytest.mark.guard("search_path")
@@ -151,6 +152,7 @@ def test_no_null_or_huge_argument_crashes_or_panics(fixture_db):
         if not routine.proname.startswith("prune_") or routine.proname == "prune_worker_start":
             continue
         types = db.column("SELECT unnest(proargtypes)::regtype::text FROM pg_proc WHERE oid = %s", [routine.oid])
+        types = [kind.replace("anycompatible", "text[]") for kind in types]
         choices = [[f"({value})::{kind}" for value in ("NULL", *EXTREMES[kind])] for kind in types]
         combinations = list(itertools.product(*choices))
         verb = "CALL" if routine.prokind == "p" else "SELECT"

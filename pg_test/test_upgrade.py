@@ -62,7 +62,8 @@ routines AS (SELECT * FROM pg_proc WHERE oid IN (TABLE ours) AND proname ~ '^pru
 views AS (SELECT * FROM pg_class WHERE oid IN (TABLE ours) AND relname ~ '^prune_')
 SELECT concat_ws(' ', proname, prokind, 'needs', pronargs - pronargdefaults, 'returns', prorettype::regtype, proretset)
 FROM routines
-UNION ALL SELECT concat_ws(' ', proname, mode, rank() OVER (PARTITION BY oid, mode ORDER BY n), name, type::regtype)
+UNION ALL SELECT concat_ws(' ', proname, mode, rank() OVER (PARTITION BY oid, mode ORDER BY n), name,
+                           replace(type::regtype::text, 'anycompatible', 'text[]'))
     FROM routines, unnest(proargnames, coalesce(proallargtypes, proargtypes::oid[]), proargmodes)
                    WITH ORDINALITY a(name, type, mode, n)
 UNION ALL SELECT concat_ws(' ', relname, attnum, attname, atttypid::regtype)

@@ -27,15 +27,17 @@ CREATE TABLE synapse_prune.runs (
     PRIMARY KEY (task, id)
 );
 
+-- tasks takes an array or a text. Two routines of one name would make every GRANT spell out the arguments.
 CREATE FUNCTION prune_now(
-    tasks text[] DEFAULT NULL, dry_run boolean DEFAULT false, offline boolean DEFAULT false,
+    tasks anycompatible DEFAULT NULL::text[], dry_run boolean DEFAULT false, offline boolean DEFAULT false,
     budget interval DEFAULT NULL, room text DEFAULT NULL)
 RETURNS TABLE (task text, status text, rows_removed bigint, remaining bigint, elapsed interval, detail text)
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_now_wrapper';
 COMMENT ON FUNCTION prune_now IS 'Prunes for a few seconds, in the caller''s transaction; returns a row per task';
 
 CREATE PROCEDURE prune_all(
-    tasks text[] DEFAULT NULL, offline boolean DEFAULT false, room text DEFAULT NULL, budget interval DEFAULT NULL)
+    tasks anycompatible DEFAULT NULL::text[], offline boolean DEFAULT false, room text DEFAULT NULL,
+    budget interval DEFAULT NULL)
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_0_2_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
 

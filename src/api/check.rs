@@ -33,6 +33,5 @@ fn prune_check(
 fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZone>) -> String {
     let room = required("room_id", room_id, "Give a room's id, as '!abc:example.org'.");
     let synapse = super::synapse_of_caller();
-    super::require_room(&synapse, room);
-    digest::of_room(&synapse, room, before.map(Into::into)).or_raise()
+    digest::of_room(&synapse, &super::room_id(&synapse, room), before.map(Into::into)).or_raise()
 }

@@ -20,7 +20,7 @@ use pgrx::datum::Interval;
 
 use crate::engine::{self, Install};
 use crate::outcome::OrRaise;
-use crate::pg::report::{Code, bad_argument};
+use crate::pg::report::{Code, bad_argument, notice};
 use crate::pg::server;
 use crate::synapse::Synapse;
 
@@ -67,13 +67,28 @@ fn interval(duration: Duration) -> Interval {
     Interval::from_micros(i64::try_from(duration.as_micros()).unwrap_or(i64::MAX))
 }
 
-fn require_room(synapse: &Synapse, room: &str) {
-    let hint = "Give a room's id, as '!abc:example.org', not its alias. prune_rooms() lists them. \
-                To remove what a purged room has left behind, run without room.";
+/// The id of a room that is given by its id or an alias.
+fn room_id(synapse: &Synapse, typed: &str) -> String {
+    let hint = "Give a room's id, as '!abc:example.org', or its alias, as '#hall:example.org'. prune_rooms() lists \
+                the ids. To remove what a purged room has left behind, run without room.";
+    let room = typed.trim_matches(|letter: char| letter.is_whitespace() || "'\",".contains(letter));
     if room.len() > MAX_ROOM_ID_BYTES {
         bad_argument(format!("a room id has at most {MAX_ROOM_ID_BYTES} bytes"), hint);
     }
-    if !synapse.has_room(room).or_raise() {
-        bad_argument(format!("there is no room \"{room}\""), hint);
+    let found = match room.starts_with('#') {
+        true => synapse.rooms_with_alias(room),
+        false => Vec::from_iter(synapse.has_room(room).or_raise().then(|| room.to_owned())),
+    };
+    match found.as_slice() {
+        [] => bad_argument(format!("there is no room \"{room}\""), hint),
+        [only] => {
+            if only != room {
+                notice(format!("{room} is the room {only}"));
+            }
+            only.clone()
+        }
+        several => {
+            bad_argument(format!("several rooms claim the alias \"{room}\": {}", several.join(", ")), "Give the id.")
+        }
     }
 }

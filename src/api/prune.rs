@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use pgrx::AnyElement;
 use pgrx::prelude::*;
 
 use crate::engine::drivers::{self, Choice};
 use crate::engine::trouble;
-use crate::pg::report::{Code, bad_argument, fail, required};
-use crate::pg::server;
+use crate::pg::report::{self, Code, bad_argument, fail, required};
 use crate::pg::transaction::{self, Commits};
+use crate::pg::{as_text, server};
 use crate::settings;
 use crate::settings::TaskList;
 use crate::synapse::Synapse;
@@ -23,7 +24,7 @@ const MAX_TASK_NAMES: usize = 100;
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
 fn prune_now(
-    tasks: Option<Array<'_, &str>>,
+    tasks: Option<AnyElement>,
     dry_run: Option<bool>,
     offline: Option<bool>,
     budget: Option<Interval>,
@@ -61,7 +62,7 @@ fn prune_all() {
 
 #[pg_extern(sql = false)]
 fn prune_all_0_2(
-    tasks: Option<Array<'_, &str>>,
+    tasks: Option<AnyElement>,
     offline: Option<bool>,
     room: Option<&str>,
     budget: Option<Interval>,
@@ -84,7 +85,7 @@ fn prune_all_0_2(
 
 /// Checks the arguments and the caller's rights before anything is changed.
 fn prepare(
-    names: Option<Array<'_, &str>>,
+    names: Option<AnyElement>,
     mode: Mode,
     commits: Commits,
     offline: Option<bool>,
@@ -92,7 +93,7 @@ fn prepare(
 ) -> (Vec<Choice>, Request) {
     let offline = required("offline", offline, "Give true or false.");
     super::require_current_install();
-    let list = names.map(|names| task_list(&names));
+    let list = names.map(|names| task_list(&as_text(names)));
     let is_named = |task| list.as_ref().is_some_and(|list| list.names(task));
     let mut choices: Vec<_> = tasks::all()
         .filter(|spec| list.as_ref().is_none_or(|list| list.contains(spec.name)))
@@ -107,22 +108,33 @@ fn prepare(
             );
         }
     }
+    let mut room = room.map(str::to_owned);
     // Without Synapse's tables, each task says so itself.
     if let Ok(synapse) = Synapse::locate()
         && choices.iter().any(|choice| choice.spec.subject != Subject::Publications)
     {
         super::require_owner(&synapse);
-        room.inspect(|room| super::require_room(&synapse, room));
+        room = room.map(|typed| super::room_id(&synapse, &typed));
+        if let Some(room) = room.as_ref().filter(|room| synapse.is_room_gone(room).unwrap_or(false)) {
+            report::warn(
+                format!("room {room} has been purged, and what it has left behind cannot be found by its id"),
+                "To remove that, run without room.",
+            );
+        }
     }
-    let (room, caller) = (room.map(str::to_owned), server::current_role());
+    let caller = server::current_role();
     (choices, Request { mode, commits, offline, room, runs_to_its_end: false, caller })
 }
 
-fn task_list(names: &Array<'_, &str>) -> TaskList {
+/// `typed` is an array or a list with commas: `'{compress, reclaim}'` or `'compress, reclaim'`.
+fn task_list(typed: &str) -> TaskList {
     let hint = settings::known_tasks_hint();
-    if !(1..=MAX_TASK_NAMES).contains(&names.len()) {
+    let list = typed.replace(['{', '}', '[', ']'], "");
+    let items: Vec<_> = settings::items(&list).take(MAX_TASK_NAMES + 1).collect();
+    if !(1..=MAX_TASK_NAMES).contains(&items.len()) {
         bad_argument(format!("tasks must have from 1 to {MAX_TASK_NAMES} names, or be NULL for the usual ones"), hint);
     }
-    let items = names.iter().map(|name| required("a task's name", name, &hint)).collect();
-    settings::tasks_of_call(items).unwrap_or_else(|typed| bad_argument(format!("there is no task \"{typed}\""), &hint))
+    let items = items.into_iter().map(|name| required("a task's name", (name != "NULL").then_some(name), &hint));
+    settings::tasks_of_call(items.collect())
+        .unwrap_or_else(|typed| bad_argument(format!("there is no task \"{typed}\""), &hint))
 }

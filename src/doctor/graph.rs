@@ -5,6 +5,8 @@ use std::time::Duration;
 use super::{catching, cycles};
 use crate::pg::Timestamp;
 use crate::synapse::faults::{self, Fault};
+use crate::synapse::groups::REFERENCES;
+use crate::synapse::inventory::EVENTS;
 use crate::synapse::{Synapse, preconditions};
 use crate::tasks::{Finding, Severity};
 use crate::words;
@@ -62,15 +64,15 @@ const CHECKS: [Check; 5] = [
         name: "orphaned_references",
         severity: Severity::Warning,
         what: "State groups with references from events that are gone",
-        hint: "They only cost space. With Synapse stopped and a backup made: DELETE FROM event_to_state_groups r \
-               WHERE NOT EXISTS (SELECT FROM events e WHERE e.event_id = r.event_id).",
+        hint: "They only cost space. With Synapse stopped and a backup made: DELETE FROM $references r \
+               WHERE NOT EXISTS (SELECT FROM $events e WHERE e.event_id = r.event_id).",
         count: |synapse, lowest| faults::count(synapse, Fault::OrphanedReference, lowest),
     },
 ];
 
 pub fn examine(synapse: &Synapse, thorough: bool) -> Vec<Finding> {
     if preconditions::check_schema(synapse).is_err() {
-        let hint = "Mend what the finding \"schema\" names, and try again.";
+        let hint = "Mend what the other findings say of Synapse's schema, and try again.";
         return vec![Finding::warning("state", "The rows of the state tables were not looked at.", hint)];
     }
     let lowest = if thorough { None } else { faults::nth_newest_group(synapse, NEWEST_IDS) };
@@ -122,7 +124,9 @@ impl Check {
         let Some(example) = example else { return Finding::ok(self.name, format!("{what}: none.{scope}")) };
         let room = faults::room_of(synapse, example).map(|room| format!(" in room {room}")).unwrap_or_default();
         let detail = format!("{what}: {}, such as {example}{room}.{scope}", words::number(count));
-        Finding { severity: self.severity, ..Finding::warning(self.name, detail, self.hint) }
+        let hint = self.hint.replace("$references", &synapse.qualified(REFERENCES));
+        let hint = hint.replace("$events", &synapse.qualified(EVENTS));
+        Finding { severity: self.severity, ..Finding::warning(self.name, detail, hint) }
     }
 }
 

@@ -6,8 +6,7 @@ mod schema;
 mod sequences;
 
 use crate::engine::{self, record};
-use crate::outcome::Status;
-use crate::pg::report::Code;
+use crate::outcome::{Outcome, Status};
 use crate::pg::transaction;
 use crate::settings;
 use crate::synapse::{Store, Synapse};
@@ -35,16 +34,39 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
     findings.extend(catching("compress", tasks::compress::findings));
     findings.extend(catching("reclaim", tasks::reclaim::findings));
     findings.extend(catching("publications", tasks::publications::findings));
-    findings
+    without_repeats(findings)
+}
+
+/// One cause can stop many checks. It stays with the last finding that has it, which is the most specific.
+fn without_repeats(mut findings: Vec<Finding>) -> Vec<Finding> {
+    let mut kept: Vec<Finding> = Vec::new();
+    while let Some(finding) = findings.pop() {
+        let cause = finding.detail.trim_end_matches('.');
+        let is_same = |later: &&mut Finding| later.hint == finding.hint && later.detail.starts_with(cause);
+        match kept.iter_mut().filter(|later| later.hint.is_some()).find(is_same) {
+            Some(later) => later.severity = later.severity.min(finding.severity),
+            None => kept.push(finding),
+        }
+    }
+    kept.reverse();
+    kept
 }
 
 /// A damaged database is what the doctor is for, so one check's error must not hide the other findings.
 fn catching<F: IntoIterator<Item = Finding>>(name: &'static str, check: impl FnOnce() -> F) -> Vec<Finding> {
     transaction::catching(|| Vec::from_iter(check())).unwrap_or_else(|error| {
-        if error.code == Code::ERRCODE_CONNECTION_FAILURE {
-            return vec![Finding::refused(name, error.into())];
-        }
-        vec![Finding::error(name, format!("The check failed: {}.", error.message), "Mend the cause, and try again.")]
+        let outcome = Outcome::from(error.clone());
+        vec![match outcome.reason {
+            _ if outcome.is_contention() => {
+                let cause = engine::name_lock_holder(outcome).cause;
+                Finding::warning(name, format!("Not everything was checked. {cause}."), "Try again later.")
+            }
+            "server_error" => {
+                let hint = error.hint.unwrap_or_else(|| "Mend the cause, and try again.".into());
+                Finding::error(name, format!("The check failed: {}.", error.message), hint)
+            }
+            _ => Finding::refused(name, outcome),
+        }]
     })
 }
 

@@ -1,7 +1,10 @@
 //! Findings from the catalogue.
 
+use std::collections::HashSet;
+
 use crate::outcome::Outcome;
 use crate::pg::Sql;
+use crate::synapse::inventory::InvalidIndex;
 use crate::synapse::{NEWEST_KNOWN_SCHEMA, Store, Synapse, indexes, preconditions};
 use crate::tasks::{self, Finding};
 
@@ -15,7 +18,8 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
             format!("Synapse's schema (version {version}) is newer than this extension, but has all that it needs.")
         }
     };
-    let mut findings = vec![invalid_indexes(synapse), collation()];
+    let mut findings = invalid_indexes(synapse);
+    findings.push(collation());
     if synapse.is_elsewhere(Store::State) {
         findings.push(Finding::ok("state_database", tasks::STATE_ELSEWHERE));
     } else {
@@ -28,13 +32,17 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
         findings.push(unless("state_database", preconditions::check_stores(synapse), stores));
     }
     findings.extend(missing_indexes(synapse));
+    findings.extend(table_owners(synapse));
     findings
 }
 
 /// A missing index is an error if a task that needs it is on.
 fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
     let (mut findings, mut present) = (Vec::new(), 0);
-    for needed in indexes::needed() {
+    // The hint is the same for each task that needs the index, and a second one would only cost space.
+    let (mut needed, mut named) = (indexes::needed(), HashSet::new());
+    needed.sort_by_key(|needed| !tasks::is_on(needed.task));
+    for needed in needed.into_iter().filter(|needed| named.insert((needed.table, needed.columns.clone()))) {
         // A missing table or column is for other findings, or is one that this release of Synapse lacks.
         let Some(table) = synapse.table(needed.table) else { continue };
         if !needed.columns.iter().all(|column| table.has_column(column)) {
@@ -54,18 +62,33 @@ fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
     findings
 }
 
-fn invalid_indexes(synapse: &Synapse) -> Finding {
-    let invalid = synapse.invalid_indexes(20);
-    match invalid.first() {
-        None => Finding::ok("invalid_indexes", "No index in Synapse's schema is invalid."),
-        Some(first) => Finding::warning(
-            "invalid_indexes",
-            format!("Invalid, and so unused: {}.", invalid.join(", ")),
-            format!(
-                "Unless it is being built right now, run REINDEX INDEX CONCURRENTLY {first}; \
-                 drop one whose name ends in _ccnew or _ccold."
-            ),
+fn invalid_indexes(synapse: &Synapse) -> Vec<Finding> {
+    const NAME: &str = "invalid_indexes";
+    let finding = |InvalidIndex { name, table, is_leftover }| match is_leftover {
+        true => Finding::warning(
+            NAME,
+            format!("Index {name} of {table} is invalid: a reindex was cut short."),
+            format!("As a superuser, run DROP INDEX CONCURRENTLY {name}."),
         ),
+        false => Finding::warning(
+            NAME,
+            format!("Index {name} of {table} is invalid, and so unused."),
+            format!("Let Synapse's background updates finish; failing that, run REINDEX INDEX CONCURRENTLY {name}."),
+        ),
+    };
+    let findings: Vec<_> = synapse.invalid_indexes().into_iter().map(finding).collect();
+    if findings.is_empty() { vec![Finding::ok(NAME, "No index of Synapse's tables is invalid.")] } else { findings }
+}
+
+fn table_owners(synapse: &Synapse) -> Vec<Finding> {
+    const NAME: &str = "table_owners";
+    let refusals = synapse.unowned_tables().into_iter().filter_map(|(table, _)| synapse.check_owns(table).err());
+    let finding = |refusal: Outcome| Finding::warning(NAME, refusal.cause + ".", refusal.remedy);
+    let findings: Vec<_> = refusals.map(finding).collect();
+    if findings.is_empty() {
+        vec![Finding::ok(NAME, "Synapse's role owns the tables that it writes to.")]
+    } else {
+        findings
     }
 }
 
@@ -83,6 +106,6 @@ fn collation() -> Finding {
         format!(
             "The database's collation is {collation}, so an upgrade of the operating system can damage its indexes."
         ),
-        "Dump it, and restore it into one made with CREATE DATABASE ... LOCALE 'C' TEMPLATE template0.",
+        "Dump it, and restore it into a database that is made from template0 with the locale C.",
     )
 }

@@ -12,6 +12,6 @@ mod report;
 mod run;
 pub mod trouble;
 
-pub use gates::{Install, check_may_write, check_settings, installed};
+pub use gates::{Install, check_may_write, check_settings, installed, name_lock_holder};
 pub use report::Report;
 pub use run::Run;

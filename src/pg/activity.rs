@@ -2,7 +2,6 @@
 
 use pgrx::pg_sys;
 
-use super::report::{Code, fail};
 use super::{Sql, hooks, server};
 
 /// The other clients of this database, each as a few words that identify it. Background workers are not clients.
@@ -17,21 +16,13 @@ pub fn other_clients() -> Vec<String> {
     )
 }
 
-/// For statements on what other processes are doing now. The server would repeat its first answer in each transaction.
+/// For statements on what other processes are doing now, which must read only the catalogue and the server's views.
+/// The server would repeat its first answer in each transaction.
 pub fn sql() -> Sql {
     // SAFETY: frees the copy, which no row of a result points into.
     unsafe { pg_sys::pgstat_clear_snapshot() };
-    let sql = Sql::as_extension_owner();
-    // To any other role, other roles' processes look idle.
-    let blind = "SELECT quote_ident(current_user) WHERE NOT pg_has_role('pg_read_all_stats', 'USAGE')";
-    if let Some(owner) = sql.optional::<String>(blind, &[]).filter(|_| hooks::guard("sees_all_sessions")) {
-        fail(
-            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
-            format!("role {owner}, who created the extension, is no longer a superuser and cannot see other sessions"),
-            format!("As a superuser, run GRANT pg_monitor TO {owner}."),
-        );
-    }
-    sql
+    // The extension's owner may no longer be a superuser, and then other roles' processes would look idle.
+    if hooks::guard("sees_all_sessions") { Sql::as_superuser() } else { Sql::as_extension_owner() }
 }
 
 /// Whether nothing outside this database's clients could be reading its tables, or could be held up by their locks.

@@ -29,7 +29,7 @@ mod values;
 pub use pgrx::pg_sys::Oid;
 pub use sql::{Sql, quote_identifier, quote_literal};
 pub use time::{DAY, Timestamp, parse_interval};
-pub use values::{Arg, Fields, Row};
+pub use values::{Arg, Fields, Row, as_text};
 
 /// Makes a property test try the same cases in each run.
 #[cfg(test)]

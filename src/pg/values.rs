@@ -130,3 +130,13 @@ macro_rules! tuples {
 }
 
 tuples!(A 0; B 1 C 2 D 3 E 4 F 5 G 6 H 7 I 8 J 9 K 10 L 11);
+
+/// An argument of any type, as the server would print it.
+pub fn as_text(value: pgrx::AnyElement) -> String {
+    let (mut function, mut is_long) = (pg_sys::Oid::INVALID, false);
+    // SAFETY: the datum is of that type and not NULL, and the result is a string.
+    unsafe {
+        pg_sys::getTypeOutputInfo(value.oid(), &mut function, &mut is_long);
+        std::ffi::CStr::from_ptr(pg_sys::OidOutputFunctionCall(function, value.datum())).to_string_lossy().into_owned()
+    }
+}

@@ -3,7 +3,7 @@
 use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, STATE_TABLES};
 use super::{Store, Synapse, Table};
 use crate::outcome::Outcome;
-use crate::pg::{Oid, Row, Sql, quote_identifier};
+use crate::pg::{Oid, Row, Sql, activity, quote_identifier, server};
 
 pub const EVENTS: &str = "events";
 /// The most pages of a table that a sample reads.
@@ -16,6 +16,25 @@ pub struct RoomSample {
     pub room: Option<String>,
     pub rows: i64,
     pub bytes: i64,
+}
+
+/// A table or materialized view of this database.
+pub struct Relation {
+    pub oid: Oid,
+    /// Bare in Synapse's schema, and otherwise with its own.
+    pub name: String,
+    pub is_in_schema: bool,
+    /// It is a table, and is stored as the server does by default.
+    pub is_heap: bool,
+    pub is_unlogged: bool,
+}
+
+pub struct InvalidIndex {
+    /// With its schema, and quoted, as is the table.
+    pub name: String,
+    pub table: String,
+    /// It is what a `REINDEX CONCURRENTLY` has left, beside the index that is in use.
+    pub is_leftover: bool,
 }
 
 /// The table without a column for the room whose rows go with those of this one.
@@ -32,18 +51,36 @@ impl Synapse {
         STATE_TABLES.iter().filter_map(|name| self.table(name)).map(|table| table.oid).collect()
     }
 
-    /// The first `limit` by name.
-    pub fn invalid_indexes(&self, limit: i64) -> Vec<String> {
-        Sql::as_extension_owner().rows(
-            "SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid
-             WHERE NOT indisvalid AND c.relnamespace = $1 ORDER BY 1 LIMIT $2",
-            &[&self.namespace, &limit],
-        )
+    /// All but the server's own, and those of sessions.
+    pub fn relations(&self) -> Vec<Relation> {
+        let rows = Sql::as_extension_owner().planned_freely().rows(
+            "SELECT oid, CASE WHEN relnamespace = $1 THEN relname::text ELSE oid::regclass::text END, relnamespace = $1,
+                    relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap'), relpersistence = 'u'
+             FROM pg_class WHERE relkind IN ('r', 'm') AND relpersistence <> 't' AND oid >= 16384 ORDER BY 2",
+            &[&self.namespace],
+        );
+        let relation = |(oid, name, is_in_schema, is_heap, is_unlogged)| Relation {
+            oid,
+            name,
+            is_in_schema,
+            is_heap,
+            is_unlogged,
+        };
+        rows.into_iter().map(relation).collect()
     }
 
-    /// The table, if it is readable and its rows name their room.
-    pub fn table_with_rooms(&self, name: &str) -> Option<Table> {
-        self.require(name).ok().filter(|table| table.has_column("room_id"))
+    /// Of the tables and their long values, unless an index of the table is being built right now.
+    pub fn invalid_indexes(&self) -> Vec<InvalidIndex> {
+        let rows = activity::sql().planned_freely().rows(
+            "SELECT i.oid::regclass::text, t.oid::regclass::text, i.relname ~ '_cc(new|old)[0-9]*$'
+             FROM pg_class t JOIN pg_index ON indrelid IN (t.oid, t.reltoastrelid) JOIN pg_class i ON i.oid = indexrelid
+             WHERE NOT indisvalid AND t.relnamespace = $1 AND i.relkind = 'i'
+               AND NOT EXISTS (SELECT FROM pg_stat_progress_create_index
+                               WHERE datid = $2 AND relid IN (t.oid, t.reltoastrelid))
+             ORDER BY 2, 1",
+            &[&self.namespace, &server::database()],
+        );
+        rows.into_iter().map(|(name, table, is_leftover)| InvalidIndex { name, table, is_leftover }).collect()
     }
 
     /// Reads a fraction of the table's pages; a larger fraction includes a smaller. Long values are not fetched.
@@ -107,17 +144,45 @@ impl Synapse {
         self.by_room("room_stats_state")?.optional(text, &[&room]).flatten()
     }
 
-    /// `None` if that is not cheap to tell.
-    pub fn has_joined_local_user(&self, room: &str) -> Option<bool> {
-        let text = "SELECT EXISTS (SELECT FROM $schema.local_current_membership
-                                   WHERE room_id = $1 AND membership = 'join')";
-        Some(self.by_room("local_current_membership")?.one(text, &[&room]))
+    /// The room that has this alias on this homeserver or, failing that, a few that call it their main one. Any room
+    /// can claim that. Case matters only where it tells two aliases apart.
+    pub fn rooms_with_alias(&self, alias: &str) -> Vec<String> {
+        let places = [("room_aliases", "room_alias"), ("room_stats_state", "canonical_alias")];
+        let find = |(table, column): (&str, &str), form: &str| {
+            let text = format!(
+                "SELECT DISTINCT room_id FROM $schema.{table} WHERE {form}({column}) = {form}($1) ORDER BY 1 LIMIT 5"
+            );
+            Some(self.in_main(table, &[])?.planned_freely().rows(&text, &[&alias])).filter(|rooms| !rooms.is_empty())
+        };
+        ["", "lower"]
+            .into_iter()
+            .find_map(|form| places.into_iter().find_map(|place| find(place, form)))
+            .unwrap_or_default()
     }
 
-    /// For this table of the main store, if it may be read and has an index on the room.
+    /// `None` if Synapse knows no such room, or if that is not cheap to tell.
+    pub fn has_joined_local_user(&self, room: &str) -> Option<bool> {
+        let text = "SELECT EXISTS (SELECT FROM $schema.local_current_membership
+                                   WHERE room_id = $1 AND membership = 'join')
+                    FROM $schema.rooms WHERE room_id = $1";
+        self.by_room("rooms").and(self.by_room("local_current_membership"))?.optional(text, &[&room])
+    }
+
     fn by_room(&self, name: &str) -> Option<&Sql> {
+        self.in_main(name, &["room_id"])
+    }
+
+    /// For this table of the main store, if it may be read and has an index on these columns.
+    fn in_main(&self, name: &str, indexed: &[&str]) -> Option<&Sql> {
         let main = self.home_of(Store::Main).ok()?;
-        let table = main.require(name).ok().filter(|table| table.has_index(&["room_id"]))?;
+        let table = main.require(name).ok().filter(|table| indexed.is_empty() || table.has_index(indexed))?;
         main.sql.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]).then_some(&main.sql)
+    }
+
+    /// How many local users are joined, invited or knocking, and how many have any membership.
+    pub fn count_local_members(&self, room: &str) -> Option<(i64, i64)> {
+        let text = "SELECT count(*) FILTER (WHERE membership NOT IN ('leave', 'ban')), count(*)
+                    FROM $schema.local_current_membership WHERE room_id = $1";
+        Some(self.by_room("local_current_membership")?.one(text, &[&room]))
     }
 }

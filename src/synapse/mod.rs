@@ -17,6 +17,7 @@ mod lookup;
 mod main_database;
 mod main_store;
 pub mod moves;
+mod owners;
 pub mod preconditions;
 pub mod sequences;
 pub mod state_store;

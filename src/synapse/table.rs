@@ -2,7 +2,7 @@
 
 use super::Synapse;
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Oid, Sql, server};
+use crate::pg::{Oid, Sql};
 
 pub struct Table {
     pub oid: Oid,
@@ -12,7 +12,7 @@ pub struct Table {
     /// The key columns of each valid, whole, ascending B-tree index, with commas between.
     indexes: Vec<String>,
     /// A stranger owns it, whose triggers and index expressions would run with the rights of Synapse's role.
-    foreign_owner: Option<(Oid, Oid)>,
+    foreign_owner: Option<Outcome>,
     row_security: bool,
     has_children: bool,
     subscribed: bool,
@@ -48,7 +48,7 @@ impl Synapse {
                  FROM pg_class c WHERE c.relname = $1::name AND c.relnamespace = $2 AND c.relkind = 'r'",
             &[&name, &self.namespace, &self.owner],
         )?;
-        let foreign_owner = (escalates && !self.is_remote()).then_some((owner, self.owner));
+        let foreign_owner = (escalates && !self.is_remote()).then(|| self.foreign_owner(oid, owner));
         Some(Table {
             oid,
             name: self.qualified(name),
@@ -95,9 +95,8 @@ impl Table {
     /// Whether what we read in it is the whole truth, and safe to read.
     pub fn readable(&self) -> Result<(), Outcome> {
         let name = &self.name;
-        if let Some((owner, expected)) = self.foreign_owner {
-            let (owner, expected) = (server::role_name(owner), server::role_name(expected));
-            Err(reasons::foreign_owner(name, owner, expected))
+        if let Some(refusal) = &self.foreign_owner {
+            Err(refusal.clone())
         } else if self.row_security {
             Err(reasons::row_security(name))
         } else if self.has_children {

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::sizes::Size;
+use super::sizes::{self, Size};
 use crate::pg::maintenance::PAGE_BYTES;
+use crate::pg::transaction;
 use crate::synapse::Synapse;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::inventory::{self, EVENTS, RoomSample, SAMPLED_PAGES};
@@ -19,10 +20,22 @@ pub struct RoomSize {
     pub events: i64,
 }
 
+pub struct RoomSizes {
+    pub by_room: HashMap<String, RoomSize>,
+    /// The tables with a column for the room that could not be read, each with the end of a sentence on why.
+    pub unread: Vec<(String, String)>,
+}
+
 /// In a large database, the sample can miss a small room.
-pub fn measure(synapse: &Synapse, sizes: &[Size]) -> HashMap<String, RoomSize> {
-    let in_use = sizes.iter().filter(|size| size.heap.bytes > 0 && !size.heap.is_ours);
-    let tables: Vec<_> = in_use.filter_map(|size| Some((size, synapse.table_with_rooms(&size.relation)?))).collect();
+pub fn measure(synapse: &Synapse, sizes: &[Size]) -> RoomSizes {
+    let (mut tables, mut unread) = (Vec::new(), Vec::new());
+    for size in sizes.iter().filter(|size| size.heap.bytes > 0 && !size.heap.is_ours) {
+        let Some(table) = synapse.table(&size.relation).filter(|table| table.has_column("room_id")) else { continue };
+        match table.readable() {
+            Ok(()) => tables.push((size, table)),
+            Err(refusal) => unread.push((size.relation.clone(), refusal.cause)),
+        }
+    }
     let pages_of = |size: &Size| (size.heap.bytes / PAGE_BYTES) as f64;
     let all_pages: f64 = tables.iter().map(|(size, _)| pages_of(size)).sum();
     let live_bytes = |name: &str| sizes.iter().find(|size| size.relation == name).map_or(0, Size::live_bytes);
@@ -30,11 +43,15 @@ pub fn measure(synapse: &Synapse, sizes: &[Size]) -> HashMap<String, RoomSize> {
     let mut rooms: HashMap<String, RoomSize> = HashMap::new();
     for (size, table) in &tables {
         let fraction = (SAMPLED_PAGES / all_pages).max(LEAST_PAGES_OF_A_TABLE / pages_of(size)).min(1.0);
-        let sample = synapse.sample_rooms(table, fraction);
+        let sample = transaction::catching(|| synapse.sample_rooms(table, fraction)).unwrap_or_else(|error| {
+            unread.push((size.relation.clone(), sizes::why_unread(&error)));
+            Vec::new()
+        });
         let sampled_bytes = sample.iter().map(|each| each.bytes).sum::<i64>().max(1);
         let table_bytes = size.live_bytes() + inventory::dependent_table(&size.relation).map_or(0, live_bytes);
         for RoomSample { room, rows, bytes } in sample {
-            let Some(id) = room else { continue };
+            // Synapse also keeps an empty text there, for "no room yet".
+            let Some(id) = room.filter(|id| id.starts_with('!')) else { continue };
             let room = rooms.entry(id).or_default();
             let bytes = (table_bytes as f64 * bytes as f64 / sampled_bytes as f64) as i64;
             let rows = (rows as f64 / fraction).round() as i64;
@@ -47,5 +64,5 @@ pub fn measure(synapse: &Synapse, sizes: &[Size]) -> HashMap<String, RoomSize> {
             }
         }
     }
-    rooms
+    RoomSizes { by_room: rooms, unread }
 }

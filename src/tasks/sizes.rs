@@ -1,14 +1,21 @@
 //! The size of each table, and how much of it is dead.
 
-use crate::pg::{Oid, Sql, report, transaction};
+use std::collections::BTreeMap;
+
+use crate::pg::transaction::{self, Caught};
+use crate::pg::{Oid, Sql, server};
 use crate::synapse::groups::{ROWS, STATE_TABLES};
+use crate::synapse::inventory::Relation;
 use crate::synapse::{Synapse, streams};
 use crate::tasks::reclaim::parts::{self, Kind, Part};
 use crate::tasks::reclaim::survey::{QUICK, Surveyor, THOROUGH};
 use crate::tasks::{compress, state_groups};
+use crate::words;
 
 /// The largest files get a larger sample, since their error is the error of the whole.
 const THOROUGH_TABLES: usize = 5;
+/// A table outside Synapse's schema is listed from this size.
+const LARGE_BYTES: i64 = 1 << 20;
 
 pub struct Size {
     /// Bare for Synapse's tables, and with the schema for ours.
@@ -27,47 +34,109 @@ impl Size {
     }
 }
 
-/// Every table in Synapse's schema and our two large ones, largest first.
-pub fn measure(synapse: &Synapse) -> Vec<Size> {
-    transaction::catching(|| measure_all(synapse)).unwrap_or_else(|error| {
-        if !error.is_contention() {
-            error.raise()
-        }
-        let hint = "Try again when the VACUUM FULL, ALTER TABLE or the like has ended; pg_locks shows it.";
-        report::fail(error.code, "another transaction has locked one of Synapse's tables", hint)
-    })
+/// A table whose pages were not sampled.
+pub struct Unmeasured {
+    pub oid: Oid,
+    pub relation: String,
+    /// In all, and of its indexes, unless not even that can be had.
+    pub bytes: Option<(i64, i64)>,
+    /// The end of a sentence.
+    pub why: String,
+    /// The attempt has failed, so a total lacks something.
+    pub is_set_aside: bool,
 }
 
-fn measure_all(synapse: &Synapse) -> Vec<Size> {
-    let all = synapse.all_tables().into_iter().chain(parts::own_tables());
-    let all: Vec<_> = all.map(|(table, _)| parts::of_table(table, 0)).filter(|parts| !parts.is_empty()).collect();
-    let mut tables: Vec<_> = all.iter().map(|parts| (parts[0].table_bytes(), parts.as_slice())).collect();
-    tables.sort_by_key(|&(bytes, _)| -bytes);
-    let sized = |(rank, (total_bytes, parts))| {
-        measure_parts(parts, total_bytes, Surveyor::new(if rank < THOROUGH_TABLES { THOROUGH } else { QUICK }))
-    };
-    tables.into_iter().enumerate().map(sized).collect()
+pub struct Measured {
+    /// Largest first.
+    pub sizes: Vec<Size>,
+    pub unmeasured: Vec<Unmeasured>,
+}
+
+/// Every table in Synapse's schema, our two that grow with the work, and any other that is large.
+pub fn measure(synapse: &Synapse) -> Measured {
+    let own: Vec<_> = parts::own_tables().into_iter().map(|(table, _)| table).collect();
+    let (mut tables, mut unmeasured) = (Vec::new(), Vec::new());
+    for relation in synapse.relations() {
+        let is_wanted = relation.is_in_schema || own.contains(&relation.oid);
+        let bytes = match transaction::catching(|| bytes_on_disk(relation.oid)) {
+            Ok(bytes) => bytes,
+            Err(error) => {
+                unmeasured.extend(is_wanted.then(|| Unmeasured::after(&error, relation, None)));
+                continue;
+            }
+        };
+        let why = match relation {
+            _ if !is_wanted && bytes.0 < LARGE_BYTES => continue,
+            _ if !is_wanted => "it is not in Synapse's schema",
+            Relation { is_heap: false, .. } => "it is no plain table",
+            Relation { is_unlogged: true, .. } if server::is_standby() => {
+                "it is unlogged, so a standby has no rows of it"
+            }
+            _ => {
+                tables.push((relation, bytes));
+                continue;
+            }
+        };
+        let Relation { oid, name: relation, .. } = relation;
+        unmeasured.push(Unmeasured { oid, relation, bytes: Some(bytes), why: why.into(), is_set_aside: false });
+    }
+    tables.sort_by_key(|(_, (total_bytes, _))| -total_bytes);
+    let mut sizes = Vec::new();
+    for (rank, (relation, bytes)) in tables.into_iter().enumerate() {
+        let pages = if rank < THOROUGH_TABLES { THOROUGH } else { QUICK };
+        match transaction::catching(|| measure_table(relation.oid, pages)) {
+            Ok(size) => sizes.extend(size),
+            Err(error) => unmeasured.push(Unmeasured::after(&error, relation, Some(bytes))),
+        }
+    }
+    Measured { sizes, unmeasured }
+}
+
+impl Unmeasured {
+    fn after(error: &Caught, relation: Relation, bytes: Option<(i64, i64)>) -> Self {
+        Self { oid: relation.oid, relation: relation.name, bytes, why: why_unread(error), is_set_aside: true }
+    }
+}
+
+/// The end of a sentence on a table that could not be read.
+pub fn why_unread(error: &Caught) -> String {
+    if error.is_contention() { "another transaction has locked it".into() } else { error.message.clone() }
+}
+
+/// One sentence for each cause, from tables and what [`why_unread`] says of them.
+pub fn left_out<'a>(tables: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let mut by_cause: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    tables.into_iter().for_each(|(table, why)| by_cause.entry(why).or_default().push(table));
+    words::sentences(by_cause.into_iter().map(|(why, tables)| format!("Left out {}: {why}.", tables.join(", "))))
+}
+
+impl Measured {
+    pub fn set_aside(&self) -> impl Iterator<Item = (&str, &str)> {
+        let set_aside = self.unmeasured.iter().filter(|table| table.is_set_aside);
+        set_aside.map(|table| (table.relation.as_str(), table.why.as_str()))
+    }
+}
+
+fn bytes_on_disk(table: Oid) -> (i64, i64) {
+    let query = "SELECT coalesce(pg_total_relation_size($1), 0), coalesce(pg_indexes_size($1), 0)";
+    Sql::as_extension_owner().one(query, &[&table])
 }
 
 /// From a sample of so many pages of each of its files. `None` if it is no plain table.
 pub fn measure_table(table: Oid, pages: u32) -> Option<Size> {
     let parts = parts::of_table(table, 0);
-    Some(measure_parts(&parts, parts.first()?.table_bytes(), Surveyor::new(pages)))
-}
-
-fn measure_parts(parts: &[Part], total_bytes: i64, mut surveyor: Surveyor) -> Size {
-    let heap = parts[0].clone();
-    let index_bytes = Sql::as_extension_owner().one("SELECT coalesce(pg_indexes_size($1), 0)", &[&heap.table]);
+    let (heap, mut surveyor) = (parts.first()?.clone(), Surveyor::new(pages));
+    let (total_bytes, index_bytes) = bytes_on_disk(table);
     let relation = if heap.is_ours { heap.name.clone() } else { heap.table_name.clone() };
     let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0 };
-    for part in parts {
+    for part in &parts {
         let survey = surveyor.survey(part);
         size.dead_bytes += survey.slack;
         if part.kind == Kind::Heap {
             size.live_rows = survey.live_rows;
         }
     }
-    size
+    Some(size)
 }
 
 /// The bytes that `rows` take, with their index entries, if they are spread over these tables as all rows are.

@@ -152,7 +152,7 @@ pub fn why_wal_is_held() -> String {
 
 /// Whatever keeps more than two segments of WAL that the server itself no longer needs, each with its remedy.
 fn wal_holders() -> Vec<(String, String)> {
-    let holders: Vec<(String, String, i64)> = Sql::as_extension_owner().planned_freely().rows(
+    let holders: Vec<(String, String, i64)> = Sql::as_superuser().planned_freely().rows(
         "WITH segment(bytes) AS (SELECT pg_size_bytes(current_setting('wal_segment_size')))
          SELECT kind, name, held::bigint FROM segment, LATERAL (
              SELECT CASE WHEN active THEN 'slow slot' ELSE 'idle slot' END, quote_literal(slot_name),

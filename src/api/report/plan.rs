@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
-use crate::pg::{disk, server};
+use crate::pg::{disk, server, transaction};
 use crate::settings::how_to_switch_on;
 use crate::synapse::Synapse;
 use crate::tasks::sizes::{self, Size};
@@ -53,21 +53,31 @@ impl Step {
 
 pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     let deadline = Instant::now() + budget;
-    let sizes = sizes::measure(synapse);
-    let dead_space = reclaim::forecast(synapse);
-    let removes_rows = |task: &&str| sizes.iter().any(|size| sizes::removes_from(task, &size.relation));
+    let measured = sizes::measure(synapse);
+    let (sizes, unmeasured) = (&measured.sizes, &measured.unmeasured);
+    let dead_space = reclaim::forecast_without(synapse, &Vec::from_iter(unmeasured.iter().map(|table| table.oid)));
+    let tables = sizes.iter().map(|size| &size.relation).chain(unmeasured.iter().map(|table| &table.relation));
+    let removes_rows = |task: &&str| tables.clone().any(|table| sizes::removes_from(task, table));
     let is_here = |spec: &&Spec| !matches!(spec.subject, Subject::Store(store) if synapse.is_elsewhere(store));
     let removers: Vec<_> = tasks::all().filter(is_here).map(|spec| spec.name).filter(removes_rows).collect();
     let time_for_backfill = deadline.saturating_duration_since(Instant::now()) / 4;
     let runs = dry_run(&removers, None, deadline - time_for_backfill);
 
     let (mut steps, mut streams_on, mut streams_off) = (Vec::new(), Vec::new(), Vec::new());
-    for run in &runs {
-        let step = removal(synapse, &sizes, run);
+    for (place, run) in runs.iter().enumerate() {
+        let mut step = removal(synapse, sizes, run);
+        let is_alike = |earlier: &&Report| earlier.has_same_cause(run) && tasks::is_on(earlier.task);
+        if let Some(earlier) = runs[..place].iter().filter(|_| run.status >= Status::Refused).find(is_alike) {
+            let is_stream = |run: &Report| ![state_groups::NAME, compress::NAME].contains(&run.task);
+            if is_stream(run) {
+                continue;
+            }
+            step.note = format!("As for {}.", if is_stream(earlier) { STREAMS } else { earlier.task });
+        }
         match run.task {
             state_groups::NAME => steps.push(step),
             compress::NAME => {
-                steps.extend(backfill(synapse, &sizes, &step, deadline));
+                steps.extend(backfill(synapse, sizes, &step, deadline));
                 steps.push(step);
             }
             _ if !tasks::is_on(run.task) => streams_off.push(step),
@@ -77,18 +87,33 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     }
     steps.push(together(STREAMS, streams_on, "Rows that Synapse no longer reads."));
     steps.push(together("other stream rows", streams_off, "Off. Read docs/streams.md first."));
-    steps.push(abandoned(synapse, &sizes));
-    let note = words::sentences(["Left by rows that are already gone.", &dead_space.notes]);
-    let (bytes, room_needed) = (dead_space.bytes(), dead_space.room_needed);
-    steps.push(Step { room_needed, ..Step::new("dead space", bytes, dead_space.time, note) });
+    steps.push(abandoned(synapse, sizes));
     steps.retain(|step| step.bytes != Some(0));
+    let (bytes, room_needed) = (dead_space.bytes(), dead_space.room_needed);
+    let mut note =
+        words::sentences([if bytes > 0 { "Left by rows that are already gone." } else { "" }, &dead_space.notes]);
+    for step in steps.iter().filter(|step| step.bytes.is_none()) {
+        note = note.replace(&step.note, &format!("As for {}.", step.name));
+    }
+    if !note.is_empty() {
+        steps.push(Step { room_needed, ..Step::new("dead space", bytes, dead_space.time, note) });
+    }
+    let left_out = sizes::left_out(measured.set_aside());
+    if !left_out.is_empty() {
+        steps.push(Step::fact("not measured", None, left_out));
+    }
     steps.sort_by_key(|step| Reverse(step.bytes));
 
     let room_needed = steps.iter().filter(|step| step.is_on).map(|step| step.room_needed).max().unwrap_or(0);
     steps.push(total(&steps));
     steps.extend(disk_use(room_needed));
+    // A name that is cut in two could not be pasted.
+    let wrapping = textwrap::Options::new(NOTE_WIDTH)
+        .break_words(false)
+        .word_separator(textwrap::WordSeparator::AsciiSpace)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
     for step in &mut steps {
-        step.note = textwrap::fill(&step.note, NOTE_WIDTH);
+        step.note = textwrap::fill(&step.note, &wrapping);
     }
     steps
 }
@@ -127,7 +152,7 @@ fn backfill(synapse: &Synapse, sizes: &[Size], without: &Step, deadline: Instant
     let with = removal(synapse, sizes, &run);
     let bytes = Some(with.bytes? - bytes_without).filter(|bytes| *bytes > bytes_without / 10)?;
     let advice = format!(
-        "Keeps fewer copies of old history. To switch it on, run ALTER DATABASE {} SET \
+        "Keeps fewer copies of old history. To switch it on, as a superuser run ALTER DATABASE {} SET \
          synapse_prune.compress_backfill = on and connect again.",
         server::quoted_database_name()
     );
@@ -136,7 +161,7 @@ fn backfill(synapse: &Synapse, sizes: &[Size], without: &Step, deadline: Instant
 
 fn abandoned(synapse: &Synapse, sizes: &[Size]) -> Step {
     let (name, is_on) = (abandoned_rooms::NAME, settings::task_is_on(abandoned_rooms::NAME));
-    let totals = match abandoned_rooms::estimate(synapse) {
+    let totals = match transaction::attempt(|| abandoned_rooms::estimate(synapse)) {
         Ok(totals) => totals,
         Err(refusal) => return Step::fact(name, (!is_on).then_some(0), refusal.sentence()),
     };
@@ -172,10 +197,12 @@ fn total(steps: &[Step]) -> Step {
         return Step::new("total", 0, takes, note);
     }
     let size = words::bytes(disk::database_bytes());
+    let gap = if steps.iter().any(|step| step.bytes.is_none()) { ", without what has no figure" } else { "" };
     if bytes < settings::RECLAIM_MIN_SIZE.get() {
-        return Step::new("total", 0, takes, format!("Of {size}. Too little to shrink a file."));
+        return Step::new("total", 0, takes, format!("Of {size}{gap}. Too little to shrink a file."));
     }
-    Step::new("total", bytes, takes, format!("Of {size}. To start: CALL prune_all();"))
+    let place = if server::is_standby() { "On the primary" } else { "To start" };
+    Step::new("total", bytes, takes, format!("Of {size}{gap}. {place}: CALL prune_all();"))
 }
 
 /// What the work needs of the disk, and what else is on it.

@@ -1,19 +1,27 @@
 //! The rows of `prune_report()`.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::{counted, dry_run};
 use crate::engine::Report;
 use crate::outcome::Status;
+use crate::pg::server;
+use crate::settings::how_to_switch_on;
 use crate::synapse::Synapse;
 use crate::synapse::groups::ROWS;
 use crate::tasks;
-use crate::tasks::reclaim::{choice, survey};
-use crate::tasks::sizes::{self, Size};
+use crate::tasks::reclaim::{self, choice, survey};
+use crate::tasks::sizes::{self, Measured, Size, Unmeasured};
 
+#[derive(Default)]
 pub struct Line {
-    pub size: Size,
+    pub relation: String,
+    pub total_bytes: Option<i64>,
+    pub index_bytes: Option<i64>,
+    pub live_rows: Option<i64>,
+    pub dead_bytes: Option<i64>,
     pub task: Option<&'static str>,
     pub prunable_rows: Option<i64>,
     pub prunable_bytes: Option<i64>,
@@ -23,7 +31,7 @@ pub struct Line {
 
 pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
     let deadline = Instant::now() + budget;
-    let sizes = sizes::measure(synapse);
+    let Measured { sizes, unmeasured } = sizes::measure(synapse);
     let mut rows_of_task: HashMap<&str, i64> = HashMap::new();
     for size in &sizes {
         if let Some(task) = task_of(&size.relation) {
@@ -43,17 +51,33 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
         let weight = task.map_or(0.0, |task| size.live_rows as f64 / rows_of_task[task].max(1) as f64);
         let prunable_rows = pruning.and_then(counted).map(|rows| (rows as f64 * weight).round() as i64);
         let bytes_of = |rows| sizes::bytes_of_rows(std::slice::from_ref(&size), &[&size.relation], rows);
-        let caveats = pruning.into_iter().chain(compression).filter_map(caveat);
+        let shares_cause =
+            |run: &&Report| run.needs_attention() && pruning.is_some_and(|first| first.has_same_cause(run));
+        let caveats = pruning.into_iter().chain(compression.filter(|run| !shares_cause(run))).filter_map(caveat);
+        let mut sentences: Vec<_> = caveats.collect();
+        sentences.extend(about_dead_space(synapse, &size, &covered).filter(|why| !sentences.concat().contains(why)));
         Line {
+            total_bytes: Some(size.total_bytes),
+            index_bytes: Some(size.index_bytes),
+            live_rows: Some(size.live_rows),
+            dead_bytes: Some(size.dead_bytes),
             task,
             prunable_rows,
             prunable_bytes: prunable_rows.map(bytes_of),
             compressible_bytes: compression.and_then(counted).map(bytes_of),
-            sentences: caveats.chain(about_dead_space(&size, &covered)).collect(),
-            size,
+            sentences,
+            relation: size.relation,
         }
     };
-    sizes.into_iter().map(line).collect()
+    let mut lines: Vec<_> = sizes.into_iter().map(line).chain(unmeasured.into_iter().map(without_sample)).collect();
+    lines.sort_by_key(|line| Reverse(line.total_bytes));
+    lines
+}
+
+fn without_sample(table: Unmeasured) -> Line {
+    let (total_bytes, index_bytes) = table.bytes.unzip();
+    let (task, sentences) = (task_of(&table.relation), vec![format!("Not looked into: {}.", table.why)]);
+    Line { relation: table.relation, total_bytes, index_bytes, task, sentences, ..Line::default() }
 }
 
 /// The task that removes rows of this table.
@@ -65,21 +89,30 @@ fn caveat(run: &Report) -> Option<String> {
     let task = run.task;
     match run.status {
         Status::Refused | Status::Failed => Some(run.sentence()),
-        _ if run.rows_removed > 0 && !tasks::is_on(task) => {
-            Some(format!("The task {task} is not in synapse_prune.tasks."))
-        }
+        _ if run.rows_removed > 0 && !tasks::is_on(task) => Some(format!("{task}: {}", Report::off(task).detail())),
         Status::More => Some(format!("The budget cut the count of {task} short.")),
         _ => None,
     }
 }
 
-fn about_dead_space(size: &Size, covered: &[String]) -> Option<String> {
-    if size.heap.is_ours || !survey::is_worth(size.dead_bytes, size.total_bytes) {
+fn about_dead_space(synapse: &Synapse, size: &Size, covered: &[String]) -> Option<String> {
+    if size.heap.is_ours {
+        return None;
+    }
+    let is_covered = covered.contains(&size.relation);
+    if !is_covered && synapse.check_owns(size.heap.table).is_err() {
+        return Some(format!("It belongs to {}, and is left alone.", server::role_name(size.heap.owner)));
+    }
+    if let Some(refusal) = size.heap.refusal(synapse) {
+        return Some(refusal);
+    }
+    if !survey::is_worth(size.dead_bytes, size.total_bytes) {
         return None;
     }
     Some(match size.heap.obstacle() {
+        _ if !is_covered => "To have dead space given back, add the table to synapse_prune.reclaim_tables.".into(),
+        _ if !tasks::is_on(reclaim::NAME) => format!("The task reclaim is off. {}", how_to_switch_on(reclaim::NAME)),
         Some(obstacle) => format!("The task reclaim can rebuild its indexes, but not move its rows: {obstacle}."),
-        None if covered.contains(&size.relation) => "CALL prune_all() gives dead space back.".into(),
-        None => "To have dead space given back, add the table to synapse_prune.reclaim_tables.".into(),
+        None => "CALL prune_all() gives dead space back.".into(),
     })
 }

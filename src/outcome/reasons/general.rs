@@ -12,10 +12,10 @@ reasons! {
         "Set synapse_prune.schema to the one that Synapse uses.";
     Refused lacks_rights(role, owner, object)
         "Role {role} lacks the rights of {owner}, who owns {object}",
-        "Connect as {owner} or as a superuser, or run GRANT {owner} TO {role}.";
+        "Connect as {owner} or as a superuser.";
     Refused needs_update(library, installed)
         "The library is version {library}, but this database has version {installed} of the extension",
-        "Restart PostgreSQL if the library is the older, then run ALTER EXTENSION synapse_prune UPDATE.";
+        "Restart PostgreSQL if the library is the older, then as a superuser run ALTER EXTENSION synapse_prune UPDATE.";
     Refused rejected_setting(name, advice)
         "PostgreSQL has rejected the setting {name}, so nothing is removed",
         "{advice}";
@@ -40,15 +40,15 @@ reasons! {
         "Table {table} has no valid index on ({columns})",
         "Let any restore and Synapse's background updates finish; failing that, \
          CREATE INDEX CONCURRENTLY ON {table} ({columns}).";
-    Refused foreign_owner(table, owner, expected)
+    Refused foreign_owner(table, owner, expected, remedy)
         "Table {table} belongs to {owner}, but Synapse's other tables belong to {expected}",
-        "Run ALTER TABLE {table} OWNER TO {expected}.";
+        "{remedy}";
     Refused row_security(table)
         "Row-level security on {table} could hide rows",
-        "Run ALTER TABLE {table} DISABLE ROW LEVEL SECURITY.";
+        "Synapse uses none. Unless another role relies on it, run ALTER TABLE {table} DISABLE ROW LEVEL SECURITY.";
     Refused inheritance(table)
         "Other tables inherit from {table}",
-        "Detach them with ALTER TABLE ... NO INHERIT; Synapse's own tables have no children.";
+        "Detach them with NO INHERIT; Synapse's own tables have no children.";
     Refused subscriber(table)
         "Table {table} is filled by a logical subscription, so it may lag behind Synapse",
         "Prune on the publisher, or drop the subscription once the move is complete.";
@@ -72,6 +72,10 @@ reasons! {
     Waiting low_disk_space(shortage, holders, remedy)
         "{shortage}",
         "{holders}{remedy}";
+    Waiting cleanup_deferred(transactions)
+        "The setting vacuum_defer_cleanup_age keeps vacuum from removing deleted rows for {transactions}",
+        "Unless a standby relies on it, as a superuser run ALTER SYSTEM SET vacuum_defer_cleanup_age = 0; \
+         then run SELECT pg_reload_conf().";
     Waiting outside_work_hours(until)
         "It is outside synapse_prune.work_hours; the worker goes on at {until}",
         "";
@@ -99,22 +103,22 @@ reasons! {
         "It takes over on promotion.";
     Waiting worker_paused()
         "The background worker is paused",
-        "Set synapse_prune.enabled = on and reload.";
+        "Turn synapse_prune.enabled on where it was turned off, and reload.";
     Waiting worker_not_started(slots)
         "The background worker is not running, because no slot was free for it",
-        "Set max_worker_processes = {slots} and restart PostgreSQL.";
+        "As a superuser, run ALTER SYSTEM SET max_worker_processes = {slots}; then restart PostgreSQL.";
     Waiting worker_elsewhere()
         "The background worker does not serve this database",
         "Add the database to synapse_prune.databases, or leave that empty. Templates are never served.";
     Waiting no_worker_slot(slots)
         "No background worker slot is free",
-        "Set max_worker_processes = {slots} and restart PostgreSQL.";
+        "As a superuser, run ALTER SYSTEM SET max_worker_processes = {slots}; then restart PostgreSQL.";
     Waiting worker_crashed()
         "The background worker's last round ended early",
         "See the server's log.";
     Waiting worker_needs_update()
         "The background worker waits, because the library and the extension differ in version",
-        "Run ALTER EXTENSION synapse_prune UPDATE.";
+        "As a superuser, run ALTER EXTENSION synapse_prune UPDATE.";
     Refused read_only_database()
         "The background worker cannot work, because default_transaction_read_only makes this database read-only",
         "Reset it where it was set: with ALTER DATABASE, ALTER ROLE or ALTER SYSTEM, or in postgresql.conf.";

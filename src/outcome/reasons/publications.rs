@@ -25,7 +25,7 @@ reasons! {
         "Add the shape for the partitioned table at the top, under whose name and filter changes are sent.";
     Refused owners_differ(publisher, owner, table)
         "{publisher}, who owns the publication, lacks the rights of {owner}, who owns {table}",
-        "Give both one owner, or run GRANT {owner} TO {publisher}.";
+        "Publish it in a publication that belongs to {owner}.";
     Refused untrusted_shapes(table, role)
         "shapes of {table} were written by {role}, who lacks the publication owner's rights",
         "Replace them with prune_shapes_sync(), or remove them.";

@@ -3,7 +3,7 @@
 reasons! {
     Refused room_age_too_short(age)
         "synapse_prune.abandoned_room_age is {age}, which is less than a day",
-        "Give it a unit, as '30d'.";
+        "Give at least a day, as '30 days'.";
     Refused unknown_exempt_room(room)
         "synapse_prune.exempt_rooms names \"{room}\", which is not the id of a room here",
         "Correct it or take it out. Give ids, as '!abc:example.org', not aliases, with commas between.";

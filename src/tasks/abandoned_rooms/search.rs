@@ -10,7 +10,7 @@ use crate::synapse::{Store, Synapse};
 use crate::tasks::{room_sizes, sizes};
 use crate::{settings, words};
 
-/// A number without a unit is seconds, where days were meant.
+/// A purge cannot be undone, so less is taken for a mistake.
 const LEAST_AGE: Duration = DAY;
 const MOST_ROOMS: usize = 100_000;
 const ROOMS_AT_ONCE: i64 = 1000;
@@ -50,6 +50,22 @@ impl Criteria {
         let is_old = left_at <= Timestamp::now() - self.age;
         let is_exempt = self.exempt.iter().any(|exempt| exempt == room);
         (is_old && !is_exempt).then_some(left_at)
+    }
+
+    /// A sentence on a room that may not be purged.
+    pub fn why_kept(&self, synapse: &Synapse, purges: &Purges, room: &str) -> String {
+        let why = match (purges.left_at(room), synapse.count_local_members(room)) {
+            _ if self.exempt.iter().any(|exempt| exempt == room) => "it is in synapse_prune.exempt_rooms".into(),
+            (Some(left_at), _) => format!("by synapse_prune.abandoned_room_age, it is due at {}", left_at + self.age),
+            (None, Some((present @ 1.., _))) => {
+                format!("it has {} joined, invited or knocking", words::count(present, "local user"))
+            }
+            (None, Some((_, 0))) => {
+                "no local user has a membership there, so there is no telling when it was left".into()
+            }
+            (None, _) => "Synapse is still joining it, or lacks the event that says when it was left".into(),
+        };
+        format!("Room {room} is not purged: {why}.")
     }
 }
 
@@ -97,7 +113,7 @@ pub fn measure(synapse: &Synapse, rooms: &mut [Room]) {
     if rooms.is_empty() {
         return;
     }
-    let by_room = room_sizes::measure(synapse, &sizes::measure(synapse));
+    let by_room = room_sizes::measure(synapse, &sizes::measure(synapse).sizes).by_room;
     for room in rooms.iter_mut() {
         let size = by_room.get(&room.id).copied().unwrap_or_default();
         room.bytes = size.total_bytes;

@@ -30,6 +30,8 @@ pub struct AbandonedRooms {
     watch: Watch,
     /// The first few, for the summary.
     purged: Vec<String>,
+    /// Of the room that the call names.
+    why_kept: Option<String>,
 }
 
 impl Task for AbandonedRooms {
@@ -70,6 +72,8 @@ impl AbandonedRooms {
         let criteria = Criteria::read(&purges)?;
         if self.queue.is_none() {
             self.search(batch, &purges, &criteria);
+            let kept = batch.request.room.as_ref().filter(|_| self.search.found.is_empty());
+            self.why_kept = kept.map(|room| criteria.why_kept(synapse, &purges, room));
             if !self.search.is_done {
                 return Ok(Next::More);
             }
@@ -146,8 +150,12 @@ impl AbandonedRooms {
         next
     }
 
+    fn none(&self) -> &str {
+        self.why_kept.as_deref().unwrap_or("No room is due to be purged.")
+    }
+
     fn forecast(&self) -> String {
-        let Some(rooms) = self.queue.as_ref().filter(|rooms| !rooms.is_empty()) else { return NONE.into() };
+        let Some(rooms) = self.queue.as_ref().filter(|rooms| !rooms.is_empty()) else { return self.none().into() };
         let name = |room: &Room| format!("{} ({})", room.id, search::size_in_words(room.events, room.bytes));
         let named: Vec<_> = rooms.iter().take(ROOMS_NAMED).map(name).collect();
         let (totals, list) = (Totals::of(rooms), listed(&named, rooms.len() as i64, "prune_rooms()"));
@@ -167,13 +175,11 @@ impl AbandonedRooms {
         if matches!(next, Next::Poll(_)) {
             sentences.push("Waiting for Synapse, which looks for work once a minute.".into());
         } else if sentences.is_empty() && !batch.is_hindered() {
-            sentences.push(if next == Next::Done { NONE } else { "Looking for abandoned rooms." }.into());
+            sentences.push(if next == Next::Done { self.none() } else { "Looking for abandoned rooms." }.into());
         }
         sentences.join(" ")
     }
 }
-
-const NONE: &str = "No room is due to be purged.";
 
 fn listed(named: &[String], all: i64, source: &str) -> String {
     match all - named.len() as i64 {

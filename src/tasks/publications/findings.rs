@@ -64,8 +64,12 @@ fn slots() -> Vec<Finding> {
             Some(held) if limit > 0 && *held > limit => format!("holds back {size} of WAL: its reader is behind"),
             _ => return None,
         };
-        let hint =
-            format!("See to its reader. If that is gone for good, run SELECT pg_drop_replication_slot('{name}').");
+        let hint = match is_active {
+            true => "See to its reader.".to_owned(),
+            false => {
+                format!("See to its reader. If that is gone for good, run SELECT pg_drop_replication_slot('{name}').")
+            }
+        };
         Some(Finding::warning(NAME, format!("Slot {name} {problem}."), hint))
     };
     let mut findings: Vec<_> = slots.iter().filter_map(judge).collect();

@@ -34,6 +34,11 @@ fn entries() -> Vec<Entry> {
     settings::reclaim_tables().iter().map(|typed| Entry::parse(typed)).collect()
 }
 
+/// With those that its role does not own, so that the task can say why their dead space stays.
+fn tables_of(synapse: &Synapse) -> Vec<(Oid, String)> {
+    [synapse.all_tables(), synapse.unowned_tables()].concat()
+}
+
 /// The tables that the list names and those that a task removes rows from, less those that it excludes.
 /// A list of nothing but exclusions starts from every table.
 pub fn covered_tables(synapse: &Synapse) -> Vec<(Oid, String)> {
@@ -42,7 +47,7 @@ pub fn covered_tables(synapse: &Synapse) -> Vec<(Oid, String)> {
     let mut pruned = streams::pruned_tables();
     pruned.extend(preconditions::NEEDS.iter().filter(|need| need.written).map(|need| need.table));
 
-    let mut tables = synapse.all_tables();
+    let mut tables = tables_of(synapse);
     tables.retain(|(_, table)| {
         let is_among = |entries: &[Entry]| entries.iter().any(|entry| entry.names(synapse, table));
         let is_wanted = starts_from_all || pruned.contains(&table.as_str()) || is_among(&included);
@@ -53,7 +58,7 @@ pub fn covered_tables(synapse: &Synapse) -> Vec<(Oid, String)> {
 
 /// A sentence on the names that are not Synapse's tables.
 pub fn unknown_tables(synapse: &Synapse) -> Option<String> {
-    let tables = synapse.all_tables();
+    let tables = tables_of(synapse);
     let mut unknown = entries();
     unknown.retain(|entry| !tables.iter().any(|(_, table)| entry.names(synapse, table)));
     if unknown.is_empty() {

@@ -8,9 +8,10 @@ use super::choice;
 use super::parts::Kind;
 use super::plan::{Planner, small_gain, time_of_job};
 use super::survey::Survey;
+use crate::pg::Oid;
 use crate::pg::transaction::{self, Commits};
 use crate::synapse::Synapse;
-use crate::tasks::sizes::Size;
+use crate::tasks::sizes::{self, Size};
 use crate::words;
 
 pub struct Forecast {
@@ -31,12 +32,18 @@ impl Forecast {
 }
 
 pub fn forecast(synapse: &Synapse) -> Forecast {
+    forecast_without(synapse, &[])
+}
+
+/// For a caller that has already found these tables unreadable.
+pub fn forecast_without(synapse: &Synapse, left_out: &[Oid]) -> Forecast {
     let mut planner = Planner::new(synapse, Commits::Caller);
     let mut notes = Vec::new();
     while let Some((table, item)) = planner.next_table() {
-        if let Err(error) = transaction::catching(|| planner.look_at(table, synapse)) {
-            let why = if error.is_contention() { "another transaction has locked it" } else { &error.message };
-            notes.push(format!("The figure leaves out {item}: {why}."));
+        if !left_out.contains(&table)
+            && let Err(error) = transaction::catching(|| planner.look_at(table, synapse))
+        {
+            notes.push(format!("The figure leaves out {item}: {}.", sizes::why_unread(&error)));
         }
     }
     let plan = planner.finish(synapse);
@@ -70,7 +77,10 @@ pub fn after_removing(synapse: &Synapse, tables: &[&Size], share: f64) -> Shrink
     for table in tables.iter().filter(|table| covered.iter().any(|(oid, _)| *oid == table.heap.table)) {
         let freed = (table.live_bytes() as f64 * share) as i64;
         let survey = Survey { size: table.total_bytes, ..Survey::default() };
-        if freed == 0 || !survey.is_worth(freed + table.dead_bytes, small_gain()) {
+        if freed == 0
+            || !survey.is_worth(freed + table.dead_bytes, small_gain())
+            || table.heap.refusal(synapse).is_some()
+        {
             continue;
         }
         let staying =

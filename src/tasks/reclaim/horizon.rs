@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::job::{Context, POLL, Step};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::pages::NextXid;
-use crate::pg::{Oid, Sql, Timestamp, server};
+use crate::pg::{Oid, Timestamp, activity, quote_literal, server};
 use crate::tasks::Finding;
 use crate::words;
 
@@ -34,14 +34,13 @@ impl HorizonWait {
             return Ok(POLL);
         }
         *context.held_back = true;
-        Err(holder
-            .map_or_else(|| reasons::old_snapshot("A transaction", "The next run goes on from here."), Holder::outcome))
+        let gone = || reasons::old_snapshot("A transaction that was just ending", "The next run goes on from here.");
+        Err(holder.map_or_else(gone, |holder| holder.outcome))
     }
 }
 
 struct Holder {
-    who: String,
-    remedy: String,
+    outcome: Outcome,
     since: Option<Timestamp>,
     /// In transactions.
     age: i32,
@@ -50,41 +49,57 @@ struct Holder {
     is_abandoned: bool,
 }
 
-impl Holder {
-    fn outcome(self) -> Outcome {
-        let since = self.since.map(|since| format!(", open since {since},")).unwrap_or_default();
-        reasons::old_snapshot(format!("{}{since}", self.who), self.remedy)
-    }
-}
-
 /// A writer in another database counts too: every snapshot taken here must allow for it.
 fn oldest_holder() -> Option<Holder> {
-    let (who, remedy, since, age, is_streaming, is_abandoned) = Sql::as_extension_owner().planned_freely().optional(
-        "SELECT who, remedy, since, age, is_streaming, is_abandoned FROM (
-             SELECT format('The transaction of process %s', pid),
-                    format('Let it end, or run SELECT pg_terminate_backend(%s).', pid), xact_start,
-                    greatest(age(backend_xid), CASE WHEN datid = $1 THEN age(backend_xmin) END), false, false
-             FROM pg_stat_activity
-             WHERE pid <> pg_backend_pid() AND datid IS NOT NULL
-               AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
-           UNION ALL
-             SELECT format('Standby %L', application_name), 'End its long queries, or turn hot_standby_feedback off.',
-                    NULL, age(backend_xmin), true, false
-             FROM pg_stat_replication
-           UNION ALL
-             SELECT format('Prepared transaction %L', gid),
-                    format('Run COMMIT PREPARED or ROLLBACK PREPARED in database %I.', database), prepared,
-                    age(transaction), false, true
-             FROM pg_prepared_xacts
-           UNION ALL
-             SELECT format('Replication slot %L', slot_name),
-                    format('Let its standby catch up, or run SELECT pg_drop_replication_slot(%L).', slot_name),
-                    NULL, age(xmin), active, NOT active
-             FROM pg_replication_slots) holder(who, remedy, since, age, is_streaming, is_abandoned)
-         WHERE age IS NOT NULL ORDER BY age DESC, since LIMIT 1",
-        &[&server::database()],
-    )?;
-    Some(Holder { who, remedy, since, age, is_streaming, is_abandoned })
+    let (kind, name, about, since, age): (String, String, String, Option<Timestamp>, i32) =
+        activity::sql().planned_freely().optional(
+            "SELECT * FROM (
+                 SELECT 'process', pid::text, coalesce(nullif(application_name, ''), backend_type), xact_start,
+                        greatest(age(backend_xid), CASE WHEN datid = $1 THEN age(backend_xmin) END)
+                 FROM pg_stat_activity
+                 WHERE pid <> pg_backend_pid() AND datid IS NOT NULL
+                   AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
+               UNION ALL
+                 SELECT 'standby', application_name, '', NULL, age(backend_xmin) FROM pg_stat_replication
+               UNION ALL
+                 SELECT 'prepared', gid, quote_ident(database), prepared, age(transaction) FROM pg_prepared_xacts
+               UNION ALL
+                 SELECT CASE WHEN active THEN 'slot' ELSE 'idle slot' END, slot_name, '', NULL, age(xmin)
+                 FROM pg_replication_slots
+               UNION ALL
+                 SELECT 'setting', '', '', NULL, nullif(current_setting('vacuum_defer_cleanup_age', true)::int, 0)
+             ) holder(kind, name, about, since, age)
+             WHERE age IS NOT NULL ORDER BY age DESC, since LIMIT 1",
+            &[&server::database()],
+        )?;
+    let open = since.map(|since| format!(", open since {since},")).unwrap_or_default();
+    let held_by = |who: String, remedy: &str| reasons::old_snapshot(who + &open, remedy);
+    let quoted = quote_literal(&name);
+    let outcome = match kind.as_str() {
+        "process" if about == "pg_dump" => held_by(
+            format!("The backup by pg_dump in process {name}"),
+            "Let it finish; the next run goes on from here.",
+        ),
+        "process" => held_by(
+            format!("The transaction of process {name} ({about})"),
+            &format!("Let it end, or as a superuser run SELECT pg_terminate_backend({name})."),
+        ),
+        "standby" => held_by(format!("Standby {quoted}"), "End its long queries, or turn hot_standby_feedback off."),
+        "prepared" => held_by(
+            format!("Prepared transaction {quoted}"),
+            &format!(
+                "Have its owner finish it. To give up its changes, in database {about} run ROLLBACK PREPARED {quoted}."
+            ),
+        ),
+        "slot" => held_by(format!("Replication slot {quoted}"), "End the long queries on its standby."),
+        "idle slot" => held_by(
+            format!("Replication slot {quoted}"),
+            &format!("Start its standby. If that is gone for good, run SELECT pg_drop_replication_slot({quoted})."),
+        ),
+        _ => reasons::cleanup_deferred(words::count(age.into(), "transaction")),
+    };
+    let is_streaming = matches!(kind.as_str(), "standby" | "slot");
+    Some(Holder { outcome, since, age, is_streaming, is_abandoned: !is_streaming && kind != "process" })
 }
 
 /// The row `vacuum_horizon` of `prune_check()`.
@@ -95,7 +110,7 @@ pub fn finding() -> Finding {
             || holder.age >= OLD_IN_TRANSACTIONS
             || holder.since.is_some_and(|since| Timestamp::now().since(since) >= OLD)
     };
-    match oldest_holder().filter(is_old).map(Holder::outcome) {
+    match oldest_holder().filter(is_old).map(|holder| holder.outcome) {
         Some(outcome) => Finding::warning(NAME, outcome.cause + ".", outcome.remedy),
         None => Finding::ok(NAME, format!("No snapshot has held vacuum back for {} or more.", words::duration(OLD))),
     }

@@ -21,7 +21,7 @@ mod shrink;
 pub mod survey;
 mod vacuum_full;
 
-pub use forecast::{after_removing, forecast};
+pub use forecast::{after_removing, forecast, forecast_without};
 
 use super::{Finding, Spec, Subject, Timing, space};
 use crate::synapse::Synapse;

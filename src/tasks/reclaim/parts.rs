@@ -118,7 +118,11 @@ impl Part {
         if self.kind == Kind::Index && reindex_is_unsafe() {
             return Some("Before PostgreSQL 14.4, REINDEX CONCURRENTLY can corrupt an index. Upgrade it.".into());
         }
-        synapse.require(&self.table_name).err().map(|refusal| refusal.sentence())
+        synapse
+            .require(&self.table_name)
+            .and_then(|_| synapse.check_owns(self.table))
+            .err()
+            .map(|refusal| refusal.sentence())
     }
 
     /// Why moving rows or long values would be unsafe or useless.
