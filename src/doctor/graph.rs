@@ -126,6 +126,9 @@ impl Check {
         let detail = format!("{what}: {}, such as {example}{room}.{scope}", words::number(count));
         let hint = self.hint.replace("$references", &synapse.qualified(REFERENCES));
         let hint = hint.replace("$events", &synapse.qualified(EVENTS));
+        // In the middle of a restore, every reference may seem to have lost its event.
+        let doubt = hint.contains("DELETE").then(|| preconditions::check_rows(synapse).err()).flatten();
+        let hint = doubt.map_or(hint, |refusal| refusal.sentence());
         Finding { severity: self.severity, ..Finding::warning(self.name, detail, hint) }
     }
 }

@@ -37,18 +37,17 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
     without_repeats(findings)
 }
 
-/// One cause can stop many checks. It stays with the last finding that has it, which is the most specific.
-fn without_repeats(mut findings: Vec<Finding>) -> Vec<Finding> {
+/// One cause can stop many checks. It stays with the first finding that has it.
+fn without_repeats(findings: Vec<Finding>) -> Vec<Finding> {
     let mut kept: Vec<Finding> = Vec::new();
-    while let Some(finding) = findings.pop() {
+    for finding in findings {
         let cause = finding.detail.trim_end_matches('.');
-        let is_same = |later: &&mut Finding| later.hint == finding.hint && later.detail.starts_with(cause);
-        match kept.iter_mut().filter(|later| later.hint.is_some()).find(is_same) {
-            Some(later) => later.severity = later.severity.min(finding.severity),
+        let is_same = |earlier: &&mut Finding| earlier.hint == finding.hint && earlier.detail.starts_with(cause);
+        match kept.iter_mut().filter(|earlier| earlier.hint.is_some()).find(is_same) {
+            Some(earlier) => earlier.severity = earlier.severity.min(finding.severity),
             None => kept.push(finding),
         }
     }
-    kept.reverse();
     kept
 }
 

@@ -20,6 +20,9 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     };
     let mut findings = invalid_indexes(synapse);
     findings.push(collation());
+    // Before "schema", which would give the same cause under a vaguer name.
+    findings.extend(missing_indexes(synapse));
+    findings.extend(table_owners(synapse));
     if synapse.is_elsewhere(Store::State) {
         findings.push(Finding::ok("state_database", tasks::STATE_ELSEWHERE));
     } else {
@@ -28,11 +31,9 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
             true => "The state is here, and the main database can be read.",
             false => "The tables of state and of events are both here.",
         };
-        findings.push(unless("schema", schema, &known));
         findings.push(unless("state_database", preconditions::check_stores(synapse), stores));
+        findings.push(unless("schema", schema, &known));
     }
-    findings.extend(missing_indexes(synapse));
-    findings.extend(table_owners(synapse));
     findings
 }
 

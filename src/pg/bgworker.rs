@@ -29,10 +29,10 @@ pub fn describe(name: &str, entry_point: &str, argument: Oid) -> BackgroundWorke
         .enable_spi_access()
 }
 
-/// `max_worker_processes`.
+/// `max_worker_processes`, but at least the slot that the server's own launcher for logical replication will take.
 pub fn slots() -> i32 {
     // SAFETY: a plain variable.
-    unsafe { pg_sys::max_worker_processes }
+    unsafe { pg_sys::max_worker_processes }.max(1)
 }
 
 /// For a worker that has a restart time. With any other exit code, the postmaster would forget it.

@@ -170,7 +170,7 @@ fn wal_holders() -> Vec<(String, String)> {
         let (who, remedy) = match kind.as_str() {
             "idle slot" => (
                 format!("The idle replication slot {name}"),
-                format!("Start its consumer, or run SELECT pg_drop_replication_slot({name})."),
+                format!("Start its consumer, or as a superuser run SELECT pg_drop_replication_slot({name})."),
             ),
             "slow slot" => (format!("Replication slot {name}"), "Let its consumer catch up.".into()),
             "archiver" => (

@@ -1,9 +1,9 @@
 //! Reasons of the task `publications`, and of the calls on shapes.
 
 reasons! {
-    Refused not_managed(publication, call)
+    Refused not_managed(publication, literal)
         "publication {publication} is not managed",
-        "Its owner can hand it over with {call}.";
+        "Its owner can hand it over with SELECT prune_publication_manage({literal}).";
     Refused publishes_all_tables(publication)
         "publication {publication} takes all tables, all sequences or a whole schema, so none can be left out",
         "Use a publication that names its tables, or an empty one.";

@@ -15,7 +15,7 @@ reasons! {
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";
     Waiting command_blocked(command, process)
         "{command} waited too long for the transaction of process {process}",
-        "Let it end, or run SELECT pg_terminate_backend({process}); then CALL prune_all('{{reclaim}}').";
+        "It may be a backup; see pg_stat_activity. Once it has ended, CALL prune_all('{{reclaim}}').";
     Waiting command_interrupted(command)
         "{command} was interrupted",
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') again.";

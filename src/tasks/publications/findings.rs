@@ -67,7 +67,9 @@ fn slots() -> Vec<Finding> {
         let hint = match is_active {
             true => "See to its reader.".to_owned(),
             false => {
-                format!("See to its reader. If that is gone for good, run SELECT pg_drop_replication_slot('{name}').")
+                format!(
+                    "See to its reader. If that is gone for good, as a superuser run SELECT pg_drop_replication_slot('{name}')."
+                )
             }
         };
         Some(Finding::warning(NAME, format!("Slot {name} {problem}."), hint))

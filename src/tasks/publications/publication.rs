@@ -8,7 +8,7 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
-use crate::pg::{Oid, Sql, hooks, quote_identifier, server};
+use crate::pg::{Oid, Sql, hooks, quote_identifier, quote_literal, server};
 use crate::{tasks, words};
 
 /// Each filter is evaluated for each changed row.
@@ -117,10 +117,8 @@ impl Publication {
 
     /// For a SQL call: checks the caller's rights, and locks the registry.
     pub fn open(name: &str, access: Access) -> Self {
-        Self::find(lock_as_owner(name, access)).unwrap_or_else(|| {
-            let call = format!("SELECT prune_publication_manage('{}')", name.replace('\'', "''"));
-            reasons::not_managed(quote_identifier(name), call).raise()
-        })
+        Self::find(lock_as_owner(name, access))
+            .unwrap_or_else(|| reasons::not_managed(quote_identifier(name), quote_literal(name)).raise())
     }
 
     pub fn bind(&self) {

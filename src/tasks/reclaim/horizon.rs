@@ -88,13 +88,15 @@ fn oldest_holder() -> Option<Holder> {
         "prepared" => held_by(
             format!("Prepared transaction {quoted}"),
             &format!(
-                "Have its owner finish it. To give up its changes, in database {about} run ROLLBACK PREPARED {quoted}."
+                "Have its owner finish it. To give up its changes, as a superuser in database {about} run ROLLBACK PREPARED {quoted}."
             ),
         ),
         "slot" => held_by(format!("Replication slot {quoted}"), "End the long queries on its standby."),
         "idle slot" => held_by(
             format!("Replication slot {quoted}"),
-            &format!("Start its standby. If that is gone for good, run SELECT pg_drop_replication_slot({quoted})."),
+            &format!(
+                "Start its standby. If that is gone for good, as a superuser run SELECT pg_drop_replication_slot({quoted})."
+            ),
         ),
         _ => reasons::cleanup_deferred(words::count(age.into(), "transaction")),
     };
