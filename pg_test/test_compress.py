@@ -9,16 +9,12 @@ from pg_test.support.community import Community
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import Homeserver
-from pg_test.support.state import STATE_TABLES, Graph, checksums
+from pg_test.support.state import COMPRESSOR_TABLES, STATE_TABLES, Graph, checksums
 from pg_test.support.waiting import wait_until
 
 TASK = "compress"
 HEAD_DEPTH = 49
 CROWD = 150
-OUTSIDE_TABLES = """
-    CREATE TABLE state_compressor_state (room_id text, level_num int, max_size int, current_length int,
-                                         current_head bigint);
-    CREATE TABLE state_compressor_progress (room_id text PRIMARY KEY, last_compressed bigint);"""
 
 
 class Room(Graph):
@@ -135,17 +131,14 @@ def test_every_commit_is_valid_and_another_backend_goes_on_from_it(workload_db):
 
 def test_it_is_on_by_default_but_not_beside_the_outside_compressor(db):
     room = Room(db, 250)
-    db.run_script(OUTSIDE_TABLES.encode())
+    db.run_script(COMPRESSOR_TABLES.encode())
     db.execute("SELECT prune_now()")
     status = db.row("SELECT * FROM prune_status WHERE task = %s", [TASK])
     assert status.status == "off" and "prune_check()" in status.detail and not room.is_compressed()
     finding = db.row("SELECT * FROM prune_check() WHERE name = 'outside_compressor'")
     assert "stays off" in finding.detail and "DROP TABLE" in finding.hint
 
-    with db.connect(autocommit=False) as caller:
-        caller.execute("SET synapse_prune.tasks = 'compress'")
-        assert caller.execute("SELECT sum(rows_removed) FROM prune_now()").fetchone()[0] > 0
-        caller.rollback()
+    assert db.prune(TASK, dry_run=True).rows_removed > 0
     db.execute("DROP TABLE state_compressor_state, state_compressor_progress")
     db.execute("SELECT prune_now()")
     assert room.is_compressed()
@@ -238,14 +231,11 @@ def test_a_deleted_room_is_forgotten(db):
 
 
 def test_it_takes_over_a_layout_in_levels(db):
-    db.run_script(OUTSIDE_TABLES.encode())
-    room = Room(db, 5000, parent="CASE WHEN n % 100 > 0 THEN n - 1 WHEN n % 2000 > 0 THEN n - 100 ELSE n - 2000 END")
-    db.execute("INSERT INTO state_compressor_state VALUES (%s, 1, 100, 100, %s)", [room.room, room.groups[-1]])
+    Room(db, 5000, parent="CASE WHEN n % 100 > 0 THEN n - 1 WHEN n % 2000 > 0 THEN n - 100 ELSE n - 2000 END")
     before = db.oracle()
     assert before.max_hops > 110
     assert db.prune_until_settled(TASK, budget="0s").status == "done"
     assert assert_same_state(db, before).state_rows < before.state_rows
-    assert "DROP TABLE" in db.value("SELECT hint FROM prune_check() WHERE name = 'outside_compressor'")
 
 
 def test_taking_over_adds_no_rows_for_the_sake_of_a_head(db):

@@ -7,8 +7,8 @@ import pytest
 
 from pg_test.support.database import PAUSE_LOCK
 from pg_test.support.harm import no_harm
-from pg_test.support.state import STATE_TABLES, checksums, index_left_behind, take_purge_lock
-from pg_test.test_compress import CROWD, OUTSIDE_TABLES, TASK, Room, assert_same_state, state_of
+from pg_test.support.state import COMPRESSOR_TABLES, STATE_TABLES, checksums, index_left_behind, take_purge_lock
+from pg_test.test_compress import CROWD, TASK, Room, assert_same_state, state_of
 
 PRUNE = "SELECT * FROM prune_now(ARRAY['compress'], budget => '1min')"
 MARK = "INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) VALUES (%s, 0)"
@@ -294,17 +294,13 @@ def test_old_snapshot_caller(db, room):
     assert outcome.status == "refused"
 
 
-@pytest.mark.guard("outside_compressor")
-def test_outside_compressor_is_running(db, room):
-    db.run_script(OUTSIDE_TABLES.encode())
-    outside = db.connect()
-    outside.execute("SELECT last_compressed FROM state_compressor_progress")
+@pytest.mark.guard("two_compressors")
+def test_outside_compressor_may_be_running(db, room):
+    db.run_script(COMPRESSOR_TABLES.encode())
     outcome = db.prune(TASK)
     with no_harm():
         assert not room.is_compressed()
-    assert outcome.status == "waiting" and f"process {outside.info.backend_pid}" in outcome.detail
-    outside.execute("SELECT")
-    assert db.prune(TASK).status == "done" and room.is_compressed()
+    assert outcome.status == "refused" and "drop its tables" in outcome.detail
 
 
 @pytest.mark.guard("outside_compressor_starts")

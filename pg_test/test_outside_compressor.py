@@ -2,33 +2,40 @@
 
 import pytest
 
-from pg_test.support import templates
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
-from pg_test.support.state import TASK, Graph, pass_grace
-from pg_test.support.waiting import wait_until
+from pg_test.support.state import COMPRESSOR_TABLES, TASK, Graph, pass_grace, pinned
 
 SWEEP = "SELECT * FROM prune_now(ARRAY['state_groups'], budget => '1min')"
-FIRST_STATEMENT = """CREATE TABLE IF NOT EXISTS state_compressor_state
-                     (room_id text, level_num int, max_size int, current_length int, current_head bigint)"""
+REASON = "SELECT reason FROM prune_status WHERE task = 'state_groups'"
 
 
 class Run:
-    """One run of the tool. It keeps a connection for its own tables, and reads and writes groups on others."""
+    """One run of the tool. As behind a pooler, no connection shows it."""
 
-    def __init__(self, db):
-        self.db, self.own = db, db.connect(OWNER)
-        self.start = db.background(FIRST_STATEMENT, on=self.own)
+    def __init__(self, db, graph):
+        self.db, self.graph, self.own = db, graph, db.connect(OWNER)
+        self.start = db.background(COMPRESSOR_TABLES, on=self.own)
 
-    def read(self, graph, live, garbage):
+    def read(self, live, garbage):
         """It plans to store `live` as a delta on the newest earlier group, garbage or not."""
         self.start.result()
-        self.own.execute("SELECT current_head FROM state_compressor_state")
-        self.plan = (graph.existing(garbage) or [graph.base])[0], live
+        self.own.close()
+        self.plan = (self.graph.existing(garbage) or [self.graph.base])[0], live
+        return self
 
     def write(self):
         self.db.execute("UPDATE state_group_edges SET prev_state_group = %s WHERE state_group = %s", self.plan)
-        self.own.close()
+
+    def save(self, last, head):
+        self.start.result()
+        self.db.execute(
+            """WITH heads AS (INSERT INTO state_compressor_state VALUES (%(room)s, 1, 100, 1, %(head)s)
+                              ON CONFLICT (room_id, level_num) DO UPDATE SET current_head = excluded.current_head)
+               INSERT INTO state_compressor_progress VALUES (%(room)s, %(last)s)
+               ON CONFLICT (room_id) DO UPDATE SET last_compressed = excluded.last_compressed""",
+            {"room": self.graph.room, "last": last, "head": head},
+        )
 
 
 @pytest.fixture
@@ -45,55 +52,99 @@ def scene(db):
 
 
 @pytest.mark.guard("outside_compressor")
-def test_the_sweep_waits_while_a_run_is_under_way(db, scene):
-    before, run = db.oracle(), Run(db)
-    run.read(*scene)
+@pytest.mark.parametrize("room_is", ["new", "begun", "begun again"])
+def test_groups_that_it_has_yet_to_go_over_stay(db, scene, room_is):
+    graph, live, garbage = scene
+    before, run = db.oracle(), Run(db, graph)
+    if room_is != "new":
+        run.save(last=graph.base if room_is == "begun" else live, head=graph.base)
+    if room_is == "begun again":
+        db.execute("DELETE FROM state_compressor_state")
+    run.read(live, garbage)
     outcome = db.prune(TASK)
-    process = run.own.info.backend_pid
     run.write()
     with no_harm():
         assert db.oracle().digest == before.digest
-    assert outcome.status == "waiting" and f"process {process}" in outcome.detail
+    assert (outcome.status, db.value(REASON)) == ("waiting", "outside_compressor")
+    assert pinned(db) == []
+
+
+@pytest.mark.guard("outside_compressor_heads")
+def test_its_heads_stay(db, scene):
+    graph, live, garbage = scene
+    before, run = db.oracle(), Run(db, graph)
+    run.save(last=garbage, head=garbage)
+    run.read(live, garbage)
+    outcome = db.prune(TASK)
+    run.write()
+    with no_harm():
+        assert db.oracle().digest == before.digest
+    assert outcome.status == "done"
+
+
+@pytest.mark.parametrize("point", ["sweep_chosen", "sweep_read_writers"])
+def test_a_run_that_ends_during_the_sweep(db, scene, point):
+    graph, live, garbage = scene
+    before, run = db.oracle(), Run(db, graph).read(live, garbage)
+    with db.paused(point):
+        sweep = db.background(SWEEP).wait_until_blocked()
+        run.write()
+        run.save(last=live, head=live)
+    sweep.result()
+    assert db.oracle().digest == before.digest
 
 
 @pytest.mark.guard("outside_compressor_starts")
-@pytest.mark.parametrize("is_first_run", [True, False])
-def test_a_run_that_starts_during_the_sweep_reads_after_it(db, scene, is_first_run):
-    graph, _, garbage = scene
+def test_a_first_run_that_starts_during_the_sweep_reads_after_it(db, scene):
+    graph, live, garbage = scene
     before = db.oracle()
-    if not is_first_run:
-        with db.connect(OWNER) as earlier:
-            earlier.execute(FIRST_STATEMENT)
     with db.paused("sweep_checked"):
-        sweep, run = db.background(SWEEP).wait_until_blocked(), Run(db)
+        sweep, run = db.background(SWEEP).wait_until_blocked(), Run(db, graph)
         if not (was_held := run.start.blocks()):
-            run.read(*scene)
+            run.read(live, garbage)
     sweep.result()
     assert graph.existing(garbage) == []
     if was_held:
-        run.read(*scene)
+        run.read(live, garbage)
     run.write()
     with no_harm():
         assert db.oracle().digest == before.digest
 
 
-def test_the_sweep_goes_on_when_the_run_has_ended(db, scene):
-    graph, _, garbage = scene
-    run = Run(db)
-    run.start.result()
-    assert db.prune(TASK).status == "waiting" and graph.existing(garbage) == [garbage]
-    db.execute("SELECT pg_terminate_backend(%s, 10000)", [run.own.info.backend_pid])
-    assert db.prune(TASK).status == "done" and graph.existing(garbage) == []
+@pytest.mark.parametrize("then", ["it goes over them", "its tables are dropped"])
+def test_the_plan_says_that_garbage_waits_and_then_it_goes(db, scene, then):
+    graph, live, garbage = scene
+    run = Run(db, graph).read(live, garbage)
+    dry = db.prune(TASK, dry_run=True)
+    assert dry.rows_removed == 0
+    assert "synapse_auto_compressor" in dry.detail
+    assert "has gone over" in " ".join(" ".join(db.column("SELECT note FROM prune_plan()")).split())
+    if then == "it goes over them":
+        run.save(last=live, head=live)
+    else:
+        db.execute("DROP TABLE state_compressor_state, state_compressor_progress")
+    assert db.prune(TASK).status == "done"
+    assert graph.existing(garbage) == []
 
 
-def test_a_connection_whose_statements_are_hidden_could_be_the_tool(db, scene):
-    graph, _, garbage = scene
-    with db.connect() as hidden:
-        hidden.execute("SET track_activities = off")
-        hidden.execute(f"SET ROLE {OWNER}; {FIRST_STATEMENT}")
-        outcome = db.prune(TASK)
-    assert outcome.status == "refused" and "track_activities" in outcome.detail
-    assert graph.existing(garbage) == [garbage]
+def test_tables_that_synapses_role_cannot_read(db, scene):
+    db.execute(COMPRESSOR_TABLES)
+    outcome = db.prune(TASK)
+    assert outcome.status == "refused"
+    db.execute(outcome.detail.split("Run ")[1].split(", or drop")[0])
+    assert db.prune(TASK).status == "waiting"
+
+
+@pytest.mark.guard("compressor_elsewhere")
+def test_tables_in_the_schema_of_the_tools_own_role(db, scene):
+    graph, live, garbage = scene
+    db.execute(f"CREATE SCHEMA AUTHORIZATION {OWNER}")
+    before, run = db.oracle(), Run(db, graph).read(live, garbage)
+    db.prune(TASK)
+    run.write()
+    with no_harm():
+        assert db.oracle().digest == before.digest
+    assert db.value(REASON) == "compressor_table_elsewhere"
 
 
 def test_an_open_create_table_puts_the_sweep_off_and_is_not_held_up(db, scene):
@@ -103,32 +154,6 @@ def test_an_open_create_table_puts_the_sweep_off_and_is_not_held_up(db, scene):
         outcome = db.prune(TASK)
     assert outcome.status == "waiting" and graph.existing(garbage) == [garbage]
     assert db.prune(TASK).status == "done" and graph.existing(garbage) == []
-
-
-@pytest.mark.guard("idle_session_timeout")
-def test_a_run_outlives_its_idle_connection(db, scene):
-    db.execute(f"ALTER ROLE {OWNER} IN DATABASE {db.name} SET idle_session_timeout = '1h'")
-    before, run = db.oracle(), Run(db)
-    run.read(*scene)
-    db.execute("SELECT pg_terminate_backend(%s, 10000)", [run.own.info.backend_pid])  # as that hour would
-    outcome = db.prune(TASK)
-    run.write()
-    with no_harm():
-        assert db.oracle().digest == before.digest
-    assert outcome.status == "refused" and "idle_session_timeout" in outcome.detail and scene[0].marked() == []
-
-
-def test_the_worker_waits_after_a_restart(new_cluster):
-    cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks=TASK)
-    db = cluster.create_database(templates.fixture(cluster))
-    with db.connect(OWNER) as earlier:
-        earlier.execute(FIRST_STATEMENT)
-    db.prune(TASK)
-    pass_grace(db)
-    cluster.reload(prune_enabled=True)
-    reason = "SELECT reason FROM prune_status WHERE task = 'state_groups'"
-    wait_until(lambda: db.value(reason) == "compressor_after_restart", "the worker to wait")
-    assert db.oracle().garbage == 412
 
 
 @pytest.mark.guard("sees_all_sessions")
@@ -141,21 +166,3 @@ def test_the_extensions_owner_is_no_longer_a_superuser(db, scene):
     with no_harm():
         assert scene[0].existing(scene[2]) == [scene[2]]
     assert outcome.status == "refused" and "other client" in outcome.detail
-
-
-def test_an_administrators_session_is_not_taken_for_the_tool(db, scene):
-    with db.connect() as psql, db.connect() as other:
-        psql.execute(f"SET application_name = psql; SET ROLE {OWNER}; {FIRST_STATEMENT}")
-        psql.execute("SELECT * FROM state_compressor_state")
-        other.execute(f"GRANT SELECT ON state_compressor_state TO {OWNER}")
-        assert db.prune(TASK).status == "done"
-
-
-def test_waiting_for_the_tool_does_not_cost_a_bumped_mark_its_lease(db, scene):
-    run = Run(db)
-    run.read(*scene)
-    assert db.prune(TASK).status == "waiting"
-    db.execute("""UPDATE state_groups_pending_deletion
-                  SET sequence_number = DEFAULT, insertion_ts = extract(epoch FROM now()) * 1000""")
-    assert db.prune(TASK).status == "waiting"
-    assert db.value("SELECT to_timestamp(insertion_ts / 1000) > now() + '30 days' FROM state_groups_pending_deletion")

@@ -1,17 +1,18 @@
 """The way back: quarantine and prune_undo(). And leaving: no mark of ours stays for ever."""
 
+import psycopg
 import pytest
 
 from pg_test.support import templates
 from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
-from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, pass_grace, take_purge_lock
+from pg_test.support.homeserver import Homeserver
+from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, pass_grace, pinned, take_purge_lock
 from pg_test.support.waiting import wait_until
 
 RESTORED = STATE_TABLES[:3]
-LEASE_ENDING = "lease_ms = extract(epoch FROM now()) * 1000 + 60000"
 UNDO_ALL = "SELECT prune_undo('-infinity')"
-LEASED = "SELECT count(*) FROM state_groups_pending_deletion WHERE insertion_ts > extract(epoch FROM now()) * 1000"
+QUARANTINED = "SELECT coalesce(sum(size), 0) FROM synapse_prune.quarantine"
 
 
 def test_undo_restores_every_row_and_can_be_repeated(fixture_db):
@@ -50,7 +51,135 @@ def test_undo_brings_back_no_purged_room_and_no_orphan(db):
     for table in ("state_groups_state", "state_group_edges"):
         db.execute(f"DELETE FROM {table} WHERE state_group = %s", [parent])
     assert db.value(UNDO_ALL) == 1 and other.existing(snapshot, orphan, fine) == [fine]
-    assert "2 state groups stayed in quarantine" in db.notices[-1].message
+    assert [notice.message for notice in db.notices[-2:]] == [
+        "1 state group could not be restored: Synapse has deleted the room",
+        "1 state group could not be restored: the room is under purge, the parent is gone, "
+        "or a constraint refuses the rows",
+    ]
+
+
+@pytest.mark.parametrize("since", ["tomorrow", "infinity"])
+def test_undo_refuses_a_time_in_the_future(db, since):
+    with pytest.raises(psycopg.errors.InvalidParameterValue, match="in the future"):
+        db.execute("SELECT prune_undo(%s)", [since])
+
+
+def test_bytes_that_are_no_text_come_back_as_they_were(db):
+    db.execute("CREATE FUNCTION raw(bytea) RETURNS text LANGUAGE internal STRICT AS 'byteasend'")
+    graph = Graph(db)
+    groups = graph.chain(6)
+    graph.event(graph.group(graph.base))
+    damage = "UPDATE {0} SET {1} = raw(%s) || {1} || raw('\\xf8') WHERE {2} = %s"
+    for group, column in zip(groups, ["type", "state_key", "event_id"], strict=False):
+        db.execute(damage.format("state_groups_state", column, "state_group"), [b"\x80", group])
+    db.execute(damage.format("state_groups", "event_id", "id"), [b"\x80", groups[3]])
+    db.execute(damage.format("state_groups_state", "event_id", "state_group"), [b"\x80" * 9000, groups[4]])  # TOAST
+    before = checksums(db, *RESTORED)
+    assert db.prune(TASK, offline=True).status == "done"
+    assert graph.existing(*groups) == []
+    assert db.value(UNDO_ALL) == 6
+    assert checksums(db, *RESTORED) == before
+
+
+def separate_batches(db, count):
+    """Removes so many groups, each into a quarantine row of its own."""
+    graph, groups = Graph(db), []
+    for _ in range(count):
+        groups.append(graph.group(graph.base))
+        graph.event(graph.group(graph.base))
+        db.prune(TASK, offline=True)
+    return graph, groups
+
+
+def damage_row(db, how):
+    if how == "toast":
+        toast = db.value("SELECT reltoastrelid::regclass FROM pg_class WHERE relname = 'quarantine'")
+        db.execute("UPDATE synapse_prune.quarantine SET payload = payload || repeat('x', 9000)::bytea WHERE id = 2")
+        set_kind = "UPDATE pg_class SET relkind = %s WHERE oid = %s::regclass"
+        db.execute(set_kind, ["r", toast])
+        db.execute(f"DELETE FROM {toast} WHERE chunk_seq = 1")
+        db.execute(set_kind, ["t", toast])
+    else:
+        db.execute(f"UPDATE synapse_prune.quarantine SET {how} = substr({how}, 1, 9) WHERE id = 2")
+
+
+@pytest.mark.parametrize("how", ["payload", "toast", "groups", "parents"])
+def test_a_damaged_row_of_the_quarantine_costs_no_other(db, how):
+    graph, groups = separate_batches(db, 4)
+    damage_row(db, how)
+    graph.refer(groups[0])
+    assert db.prune(TASK, offline=True).status == "done"
+    assert graph.existing(*groups) == groups[:1]
+    db.execute(UNDO_ALL)
+    is_lost = how in ("payload", "toast")
+    assert graph.existing(*groups) == [group for group in groups if not (is_lost and group == groups[1])]
+    assert ("quarantine is damaged" in db.notices[-1].message) == is_lost
+    assert not any("DELETE" in (notice.hint or "") for notice in db.notices)
+    db.set(quarantine=0)
+    assert db.prune(TASK).status == "waiting"
+    assert db.value(QUARANTINED) == 0
+
+
+def test_a_group_in_use_whose_copy_is_damaged_is_reported_and_kept(db):
+    graph, groups = separate_batches(db, 2)
+    damage_row(db, "payload")
+    graph.refer(groups[1])
+    db.set(quarantine=0)
+    assert db.prune(TASK).status == "done"
+    assert any(f"group {groups[1]} came into use" in notice.message for notice in db.notices)
+    assert db.value(QUARANTINED) == 1
+
+
+def rooms_in_quarantine(db):
+    return db.column("SELECT DISTINCT unnest(rooms) FROM synapse_prune.quarantine ORDER BY 1")
+
+
+@pytest.mark.guard("drop_unrestorable")
+def test_a_room_that_synapse_deletes_leaves_the_quarantine(fixture_db):
+    db = fixture_db
+    db.prune_until_settled(TASK, offline=True)
+    room, *others = rooms_in_quarantine(db)
+    with Homeserver(db) as homeserver:
+        homeserver.api.need(homeserver.api.admin, "DELETE", f"/_synapse/admin/v1/rooms/{room}", {"purge": True})
+    db.execute("CALL prune_all('{state_groups}')")
+    with no_harm():
+        assert rooms_in_quarantine(db) == others
+    assert 0 < db.value(QUARANTINED) == db.value(UNDO_ALL) < 412
+    assert db.value(QUARANTINED) == 0
+
+
+def test_what_is_left_of_a_deleted_room_never_enters_the_quarantine(db):
+    other, deleted = Graph(db, "!other:example.org"), Graph(db)
+    left, kept = deleted.chain(3), other.chain(1)
+    other.event(other.group(other.base))
+    db.execute("DELETE FROM event_forward_extremities WHERE room_id = %s", [deleted.room])
+    db.execute("DELETE FROM events WHERE room_id = %s", [deleted.room])
+    db.execute("DELETE FROM rooms WHERE room_id = %s", [deleted.room])
+    db.prune(TASK, offline=True)
+    assert other.existing(*left, *kept) == []
+    assert db.value(QUARANTINED) == 1
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_groups_whose_parent_synapse_has_deleted_leave_the_quarantine_unless_in_use(db, is_in_use):
+    graph = Graph(db)
+    (purged, parent, child), stranger = graph.chain(3), graph.group(graph.base)
+    events = [graph.refer(group) for group in (parent, stranger, purged)]
+    graph.event(graph.group(graph.base))
+    for event in events[:2]:
+        db.prune(TASK, offline=True)
+        db.execute("DELETE FROM event_to_state_groups WHERE event_id = %s", [event])
+    db.prune(TASK, offline=True)
+    assert db.column("SELECT size FROM synapse_prune.quarantine") == [1, 1, 1]
+    if is_in_use:
+        graph.refer(child)
+        take_purge_lock(db, graph.room)
+        db.prune(TASK)
+    db.execute("DELETE FROM event_to_state_groups WHERE state_group = %s", [purged])
+    for table, column in zip(RESTORED, ["id", "state_group", "state_group"], strict=True):
+        db.execute(f"DELETE FROM {table} WHERE {column} = %s", [purged])
+    db.prune(TASK)
+    assert db.value(QUARANTINED) == (3 if is_in_use else 1)
 
 
 @pytest.mark.parametrize("source", ["fixture", "workload"])
@@ -167,13 +296,13 @@ def test_the_worker_restores_a_chain_that_comes_into_use(new_cluster):
 )
 def test_a_task_that_is_off_or_refused_takes_back_its_own_marks_only(fixture_db, change):
     db = fixture_db
-    before = checksums(db, *STATE_TABLES)
+    before = checksums(db, *STATE_TABLES, "state_groups_persisting")
     db.prune(TASK)
-    assert db.value(LEASED) > 0
+    assert pinned(db)
     db.execute(change)
     assert db.value("SELECT status FROM prune_now() WHERE task = %s", [TASK]) in ("off", "refused")
-    with no_harm():  # Synapse's deleter would act on a mark that stayed, with no quarantine
-        assert checksums(db, *STATE_TABLES) == before
+    with no_harm():  # a pin that stayed would keep Synapse from finishing a purge
+        assert checksums(db, *before) == before
     assert db.value("SELECT count(*) FROM synapse_prune.ledger") == 0
 
 
@@ -184,13 +313,6 @@ def test_a_task_that_is_off_can_still_be_run_by_name(fixture_db):
     db.execute("SELECT prune_now()")
     pass_grace(db)
     assert db.prune(TASK).status == "done" and db.oracle().clean
-
-
-def test_a_nightly_call_removes_what_the_last_one_marked(fixture_db):
-    fixture_db.prune(TASK)
-    pass_grace(fixture_db)
-    fixture_db.execute(f"UPDATE synapse_prune.ledger SET {LEASE_ENDING}")
-    assert fixture_db.prune(TASK).status == "done" and fixture_db.oracle().clean
 
 
 def test_marks_that_pg_upgrade_has_carried_over_start_their_grace_again(fixture_db):
@@ -208,10 +330,10 @@ def test_after_a_dump_and_restore_the_grace_starts_again_and_old_marks_go(fixtur
     pass_grace(fixture_db)
     db = new_db(extension=False)
     db.run_script(fixture_db.cluster.run("pg_dump", fixture_db.name).encode(), user="postgres")
-    assert db.value(LEASED) > 0
+    assert pinned(db)
     assert db.prune(TASK)[1:3] == ("waiting", 0)
     pass_grace(db)
-    assert db.prune(TASK).status == "done" and db.oracle().clean and db.value(LEASED) == 0
+    assert db.prune(TASK).status == "done" and db.oracle().clean and pinned(db) == []
 
 
 def test_dropping_the_extension_in_the_transaction_that_marks(fixture_db):

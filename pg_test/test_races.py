@@ -13,7 +13,7 @@ import pytest
 from pg_test.support import templates
 from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import NEWEST
-from pg_test.support.state import TASK, Graph, pass_grace, store_new_state, take_purge_lock
+from pg_test.support.state import TASK, Graph, handshake, pass_grace, pinned, store_new_state, take_purge_lock
 from pg_test.support.storage import GATE, Storage
 from pg_test.support.waiting import SLOWDOWN, wait_until
 
@@ -107,7 +107,7 @@ def test_sweep_wins(db, scene, synapse, step):
         synapse.blocks()
     (outcome,), answer = sweep.result(), synapse.answer()
     with no_harm():  # Synapse builds on a group that is gone
-        assert db.value("SELECT count(*) FROM state_groups_persisting") == 0
+        assert db.value("SELECT count(*) FROM state_groups_persisting WHERE instance_name = 'master'") == 0
         assert db.value("SELECT count(*) FROM state_group_edges WHERE prev_state_group = %s", [scene.g]) == 0
     assert outcome.status == "done" and str(scene.g) in answer.get("error", "")
     assert "could not serialize access" in db.cluster.log
@@ -168,7 +168,7 @@ def test_ancestor_revived(db, scene, synapse):
     db.set(quarantine=0)
     db.prune(TASK)
     with no_harm():
-        assert scene.kept() and scene.graph.marked() == []
+        assert scene.kept() and scene.graph.marked() == pinned(db) == []
 
 
 @pytest.mark.guard("isolation_check")
@@ -210,6 +210,7 @@ def test_late_commit(db, scene):
     with db.connect() as caller, caller.transaction():
         db.prune(TASK, on=caller)
         store_new_state(db, scene.graph.room, scene.graph.base)
+        handshake(db)
         time.sleep(grace + 0.1)
     outcome = db.prune(TASK)
     with no_harm():
@@ -219,8 +220,10 @@ def test_late_commit(db, scene):
 
 @pytest.mark.guard("lock_parent")
 def test_deleter_takes_parent(db, scene, synapse):
-    db.execute("INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) VALUES (%s, 1)", [scene.p])
+    purged = scene.graph.refer(scene.p)
     scene.mark()
+    db.execute("DELETE FROM event_to_state_groups WHERE event_id = %s", [purged])
+    db.execute("INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) VALUES (%s, 1)", [scene.p])
     log_start = len(db.cluster.log)
     with synapse.held_before("DELETE", "state_groups_state"):
         synapse.start("run_deleter")
@@ -257,7 +260,7 @@ def test_room_deleted_while_we_sweep_batch_after_batch(db, scene, synapse):
     db.execute("DELETE FROM event_forward_extremities WHERE room_id = '!room:example.org'")
     db.main.execute("DELETE FROM worker_read_write_locks")
     assert scene.graph.marked() != []
-    assert db.prune_until_settled(TASK).status == "done" and scene.graph.marked() == []
+    assert db.prune_until_settled(TASK).status == "done" and scene.graph.marked() == pinned(db) == []
 
 
 @pytest.mark.guard("lock_timeout")
@@ -275,30 +278,12 @@ def test_room_deleted_after_we_have_locked(db, scene, synapse):
     assert answer == {"result": None} and sweep.result()[0].status == "waiting"
 
 
-@pytest.mark.guard("lease")
-def test_lease_runs_out(db, scene, synapse):
-    chain = scene.graph.chain(60)
-    for _ in range(1970):  # so that a chunk ends in the middle of the chain
-        scene.graph.group(scene.graph.base)
-    scene.mark()
-    db.execute("DROP EXTENSION synapse_prune")
-    synapse.do("run_deleter")
-    with no_harm():  # the deleter takes them at once, with no quarantine
-        assert scene.kept() and scene.graph.existing(*chain) == chain
-    leases = "SELECT count(DISTINCT insertion_ts) FROM state_groups_pending_deletion WHERE state_group = ANY (%s)"
-    assert db.value(leases, [chain]) == 2
-
-    db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = insertion_ts - 46 * 86400000::bigint")
-    db.execute("ALTER TABLE state_groups_state ADD CONSTRAINT no_new_snapshot CHECK (false) NOT VALID")
-    synapse.do("run_deleter")
-    assert db.oracle().clean and scene.graph.marked() == []
-
-
 @pytest.mark.guard("later_event")
 def test_stale_events_copy_live(db, scene):
     elsewhere = scene.graph.chain(3)  # their events go to another database
     db.prune(TASK)
     pass_grace(db, later_event=False)
+    handshake(db)
     outcome = db.prune(TASK)
     with no_harm():  # events that we cannot see may have come to use the older groups too
         assert scene.kept() and scene.graph.existing(*elsewhere) == elsewhere

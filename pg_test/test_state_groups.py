@@ -149,17 +149,6 @@ def test_statistics_at_their_worst_cause_no_scan_of_a_whole_table(workload_db, t
         assert 0 < caller.execute(read, [tables]).fetchone()[0] < most_reads_per_row * rows
 
 
-def test_the_outside_compressors_heads_are_roots(db):
-    graph = Graph(db)
-    head, dead = graph.group(graph.base), graph.group(graph.base)
-    graph.event(graph.group(graph.base))
-    db.execute(f"CREATE TABLE state_compressor_state AS SELECT unnest(ARRAY[{head}, NULL]::bigint[]) AS current_head")
-    assert "GRANT SELECT" in db.prune(TASK, offline=True).detail
-    db.execute(f"GRANT SELECT ON state_compressor_state TO {OWNER}")
-    assert db.prune(TASK, offline=True).status == "done"
-    assert graph.existing(head, dead) == [head]
-
-
 @pytest.mark.parametrize("offline", [True, False])
 def test_one_room_only(fixture_db, offline):
     db = fixture_db

@@ -32,6 +32,24 @@ def test_without_the_handshake_only_the_streams_are_pruned(cluster, new_db):
     assert [row for row in outcomes.values() if row.status not in ("done", "off")] == []
 
 
+def test_no_group_goes_while_synapse_is_rolled_back(cluster, new_db):
+    db = new_db(templates.schema(cluster, OLDEST))
+    with Homeserver(db, TOO_OLD) as old:
+        community = Community(old.api, users=2, rooms=1, threads=1, leak=1)
+        community.run(steps=10)
+        room, owner = next(iter(community.owners.items()))
+        garbage, admin = db.oracle().garbage, old.api.admin
+        db.prune(TASK)
+        pass_grace(db, later_event=False)
+        assert old.api.send(owner, room)
+    assert "rolled back" in db.prune(TASK).detail
+    assert db.oracle().garbage == garbage > 0
+    with Homeserver(db, OLDEST) as upgraded:
+        upgraded.api.admin = admin
+        assert upgraded.api.send(owner, room)
+    wait_until(lambda: db.prune(TASK).status == "done" and db.oracle().clean, "the garbage to go")
+
+
 def test_the_oldest_schema_is_pruned(cluster, new_db):
     db = new_db(templates.workload(cluster, OLDEST, groups=5000, cache_rows=1000))
     before = db.oracle()

@@ -10,7 +10,6 @@ from pg_test.support.database import OWNER
 from pg_test.support.harm import no_harm
 from pg_test.support.relay import relay_to
 from pg_test.support.state import TASK, Graph, assert_clean, index_left_behind, pass_grace, store_new_state
-from pg_test.support.storage import Storage
 from pg_test.support.waiting import wait_until
 
 LINKS = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s AND usename = 'prune_reader'"
@@ -211,20 +210,6 @@ def test_the_audit_reads_the_main_databases_table(cluster, split_db):
     with no_harm():
         assert graph.existing(group) == [group]
     assert outcome.status == "failed" and "REINDEX" in outcome.detail
-
-
-@pytest.mark.guard("marks_without_link")
-def test_marks_keep_their_lease_while_the_link_is_down(cluster, split_db, relay):
-    db = split_db(templates.schema(cluster), through=relay.path.parent)
-    graph = Graph(db)
-    (group,) = graph.chain(1)
-    db.prune(TASK)
-    relay.cut()
-    with Storage(db) as synapse:
-        synapse.do("bump", group)
-    assert "could not be read" in db.prune(TASK).detail
-    with no_harm():
-        assert db.value("SELECT to_timestamp(insertion_ts / 1000) > now() FROM state_groups_pending_deletion")
 
 
 @pytest.mark.guard("quarantine_main")

@@ -13,7 +13,7 @@ from pg_test.support.database import Database
 from pg_test.support.installation import Installation
 from pg_test.support.oracle import Description
 from pg_test.support.paths import ROOT
-from pg_test.support.state import TASK, Graph, assert_clean, pass_grace
+from pg_test.support.state import TASK, Graph, assert_clean, handshake, pass_grace, pinned
 from pg_test.support.waiting import wait_until
 
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "synapse_prune.control").read_text())[1]
@@ -174,9 +174,46 @@ def test_the_update_gives_a_fresh_install_and_keeps_marks_and_quarantine(old):
     assert db.value("SELECT prune_undo('-infinity')") == 412 + 3 and db.oracle().digest == before.digest
 
 
+OUR_MARKS = """SELECT state_group FROM state_groups_pending_deletion JOIN state_groups ON id = state_group
+               WHERE room_id = '!room:example.org' ORDER BY 1"""
+
+
+def test_the_update_itself_pins_the_marked_groups(old):
+    db = copy_of(old.db)
+    marked = db.column(OUR_MARKS)
+    bump = "UPDATE state_groups_pending_deletion SET sequence_number = DEFAULT, insertion_ts = 1 WHERE state_group = %s"
+    db.execute(bump, marked[:1])
+    db.execute(UPDATE)
+    assert len(marked) == 3
+    assert pinned(db) == marked
+    db.set(tasks="")
+    db.execute("SELECT prune_now()")
+    assert pinned(db) == []
+    assert db.column(OUR_MARKS) == marked[:1]  # it looks like one of Synapse's own
+
+
+def test_an_update_that_cannot_pin_says_so_and_the_next_run_does(old):
+    db = copy_of(old.db)
+    with db.connect(autocommit=False) as migration:
+        migration.execute("LOCK state_groups_persisting")
+        db.execute(UPDATE)
+    assert "could not pin" in db.notices[-1].message
+    db.prune(TASK)
+    assert pinned(db) == db.column(OUR_MARKS) != []
+
+
+def test_a_deleted_room_leaves_a_quarantine_from_before_the_update(old):
+    db = copy_of(old.db)
+    db.execute(UPDATE)
+    db.execute("SET session_replication_role = replica; DELETE FROM rooms WHERE room_id <> '!room:example.org'")
+    db.prune(TASK)
+    assert db.value("SELECT count(*) FROM synapse_prune.quarantine") == 0
+
+
 def test_a_backlog_that_is_half_done_goes_on(old):
     db = copy_of(old.backlog)
     db.execute(UPDATE)
+    handshake(db)
     assert 0 < db.oracle().garbage < old.before.garbage
     assert db.prune_until_settled(TASK).status == "done"
     assert_clean(db, old.before)

@@ -29,4 +29,11 @@ BEGIN
 END $$;
 DROP ROUTINE prune_now_0_2, prune_all_0_2;
 
+-- Pins take the place of leases, and the quarantine notes what its groups depend on.
+ALTER TABLE synapse_prune.ledger DROP lease_ms, ADD handshakes bigint, ADD pins_have_dates boolean;
+ALTER TABLE synapse_prune.quarantine ADD rooms text[], ADD parents bytea;
+CREATE FUNCTION synapse_prune.pin_marked_groups() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'pin_marked_groups_wrapper';
+SELECT synapse_prune.pin_marked_groups();
+DROP FUNCTION synapse_prune.pin_marked_groups;
+
 SELECT synapse_prune.wake_worker();

@@ -13,7 +13,8 @@ READER = "prune_reader"
 IN_STATE = (*STATE_TABLES, "state_groups_persisting")
 IN_BOTH = "schema_version schema_compat_version applied_schema_deltas applied_module_schemas background_updates"
 READ_BY_LINK = """events, events_stream_seq, event_to_state_groups, event_forward_extremities, rooms,
-                  worker_read_write_locks, schema_version, room_stats_state, local_current_membership"""
+                  partial_state_rooms, worker_read_write_locks, schema_version, room_stats_state,
+                  local_current_membership"""
 SEEN_BY_TESTS = (
     "events, event_to_state_groups, event_forward_extremities, rooms, worker_read_write_locks, local_current_membership"
 )

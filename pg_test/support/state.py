@@ -6,9 +6,17 @@ from contextlib import contextmanager
 
 from pg_test.support.database import Database
 from pg_test.support.oracle import Description
+from pg_test.support.waiting import wait_until
 
 TASK = "state_groups"
 STATE_TABLES = ("state_groups", "state_groups_state", "state_group_edges", "state_groups_pending_deletion")
+HANDSHAKES = "SELECT pg_stat_get_tuples_inserted('state_groups_persisting'::regclass)"
+# What we read of the tables of synapse_auto_compressor.
+COMPRESSOR_TABLES = """
+    CREATE TABLE IF NOT EXISTS state_compressor_state (
+        room_id text, level_num int, max_size int, current_length int, current_head bigint,
+        UNIQUE (room_id, level_num));
+    CREATE TABLE IF NOT EXISTS state_compressor_progress (room_id text PRIMARY KEY, last_compressed bigint);"""
 
 
 def event_id() -> str:
@@ -89,6 +97,21 @@ class Graph:
         return self.db.column("SELECT state_group FROM state_groups_pending_deletion ORDER BY 1")
 
 
+def pinned(db: Database) -> list[int]:
+    return db.column("SELECT state_group FROM state_groups_persisting WHERE instance_name = 'synapse_prune' ORDER BY 1")
+
+
+def handshake(db: Database) -> None:
+    """Leave the trace that Synapse leaves with each event, and wait until the statistics show it."""
+    before = db.value(HANDSHAKES)
+    with db.connect() as synapse:
+        process = synapse.info.backend_pid
+        synapse.execute("""SET track_counts = on; INSERT INTO state_groups_persisting VALUES (0, 'master');
+                           DELETE FROM state_groups_persisting WHERE state_group = 0""")
+    has_left = "SELECT NOT EXISTS (SELECT FROM pg_stat_activity WHERE pid = %s)"
+    wait_until(lambda: db.value(has_left, [process]) and db.value(HANDSHAKES) != before, "the statistics")
+
+
 def pass_grace(db: Database, *, later_event: bool = True) -> None:
     """Age our marks by two hours, and store an event: on a group that is in use, or with two databases on a new one."""
     db.execute("UPDATE synapse_prune.ledger SET marked_at = marked_at - interval '2 hours'")
@@ -96,6 +119,7 @@ def pass_grace(db: Database, *, later_event: bool = True) -> None:
         query = """SELECT room_id, state_group FROM event_forward_extremities
                    JOIN event_to_state_groups USING (event_id) ORDER BY state_group LIMIT 1"""
         (store_event if db.main is db else store_new_state)(db, *db.row(query))
+        handshake(db)
 
 
 def row_count(db: Database) -> int:

@@ -42,6 +42,12 @@ class Steps:
     async def end_persist(self, group: int) -> None:
         await self.persists.pop(group).__aexit__(None, None, None)
 
+    async def resync_event(self, event_id: str, group: int) -> None:
+        metadata = SimpleNamespace(is_outlier=lambda: False)
+        event = SimpleNamespace(event_id=event_id, internal_metadata=metadata, rejected_reason=None)
+        context = SimpleNamespace(rejected=None, state_group=group)
+        await self.stores.main.update_state_for_partial_state_event(event, context)
+
     async def delete_room_state(self, room: str) -> None:
         await self.stores.state.purge_room_state(room)
 

@@ -65,7 +65,7 @@ const PARTS: &[Part] = &[
             ("quarantine_bytes", "The size of the quarantine on disk."),
         ],
         query: "SELECT '{}'::text[], ARRAY[(SELECT coalesce(sum(size), 0) FROM synapse_prune.ledger
-                                            WHERE lease_ms > extract(epoch FROM now()) * 1000),
+                                            WHERE event_position IS NOT NULL),
                                            (SELECT coalesce(sum(size), 0) FROM synapse_prune.quarantine),
                                            pg_total_relation_size('synapse_prune.quarantine')]",
     },

@@ -12,6 +12,7 @@ mod status;
 mod stream_views;
 mod streams;
 mod undo;
+mod update;
 mod worker;
 
 use std::time::Duration;

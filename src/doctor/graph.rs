@@ -162,7 +162,7 @@ fn stalled_deleter(synapse: &Synapse) -> Finding {
 fn stale_persisting(synapse: &Synapse) -> Finding {
     let (rows, instances) = faults::stale_persisting(synapse, Timestamp::now() - OVERDUE);
     match instances {
-        None if !faults::persisting_is_dated(synapse) => {
+        None if !synapse.state().pins_have_dates() => {
             Finding::ok("stale_persisting", "state_groups_persisting has few rows. This Synapse does not date them.")
         }
         None => Finding::ok("stale_persisting", "No stale row in state_groups_persisting keeps a group alive."),

@@ -26,8 +26,6 @@ pub struct Run {
     pub report: Report,
     /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
     pub is_brief: bool,
-    /// See [`Batch::need_upkeep_within`].
-    pub upkeep_within: Option<Duration>,
     request: Request,
     task: Option<Box<dyn Task>>,
     runner_lock: Option<Lock>,
@@ -49,7 +47,6 @@ impl Run {
             spec,
             report: Report::new(spec.name, Status::More),
             is_brief: false,
-            upkeep_within: None,
             request,
             task: None,
             runner_lock: None,
@@ -191,7 +188,6 @@ impl Run {
             }
             Ok((progress.next, ended))
         });
-        self.upkeep_within = batch.upkeep_within();
         let (next, ended) = attempt.map_err(|outcome| blame(outcome, batch.item()))?;
 
         let reported = batch.reported();

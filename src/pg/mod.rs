@@ -16,6 +16,7 @@ pub mod lock;
 pub mod lock_wait;
 pub mod maintenance;
 pub mod publishing;
+mod raw_text;
 pub mod report;
 pub mod scan;
 pub mod server;
@@ -27,6 +28,7 @@ pub mod transaction;
 mod values;
 
 pub use pgrx::pg_sys::Oid;
+pub use raw_text::RawText;
 pub use sql::{Sql, quote_identifier, quote_literal};
 pub use time::{DAY, Timestamp, parse_interval};
 pub use values::{Arg, Fields, Row, as_text};

@@ -38,23 +38,19 @@ pub struct Entry {
     pub last_round: Option<Timestamp>,
     /// The past means at once.
     pub next_round: Timestamp,
-    /// If a task needs its upkeep sooner than that.
-    pub next_upkeep: Option<Timestamp>,
-    /// The worker that is running was started for a round, and not for upkeep alone.
-    pub is_round: bool,
 }
 
 /// All zeros is the default entry.
-type Fields = [i64; 6];
+type Fields = [i64; 4];
 
 impl Entry {
     fn to_fields(self) -> Fields {
         let time = |time: Option<Timestamp>| time.unwrap_or_default().micros();
         let (database, next_round) = (u32::from(self.database).into(), self.next_round.micros());
-        [database, self.phase as i64, time(self.last_round), next_round, time(self.next_upkeep), self.is_round.into()]
+        [database, self.phase as i64, time(self.last_round), next_round]
     }
 
-    fn from_fields([database, phase, last_round, next_round, next_upkeep, is_round]: Fields) -> Self {
+    fn from_fields([database, phase, last_round, next_round]: Fields) -> Self {
         use Phase::*;
         let time = |micros| (micros != 0).then_some(Timestamp::from_micros(micros));
         Self {
@@ -62,13 +58,11 @@ impl Entry {
             phase: [Working, Resting, NotInstalled, Paused, NeedsUpdate, ReadOnly, NoSlot, Crashed][phase as usize],
             last_round: time(last_round),
             next_round: Timestamp::from_micros(next_round),
-            next_upkeep: time(next_upkeep),
-            is_round: is_round != 0,
         }
     }
 }
 
-struct SharedEntry([AtomicI64; 6]);
+struct SharedEntry([AtomicI64; 4]);
 
 impl SharedEntry {
     fn load(&self) -> Entry {
@@ -211,9 +205,9 @@ mod tests {
 
     #[test]
     fn an_entry_comes_back_from_its_fields() {
-        assert_eq!(Entry::from_fields([0; 6]), Entry::default());
+        assert_eq!(Entry::from_fields([0; 4]), Entry::default());
         for phase in 0..=Phase::Crashed as i64 {
-            let fields = [u32::MAX.into(), phase, 1, 2, -3, 1];
+            let fields = [u32::MAX.into(), phase, 1, -2];
             assert_eq!(Entry::from_fields(fields).to_fields(), fields);
         }
     }

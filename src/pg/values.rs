@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use pgrx::{FromDatum, IntoDatum, pg_sys, varlena};
 
-use super::{Oid, Timestamp};
+use super::{Oid, RawText, Timestamp};
 
 /// A bound parameter. Its SQL type follows from its Rust type.
 pub trait Arg {
@@ -39,8 +39,8 @@ impl<'a> Fields<'a> {
         T::read(self.0[at])
     }
 
-    /// Copies the text only if it is compressed, stored out of line, or not ASCII.
-    pub fn text(self, at: usize) -> Cow<'a, str> {
+    /// The bytes of a `text`, whatever they are. Copies them only if they are compressed or stored out of line.
+    pub fn bytes(self, at: usize) -> Cow<'a, [u8]> {
         let cell = self.0[at];
         let value = cell.datum.cast_mut_ptr::<pg_sys::varlena>();
         // SAFETY: a text datum points to a varlena, which stays where it is while the cells are borrowed.
@@ -49,10 +49,15 @@ impl<'a> Fields<'a> {
                 varlena::varatt_is_4b_u(value) || (varlena::varatt_is_1b(value) && !varlena::varatt_is_1b_e(value));
             is_plain.then(|| varlena::varlena_to_byte_slice(value))
         });
-        match bytes.flatten() {
+        bytes.flatten().map_or_else(|| RawText::read(cell).0.into(), Cow::Borrowed)
+    }
+
+    /// For a value that is not written back: bytes that are no UTF-8 are replaced.
+    pub fn text(self, at: usize) -> Cow<'a, str> {
+        match self.bytes(at) {
             // SAFETY: ASCII is UTF-8, and much quicker to recognise.
-            Some(bytes) if bytes.is_ascii() => unsafe { str::from_utf8_unchecked(bytes) }.into(),
-            _ => String::read(cell).into(),
+            Cow::Borrowed(bytes) if bytes.is_ascii() => unsafe { str::from_utf8_unchecked(bytes) }.into(),
+            bytes => String::from_utf8_lossy(&bytes).into_owned().into(),
         }
     }
 }
@@ -98,6 +103,17 @@ macro_rules! columns {
 
 columns!(bool, i16, i32, i64, f64, String, Oid, Timestamp);
 columns!(Vec<u8>, Vec<i16>, Vec<i32>, Vec<i64>, Vec<Oid>, Vec<String>, Vec<Option<i64>>, Vec<Option<String>>);
+
+impl Column for RawText {
+    fn sql_type() -> Oid {
+        pg_sys::TEXTOID
+    }
+
+    fn read(cell: Cell) -> Self {
+        assert!(cell.oid == pg_sys::TEXTOID, "a column of type {} is no text", cell.oid);
+        Self(Vec::read(Cell { oid: pg_sys::BYTEAOID, ..cell }))
+    }
+}
 
 impl<T: Column> Row for T {
     const WIDTH: usize = 1;

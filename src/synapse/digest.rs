@@ -6,7 +6,7 @@ use super::groups::{REFERENCES, STATE_TABLES};
 use super::lookup::Lookup;
 use super::{Synapse, preconditions};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Timestamp, server};
+use crate::pg::{RawText, Timestamp, server};
 use crate::words;
 
 /// Bounds memory, at about 100 bytes a group.
@@ -86,15 +86,19 @@ fn in_active_snapshot(synapse: &Synapse, room: &str, before: Option<Timestamp>) 
             Visit::Enter { group, mut sum } => {
                 let mut overridden = Vec::new();
                 let query = "SELECT type, state_key, event_id FROM $schema.state_groups_state WHERE state_group = $1";
-                sql.for_each(query, &[&group], |(kind, key, event): (String, String, String)| {
-                    let (name, entry) = (fingerprint(&[&kind, &key]), (group, fingerprint(&[&kind, &key, &event])));
-                    // As in Synapse, the row of the highest group wins.
-                    if state.get(&name).is_none_or(|old| *old < entry) {
-                        let old = state.insert(name, entry);
-                        sum = sum.wrapping_add(entry.1).wrapping_sub(old.map_or(0, |old| old.1));
-                        overridden.push((name, old));
-                    }
-                });
+                sql.for_each(
+                    query,
+                    &[&group],
+                    |(RawText(kind), RawText(key), RawText(event)): (RawText, RawText, RawText)| {
+                        let (name, entry) = (fingerprint(&[&kind, &key]), (group, fingerprint(&[&kind, &key, &event])));
+                        // As in Synapse, the row of the highest group wins.
+                        if state.get(&name).is_none_or(|old| *old < entry) {
+                            let old = state.insert(name, entry);
+                            sum = sum.wrapping_add(entry.1).wrapping_sub(old.map_or(0, |old| old.1));
+                            overridden.push((name, old));
+                        }
+                    },
+                );
                 sums.extend(used.contains(&group).then_some((group, sum)));
                 stack.push(Visit::Leave(overridden));
                 stack.extend(
@@ -113,7 +117,7 @@ fn in_active_snapshot(synapse: &Synapse, room: &str, before: Option<Timestamp>) 
     Ok(digest.finalize().to_hex()[..32].to_owned())
 }
 
-fn fingerprint(parts: &[&str]) -> u128 {
-    let hash = blake3::hash(parts.join("\0").as_bytes());
+fn fingerprint(parts: &[&[u8]]) -> u128 {
+    let hash = blake3::hash(&parts.join(&0));
     u128::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }

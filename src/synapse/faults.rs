@@ -1,7 +1,7 @@
 //! Looks for what is wrong in the state tables, for the doctor. These statements may read whole tables.
 
 use super::Synapse;
-use super::state_store::ascending;
+use super::state_store::{PIN, ascending};
 use crate::pg::Timestamp;
 
 /// Before schema 94 the rows of `state_groups_persisting` have no time, and only their number hints at a crash.
@@ -78,28 +78,27 @@ pub fn parents(synapse: &Synapse, group: i64) -> Vec<i64> {
     synapse.sql.rows("SELECT prev_state_group FROM $schema.state_group_edges WHERE state_group = $1", &[&group])
 }
 
-/// The time of the oldest mark from before `cutoff` on a group that exists.
+/// The time of the oldest mark from before `cutoff` on a group that exists and is not pinned.
 pub fn oldest_mark(synapse: &Synapse, cutoff: Timestamp) -> Option<Timestamp> {
     let oldest = synapse.sql.optional(
         "SELECT insertion_ts FROM $schema.state_groups_pending_deletion m
          WHERE insertion_ts < $1 AND EXISTS (SELECT FROM $schema.state_groups WHERE id = m.state_group OFFSET 0)
+           AND NOT EXISTS (SELECT FROM $schema.state_groups_persisting
+                           WHERE state_group = m.state_group AND instance_name || '' = $2 OFFSET 0)
          ORDER BY insertion_ts LIMIT 1",
-        &[&cutoff.unix_ms()],
+        &[&cutoff.unix_ms(), &PIN],
     );
     oldest.map(Timestamp::from_unix_ms)
 }
 
-pub fn persisting_is_dated(synapse: &Synapse) -> bool {
-    synapse.table("state_groups_persisting").is_some_and(|table| table.has_column("inserted_ts"))
-}
-
-/// The number of rows in `state_groups_persisting` that seem to be from before `cutoff`, and who left them.
+/// The number of Synapse's rows in `state_groups_persisting` that seem to be from before `cutoff`, and who left them.
 pub fn stale_persisting(synapse: &Synapse, cutoff: Timestamp) -> (i64, Option<String>) {
-    let table = "$schema.state_groups_persisting";
-    let is_stale = match persisting_is_dated(synapse) {
+    // Unlike <>, this can pass over millions of pins by the index.
+    let rows = "$schema.state_groups_persisting WHERE (instance_name < $2 OR instance_name > $2)";
+    let is_stale = match synapse.state().pins_have_dates() {
         true => "inserted_ts < $1".to_owned(),
-        false => format!("(SELECT count(*) FROM {table}) > {MANY_PERSISTING}"),
+        false => format!("(SELECT count(*) FROM {rows}) > {MANY_PERSISTING}"),
     };
-    let text = format!("SELECT count(*), string_agg(DISTINCT instance_name, ', ') FROM {table} WHERE {is_stale}");
-    synapse.sql.planned_freely().one(&text, &[&cutoff.unix_ms()])
+    let text = format!("SELECT count(*), string_agg(DISTINCT instance_name, ', ') FROM {rows} AND {is_stale}");
+    synapse.sql.planned_freely().one(&text, &[&cutoff.unix_ms(), &PIN])
 }

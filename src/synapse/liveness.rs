@@ -6,7 +6,6 @@ use super::Synapse;
 use super::groups::{DOWNWARDS, EDGES, REFERENCES};
 use super::lookup::Lookup;
 use super::state_store::StateView;
-use crate::outcome::Outcome;
 use crate::pg::{hooks, server};
 
 impl Synapse {
@@ -14,14 +13,13 @@ impl Synapse {
     ///
     /// The references are read after `view` was taken. Synapse commits a reference before it deletes its row in
     /// `state_groups_persisting`, so in this order one of the two is always seen.
-    pub fn roots(&self, view: &StateView, ids: &[i64]) -> Result<FxHashSet<i64>, Outcome> {
+    pub fn roots(&self, view: &StateView, ids: &[i64]) -> FxHashSet<i64> {
         let mut roots = FxHashSet::default();
         if hooks::guard("persisting_is_root") {
             roots.extend(view.persisting(ids));
         }
         roots.extend(self.main().referenced(ids));
-        roots.extend(self.state().outside_compressor_heads(ids)?);
-        Ok(roots)
+        roots
     }
 
     /// The highest existing group that an event uses. Groups above it look just like live groups whose events are

@@ -58,6 +58,7 @@ pub struct Synapse {
     newest_confirmed_group: OnceCell<Option<i64>>,
     state_additions: OnceCell<Additions>,
     id_spacing: OnceCell<i64>,
+    pins_have_dates: OnceCell<bool>,
 }
 
 impl Synapse {
@@ -92,6 +93,7 @@ impl Synapse {
                 newest_confirmed_group: OnceCell::new(),
                 state_additions: OnceCell::new(),
                 id_spacing: OnceCell::new(),
+                pins_have_dates: OnceCell::new(),
             }),
             [] if wanted.is_empty() => Err(reasons::no_synapse()),
             [] => Err(reasons::wrong_schema(quote_identifier(&wanted))),

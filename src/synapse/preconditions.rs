@@ -1,5 +1,6 @@
 //! Whether this database's state tables are fit to be changed.
 
+use super::groups::{MARKS, PERSISTING};
 use super::state_store::ascending;
 use super::{NEWEST_KNOWN_SCHEMA, Store, Synapse};
 
@@ -20,34 +21,29 @@ pub struct Need {
     pub written: bool,
 }
 
-const fn need(
-    table: &'static str,
-    columns: &'static [&'static str],
-    indexed: &'static [&'static str],
-    written: bool,
-) -> Need {
-    Need { table, store: Store::State, columns, indexed, written }
+const fn need(table: &'static str, columns: &'static [&'static str], indexed: &'static [&'static str]) -> Need {
+    Need { table, store: Store::State, columns, indexed, written: true }
 }
 
 const fn in_main(table: &'static str, columns: &'static [&'static str], indexed: &'static [&'static str]) -> Need {
     Need { table, store: Store::Main, columns, indexed, written: false }
 }
 
-pub const NEEDS: [Need; 10] = [
-    need("state_groups", &["id", "room_id", "event_id"], &["id"], true),
-    need("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"], true),
-    need("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"], true),
+pub const NEEDS: [Need; 11] = [
+    need("state_groups", &["id", "room_id", "event_id"], &["id"]),
+    need("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"]),
+    need("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"]),
     need(
         "state_groups_pending_deletion",
         &["sequence_number", "state_group", "insertion_ts"],
         &["state_group", "insertion_ts"],
-        true,
     ),
-    need("state_groups_persisting", &["state_group"], &["state_group"], false),
+    need(PERSISTING, &["state_group", "instance_name"], &["state_group"]),
     in_main("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"]),
     in_main("events", &["event_id", "stream_ordering", "outlier"], &["event_id", "stream_ordering"]),
     in_main("event_forward_extremities", &["event_id", "room_id"], &["room_id"]),
     in_main("rooms", &["room_id"], &["room_id"]),
+    in_main("partial_state_rooms", &["room_id"], &[]),
     in_main("worker_read_write_locks", &["lock_name", "lock_key", "write_lock", "last_renewed_ts"], &[]),
 ];
 
@@ -87,10 +83,12 @@ pub fn check_room_index(synapse: &Synapse) -> Result<(), Outcome> {
     synapse.require("state_groups")?.require_index(&["room_id"])
 }
 
-/// Whether we can still take our marks back, when [`check_schema`] or [`check_writable`] has refused.
-pub fn can_release_marks(synapse: &Synapse) -> bool {
-    let marks = synapse.require("state_groups_pending_deletion");
-    marks.and_then(|marks| marks.require_index(&["state_group"]).and(marks.writable())).is_ok()
+/// Whether we can change our marks and pins, even if [`check_schema`] or [`check_writable`] refuses.
+pub fn check_marks(synapse: &Synapse) -> Result<(), Outcome> {
+    [MARKS, PERSISTING].into_iter().try_for_each(|name| {
+        let table = synapse.require(name)?;
+        table.require_index(&["state_group"]).and_then(|()| table.writable())
+    })
 }
 
 /// Whether we can get at both stores.
@@ -106,12 +104,13 @@ pub fn check_stores(synapse: &Synapse) -> Result<(), Outcome> {
 
 /// Whether removing or rewriting a group could lose something that we do not know of.
 fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
-    synapse.state().outside_compressor_heads(&[])?;
+    synapse.state().check_outside_compressor_tables()?;
     let mut known: Vec<_> = vec!["state_compressor_state.current_head".to_owned()];
     for need in &NEEDS {
         known.extend(need.columns.iter().map(|column| format!("{}.{column}", need.table)));
     }
-    for need in NEEDS.iter().filter(|need| need.written) {
+    // In that table we delete only our own rows.
+    for need in NEEDS.iter().filter(|need| need.written && need.table != PERSISTING) {
         let table = synapse.require(need.table)?;
         let additions = table.additions();
         let extra = additions.data_columns.iter().find(|column| !need.columns.contains(&column.as_str()));
@@ -154,7 +153,6 @@ fn column_named_like_a_group(synapse: &Synapse, known: &[String]) -> Option<Stri
 /// What must hold, beyond [`check_schema`], before a group is marked, removed or rewritten.
 pub fn check_contents(synapse: &Synapse) -> Result<(), Outcome> {
     check_additions(synapse)?;
-    synapse.state().check_outside_compressor_is_visible()?;
     check_rows(synapse)
 }
 

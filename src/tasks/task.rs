@@ -190,7 +190,6 @@ pub struct Batch<'a> {
     set_aside: RefCell<HashSet<Item>>,
     item: RefCell<Option<Item>>,
     work: Cell<Option<Work>>,
-    upkeep_within: Cell<Option<Duration>>,
     synapse: OnceCell<Result<Synapse, Outcome>>,
 }
 
@@ -215,7 +214,6 @@ impl<'a> Batch<'a> {
             set_aside: RefCell::default(),
             item: RefCell::default(),
             work: Cell::default(),
-            upkeep_within: Cell::default(),
             synapse: OnceCell::new(),
         }
     }
@@ -242,15 +240,6 @@ impl<'a> Batch<'a> {
     /// Says how many units the batch really did, when that differs from [`Self::size`].
     pub fn used(&self, units: i64) {
         self.work.set(self.work.get().map(|work| Work { used: units, ..work }));
-    }
-
-    /// Has the worker come back for the task's upkeep this soon, however long `interval` is.
-    pub fn need_upkeep_within(&self, time: Option<Duration>) {
-        self.upkeep_within.set(time);
-    }
-
-    pub fn upkeep_within(&self) -> Option<Duration> {
-        self.upkeep_within.get()
     }
 
     /// Says what is in the way, unless the batch is rolled back. Its item, if it has one, is set aside.

@@ -58,7 +58,7 @@ pub fn main(_: Oid) {
         let most_overdue = wanted
             .iter()
             .filter(|(id, _)| !one_is_fresh && known[id].worker.is_none())
-            .filter_map(|(id, name)| Some((next_start(shared_status::read(*id)?), *id, name)))
+            .filter_map(|(id, name)| Some((shared_status::read(*id)?.next_round, *id, name)))
             .min_by_key(|(due, id, _)| (*due, *id != server::database()));
         match most_overdue {
             Some((due, id, name)) if due <= Timestamp::now() => {
@@ -95,10 +95,6 @@ fn refresh(known: &mut HashMap<Oid, Database>) -> Vec<(Oid, String)> {
         });
     }
     wanted
-}
-
-fn next_start(entry: Entry) -> Timestamp {
-    entry.next_upkeep.map_or(entry.next_round, |upkeep| upkeep.min(entry.next_round))
 }
 
 /// Does the round that no worker could be started for. `before` is the database's entry from before that attempt.
@@ -138,10 +134,7 @@ impl Database {
     fn start(&mut self, id: Oid) -> bool {
         let (now, interval) = (Timestamp::now(), settings::INTERVAL.duration());
         shared_status::update(id, |entry| {
-            (entry.phase, entry.next_upkeep, entry.is_round) = (Phase::Working, None, entry.next_round <= now);
-            if entry.is_round {
-                entry.next_round = now + interval;
-            }
+            (entry.phase, entry.next_round) = (Phase::Working, now + interval);
         });
         self.worker = Child::start(bgworker::describe("synapse_prune worker", "synapse_prune_worker", id))
             .map(|child| (child, Instant::now()));

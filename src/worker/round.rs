@@ -28,13 +28,11 @@ struct Slot {
     run: Option<Run>,
     due: Timestamp,
     upkeep_due: Timestamp,
-    /// It has asked for that time, which may be before the next round.
-    needs_upkeep: bool,
 }
 
 impl Slot {
-    fn new(spec: &'static Spec, due: Timestamp) -> Self {
-        Self { spec, run: None, due, upkeep_due: Timestamp::default(), needs_upkeep: false }
+    fn new(spec: &'static Spec) -> Self {
+        Self { spec, run: None, due: Timestamp::default(), upkeep_due: Timestamp::default() }
     }
 
     fn start(&mut self, mode: Mode) {
@@ -63,8 +61,7 @@ pub fn main(database: Oid) {
 /// One round in the database that this process is connected to.
 pub fn run() {
     let database = server::database();
-    let later_round = shared_status::read(database).filter(|entry| !entry.is_round).map(|entry| entry.next_round);
-    let slots = tasks::all().map(|spec| Slot::new(spec, later_round.unwrap_or_default())).collect();
+    let slots = tasks::all().map(Slot::new).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
@@ -77,9 +74,7 @@ pub fn run() {
         Err(Phase::Resting) => now + STAY_AWAY,
         Err(_) => now + settings::INTERVAL.duration(),
     };
-    let next_upkeep = worker.slots.iter().filter(|slot| slot.needs_upkeep).map(|slot| slot.upkeep_due).min();
     shared_status::update(database, |entry| {
-        entry.next_upkeep = next_upkeep;
         entry.phase = result.err().unwrap_or(Phase::Resting);
         // A reload or CREATE EXTENSION during the round has asked for another at once.
         if entry.next_round != Timestamp::default() {
@@ -101,9 +96,7 @@ impl Worker {
                 backlog |= self.slots[index].run.is_some();
             }
             let now = Timestamp::now();
-            shared_status::update(server::database(), |entry| {
-                entry.last_round = entry.is_round.then_some(now).or(entry.last_round)
-            });
+            shared_status::update(server::database(), |entry| entry.last_round = Some(now));
             if !backlog {
                 return Ok(());
             }
@@ -178,8 +171,8 @@ impl Worker {
         }
     }
 
-    /// One brief batch of upkeep, out of turn: leases and quarantine cannot wait for a vacuum of hours, or for a long
-    /// `interval`. The task stays due for its real work. Returns whether there is more upkeep to do.
+    /// One brief batch of upkeep, out of turn: the quarantine cannot wait for a vacuum of hours.
+    /// The task stays due for its real work. Returns whether there is more upkeep to do.
     fn tend(&mut self, index: usize) -> bool {
         let (slot, start) = (&mut self.slots[index], Start::now());
         if slot.spec.has_upkeep && slot.run.is_none() && slot.upkeep_due <= Timestamp::now() {
@@ -198,8 +191,7 @@ impl Worker {
         let slot = &mut self.slots[index];
         let Some(run) = slot.run.take() else { return };
         let (is_news, interval) = (run.is_news(), settings::INTERVAL.duration());
-        slot.needs_upkeep = run.upkeep_within.is_some_and(|time| time < interval);
-        slot.upkeep_due = Timestamp::now() + run.upkeep_within.unwrap_or(interval).min(interval);
+        slot.upkeep_due = Timestamp::now() + interval;
         let report = run.end();
         slot.due = slot.due.max(Timestamp::now() + STAY_AWAY);
         if let Some(until) = report.outcomes.until() {

@@ -88,6 +88,10 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     steps.push(together(STREAMS, streams_on, "Rows that Synapse no longer reads."));
     steps.push(together("other stream rows", streams_off, "Off. Read docs/streams.md first."));
     steps.push(abandoned(synapse, sizes));
+    if synapse.state().has_outside_compressor_tables() {
+        let note = "Unused state stays until synapse_auto_compressor has gone over it, or its tables are dropped.";
+        steps.push(Step::fact("outside compressor", None, note));
+    }
     steps.retain(|step| step.bytes != Some(0));
     let (bytes, room_needed) = (dead_space.bytes(), dead_space.room_needed);
     let mut note =

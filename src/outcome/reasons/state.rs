@@ -42,14 +42,15 @@ reasons! {
         "If it is yours, drop it or its foreign key, or move its table to another schema. \
          If it is Synapse's, upgrade synapse_prune.";
     Refused unreadable_compressor_table(table, role)
-        "Synapse's role cannot read {table}, which names groups that must stay",
-        "Run GRANT SELECT ON {table} TO {role}, or drop it if you no longer run synapse_auto_compressor.";
-    Refused activity_hidden(process)
-        "With track_activities off, there is no telling whether process {process} is synapse_auto_compressor",
-        "Turn track_activities on, or drop that tool's tables if you no longer run it.";
-    Refused idle_sessions_end()
-        "With idle_session_timeout set, there is no telling whether synapse_auto_compressor is running",
-        "Set it to 0 for this database and its roles, or drop that tool's tables if you no longer run it.";
+        "Synapse's role cannot read {table}, where synapse_auto_compressor names groups that must stay",
+        "Run GRANT SELECT ON {table} TO {role}, or drop that tool's tables if you no longer run it.";
+    Refused compressor_table_elsewhere(table)
+        "Table {table} of synapse_auto_compressor is outside Synapse's schema, so there is no telling which groups it needs",
+        "If you no longer run that tool, drop its tables. Otherwise move them to Synapse's schema, \
+         and put that schema first in the tool's search_path.";
+    Refused two_compressors()
+        "The tables of synapse_auto_compressor are here, and it could rewrite a group at the same time as compress",
+        "Take that tool out of cron, let any run of it finish, and drop its tables: see prune_check().";
     Refused room_too_large(limit)
         "The room has more than {limit}, which is the limit",
         "Compare smaller rooms instead.";
@@ -63,6 +64,13 @@ reasons! {
     Waiting no_new_event(marked, event, since)
         "{marked}, but Synapse has stored no {event} since {since}",
         "Change the topic of any room, or stop Synapse and use offline => true.";
+    Waiting no_handshake(marked, since)
+        "{marked}, but PostgreSQL has counted no insert by Synapse into state_groups_persisting since {since}",
+        "Send a message in any room, and call again in a minute. If Synapse has been rolled back to before 1.124, \
+         upgrade it, or stop it and use offline => true.";
+    Waiting partial_state_room(room)
+        "Unused state groups stay in rooms whose full state Synapse is still fetching, such as {room}",
+        "They go once it has finished, or with Synapse stopped and offline => true.";
     Waiting check_postponed(groups, at)
         "{groups} will be checked and removed at {at}",
         "";
@@ -84,12 +92,9 @@ reasons! {
     Waiting schema_in_use()
         "Another transaction is creating something in Synapse's schema, or is pruning state groups",
         "The next run goes on from here.";
-    Waiting outside_compressor(process)
-        "synapse_auto_compressor seems to be running: process {process} last used one of its tables",
-        "Pruning goes on once that connection has closed.";
-    Waiting compressor_after_restart(until)
-        "synapse_auto_compressor may have been running when PostgreSQL restarted, so the worker waits until {until}",
-        "";
+    Waiting outside_compressor(room)
+        "Unused state groups stay until synapse_auto_compressor has gone over them, as in room {room}",
+        "If you no longer run that tool, drop its tables: see prune_check().";
 
     Done damaged_room(room)
         "Left the damaged room {room} alone: its latest state is incomplete",

@@ -15,6 +15,7 @@ const LOCK_LIFETIME: Duration = Duration::from_secs(120);
 
 /// A longer list could fill the connection's buffer, and sending it could not be cancelled.
 const IDS_SENT_AT_ONCE: usize = 4000;
+const ROOMS_SENT_AT_ONCE: usize = 500;
 
 /// Each call reads in a new snapshot, in this database or in another.
 #[derive(Clone, Copy)]
@@ -150,6 +151,19 @@ impl MainStore<'_> {
             &[&(Timestamp::now() - LOCK_LIFETIME).unix_ms()],
         );
         rooms.into_iter().collect()
+    }
+
+    /// Rooms that Synapse has joined fast, and whose full state it has yet to work out.
+    pub fn partial_state_rooms(&self) -> HashSet<String> {
+        if !hooks::guard("partial_state_rooms") {
+            return HashSet::new();
+        }
+        self.sql().rows("SELECT room_id FROM $schema.partial_state_rooms", &[]).into_iter().collect()
+    }
+
+    pub fn existing_rooms(&self, rooms: Vec<&str>) -> HashSet<String> {
+        let query = "SELECT room_id FROM $schema.rooms WHERE room_id = ANY ($1)";
+        rooms.chunks(ROOMS_SENT_AT_ONCE).flat_map(|rooms| self.sql().rows(query, &[&rooms.to_vec()])).collect()
     }
 
     /// Those of `rooms` that exist. In this database none of them can be deleted until this transaction ends. In another

@@ -1,79 +1,139 @@
-//! Our rows in Synapse's table of pending deletions.
-
-use std::time::Duration;
+//! Our rows in Synapse's tables `state_groups_pending_deletion` (marks) and `state_groups_persisting` (pins).
+//!
+//! Synapse changes the number of a group's mark whenever it takes the group up, which is how we learn of that. But its
+//! own deleter takes any group whose mark is ten minutes old, keeps no copy, and turns the children into snapshots. It
+//! leaves alone a group with a row in `state_groups_persisting`, so each group that we mark gets one.
+//!
+//! The marks are also dated far ahead, or the deleter's poll would read through all of them every minute.
 
 use rustc_hash::FxHashMap;
 
-use super::StateStore;
-use crate::pg::Timestamp;
+use super::{StateStore, ascending};
+use crate::pg::scan::Strength;
+use crate::pg::{Timestamp, guc, hooks};
+use crate::synapse::groups::PERSISTING;
+use crate::synapse::lookup::Keys;
 
-/// Synapse dates a mark by the clock of its own machine.
-const CLOCK_SKEW: Duration = Duration::from_secs(3600);
-
-/// A group's mark, as we last saw it.
-#[derive(Clone, Copy)]
-pub struct Mark {
-    pub group: i64,
-    /// Synapse changes it when it takes the group up again.
-    pub sequence_number: i64,
-}
+/// The `instance_name` of a pin.
+pub const PIN: &str = "synapse_prune";
+/// The date of our own marks, and of pins: as it starts, Synapse deletes rows of `state_groups_persisting` that are old.
+pub(super) const NEVER: i64 = i64::MAX;
+/// Added to the date of a mark of Synapse's own while we hold it, so that we can give it back as it was.
+const TAKEN_OVER: i64 = 1 << 62;
 
 impl StateStore<'_> {
-    /// Gives each of these groups, in any order, a mark with this lease. A mark of Synapse's own stays as it is.
-    /// Returns the `sequence_number` of each group's mark.
-    pub fn mark(&self, ids: &[i64], lease_ms: i64) -> FxHashMap<i64, i64> {
+    /// Marks and pins these groups, which may be in any order. Returns the `sequence_number` of the mark of each that
+    /// we now hold: all but those that Synapse is deleting or taking up at this moment.
+    pub fn mark(&self, ids: &[i64]) -> FxHashMap<i64, i64> {
         let new: Vec<(i64, i64)> = self.sql().rows(
             "INSERT INTO $schema.state_groups_pending_deletion (state_group, insertion_ts)
              SELECT unnest($1), $2 ON CONFLICT (state_group) DO NOTHING RETURNING state_group, sequence_number",
-            &[&ids.to_vec(), &lease_ms],
+            &[&ids.to_vec(), &NEVER],
         );
         let mut marks = FxHashMap::from_iter(new);
-        let older = self.view().marks(&super::ascending(ids.iter().copied().filter(|id| !marks.contains_key(id))));
-        // After a dump and restore, some of those are ours.
-        let seen: Vec<_> = older.iter().map(|(&group, &sequence_number)| Mark { group, sequence_number }).collect();
-        self.lease(&seen, i64::MAX, lease_ms);
-        marks.extend(older);
+        marks.extend(self.take_over(&ascending(ids.iter().copied().filter(|id| !marks.contains_key(id)))));
+        self.insert_pins(ascending(marks.keys().copied()));
         marks
     }
 
-    /// Gives a new lease to those of these marks that are ours.
-    pub fn lease(&self, marks: &[Mark], old_lease_ms: i64, lease_ms: i64) {
-        self.change_ours(
-            "UPDATE $schema.state_groups_pending_deletion SET insertion_ts = $4",
-            marks,
-            old_lease_ms,
-            lease_ms,
-        );
+    /// Pins groups that we marked earlier, or gives their pins a date.
+    pub fn pin(&self, ids: &[i64]) {
+        let marked = self.view().marked(ids);
+        self.take_over(&marked);
+        self.unpin(&marked);
+        self.insert_pins(marked);
     }
 
-    /// Deletes those of these marks that are ours.
-    pub fn release(&self, marks: &[Mark]) {
-        self.change_ours("DELETE FROM $schema.state_groups_pending_deletion", marks, i64::MAX, 0);
+    /// Dates the existing marks of these groups ahead, and returns their numbers. It leaves out groups that the deleter
+    /// has locked. A deleter that has yet to lock one would not see our pin, but the write makes it start again.
+    fn take_over(&self, ids: &[i64]) -> Vec<(i64, i64)> {
+        if ids.is_empty() {
+            return Vec::new();
+        }
+        let locked = self.lock_marks(&self.lock_groups(ids, Strength::KeyShare));
+        if !hooks::guard("write_mark") {
+            return self.view().marks(&locked).into_iter().collect();
+        }
+        // Releases before 0.3.0 dated their marks some days ahead.
+        self.sql().rows(
+            "UPDATE $schema.state_groups_pending_deletion
+             SET insertion_ts = CASE WHEN insertion_ts BETWEEN 0 AND $2 THEN insertion_ts + $3
+                                     WHEN insertion_ts >= $3 THEN insertion_ts ELSE $4 END
+             WHERE state_group = ANY ($1) RETURNING state_group, sequence_number",
+            &[&locked, &Timestamp::now().unix_ms(), &TAKEN_OVER, &NEVER],
+        )
     }
 
-    /// A mark is ours if it has a lease, or if Synapse has bumped it: a bump keeps the row, but ends its lease.
-    fn change_ours(&self, change: &str, marks: &[Mark], old_lease_ms: i64, lease_ms: i64) {
-        if marks.is_empty() {
+    fn insert_pins(&self, ids: Vec<i64>) {
+        if ids.is_empty() || !hooks::guard("pin") {
             return;
         }
-        let (ids, numbers): (Vec<_>, Vec<_>) = marks.iter().map(|mark| (mark.group, mark.sequence_number)).unzip();
-        let leased_from = old_lease_ms.min(Timestamp::now().unix_ms() + 1);
+        let (column, date) =
+            if self.pins_have_dates() { (", inserted_ts", format!(", {NEVER}")) } else { ("", String::new()) };
         let statement = format!(
-            "{change} WHERE state_group = ANY (ARRAY(
-               SELECT id FROM (SELECT unnest($1), unnest($2)) seen(id, number), LATERAL (
-                 SELECT FROM $schema.state_groups_pending_deletion
-                 WHERE state_group = seen.id AND (sequence_number <> seen.number OR insertion_ts + 0 >= $3) OFFSET 0) ours))"
+            "INSERT INTO $schema.state_groups_persisting (state_group, instance_name{column})
+             SELECT unnest($1), $2{date} ON CONFLICT DO NOTHING"
         );
-        self.sql().execute(&statement, &[&ids, &numbers, &leased_from, &lease_ms]);
+        // See `handshakes`.
+        let uncounted = hooks::guard("uncounted_pins").then_some((c"track_counts", c"off"));
+        guc::with_settings(uncounted, || self.sql().execute(&statement, &[&ids, &PIN]));
     }
 
-    /// The newest `limit` marks that Synapse has made or bumped since this time.
-    pub fn marks_since(&self, since: Timestamp, limit: i64) -> FxHashMap<i64, i64> {
-        let marks = self.sql().rows(
-            "SELECT state_group, sequence_number FROM $schema.state_groups_pending_deletion
-             WHERE insertion_ts BETWEEN $1 AND $2 ORDER BY insertion_ts DESC LIMIT $3",
-            &[&(since - CLOCK_SKEW).unix_ms(), &(Timestamp::now() + CLOCK_SKEW).unix_ms(), &limit],
+    /// From Synapse's schema 94 on. That upgrade gives the pins of the day its own date.
+    pub fn pins_have_dates(&self) -> bool {
+        let has_column = || self.synapse.table(PERSISTING).is_some_and(|table| table.has_column("inserted_ts"));
+        *self.synapse.pins_have_dates.get_or_init(has_column)
+    }
+
+    /// How often Synapse has announced that it is storing an event on a group, which releases before 1.124 never do. It
+    /// is the table's count of inserts, which leaves out our pins, lags by seconds, and starts from 0 after a crash.
+    /// `None` if the server keeps no counts.
+    pub fn handshakes(&self) -> Option<i64> {
+        let query = "SELECT pg_stat_get_tuples_inserted($1) WHERE current_setting('track_counts')::bool";
+        self.synapse.catalogue.optional::<Option<i64>>(query, &[&self.synapse.table_id(PERSISTING)]).flatten()
+    }
+
+    /// Returns those that had a pin.
+    pub(super) fn unpin(&self, ids: &[i64]) -> Vec<i64> {
+        // By the index on instance_name, each batch would read every pin.
+        self.sql().rows(
+            "DELETE FROM $schema.state_groups_persisting WHERE state_group = ANY ($1) AND instance_name || '' = $2
+             RETURNING state_group",
+            &[&ids.to_vec(), &PIN],
+        )
+    }
+
+    /// Deletes the pins and marks that we made for these groups, and gives back the marks that we took over.
+    pub fn release(&self, ids: &[i64]) {
+        if ids.is_empty() || !hooks::guard("release") {
+            return;
+        }
+        // A bump gives a mark today's date, so only the pin shows that it is ours.
+        self.sql().execute(
+            "DELETE FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1) AND insertion_ts + 0 < $2",
+            &[&self.unpin(ids), &TAKEN_OVER],
         );
-        marks.into_iter().collect()
+        self.sql().execute(
+            "WITH own AS (DELETE FROM $schema.state_groups_pending_deletion
+                          WHERE state_group = ANY ($1) AND insertion_ts + 0 = $3)
+             UPDATE $schema.state_groups_pending_deletion SET insertion_ts = insertion_ts - $2
+             WHERE state_group = ANY ($1) AND insertion_ts + 0 BETWEEN $2 AND $3 - 1",
+            &[&ids.to_vec(), &TAKEN_OVER, &NEVER],
+        );
+    }
+
+    /// The first `limit` pinned groups from `lowest` up.
+    pub fn pinned_from(&self, lowest: i64, limit: usize) -> Vec<i64> {
+        let mut pinned = Vec::new();
+        self.view().0.rows(
+            PERSISTING,
+            &["state_group", "instance_name"],
+            Keys::Between(lowest, i64::MAX),
+            |id, row| {
+                pinned.extend((row.text(1) == PIN).then_some(id));
+                pinned.len() < limit
+            },
+        );
+        pinned
     }
 }

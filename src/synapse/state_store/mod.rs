@@ -1,4 +1,4 @@
-//! Synapse's `state` store: groups, their rows and edges, and their marks. It can be read and changed only here.
+//! Synapse's `state` store: groups, their rows and edges, their marks and pins. It can be read and changed only here.
 //!
 //! Wherever a function takes the ids of groups, they must ascend.
 
@@ -10,12 +10,13 @@ mod rewrite;
 mod search;
 mod view;
 
-pub use marks::Mark;
+pub(super) use marks::PIN;
+pub use outside_compressor::CompressorProgress;
 pub(super) use removal::RESTORE_LOCK_TIMEOUT;
 pub use removal::{Removed, StoredGroup};
 pub use view::{StateRow, StateView};
 
-use super::groups::{EDGES, GROUPS, MARKS, ROWS};
+use super::groups::{EDGES, GROUPS, MARKS, PERSISTING, ROWS};
 use super::lookup::Lookup;
 use super::{Additions, Synapse};
 use crate::pg::scan::Strength;
@@ -34,7 +35,8 @@ impl StateStore<'_> {
     /// Of all the tables that we write.
     pub(super) fn additions(&self) -> &Additions {
         self.synapse.state_additions.get_or_init(|| {
-            let tables = [GROUPS, ROWS, EDGES, MARKS].into_iter().filter_map(|table| self.synapse.table_id(table));
+            let tables =
+                [GROUPS, ROWS, EDGES, MARKS, PERSISTING].into_iter().filter_map(|table| self.synapse.table_id(table));
             Additions::of(&tables.collect::<Vec<_>>())
         })
     }

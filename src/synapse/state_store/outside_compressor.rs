@@ -1,106 +1,109 @@
 //! `synapse_auto_compressor`, which many servers run from cron.
 //!
 //! It reads a chunk of a room, garbage included, and later writes new edges and rows with no lock and no check that
-//! the groups still exist. So no group may be removed or rewritten between its read and its write. Two facts of its
-//! source let us prove that none is:
+//! the groups still exist. Behind a pooler nothing shows that it is running, so we rely on its tables alone:
 //!
-//! 1. Every run, the first included, begins with `CREATE TABLE IF NOT EXISTS` in Synapse's schema. That takes a lock on
-//!    the schema, also if the table exists.
-//! 2. From then until it ends, a run keeps that connection open, and sends only statements on its own tables there.
-//!
-//! We lock the schema until we commit, and *then* look for such a connection. A run that began before our lock has
-//! ended, or is seen. One that begins after it reads nothing before our commit.
+//! 1. It rewrites only groups above the room's `last_compressed`, or any group of a room that it has not begun.
+//! 2. It builds only on those, on the heads that it has saved, and on their ancestors.
+//! 3. It saves `last_compressed` and the heads in one transaction, after its last write.
+//! 4. Every run, the first included, begins with `CREATE TABLE IF NOT EXISTS`, which takes a lock on the schema. So while
+//!    we hold that lock, no run can start that our reading of the tables has not allowed for.
 
-use std::time::Duration;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::StateStore;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
-use crate::settings;
+use crate::pg::{hooks, server, transaction};
+use crate::synapse::groups::EDGES;
 
 const HEADS: &str = "state_compressor_state";
-/// From the tool's read of a chunk to its first write.
-const LONGEST_PLANNING: Duration = Duration::from_secs(600);
+const PROGRESS: &str = "state_compressor_progress";
+
+/// Where the tool stands in some rooms. Edges must be read after this: it may have added one just before it moved on.
+#[derive(Default)]
+pub struct CompressorProgress {
+    last_compressed: FxHashMap<String, i64>,
+    heads: FxHashSet<i64>,
+}
+
+impl CompressorProgress {
+    pub fn has_yet_to_reach(&self, group: i64, room: &str) -> bool {
+        self.last_compressed.get(room).is_none_or(|last| group > *last) && hooks::guard("outside_compressor")
+    }
+
+    pub fn is_head(&self, group: i64) -> bool {
+        self.heads.contains(&group) && hooks::guard("outside_compressor_heads")
+    }
+}
 
 impl StateStore<'_> {
     pub fn has_outside_compressor_tables(&self) -> bool {
-        self.synapse.table_id(HEADS).is_some()
+        self.synapse.table_id(HEADS).is_some() || self.outside_compressor_table_elsewhere().is_some()
     }
 
-    /// Those of these groups that its next run will build on.
-    pub fn outside_compressor_heads(&self, ids: &[i64]) -> Result<Vec<i64>, Outcome> {
-        if !self.has_outside_compressor_tables() {
-            return Ok(Vec::new());
-        }
-        let table = self.synapse.require(HEADS)?;
-        if !self.sql().one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]) {
-            return Err(reasons::unreadable_compressor_table(&table.name, server::role_name(self.synapse.owner)));
-        }
-        let query = "SELECT current_head FROM $schema.state_compressor_state WHERE current_head = ANY ($1)";
-        Ok(self.sql().planned_freely().rows(query, &[&ids.to_vec()]))
+    /// The tool creates its tables in the first schema of its `search_path`, which need not be Synapse's.
+    fn outside_compressor_table_elsewhere(&self) -> Option<String> {
+        self.synapse.catalogue.optional(
+            "SELECT c.oid::regclass::text FROM pg_class c
+             WHERE relname = $1::name AND relkind = 'r' AND relpersistence <> 't'
+               AND has_table_privilege(relowner, $3::oid, 'INSERT')
+               AND NOT EXISTS (SELECT FROM pg_class WHERE relname = $2::name AND relnamespace = c.relnamespace OFFSET 0)",
+            &[&HEADS, &EDGES, &self.synapse.table_id(EDGES)],
+        )
     }
 
-    /// After `Ok`, no run of it is under way, and none begins until this (sub)transaction ends.
-    pub fn keep_outside_compressor_out(&self) -> Result<(), Outcome> {
-        if hooks::guard("outside_compressor_starts") {
-            let lock = || self.sql().in_frame(|| Lock::schema(self.synapse.namespace).acquire(Until::TransactionEnds));
-            transaction::catching(lock).map_err(|error| Outcome { error: Some(error), ..reasons::schema_in_use() })?;
+    /// Whether we can read its tables, if there are any.
+    pub fn check_outside_compressor_tables(&self) -> Result<(), Outcome> {
+        if self.synapse.table_id(HEADS).is_none() {
+            return match self.outside_compressor_table_elsewhere().filter(|_| hooks::guard("compressor_elsewhere")) {
+                Some(table) => Err(reasons::compressor_table_elsewhere(table)),
+                None => Ok(()),
+            };
         }
-        if !hooks::guard("outside_compressor") {
+        let mut unreadable = Vec::new();
+        for name in [HEADS, PROGRESS].into_iter().filter(|name| self.synapse.table_id(name).is_some()) {
+            let table = self.synapse.require(name)?;
+            if !self.sql().one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]) {
+                unreadable.push(table.name);
+            }
+        }
+        if unreadable.is_empty() {
             return Ok(());
         }
-        self.check_outside_compressor_is_visible()?;
-        let running: Option<i32> = activity::sql().optional(
-            r"SELECT pid FROM pg_stat_get_activity(NULL)
-              WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
-                AND application_name <> 'psql' AND query ~* '^\s*(create|select|insert|update)\s'
-                AND query ~ 'state_compressor_(state|progress|total_progress)'",
-            &[&server::database()],
-        );
-        if let Some(process) = running {
-            return Err(reasons::outside_compressor(process));
-        }
-        match self.end_of_wait_after_restart() {
-            Some(end) => Err(reasons::compressor_after_restart(end).until(Some(end))),
-            None => Ok(()),
-        }
+        Err(reasons::unreadable_compressor_table(unreadable.join(", "), server::role_name(self.synapse.owner)))
     }
 
-    /// Refuses settings under which a run could go on with no connection that we can recognise.
-    pub fn check_outside_compressor_is_visible(&self) -> Result<(), Outcome> {
-        if !self.has_outside_compressor_tables() {
+    /// `None` if the tool has no tables here.
+    pub fn outside_compressor_progress(&self, rooms: Vec<&str>) -> Result<Option<CompressorProgress>, Outcome> {
+        self.check_outside_compressor_tables()?;
+        if self.synapse.table_id(HEADS).is_none() {
+            return Ok(None);
+        }
+        let mut progress = CompressorProgress::default();
+        // Its first run creates one table after the other.
+        if self.synapse.table_id(PROGRESS).is_some() {
+            // As the tool does, count a room as begun only if both tables have it.
+            self.sql().planned_freely().for_each(
+                "SELECT room_id, last_compressed, current_head
+                 FROM $schema.state_compressor_state JOIN $schema.state_compressor_progress USING (room_id)
+                 WHERE room_id = ANY ($1)",
+                &[&rooms],
+                |(room, last, head): (String, i64, Option<i64>)| {
+                    progress.last_compressed.insert(room, last);
+                    progress.heads.extend(head);
+                },
+            );
+        }
+        Ok(Some(progress))
+    }
+
+    /// After `Ok`, no run of it begins until this (sub)transaction ends.
+    pub fn keep_outside_compressor_from_starting(&self) -> Result<(), Outcome> {
+        if !hooks::guard("outside_compressor_starts") {
             return Ok(());
         }
-        let hidden = "SELECT pid FROM pg_stat_get_activity(NULL)
-                      WHERE datid = $1 AND pid <> pg_backend_pid() AND backend_type = 'client backend'
-                        AND state = 'disabled'";
-        if let Some(process) = activity::sql().optional::<i32>(hidden, &[&server::database()]) {
-            return Err(reasons::activity_hidden(process));
-        }
-        let ends_idle_sessions = "SELECT current_setting('idle_session_timeout') <> '0' OR EXISTS (
-                                      SELECT FROM pg_db_role_setting, unnest(setconfig) setting
-                                      WHERE setdatabase IN (0, $1) AND setting ~ '^idle_session_timeout=.*[1-9]')";
-        if Sql::as_extension_owner().one(ends_idle_sessions, &[&server::database()])
-            && hooks::guard("idle_session_timeout")
-        {
-            return Err(reasons::idle_sessions_end());
-        }
-        Ok(())
-    }
-
-    /// A restart cuts off a run that has read and has yet to write, and it then connects anew. Only the background
-    /// worker is back soon enough to get in between. The checkpointer is as old as the last restart or crash.
-    fn end_of_wait_after_restart(&self) -> Option<Timestamp> {
-        if !self.has_outside_compressor_tables() {
-            return None;
-        }
-        let restarted: Timestamp = activity::sql().optional(
-            "SELECT checkpointer.backend_start
-             FROM pg_stat_get_activity(NULL) checkpointer, pg_stat_get_activity(pg_backend_pid()) own
-             WHERE checkpointer.backend_type = 'checkpointer' AND own.backend_type <> 'client backend'",
-            &[],
-        )?;
-        Some(restarted + LONGEST_PLANNING.min(settings::STATE_GRACE.duration())).filter(|end| *end > Timestamp::now())
+        let lock = || self.sql().in_frame(|| Lock::schema(self.synapse.namespace).acquire(Until::TransactionEnds));
+        transaction::catching(lock).map_err(|error| Outcome { error: Some(error), ..reasons::schema_in_use() })
     }
 }

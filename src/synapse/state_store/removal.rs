@@ -1,14 +1,16 @@
 //! Deletes whole groups, and puts them back.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::marks::NEVER;
 use super::{StateRow, StateStore};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::{Code, fail};
-use crate::pg::{Fields, Timestamp, hooks, transaction};
+use crate::pg::{Fields, RawText, hooks, transaction};
 use crate::synapse::groups::{EDGES, GROUP_COLUMNS, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::Keys;
 
@@ -19,12 +21,19 @@ pub const RESTORE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredGroup {
     pub id: i64,
-    pub room: Option<String>,
+    pub room: Option<RawText>,
     /// `state_groups.event_id`; `None` if the group's own row was gone already.
-    pub label: Option<String>,
+    pub label: Option<RawText>,
     pub parents: Vec<i64>,
     /// Type, state key and event id.
-    pub rows: Vec<(String, String, String)>,
+    pub rows: Vec<[RawText; 3]>,
+}
+
+impl StoredGroup {
+    /// To look the room up by.
+    pub fn room_id(&self) -> Option<Cow<'_, str>> {
+        self.room.as_ref().map(|room| String::from_utf8_lossy(&room.0))
+    }
 }
 
 #[derive(Default)]
@@ -32,7 +41,7 @@ pub struct Removed {
     pub groups: i64,
     /// Groups that were gone already, but had left rows, edges or a mark.
     pub leftovers: i64,
-    /// In all of Synapse's tables, without our own marks.
+    /// In all of Synapse's tables, without our own marks and pins.
     pub rows: i64,
     /// Empty unless a copy was asked for.
     pub copy: Vec<StoredGroup>,
@@ -43,8 +52,11 @@ impl StateStore<'_> {
     /// The order suits any foreign key between these tables.
     pub fn remove(&self, doomed: &[(i64, Option<&str>)], keeps_copy: bool) -> Result<Removed, Outcome> {
         let ids: Vec<_> = doomed.iter().map(|(id, _)| *id).collect();
-        let new =
-            |&(id, room): &(i64, Option<&str>)| StoredGroup { id, room: room.map(Into::into), ..Default::default() };
+        let new = |&(id, room): &(i64, Option<&str>)| StoredGroup {
+            id,
+            room: room.map(|room| RawText(room.into())),
+            ..Default::default()
+        };
         let mut groups: Vec<_> = doomed.iter().map(new).collect();
         let mut was_met = vec![false; ids.len()];
         let lookup = self.view().0;
@@ -66,25 +78,25 @@ impl StateStore<'_> {
             delete(ROWS, &ROW_COLUMNS[..if keeps_copy { 5 } else { 2 }], Keys::Bulky(&ids), &mut |group, row| {
                 let row = StateRow(row);
                 if keeps_copy {
-                    let [kind, state_key, event] = row.entry();
-                    group.rows.push((kind.into(), state_key.into(), event.into()));
+                    group.rows.push(row.entry().map(|value| RawText(value.into())));
                 }
                 // Of a group that no longer exists, only its rows tell the room.
                 let room = row.room();
-                *group.room.get_or_insert_with(|| room.to_string()) == room || !checks_room
+                group.room.get_or_insert_with(|| RawText(room.to_vec())).0 == *room || !checks_room
             })?;
         let edges = delete(EDGES, &UPWARDS, Keys::Each(&ids), &mut |group, row| {
             group.parents.push(row.get(1));
             true
         })?;
-        let (now, mut synapses_marks) = (Timestamp::now().unix_ms(), 0);
+        self.unpin(&ids);
+        let mut synapses_marks = 0;
         delete(MARKS, &["state_group", "insertion_ts"], Keys::Each(&ids), &mut |_, row| {
-            synapses_marks += i64::from(row.get::<i64>(1) <= now);
+            synapses_marks += i64::from(row.get::<i64>(1) != NEVER);
             true
         })?;
         let own_rows = delete(GROUPS, &GROUP_COLUMNS, Keys::Each(&ids), &mut |group, row| {
-            group.label = Some(row.text(2).into());
-            group.room.as_deref() == Some(&row.text(1))
+            group.label = Some(RawText(row.bytes(2).into()));
+            group.room.as_ref().is_some_and(|room| room.0 == *row.bytes(1))
         })?;
 
         let leftovers = groups.iter().zip(was_met).filter(|(group, was_met)| *was_met && group.label.is_none()).count();
@@ -109,7 +121,7 @@ impl StateStore<'_> {
 
     /// Writes the rows of these groups, in any order, without changing them. Unlike a lock, that makes Synapse's
     /// deleter start again, and so see a child that we add. Returns the label of each that exists.
-    pub fn touch(&self, ids: Vec<i64>) -> FxHashMap<i64, String> {
+    pub fn touch(&self, ids: Vec<i64>) -> FxHashMap<i64, RawText> {
         let query = "UPDATE $schema.state_groups SET room_id = room_id WHERE id = ANY ($1) RETURNING id, event_id";
         self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT).rows(query, &[&ids]).into_iter().collect()
     }
@@ -121,7 +133,8 @@ impl StateStore<'_> {
         self.clear(&ids);
         let existing = self.view().existing(&ids);
         let missing = groups.iter().filter(|group| existing.binary_search(&group.id).is_err());
-        let own_rows = missing.filter_map(|group| Some((group.id, group.room.as_deref(), group.label.as_deref()?)));
+        let own_rows = missing
+            .filter_map(|group| Some((group.id, group.room.as_ref()?.borrowed(), group.label.as_ref()?.borrowed())));
         let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = own_rows.collect();
         let mut inserted = self.sql().execute(
             "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), unnest($2), unnest($3)",
@@ -132,8 +145,8 @@ impl StateStore<'_> {
         for same_room in groups.chunk_by(|a, b| a.room == b.room) {
             let rows = same_room
                 .iter()
-                .flat_map(|group| group.rows.iter().map(|(kind, key, event)| (group.id, [kind.as_str(), key, event])));
-            inserted += self.insert_rows(same_room[0].room.as_deref().unwrap_or_default(), rows);
+                .flat_map(|group| group.rows.iter().map(|row| (group.id, row.each_ref().map(|value| &value.0[..]))));
+            inserted += self.insert_rows(same_room[0].room.as_ref().map_or(&[], |room| &room.0), rows);
         }
         let expected = ids.len() + groups.iter().map(|group| group.parents.len() + group.rows.len()).sum::<usize>();
         if inserted != expected as i64 {

@@ -1,6 +1,7 @@
 //! Replaces the rows and edges of groups that stay.
 
 use super::StateStore;
+use crate::pg::RawText;
 use crate::synapse::groups::{EDGES, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::Keys;
 
@@ -46,15 +47,18 @@ impl StateStore<'_> {
     }
 
     /// Each as its group, with its type, state key and event id. Returns how many went in.
-    pub fn insert_rows<'r>(&self, room: &str, rows: impl Iterator<Item = (i64, [&'r str; 3])>) -> i64 {
+    pub fn insert_rows<'r>(&self, room: &[u8], rows: impl Iterator<Item = (i64, [&'r [u8]; 3])>) -> i64 {
         let (mut rows, mut inserted) = (rows.peekable(), 0);
         while rows.peek().is_some() {
-            let some = rows.by_ref().take(ROWS_PER_INSERT).map(|(id, [kind, key, event])| (id, kind, key, event));
+            let some = rows
+                .by_ref()
+                .take(ROWS_PER_INSERT)
+                .map(|(id, [kind, key, event])| (id, RawText(kind), RawText(key), RawText(event)));
             let (ids, kinds, state_keys, events): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = some.collect();
             inserted += self.sql().execute(
                 "INSERT INTO $schema.state_groups_state (room_id, state_group, type, state_key, event_id)
                  SELECT $1, * FROM unnest($2, $3, $4, $5)",
-                &[&room, &ids, &kinds, &state_keys, &events],
+                &[&RawText(room), &ids, &kinds, &state_keys, &events],
             );
         }
         inserted

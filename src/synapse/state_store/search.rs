@@ -1,7 +1,8 @@
 //! Lists and counts groups. Nothing is removed or rewritten on these answers alone.
 
+use super::marks::NEVER;
 use super::{StateStore, ascending};
-use crate::pg::{Sql, Timestamp};
+use crate::pg::Sql;
 use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROWS};
 
 impl StateStore<'_> {
@@ -117,9 +118,9 @@ impl StateStore<'_> {
             "SELECT (SELECT count(*) FROM $schema.state_groups WHERE id = ANY ($1))
                   + (SELECT count(*) FROM $schema.state_groups_state WHERE state_group = ANY ($1))
                   + (SELECT count(*) FROM $schema.state_group_edges WHERE state_group = ANY ($1))
-                  + (SELECT count(*) FILTER (WHERE insertion_ts <= $2)
+                  + (SELECT count(*) FILTER (WHERE insertion_ts <> $2)
                      FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1))",
-            &[&ids.to_vec(), &Timestamp::now().unix_ms()],
+            &[&ids.to_vec(), &NEVER],
         )
     }
 

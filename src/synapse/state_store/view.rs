@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
-use super::StateStore;
+use super::{PIN, StateStore};
 use crate::pg::Fields;
 use crate::synapse::groups::{DOWNWARDS, EDGES, GROUPS, MARKS, PERSISTING, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::{Keys, Lookup};
@@ -16,13 +16,13 @@ pub struct StateView<'a>(pub(super) Lookup<'a>);
 pub struct StateRow<'a>(pub(super) Fields<'a>);
 
 impl<'a> StateRow<'a> {
-    pub fn room(self) -> Cow<'a, str> {
-        self.0.text(1)
+    pub fn room(self) -> Cow<'a, [u8]> {
+        self.0.bytes(1)
     }
 
     /// The type, the state key and the event id.
-    pub fn entry(self) -> [Cow<'a, str>; 3] {
-        [self.0.text(2), self.0.text(3), self.0.text(4)]
+    pub fn entry(self) -> [Cow<'a, [u8]>; 3] {
+        [self.0.bytes(2), self.0.bytes(3), self.0.bytes(4)]
     }
 }
 
@@ -52,7 +52,12 @@ impl StateView<'_> {
 
     /// Those on which Synapse is storing an event.
     pub fn persisting(&self, ids: &[i64]) -> Vec<i64> {
-        self.0.present(PERSISTING, "state_group", ids)
+        let mut found = Vec::new();
+        self.0.rows(PERSISTING, &["state_group", "instance_name"], Keys::Each(ids), |id, row| {
+            found.extend((*row.bytes(1) != *PIN.as_bytes()).then_some(id));
+            true
+        });
+        found
     }
 
     /// Visits each of these groups that exists, with its room.

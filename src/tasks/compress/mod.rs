@@ -23,7 +23,8 @@ mod verify;
 pub use estimate::saving;
 
 use super::{Batch, Finding, Progress, Spec, Subject, Target, Task, Timing};
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, reasons};
+use crate::pg::hooks;
 use crate::synapse::groups::{ROW_COLUMNS, ROWS};
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
@@ -70,7 +71,15 @@ fn adds_bases() -> bool {
     settings::COMPRESS_BACKFILL.get()
 }
 
-/// Where synapse_auto_compressor has run, we take over only when asked to.
+/// synapse_auto_compressor takes no lock, so a group that both of us rewrote could end up with two parents.
+fn check_no_other_compressor(synapse: &Synapse) -> Result<(), Outcome> {
+    match synapse.state().has_outside_compressor_tables() && hooks::guard("two_compressors") {
+        true => Err(reasons::two_compressors()),
+        false => Ok(()),
+    }
+}
+
+/// Where synapse_auto_compressor has its tables, the task is off. Only someone who names it gets a refusal.
 fn done_by_another(synapse: &Synapse) -> Option<&'static str> {
     let gives_way = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);
     gives_way.then_some("Another tool does this job here. prune_check() says how to move over.")
@@ -86,18 +95,12 @@ pub fn findings() -> Vec<Finding> {
             "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
         ));
     }
-    if let Some(synapse) = Synapse::locate().ok().filter(|synapse| synapse.state().has_outside_compressor_tables()) {
-        let detail = if queue::has_begun() {
-            "compress has run here, and the tables of synapse_auto_compressor are still there."
-        } else if done_by_another(&synapse).is_some() {
-            "compress stays off, because the tables of synapse_auto_compressor are here."
-        } else {
-            "compress is on, and the tables of synapse_auto_compressor are still there."
-        };
+    if Synapse::locate().is_ok_and(|synapse| synapse.state().has_outside_compressor_tables()) {
         findings.push(Finding::warning(
             "outside_compressor",
-            detail,
-            "To move over, stop scheduling that tool, then DROP TABLE state_compressor_state, \
+            "The tables of synapse_auto_compressor are here, so compress stays off, and unused state groups stay until \
+             that tool has gone over them.",
+            "To move over, stop scheduling that tool, let any run of it finish, then DROP TABLE state_compressor_state, \
              state_compressor_progress, state_compressor_total_progress.",
         ));
     }

@@ -101,10 +101,6 @@ pub fn problems() -> Option<(i64, String, String)> {
     )
 }
 
-pub fn has_begun() -> bool {
-    Sql::as_extension_owner().one("SELECT EXISTS (SELECT FROM synapse_prune.compress_survey)", &[])
-}
-
 /// `None` if there has been no survey under these settings.
 pub fn surveyed_through() -> Option<i64> {
     Sql::as_extension_owner().optional(

@@ -120,5 +120,5 @@ fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
     let state = tables.synapse.state();
     state.insert_edges(rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.base?))));
     let rows = rewrites.iter().flat_map(|rewrite| rewrite.rows.iter().map(|&entry| (rewrite.id, forest.text(entry))));
-    state.insert_rows(&tables.room.id, rows);
+    state.insert_rows(tables.room.id.as_bytes(), rows);
 }

@@ -111,11 +111,10 @@ impl Source for Tables<'_> {
         hooks::pause("compress_reading");
         let (checks, mut result) = (hooks::guard("returning_check"), Ok(()));
         self.synapse.state().view().for_each_row(ids, |id, row| {
-            result = if checks && row.room() != self.room.id {
+            result = if checks && *row.room() != *self.room.id.as_bytes() {
                 Err(Unfit::Damaged(id))
             } else {
-                let [kind, state_key, event] = row.entry();
-                let entry = forest.entry(&kind, &state_key, &event);
+                let entry = forest.entry(row.entry().each_ref().map(AsRef::as_ref));
                 entry.map(|entry| forest.groups.entry(id).or_default().rows.push(entry))
             };
             result.is_ok()

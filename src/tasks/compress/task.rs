@@ -59,6 +59,7 @@ enum WindowEnd {
 impl Work {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         tasks::check_isolation("isolation_check")?;
+        super::check_no_other_compressor(synapse)?;
         let saved_before = batch.total("saved");
         let Some(highest) = synapse.state().highest_id() else { return Ok(self.progress(batch, 0, false)) };
         // An id that has yet to be given out: Synapse's tables have been replaced by an older copy.
@@ -87,7 +88,8 @@ impl Work {
         let (mut used, mut has_more) = (0, self.choose_room(batch));
         if has_more {
             self.prepare(synapse)?;
-            synapse.state().keep_outside_compressor_out()?;
+            synapse.state().keep_outside_compressor_from_starting()?;
+            super::check_no_other_compressor(synapse)?;
         }
         // A retry is not left to the next batch: a run that is one batch long would never get past it.
         while has_more && (used < size || self.visit.as_ref().is_some_and(|visit| visit.failures > 0)) {

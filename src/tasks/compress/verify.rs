@@ -18,7 +18,7 @@ pub struct ReadBack(BTreeMap<i64, Stored>);
 
 struct Stored {
     parent: Option<i64>,
-    rows: Vec<[String; 3]>,
+    rows: Vec<[Vec<u8>; 3]>,
 }
 
 impl ReadBack {
@@ -33,15 +33,15 @@ impl ReadBack {
         let is_unchanged = |id: &i64, was: &Stored| stored.get(id).is_some_and(|group| group.parent == was.parent);
         self.0.retain(|id, was| is_unchanged(id, was) && ids.binary_search(id).is_err());
 
-        let mut add_row = |id: i64, [kind, state_key, event]: [&str; 3]| {
-            match forest.known_entry(kind, state_key, event) {
+        let mut add_row = |id: i64, row: [&[u8]; 3]| {
+            match forest.known_entry(row) {
                 Some(entry) => stored.entry(id).or_default().rows.push(entry),
                 None => unknown = Some(id),
             }
             unknown.is_none()
         };
         for (&id, was) in &self.0 {
-            was.rows.iter().all(|row| add_row(id, row.each_ref().map(String::as_str)));
+            was.rows.iter().all(|row| add_row(id, row.each_ref().map(Vec::as_slice)));
         }
         let unread: Vec<_> = chains.into_iter().filter(|id| !self.0.contains_key(id)).collect();
         view.for_each_row(&unread, |id, row| add_row(id, row.entry().each_ref().map(AsRef::as_ref)));
@@ -61,7 +61,7 @@ impl ReadBack {
             let (old_rows, group) = (forest.groups[id].rows.len(), &stored[id]);
             if old_rows >= MANY_ROWS.max(2 * group.rows.len()) && rows + group.rows.len() <= MOST_REMEMBERED_ROWS {
                 rows += group.rows.len();
-                let rows = group.rows.iter().map(|&entry| forest.text(entry).map(str::to_owned)).collect();
+                let rows = group.rows.iter().map(|&entry| forest.text(entry).map(<[u8]>::to_vec)).collect();
                 self.0.insert(*id, Stored { parent: group.parent, rows });
             }
         }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::other_writers::Awaited;
 use super::sweep;
 use crate::pg::{DAY, Sql, Timestamp};
 use crate::synapse::audit;
@@ -31,6 +32,9 @@ pub struct Cycle {
     pub alarm: Option<audit::HiddenRow>,
     /// One of those that the last full pass met.
     pub damaged_room: Option<String>,
+    /// Since the last full pass began.
+    #[serde(default)]
+    pub awaited: Awaited,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

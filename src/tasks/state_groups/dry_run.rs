@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::find::{self, Search};
 use super::graph::GroupSet;
+use super::other_writers::Awaited;
 use crate::outcome::Outcome;
 use crate::synapse::preconditions;
 use crate::tasks::room_health::RoomHealth;
@@ -15,6 +16,7 @@ pub struct Count {
     next: Option<i64>,
     dead: GroupSet,
     health: RoomHealth,
+    awaited: Awaited,
     room_ids: Option<Vec<i64>>,
     groups: i64,
     rows: i64,
@@ -36,6 +38,7 @@ impl Count {
             health: &mut self.health,
             room_ids: &mut self.room_ids,
             purging: HashSet::new(),
+            awaited: &mut self.awaited,
             newest_used_group,
         };
         let page = search.page(batch, i64::MIN, self.next.unwrap_or(i64::MAX))?;
@@ -49,7 +52,9 @@ impl Count {
         let done = page.next.map_or(1.0, |next| find::share_done(synapse, next)).max(1e-9);
         let in_all = |so_far: i64| (so_far as f64 / done) as i64;
         let about = if page.next.is_some() { "about " } else { "" };
-        let detail = format!("Would remove {about}{}.", words::count(in_all(self.groups), "state group"));
+        let would_remove = format!("Would remove {about}{}.", words::count(in_all(self.groups), "state group"));
+        let detail =
+            words::sentences([would_remove].into_iter().chain(self.awaited.outcomes().map(|wait| wait.sentence())));
         Ok(Progress {
             rows_removed: rows,
             remaining: Some(in_all(self.rows) - self.rows),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::graph::{self, GroupSet};
+use super::other_writers::{Awaited, OtherWriters};
 use crate::outcome::Outcome;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::ascending;
@@ -36,6 +37,7 @@ pub struct Search<'a> {
     /// The ids of the request's room that are still to be looked at, if it names one and they have been listed.
     pub room_ids: &'a mut Option<Vec<i64>>,
     pub purging: HashSet<String>,
+    pub awaited: &'a mut Awaited,
     /// Existing groups above this count as live.
     pub newest_used_group: i64,
 }
@@ -49,7 +51,7 @@ impl Search<'_> {
         };
 
         let view = self.synapse.state().view();
-        let roots = self.synapse.roots(&view, &ids)?;
+        let roots = self.synapse.roots(&view, &ids);
         ids.retain(|id| !roots.contains(id));
         let (rooms, children) = (view.rooms(&ids), view.children(&ids));
         let mut skipped_for_purge = false;
@@ -60,8 +62,18 @@ impl Search<'_> {
             !is_under_purge && !self.health.is_damaged(batch, self.synapse, room) && *id <= self.newest_used_group
         });
 
-        let with_children = ids.iter().rev().map(|id| (*id, children.get(id).map_or(&[][..], Vec::as_slice)));
-        let dead = graph::dead(with_children, self.known);
+        // The sweep decides; here it does not matter that the edges were read first.
+        let writers = OtherWriters::read(self.synapse, rooms.values(), batch.request.offline)?;
+        let dead_among = |ids: &[i64]| {
+            graph::dead(ids.iter().rev().map(|id| (*id, children.get(id).map_or(&[][..], Vec::as_slice))), self.known)
+        };
+        let mut dead = dead_among(&ids);
+        let must_wait = |id: &i64| rooms.get(id).is_some_and(|room| writers.may_use(*id, room));
+        if dead.iter().any(must_wait) {
+            dead.iter().filter(|id| must_wait(id)).for_each(|id| writers.note(*id, &rooms[id], self.awaited));
+            ids.retain(|id| !must_wait(id));
+            dead = dead_among(&ids);
+        }
         let dead = dead.into_iter().map(|id| Dead { id, exists: rooms.contains_key(&id) }).collect();
         Ok(Page { dead, next: (end > lowest).then(|| end - 1), skipped_for_purge })
     }

@@ -47,7 +47,11 @@ impl GroupSet {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Self {
-        Self(RoaringTreemap::deserialize_from(bytes).expect("a stored set of state groups is damaged"))
+        Self::try_from_bytes(bytes).expect("a stored set of state groups is damaged")
+    }
+
+    pub fn try_from_bytes(bytes: &[u8]) -> Option<Self> {
+        RoaringTreemap::deserialize_from(bytes).ok().map(Self)
     }
 }
 

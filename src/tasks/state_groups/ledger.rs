@@ -1,4 +1,4 @@
-//! Our record of the groups found dead, and their marks in Synapse's table.
+//! Our record of the groups found dead, each of which has a mark and a pin in Synapse's tables.
 //!
 //! A row of the ledger is a chunk of groups that were marked together. Children are marked no later than their
 //! parents, so chunks in order, and ids downwards within each, put children first.
@@ -10,12 +10,11 @@ use super::graph::GroupSet;
 use crate::pg::{DAY, Sql, Timestamp, hooks, server, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
-use crate::synapse::state_store::Mark;
+use crate::synapse::state_store::ascending;
 
 /// Bounds memory: marking pauses here until the sweep has made room.
 pub const CAPACITY: i64 = 16_000_000;
 const CHUNK_GROUPS: usize = 2000;
-const LEASE: Duration = DAY.saturating_mul(45);
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -30,7 +29,6 @@ pub struct Chunk {
     pub entries: Vec<Entry>,
     /// An event must be stored past this position before the chunk is due. Offline chunks have none, and no marks.
     pub event_position: Option<i64>,
-    pub lease: i64,
 }
 
 /// The chunks that a run may use: all of them offline, and otherwise those with marks.
@@ -45,17 +43,12 @@ pub struct Pending {
     pub first_marked: Timestamp,
     pub all_due: Timestamp,
     pub lacks_later_event: bool,
+    pub lacks_handshake: bool,
 }
 
 impl Ledger {
     pub fn members(self, through_chunk: i64) -> GroupSet {
         let mut members = GroupSet::default();
-        self.for_each_chunk(through_chunk, |_, groups| members.add_all(&groups));
-        members
-    }
-
-    /// Visits each chunk's id and groups.
-    pub fn for_each_chunk(self, through_chunk: i64, mut visit: impl FnMut(i64, GroupSet)) {
         let mut after = Some(0i64);
         while let Some(from) = after.take() {
             Sql::as_extension_owner().for_each(
@@ -63,11 +56,12 @@ impl Ledger {
                  WHERE id > $1 AND id <= $2 AND ($3 OR event_position IS NOT NULL) ORDER BY id LIMIT 1000",
                 &[&from, &through_chunk, &self.offline],
                 |(id, groups): (i64, Vec<u8>)| {
-                    visit(id, GroupSet::from_bytes(&groups));
+                    members.add_all(&GroupSet::from_bytes(&groups));
                     after = Some(id);
                 },
             );
         }
+        members
     }
 
     pub fn size(self) -> i64 {
@@ -77,67 +71,88 @@ impl Ledger {
         )
     }
 
-    /// Marks `dead`, which descend, and records them. Offline it only records them.
-    pub fn add(self, synapse: &Synapse, dead: &[Dead]) {
-        let sql = Sql::as_extension_owner();
+    /// Marks `dead`, which descend, and records them. Offline it only records them. Returns those that it has recorded:
+    /// all but the groups that Synapse is at work on.
+    pub fn add(self, synapse: &Synapse, dead: &[Dead]) -> GroupSet {
+        let (sql, state, mut added) = (Sql::as_extension_owner(), synapse.state(), GroupSet::default());
         let event_position = (!self.offline).then(|| synapse.position_now()).flatten();
+        let handshakes = state.handshakes().unwrap_or(0);
         for chunk in dead.chunks(CHUNK_GROUPS) {
+            let entries = self.mark(synapse, chunk);
+            if entries.is_empty() {
+                continue;
+            }
+            let groups: GroupSet = entries.iter().map(|entry| entry.id).collect();
             // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
-            let (id, newest_lease): (i64, i64) = sql.one(
-                "SELECT greatest(max(id) + 1, $1 * 1000), coalesce(max(lease_ms), 0)
-                 FROM (SELECT id, lease_ms FROM synapse_prune.ledger ORDER BY id DESC LIMIT 1) newest",
-                &[&Timestamp::now().unix_ms()],
-            );
-            let lease = lease_after(newest_lease);
-            let marks = if self.offline { vec![None; chunk.len()] } else { mark(synapse, chunk, lease) };
             sql.execute(
-                "INSERT INTO synapse_prune.ledger (id, groups, marks, size, lease_ms, event_position, cluster, while_off)
-                 VALUES ($1, $2, $3, cardinality($3), $4, $5, $6, $7)",
+                "INSERT INTO synapse_prune.ledger
+                     (id, groups, marks, size, event_position, cluster, while_off, handshakes, pins_have_dates)
+                 SELECT greatest(max(id) + 1, $1 * 1000), $2, $3, cardinality($3), $4, $5, $6, $7, $8
+                 FROM synapse_prune.ledger",
                 &[
-                    &id,
-                    &chunk.iter().map(|dead| dead.id).collect::<GroupSet>().to_bytes(),
-                    &marks,
-                    &lease,
+                    &Timestamp::now().unix_ms(),
+                    &groups.to_bytes(),
+                    &entries.iter().map(|entry| entry.mark).collect::<Vec<_>>(),
                     &event_position,
                     &cluster(synapse),
                     &!settings::task_is_on(super::NAME),
+                    &handshakes,
+                    &state.pins_have_dates(),
                 ],
             );
+            added.add_all(&groups);
         }
-        if !dead.is_empty() {
+        if added.len() > 0 {
             stamp_at_commit();
         }
+        added
+    }
+
+    fn mark(self, synapse: &Synapse, dead: &[Dead]) -> Vec<Entry> {
+        let needs_mark = |dead: &Dead| dead.exists && !self.offline;
+        let ids: Vec<_> = dead.iter().filter(|dead| needs_mark(dead)).map(|dead| dead.id).collect();
+        let marks = if ids.is_empty() { Default::default() } else { synapse.state().mark(&ids) };
+        let held = dead.iter().filter(|dead| !needs_mark(dead) || marks.contains_key(&dead.id));
+        held.map(|dead| Entry { id: dead.id, mark: marks.get(&dead.id).copied() }).collect()
     }
 
     /// The last chunk up to which all may be swept now, and what must still wait.
+    ///
+    /// Beyond the grace period, a chunk waits for proof that a Synapse with the handshake has run since the marking. One
+    /// without it can then only have started later, with empty caches, and has no way to a dead group. A count of
+    /// handshakes that has fallen has been reset, so any at all is such proof.
     pub fn due(self, synapse: &Synapse) -> (Option<i64>, Option<Pending>) {
         let grace =
             if self.offline || !hooks::guard("grace") { Duration::ZERO } else { settings::STATE_GRACE.duration() };
         let (now, newest_event) =
             (Timestamp::now(), if hooks::guard("later_event") { synapse.newest_stored_position() } else { i64::MAX });
-        let (through, groups, first, last, highest_position): (_, Option<i64>, Option<Timestamp>, Option<Timestamp>, Option<i64>) =
+        let handshakes = synapse.state().handshakes().filter(|_| hooks::guard("later_handshake"));
+        let (through, groups, first, last, lacks_later_event, lacks_handshake): (_, Option<i64>, Option<Timestamp>, Option<Timestamp>, _, _) =
             Sql::as_extension_owner().one(
-                "SELECT max(id) FILTER (WHERE due), sum(size) FILTER (WHERE NOT due), min(at) FILTER (WHERE NOT due),
-                        max(at), max(event_position)
-                 FROM (SELECT id, size, event_position, coalesce(marked_at, $2) AS at,
-                              bool_and($3 OR coalesce(marked_at <= $4 AND event_position < $5, false)) OVER (ORDER BY id) AS due
-                       FROM synapse_prune.ledger WHERE $1 OR event_position IS NOT NULL) chunk",
-                &[&self.offline, &now, &grace.is_zero(), &(now - grace), &newest_event],
+                "SELECT max(id) FILTER (WHERE due), sum(size) FILTER (WHERE NOT due), min(at) FILTER (WHERE NOT due), max(at),
+                        bool_or(event_position >= $5) IS TRUE, bool_or(NOT has_handshake) IS TRUE
+                 FROM (SELECT id, size, event_position, has_handshake, coalesce(marked_at, $2) AS at,
+                              bool_and($3 OR coalesce(marked_at <= $4 AND event_position < $5 AND has_handshake, false))
+                                  OVER (ORDER BY id) AS due
+                       FROM synapse_prune.ledger, coalesce($6 IS NULL OR $6 NOT IN (0, handshakes), false) has_handshake
+                       WHERE $1 OR event_position IS NOT NULL) chunk",
+                &[&self.offline, &now, &grace.is_zero(), &(now - grace), &newest_event, &handshakes],
             );
         let pending = groups.map(|groups| Pending {
             groups,
             first_marked: first.unwrap_or(now),
             all_due: last.unwrap_or(now) + grace,
-            lacks_later_event: highest_position >= Some(newest_event),
+            lacks_later_event,
+            lacks_handshake,
         });
         (through, pending)
     }
 
     /// The first chunk in this range of ids.
     pub fn first_chunk(self, from: i64, through: i64) -> Option<Chunk> {
-        let (id, groups, marks, event_position, lease): (_, Vec<u8>, Vec<Option<i64>>, _, _) =
-            Sql::as_extension_owner().optional(
-                "SELECT id, groups, marks, event_position, lease_ms FROM synapse_prune.ledger
+        let (id, groups, marks, event_position): (_, Vec<u8>, Vec<Option<i64>>, _) = Sql::as_extension_owner()
+            .optional(
+                "SELECT id, groups, marks, event_position FROM synapse_prune.ledger
              WHERE id BETWEEN $1 AND $2 AND ($3 OR event_position IS NOT NULL) ORDER BY id LIMIT 1",
                 &[&from, &through, &self.offline],
             )?;
@@ -147,12 +162,16 @@ impl Ledger {
             id,
             entries: ids.into_iter().zip(marks).map(|(id, mark)| Entry { id, mark }).collect(),
             event_position,
-            lease,
         })
     }
 }
 
 impl Chunk {
+    /// In ascending order.
+    fn groups(&self) -> Vec<i64> {
+        ascending(self.entries.iter().map(|entry| entry.id))
+    }
+
     /// Writes the chunk back without the groups in `gone`.
     pub fn drop_entries(&self, gone: &GroupSet) {
         let left: Vec<_> = self.entries.iter().filter(|entry| !gone.contains(entry.id)).collect();
@@ -174,29 +193,35 @@ fn cluster(synapse: &Synapse) -> i64 {
     server::system_identifier() ^ i64::from(synapse.is_split())
 }
 
-/// The end of a lease that begins now, in Synapse's unit of time. Leases rise from chunk to chunk, so that if they
-/// ever run out Synapse too removes children first.
-pub fn lease_after(earlier_chunks_lease: i64) -> i64 {
-    (Timestamp::now() + settings::STATE_GRACE.duration() + LEASE).unix_ms().max(earlier_chunks_lease + 1)
+/// Pins the groups of the first chunk that an earlier release has marked, or whose pins Synapse's upgrade to schema 94
+/// has dated, so that it would delete them after a week. Returns the number of groups.
+pub fn pin_next(synapse: &Synapse) -> Option<i64> {
+    let (sql, state) = (Sql::as_extension_owner(), synapse.state());
+    let id = sql.optional(
+        "SELECT id FROM synapse_prune.ledger
+         WHERE event_position IS NOT NULL AND pins_have_dates IS DISTINCT FROM $1 ORDER BY id LIMIT 1",
+        &[&state.pins_have_dates()],
+    );
+    let chunk = Ledger { offline: false }.first_chunk(id.filter(|_| hooks::guard("pin_again"))?, id?)?;
+    state.pin(&chunk.groups());
+    sql.execute(
+        "UPDATE synapse_prune.ledger SET pins_have_dates = $2, handshakes = coalesce(handshakes, $3) WHERE id = $1",
+        &[&chunk.id, &state.pins_have_dates(), &state.handshakes().unwrap_or(0)],
+    );
+    Some(chunk.entries.len() as i64)
 }
 
-/// Gives each existing group a mark unless it has one, and returns the marks' numbers.
-fn mark(synapse: &Synapse, dead: &[Dead], lease: i64) -> Vec<Option<i64>> {
-    let lease = if hooks::guard("lease") { lease } else { 0 };
-    let ids: Vec<_> = dead.iter().filter(|dead| dead.exists).map(|dead| dead.id).collect();
-    let marks = synapse.state().mark(&ids, lease);
-    dead.iter().map(|dead| marks.get(&dead.id).copied()).collect()
-}
-
-/// Takes back those marks of `entries` that are still ours.
-pub fn release_marks(synapse: &Synapse, entries: &[Entry]) {
-    if hooks::guard("release") {
-        synapse.state().release(&marks_of(entries));
+/// Releases some of the pins that a dump or `DROP EXTENSION` has left without a ledger, from the group `next` on.
+/// Returns their number. Nothing is marked until they are all gone, so a ledger with marks knows of every pin.
+pub fn release_unrecorded(synapse: &Synapse, next: &mut i64) -> Option<i64> {
+    let has_marks = "SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE event_position IS NOT NULL)";
+    if Sql::as_extension_owner().one(has_marks, &[]) || !hooks::guard("release") {
+        return None;
     }
-}
-
-pub fn marks_of(entries: &[Entry]) -> Vec<Mark> {
-    entries.iter().filter_map(|entry| Some(Mark { group: entry.id, sequence_number: entry.mark? })).collect()
+    let pinned = synapse.state().pinned_from(*next, CHUNK_GROUPS);
+    *next = *pinned.last()?;
+    synapse.state().release(&pinned);
+    Some(pinned.len() as i64)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -218,7 +243,9 @@ pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
         &[&(which == Release::All), &(which == Release::SwitchedOff), &(Timestamp::now() - DAY), &cluster(synapse)],
     );
     let chunk = Ledger { offline: true }.first_chunk(id?, id?)?;
-    release_marks(synapse, &chunk.entries);
+    if chunk.event_position.is_some() {
+        synapse.state().release(&chunk.groups());
+    }
     chunk.drop_entries(&chunk.entries.iter().map(|entry| entry.id).collect());
     Some(chunk.entries.len() as i64)
 }

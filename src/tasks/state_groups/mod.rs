@@ -2,8 +2,8 @@
 //!
 //! It works in cycles, whose place is kept in the database ([`cycle`]):
 //!
-//! 1. [`find`] walks the ids downwards. Each dead group gets a mark in Synapse's table of pending deletions, with a
-//!    [lease](leases) that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
+//! 1. [`find`] walks the ids downwards. Each dead group gets a mark in Synapse's table of pending deletions, a pin
+//!    that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
 //!    that it takes up again.
 //! 2. Once the grace period is over and Synapse has stored an event since, [`crate::synapse::audit`] reads the references without
 //!    their indexes.
@@ -12,7 +12,8 @@
 //!
 //! Each of Synapse's steps locks the group's row or writes the mark's. If it is first, we skip the group or see the
 //! change; if we are, it retries and finds the group gone before it has written a reference. One race remains: a
-//! rejected event whose context is older than the grace period. [`restore`] answers that.
+//! rejected event whose context is older than the grace period. [`restore`] answers that. Groups that a writer without
+//! that handshake may use are left alone: see [`other_writers`].
 //!
 //! The decisions are in [`graph`], which needs no server.
 
@@ -20,8 +21,8 @@ mod cycle;
 mod dry_run;
 mod find;
 mod graph;
-mod leases;
 mod ledger;
+mod other_writers;
 mod quarantine;
 pub mod restore;
 mod run;
@@ -29,14 +30,16 @@ mod run;
 mod simulation;
 mod summary;
 mod sweep;
+mod unrestorable;
 mod upkeep;
 
 use std::time::Duration;
 
 use super::{Batch, Finding, Progress, Spec, Subject, Target, Task};
 use crate::outcome::Outcome;
-use crate::synapse::Store;
+use crate::pg::transaction;
 use crate::synapse::groups::{ROW_COLUMNS, ROWS};
+use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
 pub const NAME: &str = "state_groups";
@@ -67,7 +70,7 @@ impl Task for StateGroups {
 
 pub fn findings() -> Vec<Finding> {
     let fine = || Finding::ok("state_grace", "The grace period covers Synapse's work in flight.");
-    vec![short_grace().unwrap_or_else(fine), leases::finding()]
+    vec![short_grace().unwrap_or_else(fine)]
 }
 
 fn short_grace() -> Option<Finding> {
@@ -81,6 +84,19 @@ fn short_grace() -> Option<Finding> {
             ),
             "Keep it at 10min or more, except in tests.",
         )
+    })
+}
+
+/// Pins the groups that an earlier release has marked, all in the caller's transaction.
+pub fn pin_marked_groups() -> Result<(), Outcome> {
+    if (ledger::Ledger { offline: false }).size() == 0 {
+        return Ok(());
+    }
+    transaction::attempt(|| {
+        let synapse = Synapse::locate()?;
+        preconditions::check_marks(&synapse)?;
+        synapse.state().writing(|| while transaction::in_scratch_memory(|| ledger::pin_next(&synapse)).is_some() {});
+        Ok(())
     })
 }
 

@@ -1,12 +1,13 @@
 //! Removed groups, kept compressed for `synapse_prune.quarantine`. A row is a quarantine row: the groups of one batch.
 //!
-//! Format 1 is a `Vec<StoredGroup>` in postcard's encoding, in one zstd frame with a checksum.
+//! Format 1 is a `Vec<StoredGroup>` in postcard's encoding, in one zstd frame with a checksum. Its other columns
+//! follow from that payload. Damage to a quarantine row costs that row at most: no function here raises an error for it.
 
+use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
 
 use super::graph::GroupSet;
-use crate::pg::report::{self, Code};
-use crate::pg::{Sql, Timestamp};
+use crate::pg::{Arg, Row, Sql, Timestamp, transaction};
 use crate::synapse::state_store::StoredGroup;
 
 const FORMAT: i16 = 1;
@@ -14,64 +15,124 @@ const ZSTD_LEVEL: i32 = 1;
 /// A little more than a row takes in a quarantine row: an event id is 32 random bytes.
 pub const BYTES_PER_ROW: i64 = 60;
 
-pub fn store(mut groups: Vec<StoredGroup>) {
-    if groups.is_empty() {
-        return;
+/// What must exist for the groups of a quarantine row to come back.
+pub struct Dependencies {
+    pub rooms: Vec<String>,
+    /// Those that are not in the same quarantine row.
+    pub parents: GroupSet,
+}
+
+impl Dependencies {
+    fn of(groups: &[StoredGroup]) -> Self {
+        let mut parents: GroupSet = groups.iter().flat_map(|group| &group.parents).copied().collect();
+        parents.remove_all(&ids(groups));
+        Self { rooms: Self::rooms_of(groups), parents }
     }
-    // A room's snapshots repeat each other, so they compress best side by side.
-    groups.sort_unstable_by(|a, b| (&a.room, a.id).cmp(&(&b.room, b.id)));
-    Sql::as_extension_owner().execute(
-        "INSERT INTO synapse_prune.quarantine (id, removed_at, checked_at, size, groups, format, payload)
-         SELECT coalesce(max(id), 0) + 1, $1, $1, $2, $3, $4, $5 FROM synapse_prune.quarantine",
-        &[&Timestamp::now(), &(groups.len() as i32), &ids(&groups).to_bytes(), &FORMAT, &encode(&groups)],
+
+    pub fn rooms_of(groups: &[StoredGroup]) -> Vec<String> {
+        let rooms: BTreeSet<_> = groups.iter().filter_map(StoredGroup::room_id).collect();
+        rooms.into_iter().map(Into::into).collect()
+    }
+}
+
+pub fn store(groups: Vec<StoredGroup>) {
+    if !groups.is_empty() {
+        write(
+            "INSERT INTO synapse_prune.quarantine (id, removed_at, checked_at, size, groups, format, payload, rooms, parents)
+             SELECT coalesce(max(id), 0) + 1, $1, $1, $2, $3, $4, $5, $6, $7 FROM synapse_prune.quarantine",
+            &Timestamp::now(),
+            groups,
+        );
+    }
+}
+
+/// Leaves only these groups in the quarantine row.
+pub fn rewrite(quarantine_row: i64, groups: Vec<StoredGroup>) {
+    if groups.is_empty() {
+        return delete(quarantine_row);
+    }
+    write(
+        "UPDATE synapse_prune.quarantine SET size = $2, groups = $3, format = $4, payload = $5, rooms = $6, parents = $7
+         WHERE id = $1",
+        &quarantine_row,
+        groups,
     );
 }
 
+pub fn delete(quarantine_row: i64) {
+    Sql::as_extension_owner().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]);
+}
+
+fn write(statement: &str, first: &dyn Arg, mut groups: Vec<StoredGroup>) {
+    // A room's snapshots repeat each other, so they compress best side by side.
+    groups.sort_unstable_by(|a, b| (&a.room, a.id).cmp(&(&b.room, b.id)));
+    let Dependencies { rooms, parents } = Dependencies::of(&groups);
+    Sql::as_extension_owner().execute(
+        statement,
+        &[
+            first,
+            &(groups.len() as i32),
+            &ids(&groups).to_bytes(),
+            &FORMAT,
+            &encode(&groups),
+            &rooms,
+            &parents.to_bytes(),
+        ],
+    );
+}
+
+/// `None` if the server finds the stored values damaged.
+fn read<R: Row>(query: &str, quarantine_row: i64) -> Option<Vec<R>> {
+    match transaction::catching(|| Sql::as_extension_owner().rows(query, &[&quarantine_row])) {
+        Err(error) if !error.sqlstate().starts_with("XX") => error.raise(),
+        rows => rows.ok(),
+    }
+}
+
+/// Nothing, if the quarantine row has gone. `None` if it is damaged.
+pub fn open(quarantine_row: i64) -> Option<Vec<StoredGroup>> {
+    match read::<(i16, Vec<u8>)>("SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1", quarantine_row)?
+        .pop()
+    {
+        Some((format, payload)) => decode(&payload).filter(|_| format == FORMAT),
+        None => Some(Vec::new()),
+    }
+}
+
 pub fn members(quarantine_row: i64) -> GroupSet {
-    GroupSet::from_bytes(
-        &Sql::as_extension_owner()
-            .one::<Vec<u8>>("SELECT groups FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]),
-    )
+    let stored = read::<Vec<u8>>("SELECT groups FROM synapse_prune.quarantine WHERE id = $1", quarantine_row);
+    let members = stored.and_then(|rows| GroupSet::try_from_bytes(rows.first()?));
+    members.unwrap_or_else(|| ids(&open(quarantine_row).unwrap_or_default()))
 }
 
 /// Each quarantine row, with its members.
 pub fn all_members() -> impl Iterator<Item = (i64, GroupSet)> {
-    let page = |from: i64| -> Option<Vec<(i64, Vec<u8>)>> {
-        let query = "SELECT id, groups FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
-        Some(Sql::as_extension_owner().rows(query, &[&from])).filter(|rows| !rows.is_empty())
+    let page = |from: i64| {
+        let query =
+            |column| format!("SELECT id, {column} FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500");
+        let rows: Vec<(i64, Vec<u8>)> = read(&query("groups"), from)
+            .unwrap_or_else(|| Sql::as_extension_owner().rows(&query("''::bytea"), &[&from]));
+        Some(rows).filter(|rows| !rows.is_empty())
     };
     let pages = std::iter::successors(page(0), move |rows| page(rows.last()?.0 + 1));
-    pages.flatten().map(|(id, groups)| (id, GroupSet::from_bytes(&groups)))
+    pages.flatten().map(|(id, groups)| (id, GroupSet::try_from_bytes(&groups).unwrap_or_else(|| members(id))))
 }
 
-/// Nothing, if the quarantine row has been emptied.
-pub fn open(quarantine_row: i64) -> Vec<StoredGroup> {
-    let query = "SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1";
-    let Some((format, payload)) = Sql::as_extension_owner().optional::<(i16, Vec<u8>)>(query, &[&quarantine_row])
-    else {
-        return Vec::new();
-    };
-    decode(&payload).filter(|_| format == FORMAT).unwrap_or_else(|| {
-        report::fail(
-            Code::ERRCODE_DATA_CORRUPTED,
-            format!("could not read row {quarantine_row} of the quarantine"),
-            format!(
-                "To go on without it, run DELETE FROM synapse_prune.quarantine WHERE id = {quarantine_row} as a superuser."
-            ),
-        )
-    })
-}
-
-/// Leaves only these groups in the quarantine row.
-pub fn rewrite(quarantine_row: i64, groups: &[StoredGroup]) {
-    if groups.is_empty() {
-        Sql::as_extension_owner().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]);
-    } else {
-        Sql::as_extension_owner().execute(
-            "UPDATE synapse_prune.quarantine SET size = $2, groups = $3, format = $4, payload = $5 WHERE id = $1",
-            &[&quarantine_row, &(groups.len() as i32), &ids(groups).to_bytes(), &FORMAT, &encode(groups)],
-        );
+/// `None` if the quarantine row is damaged. One from before 0.3.0 lacks those columns, and gets them here.
+pub fn dependencies(quarantine_row: i64) -> Option<Dependencies> {
+    let query = "SELECT rooms, parents FROM synapse_prune.quarantine WHERE id = $1 AND rooms IS NOT NULL";
+    let stored = read::<(Vec<String>, Vec<u8>)>(query, quarantine_row).and_then(|mut rows| rows.pop());
+    if let Some((rooms, parents)) = stored
+        && let Some(parents) = GroupSet::try_from_bytes(&parents)
+    {
+        return Some(Dependencies { rooms, parents });
     }
+    let dependencies = Dependencies::of(&open(quarantine_row)?);
+    Sql::as_extension_owner().execute(
+        "UPDATE synapse_prune.quarantine SET rooms = $2, parents = $3 WHERE id = $1",
+        &[&quarantine_row, &dependencies.rooms, &dependencies.parents.to_bytes()],
+    );
+    Some(dependencies)
 }
 
 fn ids(groups: &[StoredGroup]) -> GroupSet {
@@ -96,16 +157,18 @@ fn decode(payload: &[u8]) -> Option<Vec<StoredGroup>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pg::RawText;
 
     fn sample() -> Vec<StoredGroup> {
-        let rows = vec![("t".into(), String::new(), "$é".into())];
-        vec![StoredGroup { id: 300, room: Some("!r".into()), label: None, parents: vec![7], rows }]
+        let text = |bytes: &[u8]| RawText(bytes.to_vec());
+        let rows = vec![[text(b"t"), text(b""), text(b"$\xc3\xf8")]];
+        vec![StoredGroup { id: 300, room: Some(text(b"!r")), label: None, parents: vec![7], rows }]
     }
 
     #[test]
     fn format_1_stays_as_it_is() {
         let plain = zstd::decode_all(encode(&sample()).as_slice()).unwrap();
-        assert_eq!(plain, b"\x01\xd8\x04\x01\x02!r\x00\x01\x0e\x01\x01t\x00\x03$\xc3\xa9");
+        assert_eq!(plain, b"\x01\xd8\x04\x01\x02!r\x00\x01\x0e\x01\x01t\x00\x03$\xc3\xf8");
         assert_eq!(decode(&encode(&sample())), Some(sample()));
     }
 

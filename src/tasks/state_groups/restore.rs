@@ -20,6 +20,8 @@ pub struct Restored {
     pub purged: i64,
     /// Their room is under purge, their parent is gone, or a constraint or trigger keeps them out.
     pub stuck: i64,
+    /// Their quarantine row cannot be read.
+    pub damaged: i64,
 }
 
 /// Restores the groups removed at or after `since`.
@@ -51,7 +53,7 @@ pub(super) fn needed(synapse: &Synapse, quarantine_row: i64) -> Option<Needed> {
             if !members.intersects(&wanted) {
                 continue;
             }
-            let mut groups = quarantine::open(holder);
+            let mut groups = quarantine::open(holder).unwrap_or_default();
             groups.sort_unstable_by_key(|group| std::cmp::Reverse(group.id));
             for group in groups {
                 if wanted.contains(group.id) {
@@ -64,13 +66,16 @@ pub(super) fn needed(synapse: &Synapse, quarantine_row: i64) -> Option<Needed> {
     Some(Needed { example, wanted, quarantine_rows })
 }
 
-/// Restores what is [`needed`] of a quarantine row.
-pub(super) fn rescue(synapse: &Synapse, quarantine_row: i64) -> Restored {
-    let Some(Needed { example, wanted, quarantine_rows }) = needed(synapse, quarantine_row) else {
-        return Restored::default();
-    };
+/// Restores what is [`needed`] of a quarantine row. `None` if nothing is.
+pub(super) fn rescue(synapse: &Synapse, quarantine_row: i64) -> Option<Restored> {
+    let Needed { example, wanted, quarantine_rows } = needed(synapse, quarantine_row)?;
     let restored = restore_all(synapse, &Vec::from_iter(quarantine_rows.into_iter().rev()), |id| wanted.contains(id));
-    if restored.stuck > 0 {
+    if restored.damaged > 0 {
+        report::warn(
+            format!("synapse_prune: state group {example} came into use after it was removed, and its copy is damaged"),
+            "Restore that group and its ancestors from a backup, and check the disk.",
+        );
+    } else if restored.stuck > 0 {
         report::warn(
             format!(
                 "synapse_prune: state group {example} came into use after it was removed, and cannot be restored yet"
@@ -87,7 +92,7 @@ pub(super) fn rescue(synapse: &Synapse, quarantine_row: i64) -> Restored {
             "Restart Synapse, which may have cached empty state for it, and raise synapse_prune.state_grace.",
         );
     }
-    restored
+    Some(restored)
 }
 
 fn restore_all(synapse: &Synapse, quarantine_rows: &[i64], is_wanted: impl Fn(i64) -> bool) -> Restored {
@@ -108,7 +113,11 @@ fn restore_all(synapse: &Synapse, quarantine_rows: &[i64], is_wanted: impl Fn(i6
 /// What is still there of a group gives way to our copy. Another tool may have written rows or an edge for it after
 /// it had gone, and only the copy is known to be whole.
 fn restore(synapse: &Synapse, quarantine_row: i64, is_wanted: impl Fn(i64) -> bool, counts: &mut Restored) {
-    let mut groups = quarantine::open(quarantine_row);
+    let Some(mut groups) = quarantine::open(quarantine_row) else {
+        counts.damaged +=
+            quarantine::members(quarantine_row).descending().into_iter().filter(|id| is_wanted(*id)).count() as i64;
+        return;
+    };
     groups.sort_unstable_by_key(|group| group.id);
     let wanted = in_open_rooms(synapse, groups.iter().filter(|group| is_wanted(group.id)).collect(), counts);
 
@@ -146,7 +155,7 @@ fn restore(synapse: &Synapse, quarantine_row: i64, is_wanted: impl Fn(i64) -> bo
     }
     if back.len() > 0 {
         groups.retain(|group| !back.contains(group.id));
-        quarantine::rewrite(quarantine_row, &groups);
+        quarantine::rewrite(quarantine_row, groups);
     }
 }
 
@@ -156,12 +165,12 @@ fn in_open_rooms<'a>(
     mut groups: Vec<&'a StoredGroup>,
     counts: &mut Restored,
 ) -> Vec<&'a StoredGroup> {
-    let named: HashSet<_> = groups.iter().filter_map(|group| group.room.as_deref()).collect();
-    let existing = synapse.main().lock_rooms(Vec::from_iter(named));
+    let named: HashSet<_> = groups.iter().filter_map(|group| group.room_id()).collect();
+    let existing = synapse.main().lock_rooms(named.iter().map(AsRef::as_ref).collect());
     let purging = synapse.main().rooms_under_purge();
     groups.retain(|group| {
-        let Some(room) = &group.room else { return true };
-        let (exists, is_under_purge) = (existing.contains(room), purging.contains(room));
+        let Some(room) = group.room_id() else { return true };
+        let (exists, is_under_purge) = (existing.contains(&*room), purging.contains(&*room));
         if group.label.is_some() {
             counts.purged += i64::from(!exists);
             counts.stuck += i64::from(exists && is_under_purge);

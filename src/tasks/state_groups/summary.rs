@@ -17,9 +17,6 @@ pub fn detail(batch: &Batch, sentences: impl IntoIterator<Item = String>) -> Str
     };
     let done = [
         did("restored", |groups| format!("Restored {groups} that came into use after removal; restart Synapse.")),
-        did("lapsed", |groups| {
-            format!("Synapse had removed {groups} itself, because prune_all() was not called in time.")
-        }),
         did("groups", |groups| format!("Removed {groups}.")),
         did("leftovers", |groups| format!("Cleared what was left of {groups}.")),
     ];
@@ -50,13 +47,15 @@ pub fn obstacles(
     if let Some((groups, at)) = postponed {
         waits.push(reasons::check_postponed(words::count(groups, GROUP), at).until(Some(at)));
     }
-    if let Some(Pending { groups, first_marked, all_due, lacks_later_event }) = pending {
+    if let Some(Pending { groups, first_marked, all_due, lacks_later_event, lacks_handshake }) = pending {
         let marked = format!("{} {} marked", words::count(groups, GROUP), if groups == 1 { "is" } else { "are" });
         let event = if settings::main_server().is_empty() { "event" } else { "event that changes a room's state" };
         if all_due > Timestamp::now() {
             let condition =
                 if lacks_later_event { format!(", once Synapse has stored another {event}") } else { String::new() };
             waits.push(reasons::grace_period(marked, all_due, condition).until(Some(all_due)));
+        } else if lacks_handshake && !lacks_later_event {
+            waits.push(reasons::no_handshake(marked, first_marked));
         } else {
             waits.push(reasons::no_new_event(marked, event, first_marked));
         }

@@ -6,8 +6,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
-use super::ledger::{self, Chunk, Entry, Ledger};
-use super::quarantine;
+use super::ledger::{Chunk, Entry, Ledger};
+use super::other_writers::OtherWriters;
+use super::{quarantine, unrestorable};
 use crate::outcome::{Item, Outcome};
 use crate::pg::scan::Strength;
 use crate::pg::{hooks, transaction};
@@ -70,17 +71,17 @@ struct Locks {
 impl Sweep<'_> {
     /// Sweeps from `cursor` on, within the chunks up to `through`.
     pub fn run(mut self, cursor: Cursor, through: i64) -> Result<Swept, Outcome> {
-        self.synapse.state().keep_outside_compressor_out()?;
+        self.synapse.state().keep_outside_compressor_from_starting()?;
         let (chunks, mut candidates, next) = self.choose(cursor, through);
-        self.screen(&mut candidates)?;
+        self.screen(&mut candidates);
         hooks::pause("sweep_chosen");
 
         let (verdicts, removed) = self.remove_dead(&mut candidates)?;
 
-        // A deferred group keeps its mark and its entry, for a later sweep.
+        // A deferred group keeps its mark, its pin and its entry, for a later sweep.
         let released =
             with_verdict(&candidates, &verdicts, |verdict| matches!(verdict, Verdict::Restart | Verdict::Live));
-        ledger::release_marks(self.synapse, &released.iter().map(|candidate| candidate.entry).collect::<Vec<_>>());
+        self.synapse.state().release(&ids_of(released.into_iter()));
         let settled = with_verdict(&candidates, &verdicts, |verdict| !matches!(verdict, Verdict::Defer(_)));
         let settled: GroupSet = settled.iter().map(|candidate| candidate.entry.id).collect();
         for chunk in chunks {
@@ -187,9 +188,9 @@ impl Sweep<'_> {
     }
 
     /// Sorts out, before any lock is taken, the groups that cannot go: a lock on a live group would stall its room.
-    fn screen(&mut self, candidates: &mut [Candidate]) -> Result<(), Outcome> {
+    fn screen(&mut self, candidates: &mut [Candidate]) {
         let (view, ids) = (self.synapse.state().view(), ids_of(candidates.iter()));
-        let roots = if self.ledger.offline { FxHashSet::default() } else { self.synapse.roots(&view, &ids)? };
+        let roots = if self.ledger.offline { FxHashSet::default() } else { self.synapse.roots(&view, &ids) };
         let mut rooms = view.rooms(&ids);
         let purging = self.synapse.main().rooms_under_purge();
         let newest_used_group = self.synapse.newest_used_group();
@@ -200,7 +201,6 @@ impl Sweep<'_> {
             let is_damaged = examined_room.is_some_and(|room| self.health.is_damaged(self.batch, self.synapse, room));
             candidate.must_stay = is_damaged || roots.contains(&candidate.entry.id);
         }
-        Ok(())
     }
 
     fn obstacle(&self, candidate: &Candidate, purging: &HashSet<String>, newest_used_group: i64) -> Option<Obstacle> {
@@ -238,10 +238,13 @@ impl Sweep<'_> {
 
     /// Reads all that decides a removal once more, in snapshots taken after the locks.
     fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<Suspect>, Outcome> {
+        let rooms = candidates.iter().filter_map(|candidate| candidate.room.as_ref());
+        let writers = OtherWriters::read(self.synapse, rooms, self.ledger.offline)?;
+        hooks::pause("sweep_read_writers");
         let (view, ids) = (self.synapse.state().view(), ids_of(candidates.iter()));
         let (mut roots, mut children) = (FxHashSet::default(), FxHashMap::default());
         if hooks::guard("recheck") {
-            roots = self.synapse.roots(&view, &ids)?;
+            roots = self.synapse.roots(&view, &ids);
         }
         if hooks::guard("child_check") {
             children = view.children(&ids);
@@ -259,10 +262,11 @@ impl Sweep<'_> {
             let holds_group = if exists { locks.groups.contains(&id) } else { reappeared.binary_search(&id).is_err() };
             let holds_mark = mark.is_none() || locks.marks.contains(&id);
             let holds_parents = !with_busy_parent.contains(&id);
+            let is_awaited = candidate.room.as_ref().is_some_and(|room| writers.may_use(id, room));
             suspects.push(Suspect {
                 id,
                 exists,
-                is_root: roots.contains(&id) || candidate.must_stay,
+                is_root: roots.contains(&id) || candidate.must_stay || is_awaited,
                 mark_holds: mark_is_unchanged || !needs_mark,
                 locked: holds_group && holds_mark && holds_parents,
                 obstacle: candidate.obstacle,
@@ -282,7 +286,7 @@ impl Sweep<'_> {
         groups.sort_unstable();
         let keeps_copy = settings::QUARANTINE.get() > 0 && hooks::guard("quarantine");
         let mut removed = self.synapse.state().remove(&groups, keeps_copy)?;
-        quarantine::store(std::mem::take(&mut removed.copy));
+        quarantine::store(unrestorable::in_existing_rooms(self.synapse, std::mem::take(&mut removed.copy)));
         Ok(removed)
     }
 }

@@ -1,10 +1,11 @@
-//! Work that cannot wait for `work_hours`: watching the quarantine, renewing leases, and giving marks back.
+//! Work that cannot wait for `work_hours`: watching the quarantine, and keeping the marks and pins in order.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
-use super::{leases, restore};
+use super::unrestorable::Unrestorable;
+use super::{quarantine, restore};
 use crate::pg::{Sql, Timestamp, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
@@ -16,16 +17,17 @@ const MOST_CHECKED_BY_A_CALL: i64 = 1_000_000;
 /// A smaller quarantine row counts as this many groups.
 const LEAST_COST: i32 = 20;
 
-/// Checks quarantine rows for groups that have come into use, and drops those whose time is up. Returns whether there were any.
+/// Checks quarantine rows for groups that have come into use, and drops what is past its time or can never come back.
+/// Returns whether there were any.
 ///
 /// A late reference most likely comes soon after the removal, so a quarantine row is checked only if references have been
-/// written, and less often as it ages: at the least every 10 ms for each group in quarantine, which is about a
+/// written or deleted, and less often as it ages: at the least every 10 ms for each group in quarantine, which is about a
 /// thousandth of the time. Quarantine rows not checked since `all_since` are checked in any case.
 ///
 /// Quarantine rows are dropped oldest first, since a group can come back only with its ancestors, which are in later ones.
 pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Timestamp>) -> bool {
     let (sql, now) = (Sql::as_extension_owner(), Timestamp::now());
-    let writes = synapse.references_written();
+    let writes = synapse.references_written() + synapse.main().references_deleted();
     let due: Vec<(i64, i32, bool)> = sql.rows(
         "SELECT id, size, removed_at <= $4 - kept FROM synapse_prune.quarantine,
                 (SELECT sum(greatest(size, $6)), make_interval(secs => $1)
@@ -50,22 +52,26 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Times
         return false;
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
-    let (began, mut ancestors) = (Instant::now(), Ancestors::default());
+    let (began, mut ancestors, mut unrestorable) = (Instant::now(), Ancestors::default(), Unrestorable::default());
     for (quarantine_row, groups, expired) in due {
-        let restored = restore::rescue(synapse, quarantine_row);
-        let is_needed = restored.stuck > 0 || (expired && ancestors.are_in(synapse, quarantine_row));
+        let rescued = restore::rescue(synapse, quarantine_row);
+        let restored = rescued.unwrap_or_default();
+        let is_needed = restored.stuck + restored.damaged > 0 || (expired && ancestors.are_in(synapse, quarantine_row));
         if expired && !is_needed {
-            sql.execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]);
+            quarantine::delete(quarantine_row);
         } else {
             sql.execute(
                 "UPDATE synapse_prune.quarantine SET checked_at = greatest($2, $3), checked_writes = $4 WHERE id = $1",
                 &[&quarantine_row, &now, &all_since, &(!is_needed).then_some(writes)],
             );
+            if rescued.is_none() && !is_needed {
+                unrestorable.drop_from(synapse, quarantine_row);
+            }
         }
         batch.count("restored", restored.back);
         used += i64::from(groups.max(LEAST_COST));
         // The next batch has to search for ancestors again, so this one must be worth its search.
-        let is_full = used >= size && began.elapsed() >= 2 * ancestors.cost;
+        let is_full = used >= size && began.elapsed() >= 2 * (ancestors.cost + unrestorable.cost);
         // A rescue may have emptied later quarantine rows.
         if is_full || restored.back > 0 {
             break;
@@ -102,13 +108,18 @@ pub fn release(batch: &Batch, synapse: &Synapse, which: Release) -> bool {
     in_chunks(batch, "taking back marks", || ledger::release_newest(synapse, which))
 }
 
-/// Renews a batch of leases. Returns whether there were any.
-pub fn renew_leases(batch: &Batch, synapse: &Synapse) -> bool {
-    in_chunks(batch, "renewing leases", || leases::renew_next(batch, synapse))
+/// Releases a batch of the pins that no ledger records, from the group `next` on. Returns whether there were any.
+pub fn release_unrecorded(batch: &Batch, synapse: &Synapse, next: &mut i64) -> bool {
+    in_chunks(batch, "taking back marks", || ledger::release_unrecorded(synapse, next))
+}
+
+/// Pins a batch of the groups whose pins are missing or would not last. Returns whether there were any.
+pub fn pin(batch: &Batch, synapse: &Synapse) -> bool {
+    in_chunks(batch, "pinning marked groups", || ledger::pin_next(synapse))
 }
 
 /// `next` does one chunk and gives its number of groups, if one is left.
-fn in_chunks(batch: &Batch, activity: &'static str, next: impl Fn() -> Option<i64>) -> bool {
+fn in_chunks(batch: &Batch, activity: &'static str, mut next: impl FnMut() -> Option<i64>) -> bool {
     let Some(mut used) = next() else { return false };
     let size = batch.size(activity, 2000, 100_000);
     while used < size

@@ -54,7 +54,7 @@ pub struct Forest {
     /// A type and a state key, with a NUL between: PostgreSQL's text holds none.
     keys: Names,
     events: Names,
-    scratch: String,
+    scratch: Vec<u8>,
     guesses: Guesses,
     rows_read: usize,
 }
@@ -79,7 +79,7 @@ impl Guesses {
 }
 
 impl Forest {
-    pub fn entry(&mut self, kind: &str, state_key: &str, event: &str) -> Result<Entry, Unfit> {
+    pub fn entry(&mut self, [kind, state_key, event]: [&[u8]; 3]) -> Result<Entry, Unfit> {
         self.rows_read += 1;
         let names = self.keys.bytes() + self.events.bytes();
         if names + self.rows_read * BYTES_PER_ROW + self.groups.len() * BYTES_PER_GROUP > MAX_BYTES {
@@ -92,22 +92,23 @@ impl Forest {
     }
 
     /// `None` for a row that is in no group here.
-    pub fn known_entry(&mut self, kind: &str, state_key: &str, event: &str) -> Option<Entry> {
+    pub fn known_entry(&mut self, [kind, state_key, event]: [&[u8]; 3]) -> Option<Entry> {
         self.spell_key(kind, state_key);
         let key = self.keys.find(&self.scratch, self.guesses.key).ok()?;
         self.events.prefetch(self.guesses.event(key + ROWS_AHEAD));
         Some(self.guesses.learn(Entry { key, event: self.events.find(event, self.guesses.event(key)).ok()? }))
     }
 
-    fn spell_key(&mut self, kind: &str, state_key: &str) {
+    fn spell_key(&mut self, kind: &[u8], state_key: &[u8]) {
         self.scratch.clear();
-        self.scratch.extend([kind, "\0", state_key]);
+        [kind, b"\0", state_key].into_iter().for_each(|part| self.scratch.extend_from_slice(part));
     }
 
     /// The type, state key and event id.
-    pub fn text(&self, entry: Entry) -> [&str; 3] {
-        let (kind, state_key) = self.keys.name(entry.key).split_once('\0').expect("entry() put one in");
-        [kind, state_key, self.events.name(entry.event)]
+    pub fn text(&self, entry: Entry) -> [&[u8]; 3] {
+        let key = self.keys.name(entry.key);
+        let end_of_type = key.iter().position(|byte| *byte == 0).expect("entry() put one in");
+        [&key[..end_of_type], &key[end_of_type + 1..], self.events.name(entry.event)]
     }
 
     pub fn key_count(&self) -> usize {

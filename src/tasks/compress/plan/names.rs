@@ -1,4 +1,4 @@
-//! Numbers for strings, at about 25 bytes each beyond the text.
+//! Numbers for strings of bytes, at about 25 bytes each beyond the text.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 #[derive(Default)]
 pub struct Names {
-    text: String,
+    text: Vec<u8>,
     ends: Vec<u32>,
     /// From a hash to a number. Of two strings with one hash, the second takes the next free value.
     index: FxHashMap<u32, u32>,
@@ -16,10 +16,10 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn number(&mut self, name: &str, guess: u32) -> u32 {
+    pub fn number(&mut self, name: &[u8], guess: u32) -> u32 {
         self.find(name, guess).unwrap_or_else(|free| {
             let number = self.ends.len() as u32;
-            self.text.push_str(name);
+            self.text.extend_from_slice(name);
             self.ends.push(self.text.len() as u32);
             self.index.insert(free, number);
             number
@@ -27,7 +27,7 @@ impl Names {
     }
 
     /// The number, or else where in the index it would go. A right guess saves the hashing.
-    pub fn find(&self, name: &str, guess: u32) -> Result<u32, u32> {
+    pub fn find(&self, name: &[u8], guess: u32) -> Result<u32, u32> {
         if (guess as usize) < self.count() && self.name(guess) == name {
             return Ok(guess);
         }
@@ -41,7 +41,7 @@ impl Names {
         Err(hash)
     }
 
-    pub fn name(&self, number: u32) -> &str {
+    pub fn name(&self, number: u32) -> &[u8] {
         let start = number.checked_sub(1).map_or(0, |before| self.ends[before as usize]);
         &self.text[start as usize..self.ends[number as usize] as usize]
     }

@@ -2,29 +2,19 @@
 
 use super::{Advanced, Step, more};
 use crate::outcome::Outcome;
-use crate::pg::{hooks, transaction};
 use crate::synapse::{audit, preconditions};
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
-use crate::tasks::state_groups::{leases, upkeep};
+use crate::tasks::state_groups::upkeep;
 use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
     /// `Some` if that took the batch, or if the run must end.
     pub(super) fn check_and_tend(&mut self) -> Result<Option<Advanced>, Outcome> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
-        let check = || preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse));
-        let checked = match synapse.is_split() {
-            true => transaction::catching(check),
-            false => Ok(check()),
-        };
-        let checked = match checked {
-            Ok(checked) => checked,
-            Err(error) => return self.tend_without_main_database().map(Some).ok_or_else(|| error.into()),
-        };
-        if let Err(refusal) = checked {
-            // Without a usable table of marks, their leases are left to run out.
-            if !preconditions::can_release_marks(synapse) {
+        if let Err(refusal) = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse))
+        {
+            if preconditions::check_marks(synapse).is_err() {
                 return Err(refusal);
             }
             return Ok(Some(self.refuse(refusal)));
@@ -44,32 +34,17 @@ impl Step<'_> {
     }
 
     fn tend_marks(&mut self) -> Option<Advanced> {
-        if self.release(if self.batch.request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale })
-        {
-            return Some(more("Taking back old marks."));
+        let which = if self.batch.request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale };
+        if upkeep::pin(self.batch, self.synapse) {
+            return Some(more("Pinning the marked state groups."));
         }
-        if upkeep::renew_leases(self.batch, self.synapse) {
-            self.run.members = None;
-            return Some(more("Keeping Synapse from removing the marked state groups itself."));
-        }
-        None
-    }
-
-    /// Synapse's deleter would take our marks while the link is down, and they need no link.
-    fn tend_without_main_database(&mut self) -> Option<Advanced> {
-        if !preconditions::can_release_marks(self.synapse) || !hooks::guard("marks_without_link") {
-            return None;
-        }
-        let tended = self.tend_marks();
-        if tended.is_some() || std::mem::replace(&mut self.run.has_looked_for_bumps, true) {
-            return tended;
-        }
-        leases::restore_after_bumps(self.synapse)
-            .then(|| more("Keeping Synapse from removing the marked state groups itself."))
+        self.release(which).then(|| more("Taking back old marks."))
     }
 
     fn release(&mut self, which: Release) -> bool {
-        let released = upkeep::release(self.batch, self.synapse, which);
+        let next_unrecorded = self.run.next_unrecorded.get_or_insert(i64::MIN);
+        let released = upkeep::release(self.batch, self.synapse, which)
+            || upkeep::release_unrecorded(self.batch, self.synapse, next_unrecorded);
         if released {
             Cycle::require_full_passes();
             self.cycle.needs_full_pass = true;
@@ -78,11 +53,15 @@ impl Step<'_> {
         released
     }
 
-    /// Synapse's deleter would act on our marks once their leases ran out, so we take them back before we stop.
+    /// Our pins would keep Synapse from deleting those groups after a purge, so we take them back before we stop.
     pub(super) fn leave(&mut self) -> Advanced {
         self.batch.report(self.run.leaving.clone().expect("set by the caller"));
         self.cycle.open = None;
-        let is_over = !self.release(Release::All) || Ledger { offline: true }.size() == 0;
+        if upkeep::pin(self.batch, self.synapse) {
+            return (Next::More, Vec::new());
+        }
+        let is_over =
+            !self.release(Release::All) || (Ledger { offline: true }.size() == 0 && !self.release(Release::All));
         (if is_over { Next::Done } else { Next::More }, Vec::new())
     }
 

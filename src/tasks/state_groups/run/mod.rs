@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::cycle::{Counts, Cycle, Open, Stage};
 use super::graph::GroupSet;
 use super::ledger::Ledger;
-use super::{leases, summary};
+use super::summary;
 use crate::outcome::Outcome;
 use crate::pg::Timestamp;
 use crate::synapse::Synapse;
@@ -27,7 +27,8 @@ pub struct Run {
     checked_at: Option<Instant>,
     batches_unchecked: u32,
     contents_checked: bool,
-    has_looked_for_bumps: bool,
+    /// The group from which to look for pins that no ledger records.
+    next_unrecorded: Option<i64>,
     /// The run is taking back its marks, and will then end so.
     leaving: Option<Outcome>,
     members: Option<GroupSet>,
@@ -59,12 +60,7 @@ impl Run {
         tasks::check_isolation("isolation_check")?;
         let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
         let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
-        let has_marks = || request.by_worker() && leases::deadline().is_some();
-        // Before, in case the batch is rolled back; and after, in case it makes the first marks.
-        let had_marks = has_marks();
-        batch.need_upkeep_within(had_marks.then_some(leases::LOOK_FOR_BUMPS_EVERY));
         let (next, sentences) = step.advance()?;
-        batch.need_upkeep_within((had_marks || has_marks()).then_some(leases::LOOK_FOR_BUMPS_EVERY));
         if step.cycle != stored {
             step.cycle.save(request);
         }
@@ -98,10 +94,6 @@ impl Step<'_> {
             }
             (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);
             self.run.batches_unchecked = 0;
-            // In a batch of its own, which nothing that holds up the sweep can roll back.
-            if leases::restore_after_bumps(self.synapse) {
-                return Ok(more("Keeping Synapse from removing the marked state groups itself."));
-            }
         }
         match self.cycle.open.as_ref().map(|open| open.stage).filter(|_| prunes) {
             None => Ok((Next::Done, Vec::new())),

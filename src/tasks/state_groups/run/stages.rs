@@ -10,7 +10,7 @@ use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing
 use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
-use crate::tasks::state_groups::{leases, ledger, quarantine, short_grace, summary};
+use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
 use crate::tasks::{Next, room_health, space};
 use crate::words;
 
@@ -29,6 +29,7 @@ impl Step<'_> {
         let pass = |lowest| Pass { next: i64::MAX, lowest, top, cost: Duration::ZERO };
         if !self.batch.request.by_worker() || self.cycle.full_pass_is_due(Timestamp::now(), purges) {
             (self.cycle.purges_seen, self.cycle.needs_full_pass, self.cycle.damaged_room) = (purges, false, None);
+            self.cycle.awaited = Default::default();
             return Some(pass(i64::MIN));
         }
         (top > self.cycle.searched_through).then(|| pass(self.cycle.searched_through + 1))
@@ -54,23 +55,26 @@ impl Step<'_> {
             health: &mut self.run.health,
             room_ids: &mut self.run.room_ids,
             purging,
+            awaited: &mut self.cycle.awaited,
             newest_used_group: i64::MAX,
         };
         let mut page = search.page(batch, pass.lowest, pass.next)?;
-        let found = page.dead.len() as i64;
+        let (found, mut locked) = (page.dead.len() as i64, 0);
         page.dead.retain(|dead| !members.contains(dead.id));
         if !page.dead.is_empty() {
             space::ensure(0)?;
-            ledger.add(synapse, &page.dead);
-            members.add_all(&page.dead.iter().map(|dead| dead.id).collect());
+            let added = ledger.add(synapse, &page.dead);
+            members.add_all(&added);
+            locked = page.dead.len() as i64 - added.len();
             self.warn_of_short_grace();
         }
 
-        self.cycle.needs_full_pass |= page.skipped_for_purge;
+        self.cycle.needs_full_pass |= page.skipped_for_purge || locked > 0;
         self.cycle.damaged_room = self.cycle.damaged_room.take().or(self.run.health.example().cloned());
         let (open, full) = (self.open(), pass.lowest == i64::MIN);
         open.full = full;
-        open.counts.found += found;
+        open.counts.found += found - locked;
+        open.counts.locked += locked;
         open.counts.met_purge |= page.skipped_for_purge;
         let (found, is_overdue) = (open.counts.found, Timestamp::now().since(open.began) > LONGEST_DELAY);
         pass.cost += start.elapsed();
@@ -194,14 +198,7 @@ impl Step<'_> {
             let owed = self.cycle.full_pass_owed(self.synapse.main().references_deleted());
             waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
         }
-        if let Some(first) = waits.first_mut().filter(|_| !request.by_worker())
-            && let Some(deadline) = leases::deadline()
-        {
-            let warning =
-                format!("Call again before {deadline}: after that Synapse removes them itself, with no undo.");
-            first.remedy = words::sentences([&first.remedy, &warning]);
-        }
-        waits.into_iter().for_each(|wait| self.batch.report(wait));
+        waits.into_iter().chain(self.cycle.awaited.outcomes()).for_each(|wait| self.batch.report(wait));
         (Next::Done, sentences)
     }
 }

@@ -143,7 +143,9 @@ fn two_thousand_bases_hold_each_row_about_three_times() {
     let mut forest = Forest::default();
     let ids: Vec<_> = (1..=2000).map(|n| super::base_ids::ID_BOUND - 2001 + n).collect();
     for (n, &id) in ids.iter().enumerate() {
-        let rows = (0..10).map(|key| forest.entry("type", &format!("{n} {key}"), "$event").unwrap()).collect();
+        let rows = (0..10)
+            .map(|key| forest.entry(["type", &format!("{n} {key}"), "$event"].map(str::as_bytes)).unwrap())
+            .collect();
         forest.groups.insert(id, Group { parent: (n > 0).then_some(id - 1), rows, ..Group::default() });
         if (n + 1) % 40 == 0 {
             let window = super::Window { groups_ahead: (ids.len() - n - 1).min(1000), ..super::Window::default() };
@@ -181,6 +183,6 @@ fn a_state_that_is_not_well_defined_is_left_alone() {
 fn a_forest_refuses_to_outgrow_its_memory() {
     let (mut forest, long) = (Forest::default(), "x".repeat(1 << 20));
     forest.groups.insert(1, Group::default());
-    let refusal = (0..200).find_map(|n| forest.entry("type", "", &format!("{n}{long}")).err());
+    let refusal = (0..200).find_map(|n| forest.entry(["type", "", &format!("{n}{long}")].map(str::as_bytes)).err());
     assert_eq!(refusal, Some(Unfit::TooLarge));
 }

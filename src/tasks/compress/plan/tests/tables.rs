@@ -75,7 +75,7 @@ impl Tables {
         for rewrite in rewrites {
             let group = self.groups.entry(rewrite.id).or_default();
             group.parent = rewrite.base;
-            let rows = rewrite.rows.iter().map(|&entry| forest.text(entry));
+            let rows = rewrite.rows.iter().map(|&entry| forest.text(entry).map(|text| str::from_utf8(text).unwrap()));
             group.rows = rows.map(|[_, key, event]| (key.to_owned(), event.to_owned())).collect();
         }
     }
@@ -126,7 +126,7 @@ impl Source for Tables {
     fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit> {
         for id in ids {
             let rows = self.groups.get(id).into_iter().flat_map(|group| &group.rows);
-            let rows = rows.map(|(key, event)| forest.entry("type", key, event));
+            let rows = rows.map(|(key, event)| forest.entry(["type", key, event].map(str::as_bytes)));
             let rows = rows.collect::<Result<_, _>>()?;
             forest.groups.get_mut(id).unwrap().rows = rows;
         }
