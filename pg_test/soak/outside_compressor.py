@@ -1,73 +1,88 @@
-"""Races the sweep against the real synapse_auto_compressor, with no quarantine to repair anything."""
+"""Races the sweep against the real synapse_auto_compressor, with no grace period and no quarantine to repair anything.
+
+Every other race goes through PgBouncer in transaction mode.
+"""
 
 import random
 import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
-from pg_test.support import templates
+from pg_test.support import pooler, templates
 from pg_test.support.cluster import Cluster
 from pg_test.support.database import OWNER, Database
-from pg_test.support.state import TASK, pass_grace
+from pg_test.support.state import TASK
 
 SWEEP = "CALL prune_all('{state_groups}')"
+GROUPS = "SELECT count(*) FROM state_groups"
+MOST_RACES_WITHOUT_GUARDS = 30
 
 
-def compress(program: str, db: Database, chunks: int = 2, after: float = 0) -> None:
+def compress(program: str, address: str, chunks: int, after: float = 0) -> None:
     time.sleep(after)
-    done = subprocess.run([program, "-p", db.dsn_for(OWNER), "-c", "200", "-n", str(chunks)], capture_output=True)
+    command = [program, "-p", address, "-c", "100", "-n", str(chunks)]
+    done = subprocess.run(command, capture_output=True, timeout=120)
     if done.returncode:
         raise RuntimeError(f"the compressor failed: {done.stderr.decode()[-1000:]}")
 
 
-def marked_and_due(cluster: Cluster, program: str, has_run: bool) -> Database:
+def marked(cluster: Cluster, program: str, earlier_chunks: int) -> Database:
+    """The marks are from before the tool's first run, so they cover groups that it has yet to go over."""
     db = cluster.create_database(templates.workload(cluster, groups=1500, rooms=2, cache_rows=100))
-    if has_run:
-        compress(program, db, chunks=1)
-    db.prune_until_settled(TASK)
-    pass_grace(db)
+    db.execute("SET synapse_prune.state_grace = '1h'")
+    if db.prune_until_settled(TASK).status != "waiting":
+        raise AssertionError("nothing was marked")
+    if earlier_chunks:
+        compress(program, db.dsn_for(OWNER), earlier_chunks)
     db.close()
     return db
 
 
-def durations(cluster: Cluster, program: str, start: Database) -> tuple[float, float]:
-    """Of the sweep and of the compressor, each by itself."""
+def race(cluster: Cluster, program: str, start: Database, lead: float, is_pooled: bool, counts: Counter[str]) -> bool:
+    """Sweeps again and again while the tool runs, which starts `lead` seconds ahead. Returns whether state changed."""
     db = cluster.create_database(start.name, extension=False)
-    began = time.monotonic()
-    db.execute(SWEEP)
-    swept = time.monotonic()
-    compress(program, db)
-    ended = time.monotonic()
+    before, groups = db.oracle(), db.value(GROUPS)
+    with pooler.pooler(cluster, db.name) if is_pooled else nullcontext(db.dsn_for(OWNER)) as address:
+        with ThreadPoolExecutor() as pool:
+            tool = pool.submit(compress, program, address, chunks=3, after=max(0, -lead))
+            time.sleep(max(0, lead))
+            while not tool.done():
+                db.execute(SWEEP)
+            tool.result()
+        counts["removed"] += groups - db.value(GROUPS)
+        counts["removing"] += groups > db.value(GROUPS)
+        db.execute(SWEEP)
+        after = db.oracle()
+        if (after.digest, after.broken) == (before.digest, 0):
+            compress(program, address, chunks=1)  # its next run
+            after = db.oracle()
     db.drop()
-    return swept - began, ended - swept
+    return (after.digest, after.broken) != (before.digest, 0)
 
 
 def run(cluster: Cluster, program: str, races: int, seed: int) -> str:
-    cluster.reload(prune_quarantine=0, prune_batch_time="10ms")
-    starts = [marked_and_due(cluster, program, has_run) for has_run in (False, True)]
-    sweep_takes, tool_takes = durations(cluster, program, starts[0])
+    pooler.program()
+    cluster.reload(prune_quarantine=0, prune_state_grace=0, prune_batch_time="10ms")
+    starts = [marked(cluster, program, earlier_chunks) for earlier_chunks in (0, 3)]
     draw, counts = random.Random(seed), Counter[str]()
-    for race in range(races):
-        db = cluster.create_database(starts[race % 2].name, extension=False)
-        before, lead = db.oracle(), draw.uniform(-sweep_takes, tool_takes)
-        with ThreadPoolExecutor() as pool:
-            tool = pool.submit(compress, program, db, after=max(0, -lead))
-            time.sleep(max(0, lead))
-            db.execute(SWEEP)
-            tool.result()
-        last = db.row("SELECT reason, rows_removed FROM prune_status WHERE task = %s", [TASK])
-        if last.reason in ("outside_compressor", "schema_in_use"):
-            counts["midway" if last.rows_removed else "at once"] += 1
-        db.execute(SWEEP)
-        compress(program, db, chunks=1)  # its next run
-        after = db.oracle()
-        if (after.digest, after.broken) != (before.digest, 0):
-            raise AssertionError(f"race {race}, with the compressor {lead:.3f} s ahead, changed state: {after}")
-        db.drop()
-    if not counts:
-        raise AssertionError("the sweep never met the compressor")
+
+    def changes_state(number: int, counts: Counter[str]) -> bool:
+        return race(cluster, program, starts[number // 2 % 2], draw.uniform(-0.1, 0.3), number % 2 == 1, counts)
+
+    for number in range(races):
+        if changes_state(number, counts):
+            raise AssertionError(f"race {number} changed state")
+    if not counts["removed"]:
+        raise AssertionError("the sweep never removed a group beside the compressor")
+
+    cluster.reload(prune_test_without="outside_compressor,outside_compressor_heads")
+    harmful = next((n for n in range(MOST_RACES_WITHOUT_GUARDS) if changes_state(n, Counter())), None)
+    if harmful is None:
+        raise AssertionError("no race changed state without the guards, so these races show nothing")
     return (
-        f"{races} races, half of them against a first run, changed no state, and each next run worked. "
-        f"The sweep gave way at once in {counts['at once']}, and midway in {counts['midway']}."
+        f"{races} races, half of them through PgBouncer and half against a first run, changed no state, and each next "
+        f"run worked. In {counts['removing']} the sweep removed groups meanwhile, {counts['removed']} in all. "
+        f"Without the guards, race {harmful + 1} changed state."
     )
