@@ -28,7 +28,6 @@ demo: setup ## prune a real Synapse's database while it runs, on a private serve
 install: ## build a release and install it into the server of PG_CONFIG
 	@scripts/install-extension --is-built 2>/dev/null || scripts/setup --for-install
 	@scripts/install-extension --release
-	@echo "After CREATE EXTENSION, pg_restore by the database's owner needs a superuser's help: see docs/install.md."
 
 installcheck: ## try the installed extension on a running server, as a superuser
 	@scripts/installcheck

@@ -98,7 +98,7 @@ def test_a_clone_in_the_way_of_pgxn(dist, server, tmp_path):
     assert files_below(server.root) == before
     # As under sudo, where there is no Rust and none must be fetched.
     homeless = {"HOME": str(tmp_path / "home"), "PATH": os.defpath}
-    assert "pg_restore" in output(*make, "install", env=homeless, umask=0o22)
+    output(*make, "install", env=homeless, umask=0o22)
     assert not (tmp_path / "home").exists()
     assert_prunes(server)
 

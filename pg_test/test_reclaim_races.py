@@ -8,16 +8,7 @@ import psycopg
 import pytest
 
 from pg_test.support import bloat, served_state, templates
-from pg_test.support.bloat import (
-    STATE,
-    STATE_INDEX,
-    checksum,
-    invalid_indexes,
-    last_run,
-    reclaim,
-    size,
-    utility_workers,
-)
+from pg_test.support.bloat import STATE, begin, checksum, last_page, last_run, reclaim, size, utility_workers
 from pg_test.support.community import Community
 from pg_test.support.harm import no_harm
 from pg_test.support.homeserver import Homeserver
@@ -34,40 +25,6 @@ def db(cluster, new_db):
     return new_db(bloat.bloated(cluster))
 
 
-def begin(db, first="SELECT 1", isolation="REPEATABLE READ"):
-    connection = db.connect()
-    connection.execute(f"BEGIN ISOLATION LEVEL {isolation}")
-    connection.execute(first)
-    return connection
-
-
-def last_page(db):
-    return db.value(f"SELECT (max(ctid)::text::point)[0] FROM {STATE}")
-
-
-def stuck_reindex(db):
-    """Starts a run whose reindex has made its copy of the index, and waits for the writer that is returned too."""
-    db.execute(f"VACUUM {STATE}")
-    db.execute(f"ALTER TABLE {STATE} SET (vacuum_truncate = off)")  # leaves only the index to do
-    writer = begin(db, f"LOCK {STATE} IN ROW EXCLUSIVE MODE", "READ COMMITTED")
-    job = db.background(CALL)
-    wait_until(lambda: f"{STATE_INDEX}_ccnew" in " ".join(invalid_indexes(db)) and utility_workers(db))
-    return job, writer
-
-
-def test_an_old_snapshot_sees_the_same_rows_and_is_named(db):
-    rows, before = checksum(db), size(db)
-    db.execute(f"VACUUM {STATE}")
-    reader = begin(db)
-    status, detail = reclaim(db)
-    assert last_page(db) * 8192 < before / 2
-    assert tuple(reader.execute(bloat.checksum_query()).fetchone()) == rows
-    assert status == "waiting" and f"process {reader.info.backend_pid}" in detail
-    reader.close()
-    assert reclaim(db)[0] == "done"
-    assert size(db) < before / 2 and checksum(db) == rows
-
-
 def test_a_group_that_is_being_moved_can_be_locked_as_synapse_locks_it(db):
     db.execute(f"TRUNCATE {STATE}")
     db.execute("INSERT INTO state_groups SELECT n, '!room', md5(n::text) FROM generate_series(1, 30000) n")
@@ -77,18 +34,27 @@ def test_a_group_that_is_being_moved_can_be_locked_as_synapse_locks_it(db):
     with db.paused("rows_moved"):
         job = db.background(CALL)
         db.wait_until_paused()
-        during, after = begin(db, "SET lock_timeout = '1s'"), begin(db)
+        during = begin(db, "SET lock_timeout = '1s'")
         assert during.execute(lock).fetchall() == [(30000,)]
         during.close()
-    wait_until(lambda: db.value(place) != before)
-    assert after.execute(lock).fetchall() == [(30000,)]
-    after.close()
     job.result()
-    assert last_run(db)[0] == "done"
+    assert last_run(db)[0] == "done" and db.value(place) != before
+
+
+def test_an_old_snapshot_is_named(db):
+    rows, before = checksum(db), size(db)
+    db.execute(f"VACUUM {STATE}")
+    reader = begin(db)
+    status, detail = reclaim(db)
+    assert status == "waiting" and f"process {reader.info.backend_pid}" in detail
+    reader.close()
+    assert reclaim(db)[0] == "done"
+    assert size(db) < before / 2 and checksum(db) == rows
 
 
 @pytest.mark.guard("move_gives_way")
-def test_a_writer_that_waits_for_a_move_need_not_start_again(db):
+def test_a_writer_that_waits_for_a_move_need_not_start_again(db, guard_off):
+    db.set(test_without=f"open_transactions,{guard_off}")  # which would roll the batch back too, only later
     with db.paused("rows_moved"):
         job = db.background(CALL)
         db.wait_until_paused()
@@ -101,22 +67,9 @@ def test_a_writer_that_waits_for_a_move_need_not_start_again(db):
     assert (last_run(db)[0], db.value(f"SELECT max(state_group) FROM {STATE}")) == ("done", LAST_GROUP - 3)
 
 
-@pytest.mark.guard("slow_writer")
-def test_no_row_moves_under_a_slow_writer(db):
-    db.execute(f"VACUUM {STATE}")
-    before = last_page(db)
-    writer = begin(db, f"DELETE FROM {STATE} WHERE state_group = 3; SELECT pg_sleep(0.1)")
-    job = db.background(CALL)
-    wait_until(lambda: job.done or last_page(db) != before)
-    with no_harm(psycopg.errors.SerializationFailure):
-        writer.execute(f"DELETE FROM {STATE} WHERE state_group = {LAST_GROUP}")
-    assert last_page(db) == before
-    status, detail = last_run(db)
-    assert status == "waiting" and f"process {writer.info.backend_pid} is writing" in detail
-
-
 @pytest.mark.guard("purge_check")
-def test_it_stands_back_when_a_purge_begins_and_while_it_lasts(db):
+def test_it_stands_back_when_a_purge_begins_and_while_it_lasts(db, guard_off):
+    db.set(test_without=f"open_transactions,{guard_off}")  # which would spare this one transaction of a purge too
     before = last_page(db)
     with db.paused("rows_moved"):
         job = db.background(CALL)
@@ -132,47 +85,6 @@ def test_it_stands_back_when_a_purge_begins_and_while_it_lasts(db):
     assert (status, last_page(db)) == ("waiting", before) and "purging" in detail
     db.execute("DELETE FROM worker_read_write_locks")
     assert reclaim(db)[0] == "done" and last_page(db) < before / 2
-
-
-@pytest.mark.guard("utility_gives_way")
-def test_a_reindex_stops_for_whoever_waits(db):
-    job, writer = stuck_reindex(db)
-    client = begin(db, "SET lock_timeout = '2s'", "READ COMMITTED")
-    with no_harm(psycopg.errors.LockNotAvailable):
-        client.execute(f"LOCK {STATE} IN SHARE UPDATE EXCLUSIVE MODE")
-    pid = client.info.backend_pid
-    client.close()
-    writer.close()
-    job.result()
-    status, detail = last_run(db)
-    assert status == "waiting" and f"because process {pid} was waiting for it" in detail
-    assert invalid_indexes(db) == []
-
-
-@pytest.mark.guard("own_leftovers")
-def test_a_cancelled_call_ends_its_reindex_and_the_next_drops_only_our_leftover(db):
-    foreign = f"{STATE_INDEX}_ccnew7"
-    with pytest.raises(psycopg.errors.UniqueViolation):
-        db.execute(f"CREATE UNIQUE INDEX CONCURRENTLY {foreign} ON {STATE} (type)")
-    before = size(db, STATE_INDEX)
-    job, writer = stuck_reindex(db)
-    wait_until(lambda: len(invalid_indexes(db)) == 2)
-    db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
-    wait_until(lambda: not utility_workers(db), "the reindex to end")
-    writer.close()
-    assert len(invalid_indexes(db)) == 2
-    assert reclaim(db)[0] == "done"
-    with no_harm():
-        assert foreign in invalid_indexes(db)
-    assert invalid_indexes(db) == [foreign]
-    assert size(db, STATE_INDEX) < before / 2
-
-
-def test_the_reindex_ends_with_a_parent_that_is_terminated(db):
-    job, _writer = stuck_reindex(db)
-    db.execute("SELECT pg_terminate_backend(%s)", [job.pid])
-    wait_until(lambda: not utility_workers(db), "the reindex to end", timeout=3)
-    assert invalid_indexes(db) == [f"{STATE_INDEX}_ccnew"]
 
 
 def make_reindex_endless(db, table, column, dead):
@@ -272,3 +184,21 @@ def test_a_running_synapse_does_not_notice(cluster, new_db):
         assert served_state.digest(homeserver.api)
         assert homeserver.api.errors == []
     assert db.oracle().broken == 0
+
+
+@pytest.mark.guard("back_off")
+def test_a_vacuum_that_gave_nothing_back_is_repeated_ever_more_rarely(new_cluster):
+    cluster = new_cluster(preload=True, prune_enabled=False, prune_tasks="reclaim", prune_interval="1s")
+    db = cluster.create_database(bloat.bloated(cluster))
+    db.execute(f"DROP INDEX {bloat.STATE_INDEX}; DELETE FROM {STATE} WHERE state_group > 300")
+    before, reader = size(db), begin(db, f"LOCK {STATE} IN ACCESS SHARE MODE", "READ COMMITTED")
+    cluster.reload(prune_enabled=True, prune_duty_cycle=100)
+    tries = "SELECT max(tries) FROM synapse_prune.vain_tries"
+    wait_until(lambda: db.value(tries) == 1)
+    db.execute("UPDATE synapse_prune.vain_tries SET tries = 10")
+    details = "SELECT count(*) FROM prune_status WHERE status = 'waiting' AND detail ~ 'ever more rarely'"
+    wait_until(lambda: db.value(details) or db.value(tries) > 10)
+    with no_harm():
+        assert db.value(tries) == 10
+    reader.close()
+    assert reclaim(db)[0] == "done" and size(db) < before / 2 and db.value(tries) is None

@@ -78,6 +78,7 @@ def test_long_values_of_any_type_keep_every_byte(db):
 def test_an_old_snapshot_still_reads_long_values_and_a_newer_one_is_not_overwritten(db):
     bloat_event_json(db)
     db.execute("VACUUM event_json")
+    db.set(test_without="open_transactions")  # as for a snapshot that is taken just before the commit
     rows, reader, toast = checksum(db, "event_json"), db.connect(), toast_of(db, "event_json")
     reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     with db.paused("rows_moved"):
@@ -101,11 +102,9 @@ def test_an_interrupted_rebuild_of_a_toast_index_leaves_nothing(db):
     db.set(reclaim_min_size="32kB")
     reader = db.connect()
     reader.execute("BEGIN")
-    reader.execute(
-        f"SELECT FROM {toast_of(db, 'event_json')} LIMIT 0"
-    )  # its lock keeps the old index from being dropped
+    reader.execute(f"SELECT FROM {toast_of(db, 'event_json')} LIMIT 0")  # its lock keeps the copy from being dropped
     job = db.background(CALL)
-    wait_until(lambda: "_ccold" in str(invalid_indexes(db)))
+    wait_until(lambda: "pg_toast" in str(invalid_indexes(db)) and db.is_blocked(utility_workers(db)[0][0]))
     db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
     wait_until(lambda: not utility_workers(db))
     reader.execute("COMMIT")
@@ -119,6 +118,7 @@ def test_the_search_index_is_rebuilt_even_if_its_table_shrank_in_an_earlier_run(
         INSERT INTO event_search (event_id, vector) SELECT n, md5(n::text)::tsvector FROM generate_series(1, 30000) n;
         DELETE FROM event_search WHERE event_id::int % 5 <> 0""")
     db.execute("VACUUM event_search")
+    db.set(test_without="open_transactions")  # so that the old snapshot stops the run only after the moves
     table, before, reader = size(db, "event_search"), size(db, index), db.connect()
     reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     assert reclaim(db)[0] == "waiting"

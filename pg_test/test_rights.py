@@ -40,13 +40,14 @@ def test_public_gets_nothing_the_owner_everything_and_a_monitor_only_reads(empty
     db = empty_db
     for routine in db.rows(ROUTINES):
         may = "SELECT has_function_privilege(%s, %s, 'EXECUTE')"
-        assert not db.value(may, [stranger, routine.oid]), routine.name
+        assert db.value(may, [stranger, routine.oid]) == (routine.proname == "rows_to_dump"), routine.name
         if routine.proname.startswith("prune_"):
             assert db.value(may, [OWNER, routine.oid]) == (routine.proname != "prune_worker_start"), routine.name
         assert db.value("SELECT obj_description(%s, 'pg_proc')", [routine.oid]), routine.name
     for relation in db.rows(RELATIONS):
         may = "SELECT has_table_privilege(%s, %s, %s)"
-        assert not db.value(may, [stranger, relation.oid, "SELECT, INSERT, UPDATE, DELETE"]), relation.name
+        assert not db.value(may, [stranger, relation.oid, "INSERT, UPDATE, DELETE"]), relation.name
+        assert db.value(may, [stranger, relation.oid, "SELECT"]) == (relation.name == "synapse_prune.dump"), relation
         assert not db.value(may, ["pg_monitor", relation.oid, "INSERT, UPDATE, DELETE"]), relation.name
         assert not db.value(may, [OWNER, relation.oid, "TRIGGER"]), relation.name
         assert relation.relkind != "v" or db.value("SELECT obj_description(%s, 'pg_class')", [relation.oid])

@@ -15,6 +15,7 @@ from pg_test.support import bloat, templates
 from pg_test.support.bloat import STATE, STATE_INDEX, checksum, invalid_indexes, reclaim, size
 from pg_test.support.harm import no_harm
 from pg_test.support.installation import server_account, server_directory
+from pg_test.support.waiting import wait_until
 
 MB = 1 << 20
 MORE_THAN_ANY_DISK = "2000TB"
@@ -151,3 +152,38 @@ def test_a_full_disk_ends_in_a_clear_status_and_the_next_run_goes_on(disk, new_c
     ballast.unlink()
     assert reclaim(db)[0] == "done"
     assert checksum(db) == rows and size(db, STATE_INDEX) < before / 2
+
+
+@pytest.mark.guard("reclaim_first")
+@pytest.mark.parametrize("driver", ["call", "worker"])
+def test_on_a_tight_disk_space_comes_back_before_any_task_takes_more(new_cluster, driver):
+    tight = {"max_wal_size": "2000TB", "prune_enabled": False, "prune_duty_cycle": 100}
+    cluster = new_cluster(preload=True, prune_reclaim_min_size="1MB", **tight)
+    db = cluster.create_database(templates.workload(cluster, groups=500, cache_rows=50_000))
+    if driver == "call":
+        db.execute("CALL prune_all()")
+    else:
+        cluster.reload(prune_enabled=True)
+    first = """SELECT (SELECT min(started_at) FROM prune_history WHERE task = 'reclaim' AND bytes_given_back > 0) r,
+                      (SELECT min(started_at) FROM prune_history WHERE task = 'state_groups')"""
+    reclaimed, marked = wait_until(lambda: all(row := db.row(first)) and row)
+    with no_harm():
+        assert reclaimed < marked
+
+
+@pytest.mark.guard("room_for_reclaim")
+def test_the_last_megabytes_above_the_reserve_are_left_to_reclaim(disk, new_cluster):
+    cluster = new_cluster(prune_min_free_space="100MB")
+    db = cluster.create_database(templates.fixture(cluster))
+    cluster.admin.execute(f"CREATE TABLESPACE small LOCATION '{disk}'")
+    db.execute("""CREATE TABLE dead TABLESPACE small AS SELECT n, repeat('x', 500) FROM generate_series(1, 80000) n;
+                  ALTER TABLE dead OWNER TO synapse, SET (autovacuum_enabled = off);
+                  DELETE FROM dead WHERE n % 10 <> 0""")
+    fill(disk, leave=102 * MB)
+    marks = "SELECT count(*) FROM state_groups_pending_deletion"
+    before, outcome = db.value(marks), db.prune("state_groups")
+    with no_harm():
+        assert db.value(marks) == before
+    assert outcome.status == "waiting" and "min_free_space" in outcome.detail
+    db.execute("CALL prune_all()")
+    assert free(disk) > 135 * MB and db.value(marks) > before

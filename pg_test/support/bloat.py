@@ -5,6 +5,7 @@ import psycopg
 from pg_test.support import templates
 from pg_test.support.cluster import Cluster
 from pg_test.support.database import Database
+from pg_test.support.waiting import Connection
 
 STATE = "state_groups_state"
 STATE_INDEX = "state_groups_state_type_idx"
@@ -64,3 +65,15 @@ def utility_workers(db: Database) -> list[tuple[int, str]]:
     """The process id and statement of each vacuum, reindex or drop of ours."""
     query = "SELECT pid, query FROM pg_stat_activity WHERE backend_type = 'synapse_prune reclaim' AND datname = %s"
     return db.cluster.admin.rows(query, [db.name])
+
+
+def last_page(db: Database, table: str = STATE) -> int:
+    return int(db.value(f"SELECT (max(ctid)::text::point)[0] FROM {table}"))
+
+
+def begin(db: Database, first: str = "SELECT 1", isolation: str = "REPEATABLE READ") -> Connection:
+    """A new connection, in a transaction that has run one statement."""
+    connection = db.connect()
+    connection.execute(f"BEGIN ISOLATION LEVEL {isolation}")
+    connection.execute(first)
+    return connection

@@ -4,6 +4,6 @@
 CREATE SCHEMA synapse_prune;
 COMMENT ON SCHEMA synapse_prune IS 'Private tables of the extension synapse_prune';
 REVOKE ALL ON SCHEMA synapse_prune FROM PUBLIC;
--- pg_dump by the database's owner reads the tables that are dumped.
-GRANT USAGE ON SCHEMA synapse_prune TO pg_database_owner;
+-- Any role may be the one that runs pg_dump.
+GRANT USAGE ON SCHEMA synapse_prune TO PUBLIC;
 

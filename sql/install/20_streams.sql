@@ -43,9 +43,7 @@ CREATE TABLE synapse_prune.stream_holds (
     PRIMARY KEY (name, stream)
 );
 
--- Promises to readers go into a dump. Samples and bookmarks do not: they are about this copy of the database.
-SELECT pg_catalog.pg_extension_config_dump('synapse_prune.stream_holds', '');
-SELECT pg_catalog.pg_extension_config_dump('synapse_prune.stream_losses', '');
+-- For a restore.
 GRANT SELECT, INSERT ON synapse_prune.stream_holds, synapse_prune.stream_losses TO pg_database_owner;
 
 CREATE FUNCTION prune_wait_for(stream text, writer text, stream_id bigint, timeout interval DEFAULT '30 seconds')

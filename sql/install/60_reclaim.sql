@@ -1,4 +1,4 @@
--- Neither table is dumped: both describe files, and a restore makes new ones.
+-- None of these tables is dumped: they describe files, and a restore makes new ones.
 
 -- The last estimate for each table and index, so that an idle round reads none of their pages. Sizes are in bytes.
 CREATE TABLE synapse_prune.surveys (
@@ -16,10 +16,16 @@ CREATE TABLE synapse_prune.surveys (
     shrunk_to bigint
 );
 
--- Rebuilds that have begun, with the indexes that the table had before: only what came since can be our leftover.
-CREATE TABLE synapse_prune.rebuilds (
-    index_id oid PRIMARY KEY,
-    table_id oid NOT NULL,
-    earlier_indexes oid[] NOT NULL
+-- Files that the worker has vacuumed or rebuilt without getting them below this size.
+CREATE TABLE synapse_prune.vain_tries (
+    relation oid PRIMARY KEY,
+    size bigint NOT NULL,
+    tries integer NOT NULL,
+    tried_at timestamptz NOT NULL
+);
+
+-- Rewrites that a crash may have cut short. The files that they made have higher numbers than this.
+CREATE TABLE synapse_prune.rewrites (
+    last_filenode oid PRIMARY KEY
 );
 

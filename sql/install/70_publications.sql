@@ -24,14 +24,6 @@ CREATE TABLE synapse_prune.shapes (
 CREATE INDEX shapes_by_table ON synapse_prune.shapes (publication, relation);
 CREATE INDEX shapes_by_expiry ON synapse_prune.shapes (publication, expires_at) WHERE expires_at IS NOT NULL;
 
--- A dump goes by names, so it leaves out a name that no longer stands for the publication that was handed over.
-SELECT pg_catalog.pg_extension_config_dump('synapse_prune.publications',
-    'WHERE NOT EXISTS (SELECT FROM synapse_prune.publication_oids o, pg_catalog.pg_control_system()
-                       WHERE o.publication = id AND o.cluster = system_identifier AND NOT EXISTS (
-                           SELECT FROM pg_catalog.pg_publication p WHERE p.oid = o.oid AND p.pubname = name))');
--- The OID of a dropped table would be restored as a number, and could then be another table's.
-SELECT pg_catalog.pg_extension_config_dump('synapse_prune.shapes',
-    'WHERE relation IS NULL OR EXISTS (SELECT FROM pg_catalog.pg_class c WHERE c.oid = relation)');
 GRANT SELECT, INSERT ON synapse_prune.publications, synapse_prune.shapes TO pg_database_owner;
 
 -- A restore needs INSERT, which gets past the checks of our functions. So such a row carries the name of the role that
@@ -47,15 +39,12 @@ CREATE TRIGGER stamp BEFORE INSERT ON synapse_prune.shapes FOR EACH ROW
 WHEN (NOT pg_catalog.has_table_privilege('synapse_prune.shapes'::regclass, 'TRIGGER'))
 EXECUTE FUNCTION synapse_prune.stamp_restored_row();
 
--- The other tables are not dumped.
-
 -- Tells a renamed publication from a new one of the old name. Without a row of this cluster, the name counts.
 CREATE TABLE synapse_prune.publication_oids (
     publication bigint PRIMARY KEY,
     oid oid NOT NULL,
     cluster bigint NOT NULL -- the system identifier, which pg_upgrade changes
 );
-GRANT SELECT ON synapse_prune.publication_oids TO pg_database_owner;
 
 -- Tables of which more is published than their shapes use.
 CREATE TABLE synapse_prune.lingering_tables (

@@ -1,8 +1,8 @@
--- A backup job breaks only on the day that it is needed, so say it now. PostgreSQL hides a script's notices.
+-- A restore is tried only on the day that it is needed, so say it now. PostgreSQL hides a script's notices.
 DO $$
 BEGIN
-    RAISE WARNING 'restoring a dump of this database now needs a superuser for one step'
-        USING DETAIL = 'synapse_prune is installed. A restore must create it again, which only a superuser can.',
-              HINT = 'Restore as a superuser. For pg_restore as the database''s owner, see docs/upgrading.md.';
+    RAISE WARNING 'a dump of this database now names synapse_prune, which only a superuser can create'
+        USING DETAIL = 'A restore by another role reports that as an error, and brings back all of Synapse''s data.',
+              HINT = 'If you run pg_restore with --exit-on-error or --single-transaction, see docs/upgrading.md.';
 END
 $$;

@@ -8,7 +8,7 @@ use super::{Report, Run, offline, trouble};
 use crate::outcome::Status;
 use crate::pg::transaction::Caught;
 use crate::pg::{report, server};
-use crate::tasks::{Mode, Next, Request, Spec, state_groups};
+use crate::tasks::{Mode, Next, Request, Spec, reclaim, space, state_groups};
 use crate::words;
 
 /// A task of a call, and whether it is on.
@@ -61,7 +61,16 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Op
     let may_rewrite = request.offline && request.room.is_none() && request.runs_to_its_end;
     let table = |choice: &Choice| choice.spec.target.map(|target| target.table);
     let mut reports = Vec::new();
+    let mut reclaim = choices.iter().find(|choice| choice.on && choice.spec.name == reclaim::NAME);
     for same_table in choices.chunk_by(|a, b| table(a).is_some() && table(a) == table(b)) {
+        let takes_room = same_table.iter().any(|choice| choice.on && choice.spec.adds_rows());
+        if let Some(reclaim) = reclaim.take_if(|_| takes_room && space::must_reclaim_first()) {
+            // It runs again in its turn, and says then what is still in its way.
+            let early = run_one(reclaim, request);
+            if early.has_freed_something() {
+                report::notice(format!("{}: {}", early.task, early.summary));
+            }
+        }
         let run_all = |request: &Request| in_order(same_table, |choice| run_one(choice, request));
         let rewriters = same_table.iter().filter(|choice| may_rewrite && choice.on && table(choice).is_some());
         let specs: Vec<_> = rewriters.map(|choice| choice.spec).collect();

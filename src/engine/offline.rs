@@ -8,6 +8,7 @@ use crate::pg::transaction::{self, Caught, Commits};
 use crate::pg::{activity, hooks, lock_wait, report};
 use crate::synapse::Synapse;
 use crate::tasks::offline_rewrite::OfflineRewrite;
+use crate::tasks::reclaim::orphans;
 use crate::tasks::{Request, Spec, reclaim};
 use crate::words;
 
@@ -41,8 +42,15 @@ pub fn with_rewrite(
         finish(rewrite, request).map_err(RolledBack::Failed)?;
         Ok(reports)
     };
+    let announce =
+        || gates::check_install().and_then(|()| gates::check_may_write()).map(|()| orphans::expect_rewrite());
+    request.commits.transaction(|| transaction::attempt(announce)).ok()?;
     match request.commits.transaction(|| transaction::attempt(attempt)) {
-        Ok(reports) => Some(reports),
+        Ok(reports) => {
+            // Autovacuum has seen none of these rows go. A failure only leaves the statistics as they were.
+            let _ = request.commits.transaction(|| transaction::attempt(|| OfflineRewrite::analyze(specs)));
+            Some(reports)
+        }
         Err(RolledBack::NotBegun) => None,
         Err(RolledBack::Failed(outcome)) => {
             report::notice(format!(

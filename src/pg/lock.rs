@@ -35,11 +35,16 @@ impl Lock {
         Self::object(server::database(), pg_sys::ExtensionRelationId, Oid::INVALID, task + 1, pg_sys::ExclusiveLock)
     }
 
-    /// What LOCK TABLE takes.
-    pub fn table_exclusive(table: Oid) -> Self {
-        let mut lock = Self::object(server::database(), table, Oid::INVALID, 0, pg_sys::AccessExclusiveLock);
+    /// On a table or an index.
+    pub(super) fn table(table: Oid, mode: pg_sys::LOCKMODE) -> Self {
+        let mut lock = Self::object(server::database(), table, Oid::INVALID, 0, mode as u32);
         lock.tag.locktag_type = LockTagType::LOCKTAG_RELATION as u8;
         lock
+    }
+
+    /// What LOCK TABLE takes.
+    pub fn table_exclusive(table: Oid) -> Self {
+        Self::table(table, pg_sys::AccessExclusiveLock as i32)
     }
 
     /// Conflicts with DROP EXTENSION.
@@ -101,6 +106,12 @@ impl Lock {
     pub fn release(self) {
         // SAFETY: releasing a lock that is not held only warns.
         unsafe { pg_sys::LockRelease(&self.tag, self.mode, true) };
+    }
+
+    /// Waits until the transactions that are in this lock's way now have ended. Does not queue for it.
+    pub(super) fn wait_for_holders(self) {
+        // SAFETY: the tag is complete.
+        unsafe { pg_sys::WaitForLockers(self.tag, self.mode, false) }
     }
 
     /// For a lock that we hold.

@@ -21,6 +21,7 @@ pub mod report;
 pub mod scan;
 pub mod server;
 pub mod shared_status;
+pub mod snapshots;
 mod sql;
 mod time;
 mod timer;

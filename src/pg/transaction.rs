@@ -217,6 +217,12 @@ pub fn commit_without_flush() {
     guc::set_local(c"synchronous_commit", c"off");
 }
 
+/// Has this transaction's commit reach the disk before anything that follows it, whatever the settings say.
+pub fn commit_with_flush() {
+    // SAFETY: sets a flag, which the next transaction clears.
+    unsafe { pg_sys::ForceSyncCommit() }
+}
+
 /// Makes any write an error until the current subtransaction ends.
 pub fn forbid_writes() {
     // SAFETY: a plain flag, which the end of a subtransaction restores.

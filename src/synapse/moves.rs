@@ -16,6 +16,10 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::placement::{self, Tid};
 use crate::pg::{Oid, Sql, hooks};
 
+/// When Synapse releases a lock, its trigger looks for the other holders with `SKIP LOCKED`. It would overlook a row
+/// that is being moved, and fail without a retry.
+const READ_WITH_SKIP_LOCKED: [&str; 2] = ["worker_read_write_locks", "worker_read_write_locks_mode"];
+
 /// A table that is locked so that nobody can add a trigger or a rule before this transaction ends.
 pub struct MovableTable {
     sql: Sql,
@@ -45,7 +49,7 @@ impl Synapse {
         self.sql.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", self.qualified(name)), &[]);
         let table = self.require(name)?;
         let effects = UpdateEffects::of(table.oid);
-        if let Some(obstacle) = obstacle_among(&effects) {
+        if let Some(obstacle) = obstacle_among(name, &effects) {
             return Err(reasons::move_gave_way(name, format!("now {obstacle}")));
         }
         let column: String = Sql::as_extension_owner().one(
@@ -65,11 +69,14 @@ impl Synapse {
 }
 
 /// Why the rows of this table must not be moved.
-pub fn obstacle(table: Oid) -> Option<String> {
-    obstacle_among(&UpdateEffects::of(table))
+pub fn obstacle(table: Oid, name: &str) -> Option<String> {
+    obstacle_among(name, &UpdateEffects::of(table))
 }
 
-fn obstacle_among(effects: &UpdateEffects) -> Option<String> {
+fn obstacle_among(name: &str, effects: &UpdateEffects) -> Option<String> {
+    if READ_WITH_SKIP_LOCKED.contains(&name) && hooks::guard("lock_tables_stay") {
+        return Some("Synapse would overlook a lock whose row is being moved".into());
+    }
     if !hooks::guard("move_obstacles") {
         return None;
     }

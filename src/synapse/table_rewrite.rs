@@ -120,6 +120,12 @@ impl Synapse {
         LEFT_OUT.set(Some(LeftOut { table: name, all: Keys::default(), additions: Vec::new() }));
         Ok(Some(TableRewrite { table, synapse: self, key }))
     }
+
+    pub fn analyze(&self, name: &str) -> Result<(), Outcome> {
+        let statement = format!("ANALYZE {}", self.require(name)?.name);
+        self.sql.planned_freely().with_lock_timeout(LOCK_TIMEOUT).execute(&statement, &[]);
+        Ok(())
+    }
 }
 
 impl TableRewrite<'_> {

@@ -40,6 +40,12 @@ impl<'a> OfflineRewrite<'a> {
         Ok(synapse.begin_rewrite(name, key)?.map(|rewrite| Self { rewrite, size }))
     }
 
+    /// Call it once the rewrite has committed.
+    pub fn analyze(specs: &[&Spec]) -> Result<(), Outcome> {
+        let Some(target) = specs.first().and_then(|spec| spec.target) else { return Ok(()) };
+        Synapse::locate()?.analyze(target.table)
+    }
+
     /// Returns the table's name and the bytes that it gives back at commit. After `Err`, roll back.
     pub fn finish(self) -> Result<(String, i64), Outcome> {
         let Self { rewrite, size } = self;

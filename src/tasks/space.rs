@@ -14,6 +14,8 @@ const WAL_SHARE: i64 = 4;
 /// And one batch this fraction of it.
 const BATCH_SHARE: i64 = 16;
 const LEAST_BATCH_WAL: i64 = 256 << 10;
+/// What `reclaim` needs to begin: a new segment of WAL, and as much for the index entries of the rows that it moves.
+const ROOM_FOR_RECLAIM: i64 = 32 << 20;
 /// We suggest no reserve that is smaller than a segment of WAL.
 const LEAST_RESERVE_MB: i64 = 16;
 
@@ -30,6 +32,11 @@ pub fn ensure(bytes: i64) -> Result<(), Outcome> {
     let Some(shortage) = shortage(bytes, true) else { return Ok(()) };
     let holders = why_wal_is_held();
     Err(reasons::low_disk_space(shortage.cause(), holders, shortage.remedy()))
+}
+
+/// [`ensure`], for a task that adds rows before any space comes back.
+pub fn ensure_leaving_room_for_reclaim(bytes: i64) -> Result<(), Outcome> {
+    ensure(bytes + if hooks::guard("room_for_reclaim") { ROOM_FOR_RECLAIM } else { 0 })
 }
 
 /// For the watcher of another process's work, who must not wait for a checkpoint.
@@ -55,6 +62,11 @@ pub fn has_room_for_rewrite(staying_bytes: i64) -> bool {
 /// Whether the log could use up the headroom before the server starts a checkpoint of its own accord.
 pub fn is_tight() -> bool {
     wal_headroom() < Wal::limit()
+}
+
+/// Whether the tasks that add rows must wait until `reclaim` has made room.
+pub fn must_reclaim_first() -> bool {
+    (is_tight() || headroom() < Wal::limit()) && hooks::guard("reclaim_first")
 }
 
 /// Measures the WAL of one batch. A batch that is sized by time alone can write more than a tight disk has left.

@@ -88,6 +88,11 @@ impl Spec {
             start,
         }
     }
+
+    /// It takes room for marks, copies or new rows before it frees any. On a tight disk, `reclaim` goes first.
+    pub fn adds_rows(&self) -> bool {
+        self.subject == Subject::Store(Store::State)
+    }
 }
 
 pub trait Task {

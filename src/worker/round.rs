@@ -13,7 +13,7 @@ use crate::pg::shared_status::{self, Phase};
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Oid, Sql, Timestamp, bgworker, hooks, report, server};
 use crate::settings;
-use crate::tasks::{self, Mode, Next, Request, Spec, Timing};
+use crate::tasks::{self, Mode, Next, Request, Spec, Timing, space};
 
 /// A task with a backlog lets the others have a turn after this long, or after `interval` if that is shorter.
 const LONGEST_TURN: Duration = Duration::from_secs(30);
@@ -89,11 +89,21 @@ impl Worker {
         loop {
             may_stay()?;
             let mut backlog = false;
-            for index in 0..self.slots.len() {
-                if !(backlog && self.slots[index].spec.timing == Timing::AfterBacklog) {
+            let must_reclaim_first = space::must_reclaim_first();
+            let must_wait_for_room = |spec: &Spec| must_reclaim_first && spec.adds_rows();
+            let mut order: Vec<usize> = (0..self.slots.len()).collect();
+            order.sort_by_key(|&index| must_wait_for_room(self.slots[index].spec));
+            let mut room_is_coming = false;
+            for index in order {
+                let spec = self.slots[index].spec;
+                if must_wait_for_room(spec) && room_is_coming {
+                    self.end_run(index);
+                    self.do_upkeep(index)?;
+                } else if !(backlog && spec.timing == Timing::AfterBacklog) {
                     self.take_turn(index)?;
                 }
                 backlog |= self.slots[index].run.is_some();
+                room_is_coming |= backlog && !spec.adds_rows();
             }
             let now = Timestamp::now();
             shared_status::update(server::database(), |entry| entry.last_round = Some(now));
@@ -107,10 +117,7 @@ impl Worker {
     fn take_turn(&mut self, index: usize) -> Result<(), Leave> {
         let (began, spec) = (Instant::now(), self.slots[index].spec);
         if self.slots[index].run.is_none() && self.slots[index].due > Timestamp::now() {
-            while self.tend(index) {
-                self.rest(Duration::ZERO)?;
-            }
-            return Ok(());
+            return self.do_upkeep(index);
         }
         loop {
             let (mode, closed) = permit::mode_now(spec);
@@ -149,6 +156,13 @@ impl Worker {
                 return Ok(());
             }
         }
+    }
+
+    fn do_upkeep(&mut self, index: usize) -> Result<(), Leave> {
+        while self.tend(index) {
+            self.rest(Duration::ZERO)?;
+        }
+        Ok(())
     }
 
     /// No other task can go on meanwhile, so none keeps its lock.

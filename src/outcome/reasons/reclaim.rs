@@ -7,6 +7,12 @@ reasons! {
     Waiting table_in_use(table)
         "Vacuum could not cut off the end of {table}: other transactions kept using the table",
         "The worker tries again by itself; otherwise run CALL prune_all('{{reclaim}}') at a quieter time.";
+    Waiting index_in_use(command, bytes)
+        "{command} was given up: long transactions kept using the index",
+        "The worker tries again by itself; with Synapse stopped, CALL prune_all(offline => true) gives back {bytes}.";
+    Waiting tried_in_vain(file, bytes)
+        "About {bytes} stay in {file} for now, because the worker's last try gave nothing back",
+        "It tries again by itself, ever more rarely; CALL prune_all('{{reclaim}}') tries now, and says what is in the way.";
     Waiting move_gave_way(table, why)
         "Stopped shrinking {table} for now: {why}",
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";

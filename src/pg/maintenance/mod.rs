@@ -1,14 +1,16 @@
 //! What giving space back needs from the server: a look into pages, a say in where rows go, and a second process.
 
+pub mod files;
 pub mod in_process;
 pub mod pages;
 pub mod placement;
+mod reindex;
 pub mod rewrite;
 mod utility;
 pub mod utility_worker;
 
 use pgrx::{PgRelation, pg_sys};
-pub use utility::{Pace, Utility};
+pub use utility::{Action, Pace, Utility};
 pub use utility_worker::{UtilityWorker, WorkerState};
 
 use super::{Oid, Sql};

@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 
 use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
+use super::reindex;
 use crate::pg::transaction::Caught;
 use crate::pg::{Oid, bgworker};
 
@@ -29,8 +30,17 @@ pub enum Pace {
     Limited(u32),
 }
 
+#[derive(Clone, Copy)]
+pub enum Action {
+    RunStatement,
+    RebuildIndex(Oid),
+    DropIndex(Oid),
+}
+
 #[derive(Clone)]
 pub struct Utility {
+    pub action: Action,
+    /// Shown in `pg_stat_activity`. An action on an index has the nearest statement here, and does not run it.
     pub statement: String,
     pub role: Oid,
     pub pace: Pace,
@@ -60,10 +70,18 @@ impl Utility {
             let memory = PgMemoryContexts::new("synapse_prune utility");
             pg_sys::PortalContext = memory.value();
             let execute = AssertUnwindSafe(|| {
-                execute(&self.statement);
+                match self.action {
+                    Action::RunStatement => execute(&self.statement),
+                    Action::RebuildIndex(index) => reindex::rebuild(index),
+                    Action::DropIndex(copy) => reindex::drop_copy(copy),
+                }
                 None
             });
             let error = PgTryBuilder::new(execute).catch_others(|error| Some(Caught::from(error))).execute();
+            if error.is_some() && !pg_sys::IsTransactionOrTransactionBlock() {
+                // Only an abort releases the locks of the session.
+                pg_sys::StartTransactionCommand();
+            }
             pg_sys::AbortOutOfAnyTransaction();
             (pg_sys::PortalContext, pg_sys::CurrentMemoryContext) = (null_mut(), pg_sys::TopMemoryContext);
             pg_sys::SetCurrentRoleId(Oid::INVALID, false);

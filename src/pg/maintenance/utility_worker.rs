@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use pgrx::{PgSqlErrorCode, pg_guard, pg_sys};
 
-use super::{Pace, Utility};
+use super::{Action, Pace, Utility};
 use crate::pg::bgworker::{self, Child, ChildState};
 use crate::pg::transaction::Caught;
 use crate::pg::{Oid, hooks, server, shared_status};
@@ -47,6 +47,7 @@ struct Order {
     database: Oid,
     role: Oid,
     pace: Pace,
+    action: Action,
     statement: Text,
     /// Of whoever has taken it up.
     pid: AtomicI32,
@@ -98,12 +99,13 @@ impl UtilityWorker {
         Some(worker)
     }
 
-    fn write_order(Utility { statement, role, pace }: &Utility) -> (Self, pg_sys::dsm_handle) {
+    fn write_order(Utility { action, statement, role, pace }: &Utility) -> (Self, pg_sys::dsm_handle) {
         assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
         let library = if hooks::guard("same_library") { this_library() } else { pack("another release") };
         let (header, (pid, is_withdrawn, has_ended)) = (Header { library, is_rejected: false }, Default::default());
-        let (database, role, pace, statement) = (server::database(), *role, *pace, pack(statement));
-        let order = Order { header, database, role, pace, statement, pid, is_withdrawn, has_ended, result: None };
+        let (database, role, pace, action, statement) = (server::database(), *role, *pace, *action, pack(statement));
+        let order =
+            Order { header, database, role, pace, action, statement, pid, is_withdrawn, has_ended, result: None };
         // SAFETY: the segment is large enough and suitably aligned. It is pinned until we are dropped.
         unsafe {
             let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
@@ -237,8 +239,8 @@ fn carry_out(handle: pg_sys::dsm_handle, connect: fn(Oid)) {
             (*order).pid.store(server::process_id(), SeqCst);
             connect((*order).database);
             if !(*order).is_withdrawn.load(SeqCst) {
-                let utility =
-                    Utility { statement: unpack(&(*order).statement), role: (*order).role, pace: (*order).pace };
+                let Order { action, statement, role, pace, .. } = *order;
+                let utility = Utility { action, statement: unpack(&statement), role, pace };
                 (*order).result = Some(utility.run().map_err(|error| {
                     let (detail, hint) = (error.detail.as_deref().map(pack), error.hint.as_deref().map(pack));
                     PackedError { code: error.code, message: pack(&error.message), detail, hint }

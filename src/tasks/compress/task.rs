@@ -107,7 +107,7 @@ impl Work {
             preconditions::check_writable(synapse)?;
             preconditions::check_contents(synapse)?;
         }
-        space::ensure(0)
+        space::ensure_leaving_room_for_reclaim(0)
     }
 
     /// Whether there is a room to work on.
@@ -289,7 +289,9 @@ impl Visit {
                 let fault = "has a parent there whose id is not lower, which Synapse never writes";
                 return Ok(Some(WindowEnd::LeaveAlone(reasons::damaged_group(room, child, fault))));
             }
-            space::ensure(BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>())?;
+            space::ensure_leaving_room_for_reclaim(
+                BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>(),
+            )?;
             let tables = Tables { synapse, room: &self.room };
             match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites, &mut self.read_back)? {
                 Attempt::Written { left_garbage } => {

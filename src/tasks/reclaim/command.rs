@@ -9,14 +9,15 @@ use super::NAME;
 use super::job::{Context, Step};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::in_process::{End, Limits, Scheduled, Stop};
-use crate::pg::maintenance::{PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState};
+use crate::pg::maintenance::{Action, PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState};
 use crate::pg::report::Code;
 use crate::pg::transaction::Caught;
 use crate::pg::{Oid, Sql, bgworker, hooks, transaction};
-use crate::settings;
 use crate::tasks::{self, Next, space};
+use crate::{settings, words};
 
-/// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord.
+/// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord. A
+/// rebuild does so within 100 ms when it swaps the files.
 const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
 /// A large cut can take longer than that. The vacuum is then stopped, and begun again at most this often.
 const MAX_SLOW_CUTS: u32 = 3;
@@ -39,17 +40,17 @@ const RESTS_IN_AN_HOUR: i64 = 1_800_000;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     /// Keeps what it has done when it is stopped. The size is the table's, with its indexes.
-    Vacuum {
-        bytes: i64,
-    },
+    Vacuum { bytes: i64 },
     /// Has the table to itself throughout.
     VacuumFull,
-    Reindex,
+    /// With the bytes that it should give back.
+    Reindex { gain: i64 },
     /// Makes room, so it must go on when there is none.
     Drop,
 }
 
 pub struct SupervisedCommand {
+    action: Action,
     statement: String,
     role: Oid,
     kind: Kind,
@@ -79,8 +80,9 @@ enum Runner {
 }
 
 impl SupervisedCommand {
-    pub fn new(kind: Kind, statement: String, table: Oid, role: Oid) -> Self {
+    pub fn new(kind: Kind, action: Action, statement: String, table: Oid, role: Oid) -> Self {
         Self {
+            action,
             statement,
             role,
             kind,
@@ -117,7 +119,9 @@ impl SupervisedCommand {
                 Some(End::Stopped(Stop::WalSpace)) if matches!(self.kind, Kind::Vacuum { .. }) => {
                     Ok(self.start_again())
                 }
-                Some(End::Stopped(Stop::Reload)) if self.kind != Kind::Reindex => Ok(self.start_again()),
+                Some(End::Stopped(Stop::Reload)) if !matches!(self.kind, Kind::Reindex { .. }) => {
+                    Ok(self.start_again())
+                }
                 Some(End::Stopped(Stop::Reload)) => Err(reasons::command_interrupted(statement)),
                 Some(End::Stopped(Stop::DataSpace | Stop::WalSpace)) => Ok(self.stop_for_lack_of_room()),
             },
@@ -129,6 +133,9 @@ impl SupervisedCommand {
         if error.code == Code::ERRCODE_DISK_FULL {
             let what = format!("{statement} ran out of disk space: {}", error.message);
             return Ok(Step::LacksRoom(reasons::no_room(what, "Free some; the next run goes on from here.")));
+        }
+        if let (Kind::Reindex { gain }, Code::ERRCODE_LOCK_NOT_AVAILABLE) = (self.kind, error.code) {
+            return Err(reasons::index_in_use(statement, words::bytes(gain)));
         }
         if error.code == Code::ERRCODE_QUERY_CANCELED || error.is_contention() {
             return Err(reasons::command_interrupted(statement));
@@ -184,7 +191,7 @@ impl SupervisedCommand {
             _ if (by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::Gentle,
             _ => Pace::Full,
         };
-        let utility = Utility { statement: self.statement.clone(), role: self.role, pace };
+        let utility = Utility { action: self.action, statement: self.statement.clone(), role: self.role, pace };
         self.runner = UtilityWorker::start(&utility).map(Runner::OtherProcess);
         if self.runner.is_some() {
             return Ok(POLL);
@@ -222,23 +229,24 @@ impl SupervisedCommand {
 
     fn watch_locks(&self, pid: i32) -> Result<Doing, Outcome> {
         let statement = &self.statement;
-        let (cutting, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
+        let (exclusive, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
             Sql::as_extension_owner().one(
                 "WITH locks AS (SELECT *, date_part('epoch', clock_timestamp() - waitstart) AS waited FROM pg_locks),
                       waiters AS (SELECT * FROM locks
                                   WHERE CASE WHEN NOT granted THEN $1 = ANY (pg_blocking_pids(pid)) END)
-                 SELECT (SELECT min(relation) FROM locks WHERE pid = $1 AND granted AND mode = 'AccessExclusiveLock'),
+                 SELECT (SELECT min(relation) FROM locks WHERE pid = $1 AND mode = 'AccessExclusiveLock'),
                         (SELECT min(pid) FROM waiters), (SELECT coalesce(max(waited), 0) FROM waiters),
                         (pg_blocking_pids($1))[1], (SELECT coalesce(max(waited), 0) FROM locks WHERE pid = $1)",
                 &[&pid],
             );
-        let cutting = cutting.filter(|_| self.kind != Kind::VacuumFull);
-        let will_make_way = cutting.is_some() && waited <= TIME_TO_MAKE_WAY.as_secs_f64();
+        let cutting = exclusive.filter(|_| matches!(self.kind, Kind::Vacuum { .. }));
+        let will_make_way =
+            exclusive.is_some() && self.kind != Kind::VacuumFull && waited <= TIME_TO_MAKE_WAY.as_secs_f64();
         if let Some(waiter) = waiter
             && !will_make_way
             && hooks::guard("utility_gives_way")
         {
-            if cutting.is_some() && matches!(self.kind, Kind::Vacuum { .. }) {
+            if cutting.is_some() {
                 return Ok(Doing::CuttingSlowly { waiter });
             }
             return Err(reasons::command_gave_way(waiter, statement));

@@ -5,17 +5,21 @@
 //! Vacuum and reindex cannot run in a transaction, so each is a [`command`] for a second process. The files themselves
 //! are the record of progress: a run that is cut short is taken up by the next from a new survey.
 
+mod back_off;
 mod cache;
 pub mod choice;
 mod command;
 mod forecast;
 mod horizon;
 mod job;
+mod leftovers;
 mod long_values;
 mod mover;
+pub mod orphans;
 pub mod parts;
 mod plan;
 mod rebuild;
+mod retries;
 mod run;
 mod shrink;
 pub mod survey;

@@ -1,8 +1,6 @@
 //! Empties the end of a table's file, a few pages at a time, into free space nearer its start.
 //!
-//! A REPEATABLE READ transaction which changes a row that we moved after its snapshot must start again, and Synapse
-//! tries only five times. So a batch is rolled back if anyone waits for it, none starts while a slow transaction
-//! writes to the table, and commits are spaced so that a quick one cannot meet five.
+//! A batch is rolled back if anyone waits for it, and commits only when [`retries`] allows.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -10,12 +8,13 @@ use std::time::{Duration, Instant};
 use super::job::{Context, MORE, Step};
 use super::long_values::Owners;
 use super::parts::{Kind, Part};
+use super::retries::{self, EarlierTransactions};
 use super::survey::Survey;
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
 use crate::pg::maintenance::{PAGE_BYTES, placement};
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Sql, activity, hooks, server};
+use crate::pg::{Sql, activity, hooks};
 use crate::synapse::Synapse;
 use crate::synapse::moves::MovableTable;
 use crate::tasks::{self, Next, Timing, compress, space, state_groups, streams};
@@ -26,10 +25,8 @@ const PAGES_AT_ONCE: u32 = 32;
 const PAGES_AT_ONCE_WHEN_BRIEF: u32 = 4;
 /// Beyond 64 of them, every snapshot in the server gets slower.
 const MAX_SUBTRANSACTIONS: u32 = 48;
-/// A transaction older than this is slow. Five quick ones fit between five commits that are `SPACING` apart.
-const SLOW: Duration = Duration::from_millis(100);
-const SPACING: Duration = Duration::from_millis(130);
 const STAND_BACK: Step = Step::Again(Next::Rest(Duration::from_millis(250)));
+const LOOK_AGAIN: Step = Step::Again(Next::Poll(Duration::from_millis(10)));
 
 /// Why a pass ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,8 +53,9 @@ pub struct Mover {
     /// For a TOAST table.
     owners: Option<Owners>,
     least_headroom: i64,
-    /// After standing back: one clear look could fall between two tries of the same transaction.
-    must_look_twice: bool,
+    earlier: EarlierTransactions,
+    /// How long the last batch took to move its rows. The next may begin that long before it may commit.
+    time_to_move: Duration,
     held_up_since: Option<Instant>,
 }
 
@@ -74,7 +72,8 @@ impl Mover {
             target: packed + spare,
             owners: (part.kind == Kind::Toast).then(|| Owners::new(length)),
             least_headroom: space::headroom() / 2,
-            must_look_twice: false,
+            earlier: EarlierTransactions::default(),
+            time_to_move: Duration::ZERO,
             held_up_since: None,
         }
     }
@@ -104,8 +103,18 @@ impl Mover {
                 return Ok(MORE);
             }
         }
-        let hindrance = match transaction::attempt(|| self.batch(part, context)) {
-            Ok(step) => return Ok(step),
+        if let Some(pid) = self.earlier.still_open() {
+            let is_out_of_patience = self.held_up_since.get_or_insert(began).elapsed() >= context.patience();
+            return if is_out_of_patience { Err(retries::stays_open(&part.table_name, pid)) } else { Ok(LOOK_AGAIN) };
+        }
+        let rest = self.time_for_retries(context).saturating_sub(self.time_to_move);
+        if !rest.is_zero() {
+            return Ok(Step::Again(Next::Rest(rest)));
+        }
+        let moved = transaction::attempt(|| self.batch(part, context));
+        self.earlier = EarlierTransactions::default();
+        let hindrance = match moved {
+            Ok(()) => return Ok(MORE),
             Err(outcome) if outcome.is_contention() => {
                 reasons::move_gave_way(&part.table_name, "another transaction holds a lock on it or on its last rows")
             }
@@ -115,29 +124,30 @@ impl Mover {
         if self.held_up_since.get_or_insert(began).elapsed() >= context.patience() {
             return Err(hindrance);
         }
-        self.must_look_twice = true;
         Ok(STAND_BACK)
     }
 
-    fn batch(&mut self, part: &Part, context: &Context) -> Result<Step, Outcome> {
+    fn time_for_retries(&self, context: &Context) -> Duration {
+        let is_alone = !context.batch.request.by_worker() && activity::other_clients().is_empty();
+        if is_alone { Duration::ZERO } else { self.earlier.time_for_retries() }
+    }
+
+    fn batch(&mut self, part: &Part, context: &Context) -> Result<(), Outcome> {
         let began = Instant::now();
         let table = context.synapse.lock_for_moves(&part.table_name)?;
         check_no_purge(context.synapse, part)?;
         keep_other_tasks_out(part)?;
-        check_no_slow_writer(part)?;
-        if std::mem::take(&mut self.must_look_twice) {
-            return Ok(STAND_BACK);
-        }
 
         // In case this batch is rolled back.
         let end = std::mem::replace(&mut self.pass.end, End::Disturbed);
         let emptied_from = table.without_triggers(|| self.empty_last_pages(&table, part, context, began))?;
-        check_no_purge(context.synapse, part)?;
+        self.time_to_move = began.elapsed();
+        retries::await_turn_to_commit(&part.table_name, self.time_for_retries(context), context.patience(), || {
+            check_no_purge(context.synapse, part).and_then(|()| check_nobody_waits(part))
+        })?;
         self.pass = Pass { emptied_from, end, ..self.pass };
         self.held_up_since = None;
-
-        let is_alone = !context.batch.request.by_worker() && activity::other_clients().is_empty();
-        Ok(if is_alone { MORE } else { Step::Again(Next::Rest(SPACING.saturating_sub(began.elapsed()))) })
+        Ok(())
     }
 
     /// Returns the first page of the empty end.
@@ -223,21 +233,6 @@ fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
         }
     }
     Ok(())
-}
-
-fn check_no_slow_writer(part: &Part) -> Result<(), Outcome> {
-    if !hooks::guard("slow_writer") {
-        return Ok(());
-    }
-    let writer: Option<i32> = Sql::as_extension_owner().optional(
-        "SELECT pid FROM pg_locks l
-         WHERE database = $1 AND relation = $2 AND mode IN ('RowExclusiveLock', 'RowShareLock')
-           AND pid <> pg_backend_pid()
-           AND (SELECT xact_start FROM pg_stat_get_activity(l.pid)) < clock_timestamp() - make_interval(secs => $3)",
-        &[&server::database(), &part.table, &SLOW.as_secs_f64()],
-    );
-    let Some(pid) = writer else { return Ok(()) };
-    Err(reasons::move_gave_way(&part.table_name, format!("a long transaction of process {pid} is writing to it")))
 }
 
 fn check_nobody_waits(part: &Part) -> Result<(), Outcome> {

@@ -46,8 +46,6 @@ pub fn own_tables() -> Vec<(Oid, String)> {
 }
 
 /// The heap, then the indexes and long values. Leaves out what is below `least_bytes`; the heap only if all is.
-///
-/// Only a superuser can name an index in the schema `pg_toast`. That is safe: such an index runs nobody's code.
 pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
     let sql = Sql::as_extension_owner();
     let found = sql.optional::<(String, String, bool, i64)>(
@@ -60,9 +58,7 @@ pub fn of_table(table: Oid, least_bytes: i64) -> Vec<Part> {
     sql.for_each(
         "SELECT p.oid, p.relkind::text, heap, (CASE p.relkind WHEN 'i' THEN p.oid ELSE $1 END)::regclass::text,
                 p.relkind = 'i' AND p.relam <> (SELECT oid FROM pg_am WHERE amname = 'btree'),
-                CASE WHEN p.relkind = 'i' AND heap <> $1
-                     THEN (SELECT nspowner FROM pg_namespace WHERE oid = p.relnamespace) ELSE p.relowner END,
-                pg_relation_size(p.oid), p.relfilenode,
+                p.relowner, pg_relation_size(p.oid), p.relfilenode,
                 (SELECT option_value::float8::int FROM pg_options_to_table(p.reloptions)
                  WHERE option_name = 'fillfactor')
          FROM unnest(ARRAY[$1, (SELECT reltoastrelid FROM pg_class WHERE oid = $1)]) heap,
@@ -116,13 +112,25 @@ impl Part {
             return None;
         }
         if self.kind == Kind::Index && reindex_is_unsafe() {
-            return Some("Before PostgreSQL 14.4, REINDEX CONCURRENTLY can corrupt an index. Upgrade it.".into());
+            return Some("Before PostgreSQL 14.4, a concurrent build can corrupt an index. Upgrade it.".into());
+        }
+        if self.is_opaque && self.is_of_an_extension() {
+            return Some(format!("Index {} is of an extension's kind, which only REINDEX may rebuild.", self.name));
         }
         synapse
             .require(&self.table_name)
             .and_then(|_| synapse.check_owns(self.table))
             .err()
             .map(|refusal| refusal.sentence())
+    }
+
+    /// Such an index may keep data outside its file, which a rebuild swaps.
+    fn is_of_an_extension(&self) -> bool {
+        Sql::as_extension_owner().one(
+            "SELECT EXISTS (SELECT FROM pg_class c JOIN pg_depend ON (classid, objid) = ('pg_am'::regclass, c.relam)
+                            WHERE c.oid = $1 AND deptype = 'e')",
+            &[&self.oid],
+        )
     }
 
     /// Why moving rows or long values would be unsafe or useless.
@@ -133,7 +141,7 @@ impl Part {
         if !self.may_truncate() {
             return Some("vacuum_truncate is off".into());
         }
-        moves::obstacle(self.table)
+        moves::obstacle(self.table, &self.table_name)
     }
 
     pub fn may_truncate(&self) -> bool {

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::job::{Context, Job, Step};
+use super::leftovers::DropLeftovers;
+use super::orphans::RemoveOrphans;
 use super::parts::{Kind, Part};
 use super::plan::{Candidate, Plan, Planner};
-use super::rebuild::{DropLeftovers, Rebuild};
+use super::rebuild::Rebuild;
 use super::shrink::Shrink;
 use super::vacuum_full::VacuumFull;
-use super::{forecast, mover};
+use super::{back_off, forecast, mover};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::Code;
 use crate::pg::transaction::{self, Commits};
@@ -28,6 +30,7 @@ pub struct Reclaim {
     planner: Option<Planner>,
     plan: Option<Plan>,
     current: Option<Current>,
+    has_removed_orphans: bool,
     has_dropped_leftovers: bool,
     held_back: bool,
     lacks_slot: bool,
@@ -45,6 +48,14 @@ struct Current {
     job: Box<dyn Job>,
     /// What it works on, and the size of that table when it began.
     subject: Option<(Candidate, i64)>,
+    /// It has come as far as a vacuum or a rebuild.
+    has_tried: bool,
+}
+
+impl Current {
+    fn new(job: Box<dyn Job>, subject: Option<(Candidate, i64)>) -> Self {
+        Self { job, subject, has_tried: false }
+    }
 }
 
 impl Task for Reclaim {
@@ -54,11 +65,8 @@ impl Task for Reclaim {
             let detail = if request.mode == Mode::StandDown { String::new() } else { what_a_call_would_do(synapse) };
             return Ok(progress(detail, Next::Done));
         }
-        if self.current.is_none() && !self.has_dropped_leftovers {
-            self.has_dropped_leftovers = true;
-            if DropLeftovers::is_needed() {
-                self.current = Some(Current { job: Box::new(DropLeftovers::default()), subject: None });
-            }
+        if self.current.is_none() {
+            self.current = self.next_clean_up().map(|job| Current::new(job, None));
         }
         let progress = match self.current.take() {
             Some(current) => self.work(current, batch, synapse),
@@ -71,6 +79,19 @@ impl Task for Reclaim {
 }
 
 impl Reclaim {
+    /// What a crash or a cancel has left comes first: it needs no room, and it makes some.
+    fn next_clean_up(&mut self) -> Option<Box<dyn Job>> {
+        if !std::mem::replace(&mut self.has_dropped_leftovers, true)
+            && let Some(job) = DropLeftovers::if_needed()
+        {
+            return Some(Box::new(job));
+        }
+        if std::mem::replace(&mut self.has_removed_orphans, true) {
+            return None;
+        }
+        Some(Box::new(RemoveOrphans::if_needed()?))
+    }
+
     fn bytes_to_go(&self) -> i64 {
         let waiting = self.plan.iter().flat_map(|plan| &plan.candidates);
         let begun = self.current.iter().flat_map(|current| &current.subject).map(|(candidate, _)| candidate);
@@ -107,6 +128,16 @@ impl Reclaim {
         };
         plan.candidates.retain(|candidate| !batch.is_set_aside(&candidate.part.item()));
         let Some(candidate) = plan.candidates.pop_front() else { return self.end_plan(batch) };
+        if let Some(due) = back_off::next_try(&candidate.part).filter(|_| batch.request.by_worker()) {
+            let Candidate { part, gain, .. } = candidate;
+            // These were only to mend what its moves would spoil.
+            plan.candidates.retain(|later| later.part.table != part.table || later.gain > 0);
+            if gain > 0 {
+                self.bytes_missed += gain;
+                batch.report(reasons::tried_in_vain(&part.name, words::bytes(gain)).until(Some(due)));
+            }
+            return progress(String::new(), Next::More);
+        }
         if mover::is_purging(synapse) {
             batch.report(reasons::purge_under_way().until(Some(Timestamp::now() + RETRY_AFTER_PURGE)));
             return self.conclude(batch);
@@ -121,17 +152,24 @@ impl Reclaim {
             (None, Kind::Heap | Kind::Toast) => Box::new(Shrink::new(part, candidate.may_move, plan.least_gain)),
         };
         let detail = describe(batch, job.as_ref());
-        self.current = Some(Current { job, subject: Some((candidate, size_before)) });
+        self.current = Some(Current::new(job, Some((candidate, size_before))));
         progress(detail, Next::More)
     }
 
-    fn work(&mut self, Current { mut job, subject }: Current, batch: &Batch, synapse: &Synapse) -> Progress {
+    fn work(&mut self, current: Current, batch: &Batch, synapse: &Synapse) -> Progress {
+        let Current { mut job, subject, mut has_tried } = current;
         batch.work_on(subject.as_ref().map(|(candidate, _)| candidate.part.item()));
         let step =
             job.step(&mut Context { synapse, batch, held_back: &mut self.held_back, lacks_slot: &mut self.lacks_slot });
         let detail = describe(batch, job.as_ref());
         if let Ok(Step::Again(next)) = step {
-            self.current = Some(Current { job, subject });
+            if let (Next::Supervise(_), false, Some((candidate, _))) = (next, has_tried, &subject) {
+                has_tried = true;
+                if batch.request.by_worker() {
+                    back_off::count_try(&candidate.part);
+                }
+            }
+            self.current = Some(Current { job, subject, has_tried });
             return progress(detail, next);
         }
         let was_whole_table = job.does_whole_table();
@@ -145,10 +183,13 @@ impl Reclaim {
         }
         let Some((Candidate { part, gain, is_early, .. }, size_before)) = subject else {
             let (Err(outcome) | Ok(Step::LacksRoom(outcome))) = step else { return progress(detail, Next::More) };
-            // Further rebuilds could pile up more leftovers.
+            // Further work could pile up more of what was to be cleaned up.
             batch.report(outcome);
             return self.conclude(batch);
         };
+        if has_tried {
+            back_off::end_try(&part);
+        }
         if part.kind == Kind::Index && !matches!(step, Ok(Step::Finished)) {
             self.has_dropped_leftovers = false;
         } else if let Ok(size) = transaction::catching(|| part.table_bytes()) {

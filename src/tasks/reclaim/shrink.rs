@@ -8,7 +8,7 @@ use super::mover::{End, Mover, Pass};
 use super::parts::{self, Part};
 use super::survey::{Survey, Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::maintenance::PAGE_BYTES;
+use crate::pg::maintenance::{Action, PAGE_BYTES};
 use crate::pg::report::Code;
 use crate::tasks::space;
 use crate::words;
@@ -108,7 +108,8 @@ impl Shrink {
 fn vacuum(part: &Part) -> Stage {
     // By default vacuum may pass over a few dead rows, and one of them can pin the end of the file.
     let statement = format!("VACUUM (INDEX_CLEANUP ON) {}", part.name);
-    Stage::Vacuum(SupervisedCommand::new(Kind::Vacuum { bytes: part.table_bytes() }, statement, part.table, part.owner))
+    let kind = Kind::Vacuum { bytes: part.table_bytes() };
+    Stage::Vacuum(SupervisedCommand::new(kind, Action::RunStatement, statement, part.table, part.owner))
 }
 
 impl Job for Shrink {

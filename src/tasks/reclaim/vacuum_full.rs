@@ -3,10 +3,12 @@
 use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
+use super::orphans;
 use super::parts::Part;
 use super::survey::THOROUGH;
 use crate::outcome::Outcome;
 use crate::pg::activity;
+use crate::pg::maintenance::Action;
 use crate::tasks::{sizes, space};
 
 pub struct VacuumFull {
@@ -33,8 +35,10 @@ impl Job for VacuumFull {
         if let Step::Again(next) = self.wait.step(self.part.table, context)? {
             return Ok(Step::Again(next));
         }
-        let statement = format!("VACUUM FULL {}", self.part.qualified_table);
-        self.command = Some(SupervisedCommand::new(Kind::VacuumFull, statement, self.part.table, self.part.owner));
+        orphans::expect_rewrite();
+        let Part { table, owner, qualified_table, .. } = &self.part;
+        let statement = format!("VACUUM (FULL, ANALYZE) {qualified_table}");
+        self.command = Some(SupervisedCommand::new(Kind::VacuumFull, Action::RunStatement, statement, *table, *owner));
         Ok(MORE)
     }
 

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::outcome::Outcome;
-use crate::pg::{Sql, Timestamp, hooks};
+use crate::pg::{Sql, Timestamp, hooks, transaction};
 use crate::synapse::streams::Stream;
 use crate::tasks;
 
@@ -51,12 +51,24 @@ pub fn take(stream: &Stream, hold: &Hold) -> i64 {
          ON CONFLICT (name, stream) DO UPDATE SET stream_id = $3, expires_at = $4",
         &[&hold.name, &stream.name, &hold.stream_id, &hold.expires_at],
     );
+    delete_expired(&sql);
+    sql.one("SELECT count(*) FROM synapse_prune.stream_holds", &[])
+}
+
+/// While any row is left, dumps have rows of ours. If a batch is in the way, the next round does it.
+pub(super) fn forget_expired() {
+    let sql = Sql::as_extension_owner();
+    if sql.one("SELECT EXISTS (SELECT FROM synapse_prune.stream_holds WHERE expires_at < now())", &[]) {
+        let _ = transaction::catching(|| delete_expired(&sql));
+    }
+}
+
+fn delete_expired(sql: &Sql) {
     sql.execute(
         "DELETE FROM synapse_prune.stream_holds WHERE (name, stream) IN (
              SELECT name, stream FROM synapse_prune.stream_holds WHERE expires_at < now() FOR UPDATE SKIP LOCKED)",
         &[],
     );
-    sql.one("SELECT count(*) FROM synapse_prune.stream_holds", &[])
 }
 
 /// Whether there was a hold of this name that had not expired.

@@ -20,6 +20,9 @@ pub fn start(_: &'static Spec) -> Box<dyn Task> {
 impl Task for Sampler {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, writes) = (batch.synapse()?, !batch.request.is_dry_run());
+        if writes {
+            super::holds::forget_expired();
+        }
         let (mut lacking, mut writers) = (Vec::new(), 0);
         for &stream in STREAMS {
             let Some(history) = attempt(batch, stream, || Ok(SequenceHistory::load(synapse, stream))) else { continue };

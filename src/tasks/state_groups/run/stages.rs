@@ -62,7 +62,7 @@ impl Step<'_> {
         let (found, mut locked) = (page.dead.len() as i64, 0);
         page.dead.retain(|dead| !members.contains(dead.id));
         if !page.dead.is_empty() {
-            space::ensure(0)?;
+            space::ensure_leaving_room_for_reclaim(0)?;
             let added = ledger.add(synapse, &page.dead);
             members.add_all(&added);
             locked = page.dead.len() as i64 - added.len();
@@ -146,7 +146,7 @@ impl Step<'_> {
         let (batch, synapse, ledger) = (self.batch, self.synapse, self.ledger);
         // The grace period may have been raised since the audit.
         let Some(through) = ledger.due(synapse).0.min(Some(audited)) else { return Ok(self.finish(None)) };
-        space::ensure(sweep::MOST_ROWS * quarantine::BYTES_PER_ROW)?;
+        space::ensure_leaving_room_for_reclaim(sweep::MOST_ROWS * quarantine::BYTES_PER_ROW)?;
         let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
         let swept = Sweep { batch, synapse, ledger, members, health: &mut self.run.health }.run(cursor, through)?;
 

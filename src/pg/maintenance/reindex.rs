@@ -1,0 +1,188 @@
+//! Rebuilds an index beside its users, so that none of them can tell.
+//!
+//! The steps are those of REINDEX CONCURRENTLY, but for two:
+//!
+//! - The copy stops being unique once it is built. Before PostgreSQL 19, `ON CONFLICT` takes no unfinished index for
+//!   an arbiter, so a unique copy makes upserts fail. The original keeps the key unique, and the file is the same.
+//! - The two exchange their files, not their names. `pg_dump` lists indexes in its snapshot but reads their definitions
+//!   from the newest catalogue, so it loses one whose id changes. The copy is never valid, so no dump lists it.
+//!
+//! A copy depends on the extension. That marks it as ours, and DROP EXTENSION drops it.
+
+use std::time::{Duration, Instant};
+
+use pgrx::pg_sys;
+
+use crate::pg::lock::{Lock, Until};
+use crate::pg::transaction::{self, Commits};
+use crate::pg::{Oid, Sql, hooks, server};
+
+const KEEPS_DDL_OUT: i32 = pg_sys::ShareUpdateExclusiveLock as i32;
+const EXCLUSIVE: i32 = pg_sys::AccessExclusiveLock as i32;
+/// It tries to lock the two indexes for this long, or as long as it has worked.
+const LEAST_TIME_FOR_SWAP: Duration = Duration::from_secs(5);
+/// Those who queued behind a try have this long to catch up.
+const REST_BETWEEN_TRIES: Duration = Duration::from_millis(250);
+
+/// Call it outside any transaction. After an error, abort, and drop the copy later.
+pub(super) fn rebuild(index: Oid) {
+    let began = Instant::now();
+    let Some((table, copy)) = in_transaction(|| {
+        let table = lock_table_of(index)?;
+        Some((table, create_copy(table, index)))
+    }) else {
+        return;
+    };
+    wait_for_lockers(table, pg_sys::ShareLock as i32);
+    in_transaction(|| build(table, copy));
+    wait_for_lockers(table, pg_sys::ShareLock as i32);
+    add_missing_entries(table, copy);
+    hooks::pause("index_copied");
+    swap_files_when_free(index, copy, began.elapsed().max(LEAST_TIME_FOR_SWAP));
+    drop_concurrently(copy);
+    Lock::table(table, KEEPS_DDL_OUT).release();
+}
+
+/// Call it outside any transaction. Does nothing if the index has gone.
+pub(super) fn drop_copy(copy: Oid) {
+    if let Some(table) = in_transaction(|| lock_table_of(copy)) {
+        drop_concurrently(copy);
+        Lock::table(table, KEEPS_DDL_OUT).release();
+    }
+}
+
+fn in_transaction<T>(work: impl FnOnce() -> T) -> T {
+    Commits::Worker.transaction(work)
+}
+
+/// For a wait, during which a snapshot would hold up vacuum and other index builds.
+fn without_snapshot(work: impl FnOnce()) {
+    // SAFETY: no transaction is open.
+    unsafe {
+        pg_sys::StartTransactionCommand();
+        work();
+        pg_sys::CommitTransactionCommand();
+    }
+}
+
+/// Until it is released. `None` if the index has gone.
+fn lock_table_of(index: Oid) -> Option<Oid> {
+    // SAFETY: a catalogue lookup that takes any id.
+    let table_of_index = || Some(unsafe { pg_sys::IndexGetRelation(index, true) }).filter(|id| *id != Oid::INVALID);
+    let table = table_of_index()?;
+    Lock::table(table, KEEPS_DDL_OUT).acquire(Until::Released);
+    if table_of_index() != Some(table) {
+        Lock::table(table, KEEPS_DDL_OUT).release();
+        return None;
+    }
+    Some(table)
+}
+
+/// In the catalogues only.
+fn create_copy(table: Oid, index: Oid) -> Oid {
+    let extension = server::extension().filter(|id| Lock::extension(*id).try_acquire(Until::TransactionEnds));
+    let extension = extension.and(server::extension()).expect("the extension is being dropped");
+    // SAFETY: the first phase of ReindexRelationConcurrently, with the table's lock held. The index's expressions may
+    // be evaluated, so that is done as the owner.
+    unsafe {
+        let heap = pg_sys::table_open(table, KEEPS_DDL_OUT);
+        let (schema, tablespace) = ((*(*heap).rd_rel).relnamespace, pg_sys::get_rel_tablespace(index));
+        let original = pg_sys::get_rel_name(index);
+        let name = pg_sys::ChooseRelationName(original, std::ptr::null(), c"prune_copy".as_ptr(), schema, false);
+        let copy = Sql::as_role((*(*heap).rd_rel).relowner).in_frame(|| {
+            #[cfg(not(feature = "pg19"))]
+            return pg_sys::index_concurrently_create_copy(heap, index, tablespace, name);
+            #[cfg(feature = "pg19")]
+            {
+                let flags = pg_sys::INDEX_CREATE_CONCURRENT | pg_sys::INDEX_CREATE_SKIP_BUILD;
+                pg_sys::index_create_copy(heap, flags as u16, index, tablespace, name)
+            }
+        });
+        pg_sys::table_close(heap, pg_sys::NoLock as i32);
+        let extension = pg_sys::ObjectAddress { classId: pg_sys::ExtensionRelationId, ..address(extension) };
+        pg_sys::recordDependencyOn(&address(copy), &extension, pg_sys::DependencyType::DEPENDENCY_AUTO_EXTENSION);
+        copy
+    }
+}
+
+fn address(relation: Oid) -> pg_sys::ObjectAddress {
+    pg_sys::ObjectAddress { classId: pg_sys::RelationRelationId, objectId: relation, objectSubId: 0 }
+}
+
+fn wait_for_lockers(relation: Oid, mode: i32) {
+    without_snapshot(|| Lock::table(relation, mode).wait_for_holders());
+}
+
+/// The build is still that of a unique index, so it fails if a damaged original has let a key in twice. Writers fill
+/// the copy from this commit on.
+fn build(table: Oid, copy: Oid) {
+    // SAFETY: the second phase, with a snapshot. The server switches to the table's owner.
+    unsafe { pg_sys::index_concurrently_build(table, copy) };
+    if hooks::guard("copy_is_not_unique") {
+        Sql::as_superuser().execute("UPDATE pg_index SET indisunique = false WHERE indexrelid = $1", &[&copy]);
+    }
+}
+
+/// Those of the rows that were written during the build. Then waits for the snapshots that still see older rows.
+fn add_missing_entries(table: Oid, copy: Oid) {
+    // SAFETY: the third phase. The transaction's snapshot is active until it ends.
+    let oldest = in_transaction(|| unsafe {
+        let snapshot = pg_sys::GetActiveSnapshot();
+        if hooks::guard("copy_is_validated") {
+            pg_sys::validate_index(table, copy, snapshot);
+        }
+        (*snapshot).xmin
+    });
+    // SAFETY: in a transaction that has no snapshot.
+    without_snapshot(|| unsafe { pg_sys::WaitForOlderSnapshots(oldest, false) });
+}
+
+/// Locks only the indexes, as ALTER INDEX SET TABLESPACE does. A request for the table would fail a parallel dump.
+fn swap_files_when_free(index: Oid, copy: Oid, patience: Duration) {
+    let began = Instant::now();
+    loop {
+        // Nobody queues behind this wait, and the brief one below cannot outlast a transaction that is long already.
+        wait_for_lockers(index, EXCLUSIVE);
+        match in_transaction(|| transaction::catching(|| swap_files(index, copy))) {
+            Ok(()) => return,
+            Err(error) if error.is_contention() && began.elapsed() < patience => server::sleep(REST_BETWEEN_TRIES),
+            Err(error) => error.raise(),
+        }
+    }
+}
+
+fn swap_files(index: Oid, copy: Oid) {
+    let sql = Sql::as_superuser();
+    // SAFETY: what REINDEX does before it replaces an index's file.
+    sql.in_frame(|| unsafe {
+        for id in [index, copy] {
+            let relation = pg_sys::index_open(id, EXCLUSIVE);
+            pg_sys::TransferPredicateLocksToHeapRelation(relation);
+            pg_sys::index_close(relation, pg_sys::NoLock as i32);
+        }
+    });
+    let swapped = sql.execute(
+        "UPDATE pg_class c SET (relfilenode, reltablespace, relpages, reltuples) = (
+             SELECT relfilenode, reltablespace, relpages, reltuples FROM pg_class other
+             WHERE other.oid = CASE c.oid WHEN $1 THEN $2 ELSE $1 END)
+         WHERE c.oid IN ($1, $2)",
+        &[&index, &copy],
+    );
+    assert_eq!(swapped, 2, "an index has gone while it was locked");
+    // Others wait for these locks. The drop of the old file flushes this commit before it removes anything.
+    transaction::commit_without_flush();
+}
+
+/// As DROP INDEX CONCURRENTLY, which commits as it goes.
+fn drop_concurrently(copy: Oid) {
+    // SAFETY: what RemoveRelations does, with the table's lock held. `PortalContext` outlasts the commits, and the
+    // server pops our snapshot at the first.
+    without_snapshot(|| unsafe {
+        pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let flags = pg_sys::PERFORM_DELETION_CONCURRENTLY | pg_sys::PERFORM_DELETION_INTERNAL;
+        let objects = pg_sys::new_object_addresses();
+        pg_sys::add_exact_object_address(&address(copy), objects);
+        pg_sys::performMultipleDeletions(objects, pg_sys::DropBehavior::DROP_RESTRICT, flags as i32);
+    });
+}
