@@ -5,12 +5,12 @@ import os
 import signal
 import subprocess
 
-from pg_test.soak import crashes, federation, outside_compressor, rounds, two_databases
+from pg_test.soak import crashes, federation, outside_compressor, rounds, two_databases, unnoticed
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
 
-PARTS = ("simulation", "rounds", "crashes")
+PARTS = ("simulation", "rounds", "crashes", "unnoticed")
 
 
 def setting(text: str) -> tuple[str, str]:
@@ -30,7 +30,7 @@ def main() -> None:
         help="instead, run three Synapses that federate, or one on two servers, or race the compressor in COMPRESSOR",
     )
     which.add_argument("--only", choices=PARTS)
-    parser.add_argument("--minutes", type=float, default=30, help="of traffic and crashes (default: 30)")
+    parser.add_argument("--minutes", type=float, default=30, help="of traffic, in each part (default: 30)")
     parser.add_argument("--kills", type=int, help="of PostgreSQL in that time (default: 24; with a form: 20)")
     parser.add_argument(
         "--set", type=setting, action="append", default=[], metavar="NAME=VALUE", help="synapse_prune.*, for federation"
@@ -60,6 +60,13 @@ def main() -> None:
     if "crashes" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
             print(crashes.run(cluster, 60 * args.minutes, args.kills, args.seed))
+    if "unnoticed" in parts:
+        with (
+            Installation() as installation,
+            Cluster(installation, preload=True) as ours,
+            Cluster(installation) as other,
+        ):
+            print(unnoticed.run(ours, other, 60 * args.minutes, args.seed))
     if "federation" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
             print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set)))
