@@ -204,6 +204,17 @@ def test_a_leftover_goes_whatever_has_become_of_it(db, meanwhile):
     assert db.value("SELECT to_regclass(%s)", [COPY]) is None
 
 
+def test_the_doctor_names_a_copy_only_once_it_is_left_over(db):
+    severity = "SELECT severity, hint FROM prune_check() WHERE name = 'invalid_indexes'"
+    job, writer = stuck_reindex(db)
+    wait_until(lambda: db.column("SELECT index_relid::regclass::text FROM pg_stat_progress_create_index"))
+    assert db.row(severity).severity == "ok"
+    db.execute("SELECT pg_cancel_backend(%s)", [job.pid])
+    wait_until(lambda: not utility_workers(db))
+    assert f"DROP INDEX CONCURRENTLY public.{COPY}" in db.row(severity).hint
+    writer.close()
+
+
 def test_a_leftover_goes_with_the_extension(db):
     before = db.rows(INDEXES)
     leave_a_copy(db)

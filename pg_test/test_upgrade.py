@@ -9,7 +9,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.cluster import Cluster
-from pg_test.support.database import Database
+from pg_test.support.database import SUPERUSER, Database
 from pg_test.support.installation import Installation
 from pg_test.support.oracle import Description
 from pg_test.support.paths import ROOT
@@ -109,6 +109,7 @@ class Old:
     interface: set
     backlog: Database  # in the middle of a sweep, and of compress
     before: Description
+    dump: str  # of db
 
 
 @pytest.fixture(scope="module", params=[version for version in RELEASES if version != VERSION])
@@ -139,11 +140,14 @@ def old(request, tmp_path_factory, installation):
                 wait_until(lambda task=task: backlog.prune(task, budget="0s").rows_removed, "the first rows to go")
             assert backlog.column("SELECT status FROM synapse_prune.last_runs") == ["more", "more"]
 
-            old = Old(request.param, db, tuple(kept), interface(db, source), backlog, before)
+            old = Old(
+                request.param, db, tuple(kept), interface(db, source), backlog, before, cluster.run("pg_dump", db.name)
+            )
             cluster.stop()
             installation.install("test-hooks")
             cluster.start()
             cluster.admin.execute("CREATE EXTENSION synapse_prune")  # the fresh install to compare with
+            cluster.admin.execute("INSERT INTO synapse_prune.stream_holds VALUES ('reader', 'events', 5, now())")
             yield old
 
 
@@ -208,6 +212,23 @@ def test_a_deleted_room_leaves_a_quarantine_from_before_the_update(old):
     db.execute("SET session_replication_role = replica; DELETE FROM rooms WHERE room_id <> '!room:example.org'")
     db.prune(TASK)
     assert db.value("SELECT count(*) FROM synapse_prune.quarantine") == 0
+
+
+def test_a_dump_of_the_release_brings_back_its_holds_and_shapes(old):
+    db = old.db.cluster.create_database(extension=False)
+    db.run_script(old.dump.encode(), SUPERUSER)
+    assert db.rows("SELECT name, shape_id FROM prune_holds, prune_shapes") == [("reader", "all rooms")]
+    assert "all rooms" in db.cluster.run("pg_dump", db.name)
+
+
+def test_what_an_interrupted_reindex_of_the_release_has_left_is_dropped(old):
+    db = copy_of(old.db)
+    db.execute("""INSERT INTO synapse_prune.rebuilds SELECT 'rooms_pkey'::regclass, indrelid, array_agg(indexrelid)
+                  FROM pg_index WHERE indrelid = 'rooms'::regclass GROUP BY indrelid;
+                  CREATE INDEX rooms_pkey_ccnew ON rooms (room_id); CREATE INDEX mine_ccnew ON rooms (room_id)""")
+    db.execute(UPDATE)
+    db.execute("CALL prune_all('{reclaim}')")
+    assert db.column("SELECT relname::text FROM pg_class WHERE relname ~ '_ccnew$'") == ["mine_ccnew"]
 
 
 def test_a_backlog_that_is_half_done_goes_on(old):

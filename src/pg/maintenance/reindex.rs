@@ -33,6 +33,7 @@ pub(super) fn rebuild(index: Oid) {
     }) else {
         return;
     };
+    show_progress(table, index);
     wait_for_lockers(table, pg_sys::ShareLock as i32);
     in_transaction(|| build(table, copy));
     wait_for_lockers(table, pg_sys::ShareLock as i32);
@@ -41,6 +42,8 @@ pub(super) fn rebuild(index: Oid) {
     swap_files_when_free(index, copy, began.elapsed().max(LEAST_TIME_FOR_SWAP));
     drop_concurrently(copy);
     Lock::table(table, KEEPS_DDL_OUT).release();
+    // SAFETY: writes this process's own entry.
+    unsafe { pg_sys::pgstat_progress_end_command() }
 }
 
 /// Call it outside any transaction. Does nothing if the index has gone.
@@ -48,6 +51,19 @@ pub(super) fn drop_copy(copy: Oid) {
     if let Some(table) = in_transaction(|| lock_table_of(copy)) {
         drop_concurrently(copy);
         Lock::table(table, KEEPS_DDL_OUT).release();
+    }
+}
+
+/// In `pg_stat_progress_create_index`, until the end or an abort. The server fills in the rest.
+fn show_progress(table: Oid, index: Oid) {
+    // SAFETY: writes this process's own entry.
+    unsafe {
+        pg_sys::pgstat_progress_start_command(pg_sys::ProgressCommandType::PROGRESS_COMMAND_CREATE_INDEX, table);
+        let command = pg_sys::PROGRESS_CREATEIDX_COMMAND_REINDEX_CONCURRENTLY;
+        pg_sys::pgstat_progress_update_param(pg_sys::PROGRESS_CREATEIDX_COMMAND as i32, command.into());
+        // pgrx takes this position for an id, by its name.
+        let position = u32::from(pg_sys::PROGRESS_CREATEIDX_INDEX_OID) as i32;
+        pg_sys::pgstat_progress_update_param(position, u32::from(index).into());
     }
 }
 
