@@ -66,3 +66,13 @@ def test_each_task_speaks_of_a_room_that_was_named(db):
     *tasks, last = [notice.message for notice in db.notices]
     assert [line.split(":")[0] for line in tasks] == [TASK, "compress"]
     assert "Nothing is left" not in last
+
+
+def test_a_dry_run_says_why_it_leaves_a_named_room_alone(db):
+    graph = Graph(db)
+    healthy = [Graph(db, f"!{name}:example.org") for name in "ab"]  # or a restore would seem to be under way
+    lost, head = graph.chain(2)
+    graph.event(head)
+    healthy[0].event(healthy[0].group(healthy[0].base))
+    db.execute("DELETE FROM state_groups WHERE id = %s", [lost])
+    assert db.prune("compress", dry_run=True, room=graph.room).detail.startswith(f"Left room {graph.room} alone")

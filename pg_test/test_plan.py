@@ -107,6 +107,10 @@ def test_nothing_is_left_to_do_only_when_that_is_so(db):
     assert said(db, "CALL prune_all()")[-1].endswith("Nothing is left to do.")
     assert said(db, "CALL prune_all('{positions}')")[-1].endswith("The tasks that ran have finished.")
     assert "No task is on" in said(db, "CALL prune_all('{positions, -positions}')")[-1]
+    newest = graph.group(graph.base)  # its event may be on its way
+    db.set(state_grace=0)
+    assert "see above under state_groups" in said(db, "CALL prune_all()")[-1]
+    graph.event(newest)
     bloat.add_state(db, 30_000)
     db.execute(f"""DELETE FROM {bloat.STATE} WHERE state_key <> '';
                    ALTER TABLE {bloat.STATE} SET (vacuum_truncate = off)""")

@@ -134,15 +134,17 @@ def test_a_rejected_setting_does_not_fall_back_on_its_default(new_cluster, place
     assert outcome.status == "refused" and "synapse_prune.stream_retention" in outcome.detail and findings
 
 
+@pytest.mark.guard("rejected_quarantine")
 def test_a_bare_number_does_not_empty_the_quarantine(fixture_db):
     db = fixture_db
     db.prune_until_settled("state_groups", offline=True)
-    db.execute("UPDATE synapse_prune.quarantine SET removed_at = removed_at - interval '8 days'")
+    db.execute("UPDATE synapse_prune.quarantine SET removed_at = now() - interval '8d', checked_at = '2000-1-1'")
     for tasks in ("{state_groups}", None):  # the second only does the upkeep of a task that is off
         with db.connect() as session, pytest.raises(psycopg.Error, match=r"given as '14'.*would mean seconds"):
             session.execute("SET synapse_prune.quarantine = 14; SET synapse_prune.tasks = '-state_groups'")
             session.execute("CALL prune_all(%s)", [tasks])
-    assert db.value("SELECT prune_undo('-infinity')") == 412
+    with no_harm():
+        assert db.value("SELECT prune_undo('-infinity')") == 412
 
 
 def test_an_overlong_list_of_exempt_rooms_at_start_up_purges_nothing(new_cluster):

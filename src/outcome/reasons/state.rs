@@ -43,7 +43,7 @@ reasons! {
          If it is Synapse's, upgrade synapse_prune.";
     Refused unreadable_compressor_table(table, role)
         "Synapse's role cannot read {table}, where synapse_auto_compressor names groups that must stay",
-        "Run GRANT SELECT ON {table} TO {role}, or drop that tool's tables if you no longer run it.";
+        "As a superuser, run GRANT SELECT ON {table} TO {role}, or drop that tool's tables if you no longer run it.";
     Refused compressor_table_elsewhere(table)
         "Table {table} of synapse_auto_compressor is outside Synapse's schema, so there is no telling which groups it needs",
         "If you no longer run that tool, drop its tables. Otherwise move them to Synapse's schema, \

@@ -14,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::StateStore;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{hooks, server, transaction};
+use crate::pg::{Sql, hooks, server, transaction};
 use crate::synapse::groups::EDGES;
 
 const HEADS: &str = "state_compressor_state";
@@ -40,6 +40,21 @@ impl CompressorProgress {
 impl StateStore<'_> {
     pub fn has_outside_compressor_tables(&self) -> bool {
         self.synapse.table_id(HEADS).is_some() || self.outside_compressor_table_elsewhere().is_some()
+    }
+
+    /// Those that there are, with their schemas and quoted.
+    pub fn outside_compressor_tables(&self) -> Vec<String> {
+        let heads = self.outside_compressor_table_elsewhere().filter(|_| self.synapse.table_id(HEADS).is_none());
+        Sql::as_superuser().rows(
+            "SELECT oid::regclass::text FROM pg_class
+             WHERE relname = ANY ($1::name[]) AND relkind = 'r'
+               AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass($2))
+             ORDER BY 1",
+            &[
+                &vec![HEADS, PROGRESS, "state_compressor_total_progress"],
+                &heads.unwrap_or_else(|| self.synapse.qualified(HEADS)),
+            ],
+        )
     }
 
     /// The tool creates its tables in the first schema of its `search_path`, which need not be Synapse's.

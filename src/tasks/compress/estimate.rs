@@ -9,7 +9,7 @@ use super::sample::Sample;
 use super::tables::Tables;
 use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
 use super::{adds_bases, check_schema};
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, reasons};
 use crate::pg::server;
 use crate::synapse::{Synapse, preconditions};
 use crate::tasks::{Batch, Next, Progress};
@@ -144,7 +144,17 @@ impl Estimate {
             if let Some(estimate) = &mut self.estimate {
                 match estimate.advance(synapse, size, &mut self.counts) {
                     Ok(true) => {}
-                    Ok(false) | Err(Unfit::TooLarge | Unfit::Damaged(_)) => self.estimate = None,
+                    Ok(false) => self.estimate = None,
+                    Err(unfit) => {
+                        self.estimate = None;
+                        match (named, unfit) {
+                            (Some(room), Unfit::TooLarge) => batch.report(reasons::state_too_large(room)),
+                            (Some(room), Unfit::Damaged(id)) => {
+                                batch.report(reasons::damaged_group(room, id, "is damaged"))
+                            }
+                            (None, _) => {}
+                        }
+                    }
                 }
             } else if let Some(room) = self.next_room(synapse, named) {
                 self.counts.work += WINDOW_COST;
@@ -165,6 +175,7 @@ impl Estimate {
             (groups > 0).then(|| (saved.max(0) as f64 * left as f64 / groups as f64) as i64)
         };
         let detail = match rewritten {
+            0 if !batch.reported().is_empty() => String::new(),
             0 if next == Next::Done => "No state group needs rewriting.".to_owned(),
             _ => format!("Would rewrite {}, which {}.", count(rewritten, "state group"), describe_saving(saved)),
         };

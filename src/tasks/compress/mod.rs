@@ -95,13 +95,15 @@ pub fn findings() -> Vec<Finding> {
             "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
         ));
     }
-    if Synapse::locate().is_ok_and(|synapse| synapse.state().has_outside_compressor_tables()) {
+    if let Some(synapse) = Synapse::locate().ok().filter(|synapse| synapse.state().has_outside_compressor_tables()) {
         findings.push(Finding::warning(
             "outside_compressor",
             "The tables of synapse_auto_compressor are here, so compress stays off, and unused state groups stay until \
              that tool has gone over them.",
-            "To move over, stop scheduling that tool, let any run of it finish, then DROP TABLE state_compressor_state, \
-             state_compressor_progress, state_compressor_total_progress.",
+            format!(
+                "To move over, stop scheduling that tool, let any run of it finish, then as a superuser run DROP TABLE {}.",
+                synapse.state().outside_compressor_tables().join(", ")
+            ),
         ));
     }
     findings

@@ -1,5 +1,6 @@
 //! Work that cannot wait for `work_hours`: watching the quarantine, and keeping the marks and pins in order.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
@@ -53,10 +54,14 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Times
     }
     let (size, mut used) = (batch.size("checking the quarantine", 5000, 200_000), 0);
     let (began, mut ancestors, mut unrestorable) = (Instant::now(), Ancestors::default(), Unrestorable::default());
+    // Upkeep goes on while a setting is rejected, but the value that took its place may be shorter than was meant.
+    let is_time_in_doubt =
+        LazyCell::new(|| settings::rejected::find().is_some() && hooks::guard("rejected_quarantine"));
     for (quarantine_row, groups, expired) in due {
         let rescued = restore::rescue(synapse, quarantine_row);
         let restored = rescued.unwrap_or_default();
-        let is_needed = restored.stuck + restored.damaged > 0 || (expired && ancestors.are_in(synapse, quarantine_row));
+        let is_needed = restored.stuck + restored.damaged > 0
+            || (expired && (*is_time_in_doubt || ancestors.are_in(synapse, quarantine_row)));
         if expired && !is_needed {
             quarantine::delete(quarantine_row);
         } else {

@@ -11,7 +11,7 @@ use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
 use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
-use crate::tasks::{Next, room_health, space};
+use crate::tasks::{NOTES, Next, room_health, space};
 use crate::words;
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
@@ -199,6 +199,7 @@ impl Step<'_> {
             waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
         }
         waits.into_iter().chain(self.cycle.awaited.outcomes()).for_each(|wait| self.batch.report(wait));
+        self.batch.count(NOTES, i64::from(counts.newer_than_used > 0));
         (Next::Done, sentences)
     }
 }
