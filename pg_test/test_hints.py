@@ -31,7 +31,6 @@ NO_STATEMENTS = [
     "with ALTER SERVER",
     "CREATE EXTENSION dblink, CREATE SERVER and CREATE USER MAPPING: see",
     "the same CALL again",
-    "REINDEX CONCURRENTLY can corrupt",
     "which only REINDEX may rebuild",
 ]
 RIGHTS = """
