@@ -1,5 +1,7 @@
 """Every task on the database of a server that federates. For live federation, run `make soak ARGS=federation`."""
 
+import re
+
 import pytest
 
 from pg_test.support import served_state, templates
@@ -37,6 +39,13 @@ def test_the_fixture_is_as_described(cluster, new_db):
     found = db.oracle()
     assert (found.digest, found.groups, found.garbage, found.state_rows, found.broken) == (DIGEST, 1740, 10, 11869, 0)
     assert db.rows("SELECT * FROM prune_check(thorough => true) WHERE severity = 'error'") == []
+
+
+def test_a_first_call_prints_no_warning_and_at_most_one_date(cluster, new_db):
+    db = new_db(templates.federated(cluster))
+    db.execute("CALL prune_all()")
+    assert {notice.severity for notice in db.notices} == {"NOTICE"}
+    assert len(re.findall(r"\d{4}-\d\d-\d\d", str(db.notices))) <= 1
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_a_call_speaks_only_of_tasks_with_work_and_ends_with_one_line(workload_d
         "reclaim",
     }
     sizes = r"The database went from \d+ MB to \d+ MB\.( pg_wal grew by [^.]+\.)?"
-    assert re.fullmatch(sizes + r" Task state_groups waits until \S+ \S+\. Call again later[^.]+\.", first[-1])
+    assert re.fullmatch(sizes + r" Task state_groups waits\. Call again later[^.]+\.", first[-1])
     pass_grace(db)
     assert said(db, "CALL prune_all('{-reclaim}')")[-1].endswith("To shrink its files, CALL prune_all('{reclaim}').")
 

@@ -37,12 +37,9 @@ pub fn closing_line(reports: &[Report], is_of_one_room: bool, at_start: &DiskUse
     if has_removed_rows && !has_reclaimed {
         sentences.push("To shrink its files, CALL prune_all('{reclaim}').".into());
     }
-    for report in reports.iter().filter(|report| report.status == Status::Waiting) {
-        sentences.push(match report.outcomes.until() {
-            Some(time) => format!("Task {} waits until {time}.", report.task),
-            None => format!("Task {} waits.", report.task),
-        });
-    }
+    // The task's own line has said until when.
+    let waiting = reports.iter().filter(|report| report.status == Status::Waiting);
+    sentences.extend(waiting.map(|report| format!("Task {} waits.", report.task)));
     if reports.iter().any(|report| report.status == Status::Waiting) {
         sentences.push("Call again later, or leave it to the worker.".into());
     }

@@ -7,8 +7,8 @@ reasons! {
     Waiting slow_consumer(consumer, state)
         "The consumer \"{consumer}\" {state}",
         "See prune_consumers.";
-    Waiting undated_rows(row, until)
-        "{row}, so its age counts from when it was first seen. It can go after {until}",
+    Waiting undated_rows(row, retention)
+        "{row}, so it stays for {retention} from when it was first seen",
         "";
     Waiting row_beyond_sequence(row, sequence)
         "{row}, and {sequence} has not reached it",

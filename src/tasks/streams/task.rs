@@ -166,5 +166,5 @@ fn describe_undated(
         return reasons::row_beyond_sequence(subject, table.stream.sequence);
     }
     let until = history.first_covering(row.ordinal).map_or_else(Timestamp::now, |sample| sample.at) + retention;
-    reasons::undated_rows(subject, until).until(Some(until))
+    reasons::undated_rows(subject, words::duration(retention)).until(Some(until))
 }
