@@ -144,6 +144,19 @@ def test_it_is_on_by_default_but_not_beside_the_outside_compressor(db):
     assert room.is_compressed()
 
 
+def test_bytes_that_are_no_text_are_rewritten_as_they_are(db):
+    room = Room(db, 250)
+    db.execute("CREATE FUNCTION raw(bytea) RETURNS text LANGUAGE internal STRICT AS 'byteasend'")
+    db.execute(r"""UPDATE state_groups_state
+                   SET state_key = state_key || raw('\xf8'), event_id = raw('\x80') || event_id
+                   WHERE type <> 'm.room.create'""")
+    values = "SELECT DISTINCT md5(type || state_key || event_id) FROM state_groups_state ORDER BY 1"
+    before = db.column(values), db.value("SELECT prune_state_digest(%s)", [room.room])
+    assert db.prune_until_settled(TASK).status == "done"
+    assert room.is_compressed()
+    assert (db.column(values), db.value("SELECT prune_state_digest(%s)", [room.room])) == before
+
+
 def test_it_follows_a_rollback(db):
     room = Room(db, 250)
     with db.connect(autocommit=False) as caller:

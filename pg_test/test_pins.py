@@ -14,7 +14,7 @@ from pg_test.support.state import STATE_TABLES, TASK, Graph, checksums, pass_gra
 from pg_test.support.storage import Storage
 
 PURGE_MARKS = "INSERT INTO state_groups_pending_deletion (state_group, insertion_ts) SELECT unnest(%s), 1"
-UNINSTALL = re.search(r"### Leaving\n.*?```sql\n(.*?)```", (ROOT / "docs/safety.md").read_text(), re.DOTALL)[1]
+UNINSTALL = re.search(r"## Uninstall\n.*?```sql\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)[1]
 
 
 def family(db):
@@ -61,15 +61,17 @@ def test_a_marked_group_outlives_a_bump_a_restart_and_the_extension(cluster, new
 
 
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_the_documented_uninstall_leaves_nothing_of_ours(cluster, new_db, version):
+@pytest.mark.parametrize("tasks", ["default", ""])  # a task that was run while off keeps its marks when it is off
+def test_the_documented_uninstall_leaves_nothing_of_ours(cluster, new_db, version, tasks):
     db = new_db(templates.schema(cluster, version))
     graph, groups = family(db)
     db.execute(PURGE_MARKS, [[graph.base]])
     db.execute("INSERT INTO state_groups_persisting VALUES (%s, 'master')", [graph.base])
     before = checksums(db, *STATE_TABLES, "state_groups_persisting")
+    db.set(tasks=tasks)
     db.prune(TASK)
     assert pinned(db) == groups
-    db.execute(UNINSTALL)
+    db.run_script(UNINSTALL.replace("DATABASE synapse", f"DATABASE {db.name}").encode(), user="postgres")
     assert db.value("SELECT to_regnamespace('synapse_prune')") is None
     assert checksums(db, *before) == before
 

@@ -70,11 +70,12 @@ impl StateStore<'_> {
 
     /// Whether we can read its tables, if there are any.
     pub fn check_outside_compressor_tables(&self) -> Result<(), Outcome> {
+        if let Some(table) = self.outside_compressor_table_elsewhere().filter(|_| hooks::guard("compressor_elsewhere"))
+        {
+            return Err(reasons::compressor_table_elsewhere(table));
+        }
         if self.synapse.table_id(HEADS).is_none() {
-            return match self.outside_compressor_table_elsewhere().filter(|_| hooks::guard("compressor_elsewhere")) {
-                Some(table) => Err(reasons::compressor_table_elsewhere(table)),
-                None => Ok(()),
-            };
+            return Ok(());
         }
         let mut unreadable = Vec::new();
         for name in [HEADS, PROGRESS].into_iter().filter(|name| self.synapse.table_id(name).is_some()) {

@@ -219,7 +219,7 @@ pub fn release_unrecorded(synapse: &Synapse, next: &mut i64) -> Option<i64> {
         return None;
     }
     let pinned = synapse.state().pinned_from(*next, CHUNK_GROUPS);
-    *next = *pinned.last()?;
+    *next = pinned.last()?.saturating_add(1);
     synapse.state().release(&pinned);
     Some(pinned.len() as i64)
 }
