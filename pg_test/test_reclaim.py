@@ -238,7 +238,7 @@ def test_a_trigger_that_always_fires_stops_moves_but_not_the_rest(db):
         assert checksum(db) == rows
     assert status == "done" and "trigger spoil would fire" in detail
     assert size(db) < 0.7 * table and size(db, STATE_INDEX) < index / 3
-    assert reclaim(db)[1].startswith("No table or index")
+    assert reclaim(db)[1].startswith("About")
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,17 @@ def test_a_table_that_we_may_not_touch_is_listed_with_the_reason(db):
     db.execute("CALL prune_all()")
     assert why in said(db)
     assert "Nothing is left" not in said(db)
+    assert "No table or index would shrink" not in said(db)
     assert bloat.size(db, "event_json") == size
+
+
+def test_the_plan_promises_no_rows_space_where_they_cannot_be_moved(workload_db):
+    db, table = workload_db(groups=0, cache_rows=20_000), "cache_invalidation_stream_by_instance"
+    promised = "SELECT bytes FROM prune_plan('1min') WHERE step = 'old stream rows'"
+    indexes = db.value("SELECT pg_indexes_size(%s)", [table])
+    assert db.value(promised) > 2 * indexes
+    db.execute(f"ALTER TABLE {table} SET (vacuum_truncate = off)")
+    assert 0 < db.value(promised) <= indexes
 
 
 def test_only_a_room_that_synapse_knows_is_offered_for_deletion(cluster, new_db):

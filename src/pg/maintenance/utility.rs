@@ -11,11 +11,14 @@ use crate::pg::transaction::Caught;
 use crate::pg::{Oid, bgworker};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
-const SETTINGS: [(&CStr, &CStr); 6] = [
+const SETTINGS: [(&CStr, &CStr); 9] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"default_transaction_isolation", c"read committed"),
     (c"default_transaction_read_only", c"off"),
     (c"lock_timeout", c"0"),
+    (c"exit_on_error", c"off"),
+    (c"zero_damaged_pages", c"off"),
+    (c"ignore_checksum_failure", c"off"),
     (c"max_parallel_maintenance_workers", c"0"),
     if pg_sys::PG_MAJORVERSION_NUM >= 17 { (c"transaction_timeout", c"0") } else { (c"statement_timeout", c"0") },
 ];

@@ -86,7 +86,8 @@ pub fn after_removing(synapse: &Synapse, tables: &[&Size], share: f64) -> Shrink
         let staying =
             |bytes: i64| (bytes as f64 * (table.live_bytes() - freed) as f64 / table.total_bytes as f64) as i64;
         let (heap, indexes) = (table.total_bytes - table.index_bytes, table.index_bytes);
-        all.bytes += freed;
+        let indexes_share = indexes as f64 / table.total_bytes as f64;
+        all.bytes += if table.heap.obstacle().is_none() { freed } else { (freed as f64 * indexes_share) as i64 };
         all.time += time_of_job(Kind::Heap, true, heap, staying(heap));
         all.time += time_of_job(Kind::Index, false, indexes, staying(indexes));
         all.room_needed = all.room_needed.max(2 * staying(indexes));

@@ -229,7 +229,7 @@ impl Reclaim {
         let is_done = !batch.is_hindered();
         let result = match batch.total(BYTES_GIVEN_BACK) {
             bytes @ 1.. => format!("Gave {} back to the file system.", words::bytes(bytes)),
-            _ if is_done => NOTHING.into(),
+            _ if is_done && self.plan.iter().all(|plan| plan.kept.is_empty()) => NOTHING.into(),
             _ => String::new(),
         };
         if batch.request.by_worker() && batch.total(BYTES_GIVEN_BACK) > 0 {
@@ -259,6 +259,7 @@ fn explained(outcome: Outcome, part: &Part) -> Outcome {
 fn what_a_call_would_do(synapse: &Synapse) -> String {
     let forecast = forecast(synapse);
     let verdict = match forecast.bytes() {
+        0 if !forecast.notes.is_empty() => "CALL prune_all() would give nothing back.".into(),
         0 => format!("{NOTHING} Giving space back is for prune_all() and the worker: prune_now() cannot."),
         bytes => format!(
             "CALL prune_all() would give about {} back to the file system, in about {} and with {} of free space. \
