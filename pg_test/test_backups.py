@@ -90,8 +90,24 @@ def test_each_kind_of_backup_role_can_dump_and_a_stranger_learns_nothing(db):
     for role in (granted, reads_all):
         dump = db.cluster.run("pg_dump", "--role", role, db.name)
         assert "DROP TABLE rooms" in dump and "all rooms" in dump
-    db.execute(f"SET ROLE {stranger}")
+    db.execute(f"SET ROLE {stranger}; CREATE TEMP TABLE stream_positions ()")
     assert db.column("SELECT table_name FROM synapse_prune.rows_to_dump()") == ["publications"]
+
+
+def test_holds_are_dumped_when_the_extensions_creator_is_no_longer_a_superuser(cluster, new_db):
+    db = new_db(templates.schema(cluster), extension=False)
+    db.execute(f"""CREATE ROLE {db.name} SUPERUSER IN ROLE pg_monitor; SET ROLE {db.name};
+                   CREATE EXTENSION synapse_prune; RESET ROLE; ALTER ROLE {db.name} NOSUPERUSER""")
+    db.execute("SELECT prune_hold('reader', 'events', 5)")
+    assert '"reader"' in cluster.run("pg_dump", "--role", OWNER, db.name)
+
+
+def test_a_restore_without_triggers_says_that_it_loses_the_holds(db, new_db):
+    add_promises(db)
+    new, file = new_db(templates.schema(db.cluster)), f"{db.name}.dump"
+    db.cluster.run("pg_dump", "-Fc", "--schema=synapse_prune", "--extension=synapse_prune", "-f", file, db.name)
+    errors = restore(db.cluster, "pg_restore", "--data-only", "--disable-triggers", "--dbname", new.name, file)
+    assert "restore_needs_triggers" in errors[0]
 
 
 def test_a_shape_whose_table_is_left_out_of_the_dump_costs_no_other(db, new_db):

@@ -40,7 +40,7 @@ WITH RECURSIVE ours (class, id) AS (
               FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
               WHERE attnum > 0 AND NOT attisdropped
     UNION ALL SELECT tableoid, oid, pg_get_constraintdef(oid) FROM pg_constraint
-    UNION ALL SELECT tableoid, oid, pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal
+    UNION ALL SELECT tableoid, oid, pg_get_triggerdef(oid) || tgenabled::text FROM pg_trigger WHERE NOT tgisinternal
     UNION ALL SELECT tableoid, oid, unnest(coalesce(proacl, acldefault('f', proowner)))::text FROM pg_proc
     UNION ALL SELECT tableoid, oid, unnest(coalesce(relacl, acldefault('r', relowner)))::text FROM pg_class
     UNION ALL SELECT tableoid, oid, unnest(coalesce(nspacl, acldefault('n', nspowner)))::text FROM pg_namespace

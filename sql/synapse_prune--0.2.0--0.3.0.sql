@@ -72,7 +72,8 @@ CREATE TABLE synapse_prune.dump (
     line_start text,
     table_name text,
     content jsonb,
-    PRIMARY KEY (table_name, content)
+    PRIMARY KEY (table_name, content),
+    CONSTRAINT restore_needs_triggers CHECK (false)
 );
 
 CREATE FUNCTION synapse_prune.rows_to_dump() RETURNS SETOF synapse_prune.dump
@@ -80,14 +81,16 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS $$
     WITH caller(name) AS (SELECT coalesce(nullif(current_setting('role'), 'none'), session_user)),
     -- Any role may call this, and learns only about tables that it can read.
-    readable AS (SELECT c.oid, c.relname FROM pg_class c, caller
+    readable AS (SELECT c.oid FROM pg_class c, caller
                  WHERE has_table_privilege(name, c.oid, 'SELECT') OR pg_has_role(name, 'pg_database_owner', 'USAGE')),
+    may_read_streams AS (SELECT bool_and(oid IN (TABLE readable)) FROM pg_class
+                         WHERE relname = 'stream_positions' AND relpersistence = 'p'),
     dumped(table_name, content) AS (
         SELECT 'stream_holds', to_jsonb(h) FROM synapse_prune.stream_holds h
-        WHERE EXISTS (SELECT FROM readable WHERE relname = 'stream_positions')
+        WHERE (TABLE may_read_streams)
       UNION ALL
         SELECT 'stream_losses', to_jsonb(l) FROM synapse_prune.stream_losses l
-        WHERE EXISTS (SELECT FROM readable WHERE relname = 'stream_positions')
+        WHERE (TABLE may_read_streams)
       UNION ALL
         -- A dump goes by names, so it leaves out a name that no longer stands for the publication that was handed over.
         SELECT 'publications', to_jsonb(m) FROM synapse_prune.publications m
@@ -97,7 +100,7 @@ AS $$
       UNION ALL
         -- The OID of a dropped table would be restored as a number, and could then be another table's.
         SELECT 'shapes', to_jsonb(s) FROM synapse_prune.shapes s, caller
-        WHERE relation IN (SELECT oid FROM readable)
+        WHERE relation IN (TABLE readable)
            OR relation IS NULL AND pg_has_role(name, 'pg_database_owner', 'USAGE'))
     SELECT '--', table_name, content FROM dumped
 $$;
@@ -145,6 +148,10 @@ END
 $$;
 COMMENT ON FUNCTION synapse_prune.choose_whether_to_dump IS
     'Has pg_dump write rows of the extension only while there are holds or managed publications';
+-- The cluster's first role stays a superuser, even if the extension's creator does not.
+DO $$ BEGIN
+    EXECUTE pg_catalog.format('ALTER FUNCTION synapse_prune.choose_whether_to_dump OWNER TO %s', 10::regrole);
+END $$;
 CREATE TRIGGER dump AFTER INSERT OR DELETE ON synapse_prune.stream_holds
 EXECUTE FUNCTION synapse_prune.choose_whether_to_dump();
 CREATE TRIGGER dump AFTER INSERT OR DELETE ON synapse_prune.publications
@@ -153,7 +160,6 @@ ALTER TABLE synapse_prune.stream_holds ENABLE ALWAYS TRIGGER dump;
 ALTER TABLE synapse_prune.publications ENABLE ALWAYS TRIGGER dump;
 
 REVOKE ALL ON FUNCTION synapse_prune.restore_row, synapse_prune.choose_whether_to_dump FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION synapse_prune.rows_to_dump TO PUBLIC;
 GRANT SELECT ON synapse_prune.dump TO PUBLIC;
 GRANT INSERT ON synapse_prune.dump TO pg_database_owner;
 
