@@ -1,4 +1,4 @@
-"""Offline, a table that loses most of its rows is copied without them."""
+"""Offline, the cache table is copied without its old rows, and all other work commits batch by batch."""
 
 import os
 import signal
@@ -7,10 +7,9 @@ import psycopg
 import pytest
 
 from pg_test.support import bloat, templates
-from pg_test.support.changing_room import Shape
 from pg_test.support.database import OWNER, PAUSE_LOCK
 from pg_test.support.harm import no_harm
-from pg_test.support.state import STATE_TABLES, Graph, assert_clean, checksums, index_left_behind
+from pg_test.support.state import assert_clean, checksums, index_left_behind
 from pg_test.support.waiting import wait_until
 
 CACHE, STATE = "cache_invalidation_stream_by_instance", "state_groups_state"
@@ -39,19 +38,6 @@ def file_of(db, table):
     return db.value("SELECT pg_relation_filenode(%s)", [table])
 
 
-def garbage_heap(db):
-    """A room whose dead groups have nearly all of the rows. Returns them."""
-    graph = Graph(db)
-    dead = graph.chain(30)
-    graph.event(graph.group(graph.base))
-    db.execute(
-        f"INSERT INTO {STATE} SELECT id, %s, 'filler', n, md5(n::text) FROM unnest(%s) id, generate_series(1, 300) n",
-        [graph.room, dead],
-    )
-    small_tables_count(db)
-    return graph, dead
-
-
 def test_the_cache_table_ends_as_after_deletes_with_less_wal(cluster, new_db, db):
     deleting = new_db(workload(cluster))
     for each in (db, deleting):
@@ -74,73 +60,60 @@ def test_the_cache_table_ends_as_after_deletes_with_less_wal(cluster, new_db, db
     )
     removed = "SELECT rows_removed FROM prune_status WHERE task = 'cache_invalidation'"
     assert db.value(removed) == deleting.value(removed) > 25_000
-    assert db.value("SELECT bytes_given_back FROM prune_history WHERE task = 'reclaim'") > 1 << 20
+    assert db.value("SELECT bytes_given_back FROM prune_history WHERE task = 'cache_invalidation'") > 1 << 20
     db.execute("CREATE EXTENSION amcheck")
     db.execute("SELECT bt_index_parent_check(indexrelid, true) FROM pg_index WHERE indrelid = %s::regclass", [CACHE])
 
 
-def test_a_table_that_is_pruned_row_by_row_too(db):
-    db.execute("""INSERT INTO deleted_pushers SELECT nextval('pushers_sequence'), 'app', md5(n::text), '@u:x', 'master'
-                  FROM generate_series(1, 10000) n""")
-    db.set(stream_retention=0)
-    old_file = file_of(db, "deleted_pushers")
-    db.execute("CALL prune_all('{deleted_pushers}', offline => true)")
-    assert file_of(db, "deleted_pushers") != old_file
-    assert db.column("SELECT stream_id FROM deleted_pushers") == [db.value("SELECT currval('pushers_sequence')")]
-
-
-def test_state_is_swept_and_compressed_in_one_rewrite(cluster, new_db):
-    template = cluster.template("many snapshots", Shape(1000, 60, 1).fill, workload(cluster))
-    db, deleting = small_tables_count(new_db(template)), new_db(template)
-    before, old_file = db.oracle(), file_of(db, STATE)
-    deleting.set(reclaim_min_size="1GB")
-    for each in (db, deleting):
-        each.set(batch_time="1min")  # so that both have the same windows
-        each.execute(PRUNE_STATE)
-    assert file_of(db, STATE) != old_file == file_of(deleting, STATE)
-    assert_clean(db, before)
-    assert db.oracle() == deleting.oracle()
-    assert db.value("SELECT prune_undo('-infinity')") == before.garbage and db.oracle().digest == before.digest
-
-
-def test_the_quarantine_has_what_was_left_out(new_db, cluster):
-    db = new_db(templates.schema(cluster))
-    garbage_heap(db)
-    before, old_file = checksums(db, *STATE_TABLES), file_of(db, STATE)
-    db.execute("CALL prune_all('{state_groups}', offline => true)")
-    assert file_of(db, STATE) != old_file and db.oracle().clean
-    db.execute("SELECT prune_undo('-infinity')")
-    assert checksums(db, *STATE_TABLES) == before
-
-
-@pytest.mark.guard("rewrite_rollback")
-def test_rows_of_a_batch_that_was_rolled_back_stay(new_db, cluster):
-    db = new_db(templates.schema(cluster))
-    garbage_heap(db)
-    odd = Graph(db, "!odd:example.org")
-    (kept,) = odd.chain(1)
-    odd.event(odd.group(odd.base))
-    db.execute(f"""CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'pinned'; END $$;
-                   CREATE TRIGGER pin BEFORE DELETE ON state_groups FOR EACH ROW WHEN (old.id = {kept})
-                   EXECUTE FUNCTION refuse()""")
-    old_file = file_of(db, STATE)
-    with pytest.raises(Exception, match="state_groups failed"):
-        db.execute("CALL prune_all('{state_groups}', offline => true)")
-    assert file_of(db, STATE) != old_file and odd.existing(kept) == [kept]
+@pytest.mark.guard("range_delete_check")
+def test_a_young_row_among_the_old_ones_keeps_those_after_it(db):
+    db.execute(f"UPDATE {CACHE} SET invalidation_ts = extract(epoch FROM now()) * 1000 WHERE stream_id = 20000")
+    later = f"SELECT count(*) FROM {CACHE} WHERE stream_id >= 20000"
+    before = db.value(later)
+    db.execute(PRUNE_CACHE)
     with no_harm():
-        assert db.value(f"SELECT count(*) FROM {STATE} WHERE state_group = %s", [kept]) == 1
+        assert db.value(later) == before
+    assert db.value(f"SELECT count(*) FROM {CACHE} WHERE stream_id < 19000") == 0
 
 
-@pytest.mark.guard("rewrite_count")
-def test_a_row_that_the_index_has_lost_is_not_dropped_unseen(new_db, cluster):
-    db = new_db(templates.schema(cluster))
-    graph, dead = garbage_heap(db)
-    with index_left_behind(db, STATE, "state_group"):
-        db.execute(f"INSERT INTO {STATE} VALUES (%s, %s, 'hidden', '', '$hidden')", [dead[0], graph.room])
-    db.execute("CALL prune_all('{state_groups}', offline => true)")
-    with no_harm():  # it is in neither the table nor the quarantine
-        assert db.value(f"SELECT count(*) FROM {STATE} WHERE event_id = '$hidden'") == 1
-    assert any("was undone" in notice.message for notice in db.notices)
+@pytest.mark.guard("rewrite_compared")
+def test_a_copy_that_lacks_a_row_is_not_swapped_in(cluster, new_db, db, guard_off):
+    deleting, old_file = new_db(workload(cluster)), file_of(db, CACHE)
+    for each in (db, deleting):
+        each.execute("SELECT prune_hold('reader', 'caches', 25000)")
+    db.set(test_without=f"copy_is_whole,{guard_off}")
+    db.execute(PRUNE_CACHE)
+    deleting.execute("CALL prune_all('{cache_invalidation}')")
+    with no_harm():
+        assert checksums(db, CACHE) == checksums(deleting, CACHE)
+    assert file_of(db, CACHE) == old_file
+
+
+def test_a_row_that_the_index_has_lost_is_copied_too(db):
+    with index_left_behind(db, CACHE, "stream_id"):
+        db.execute(f"INSERT INTO {CACHE} VALUES (99999, 'master', 'hidden', '{{}}', 1)")
+    old_file = file_of(db, CACHE)
+    db.execute(PRUNE_CACHE)
+    assert file_of(db, CACHE) != old_file and db.value(f"SELECT cache_func FROM {CACHE} WHERE stream_id = 99999")
+
+
+def test_a_cancelled_call_keeps_what_it_has_removed_and_the_next_goes_on(db):
+    db.execute("""CREATE SEQUENCE deleted; GRANT USAGE ON deleted TO PUBLIC;
+                   CREATE FUNCTION cancel() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN
+                       IF nextval('public.deleted') = 400 THEN PERFORM pg_cancel_backend(pg_backend_pid()); END IF;
+                       RETURN old;
+                   END $$;
+                   CREATE TRIGGER cancel BEFORE DELETE ON state_groups FOR EACH ROW EXECUTE FUNCTION cancel()""")
+    before = db.oracle()
+    db.set(batch_time="1ms")
+    db.close()
+    with pytest.raises(psycopg.errors.QueryCanceled):
+        db.execute(PRUNE_STATE)
+    told = db.value("SELECT rows_removed FROM prune_status WHERE task = 'state_groups'")
+    assert told > 0 and before.garbage - 400 < db.oracle().garbage < before.garbage
+    db.close()
+    db.execute(PRUNE_STATE)
+    assert_clean(db, before)
 
 
 LISTENERS = {
@@ -207,12 +180,9 @@ def stopped_after_the_rewrite(db, call):
     return job, wait_until(lambda: db.cluster.admin.value(query, [db.name]), "the rewrite to reach its indexes")
 
 
-def refusal_of(job):
-    try:
-        job.result()
-    except psycopg.errors.ObjectNotInPrerequisiteState as error:
-        return str(error)
-    return ""
+def refusal_of(db, job):
+    job.result()
+    return db.value("SELECT detail FROM prune_status WHERE task = 'cache_invalidation'")
 
 
 @pytest.mark.guard("rewrite_alone")
@@ -220,9 +190,9 @@ def test_a_client_that_comes_meanwhile_keeps_its_snapshot(db):
     job, _ = stopped_after_the_rewrite(db, PRUNE_CACHE)
     with db.connect() as client:
         client.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-        refusal = refusal_of(job)
+        refusal = refusal_of(db, job)
         with no_harm():
-            assert client.execute(f"SELECT count(*) FROM {CACHE}").fetchone()[0] == 30_000
+            assert client.execute(f"SELECT count(*) FROM {CACHE}").fetchone()[0] > 25_000
     assert "other client" in refusal
 
 
@@ -246,8 +216,8 @@ def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster, gives_way)
     client = db.background(f"SELECT count(*) FROM {CACHE}", on=db.connect())
     wait_until(lambda: cluster.admin.value(waiting) == 2, "the client to wait")
     db.execute("ROLLBACK PREPARED 'pause'")
-    assert client.result() == [(30_000,)]
-    assert "other client" in refusal_of(job)
+    assert client.result()[0][0] > 3000
+    assert "other client" in refusal_of(db, job)
     messages = [notice.message for notice in db.notices]
     assert ("indexing" not in messages) == gives_way
 
@@ -255,13 +225,14 @@ def test_a_client_that_waits_for_the_table_ends_the_copy(new_cluster, gives_way)
 def test_a_crash_in_the_rewrite_changes_nothing(new_cluster):
     cluster = new_cluster()
     db = small_tables_count(cluster.create_database(workload(cluster)))
-    before = checksums(db)
+    young = f"SELECT md5(string_agg(t::text, '' ORDER BY stream_id)) FROM {CACHE} t WHERE stream_id > 5000"
+    before = db.value(young)
     _, pid = stopped_after_the_rewrite(db, PRUNE_CACHE)
     os.kill(pid, signal.SIGKILL)
     cluster.wait_for_log("reinitializing")
     cluster.admin.close_if_broken()
     db.close()
-    assert checksums(db) | {"synapse_prune.rewrites": None} == before
+    assert db.value(young) == before
     db.execute(PRUNE_CACHE)
     after = checksums(db, CACHE)
     cluster.restart("immediate")

@@ -182,7 +182,7 @@ def test_a_reindex_stops_for_whoever_waits(db):
 
 @pytest.mark.guard("own_leftovers")
 def test_the_next_run_drops_our_leftover_and_no_other(db):
-    foreign, before = f"{STATE_INDEX}_prune_copy7", size(db, STATE_INDEX)
+    foreign, before = f"{STATE_INDEX}_ccnew7", size(db, STATE_INDEX)
     leave_a_copy(db)
     with pytest.raises(psycopg.errors.UniqueViolation):
         db.execute(f"CREATE UNIQUE INDEX CONCURRENTLY {foreign} ON {STATE} (type)")
@@ -194,7 +194,9 @@ def test_the_next_run_drops_our_leftover_and_no_other(db):
 
 
 @pytest.mark.parametrize(
-    "meanwhile", [f"VACUUM FULL {STATE}", f"DROP INDEX CONCURRENTLY {STATE_INDEX}"], ids=["made_valid", "no_original"]
+    "meanwhile",
+    [f"VACUUM FULL {STATE}", f"DROP INDEX CONCURRENTLY {STATE_INDEX}", f"ALTER TABLE {STATE} ALTER type TYPE varchar"],
+    ids=["made_valid", "no_original", "made_anew"],
 )
 def test_a_leftover_goes_whatever_has_become_of_it(db, meanwhile):
     leave_a_copy(db)
@@ -202,6 +204,12 @@ def test_a_leftover_goes_whatever_has_become_of_it(db, meanwhile):
     assert db.value("SELECT to_regclass(%s)", [COPY])
     reclaim(db)
     assert db.value("SELECT to_regclass(%s)", [COPY]) is None
+
+
+def test_an_index_elsewhere_that_poses_as_a_leftover_stays_and_stops_nothing(db):
+    db.execute("""CREATE TEMP TABLE other (id int CONSTRAINT other_prune_copy PRIMARY KEY);
+                  ALTER INDEX other_prune_copy DEPENDS ON EXTENSION synapse_prune""")
+    assert reclaim(db)[0] == "done" and db.value("SELECT to_regclass('other_prune_copy')")
 
 
 def test_the_doctor_names_a_copy_only_once_it_is_left_over(db):

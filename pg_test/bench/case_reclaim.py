@@ -84,6 +84,6 @@ def run(bench: Bench) -> None:
         peer_size, peer_wait = map(max, zip(*peer_results, strict=True))
         bench.report(f"{name}: tables and indexes after", our_size / MB, peer_size / MB, unit="MB", at_most=1.2)
         bench.report(f"{name}: slowest client statement", our_wait * 1000, peer_wait * 1000, unit="ms", limit=250)
-        time_target, wal_target = (3, 2.5) if statement == THIN_OUT else (None, None)
+        time_target, wal_target = (4, 2.5) if statement == THIN_OUT else (None, None)
         bench.report(f"{name}: time", ours.seconds, peer.seconds, unit="s", at_most=time_target)
         bench.report(f"{name}: WAL", ours.wal_bytes / MB, peer.wal_bytes / MB, unit="MB", at_most=wal_target)

@@ -123,7 +123,7 @@ fn prepare(
         }
     }
     let caller = server::current_role();
-    (choices, Request { mode, commits, offline, room, runs_to_its_end: false, caller })
+    (choices, Request { mode, commits, offline, room, runs_to_its_end: false, is_only_task: false, caller })
 }
 
 /// `typed` is an array or a list with commas: `'{compress, reclaim}'` or `'compress, reclaim'`.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::closing_line::{DiskUse, closing_line};
 use super::progress::ProgressNotices;
-use super::{Report, Run, offline, trouble};
+use super::{Report, Run, trouble};
 use crate::outcome::Status;
 use crate::pg::transaction::Caught;
 use crate::pg::{report, server};
@@ -42,9 +42,10 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
 /// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
 /// Returns the error that the call is to end in, if a task has failed or none could run.
 pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Option<Caught> {
-    let request = &Request { runs_to_its_end: budget == Duration::MAX, ..request.clone() };
+    let is_only_task = choices.iter().filter(|choice| choice.on).count() == 1;
+    let request = &Request { runs_to_its_end: budget == Duration::MAX, is_only_task, ..request.clone() };
     let (start, at_start) = (Instant::now(), request.commits.transaction(DiskUse::measure));
-    let run_one = |choice: &Choice, request: &Request| {
+    let run_one = |choice: &Choice| {
         let mut progress = ProgressNotices::new(request.commits);
         drive(*choice, request, |so_far, next| {
             if start.elapsed() >= budget && !matches!(next, Next::Supervise(_)) {
@@ -57,25 +58,19 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Op
             true
         })
     };
-    // A rewrite cannot stop halfway, and takes as long for one room as for all.
-    let may_rewrite = request.offline && request.room.is_none() && request.runs_to_its_end;
-    let table = |choice: &Choice| choice.spec.target.map(|target| target.table);
-    let mut reports = Vec::new();
     let mut reclaim = choices.iter().find(|choice| choice.on && choice.spec.name == reclaim::NAME);
-    for same_table in choices.chunk_by(|a, b| table(a).is_some() && table(a) == table(b)) {
-        let takes_room = same_table.iter().any(|choice| choice.on && choice.spec.adds_rows());
+    let mut reports = Vec::new();
+    // What the tasks for room state have done is told together, since one of them may run twice.
+    for group in choices.chunk_by(|a, b| a.spec.adds_rows() && b.spec.adds_rows()) {
+        let takes_room = group.iter().any(|choice| choice.on && choice.spec.adds_rows());
         if let Some(reclaim) = reclaim.take_if(|_| takes_room && space::must_reclaim_first()) {
             // It runs again in its turn, and says then what is still in its way.
-            let early = run_one(reclaim, request);
+            let early = run_one(reclaim);
             if early.has_freed_something() {
                 report::notice(format!("{}: {}", early.task, early.summary));
             }
         }
-        let run_all = |request: &Request| in_order(same_table, |choice| run_one(choice, request));
-        let rewriters = same_table.iter().filter(|choice| may_rewrite && choice.on && table(choice).is_some());
-        let specs: Vec<_> = rewriters.map(|choice| choice.spec).collect();
-        let rewritten = if specs.is_empty() { None } else { offline::with_rewrite(&specs, request, run_all) };
-        for ended in rewritten.unwrap_or_else(|| run_all(request)) {
+        for ended in in_order(group, run_one) {
             let is_of_named_room = request.room.is_some() && ended.status != Status::Off;
             if !ended.needs_attention() && (ended.is_news() || is_of_named_room) {
                 report::notice(ended.sentence());

@@ -11,7 +11,7 @@ use crate::tasks::{Mode, Request};
 use crate::{settings, words};
 
 /// A backend outlives its client by a moment.
-pub const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
+const TIME_TO_DISCONNECT: Duration = Duration::from_secs(1);
 const CLIENTS_NAMED: usize = 5;
 
 pub enum Install {
@@ -67,7 +67,7 @@ pub fn check_offline(request: &Request) -> Result<(), Outcome> {
     if request.offline && request.mode == Mode::Prune && hooks::guard("other_clients") { check_alone() } else { Ok(()) }
 }
 
-pub fn check_alone() -> Result<(), Outcome> {
+fn check_alone() -> Result<(), Outcome> {
     thread_local! {
         /// So that a call waits once, not once for each task.
         static GAVE_UP: std::cell::Cell<Option<Timestamp>> = const { std::cell::Cell::new(None) };

@@ -4,7 +4,6 @@
 mod closing_line;
 pub mod drivers;
 mod gates;
-mod offline;
 mod pace;
 mod progress;
 pub mod record;

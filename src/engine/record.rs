@@ -67,7 +67,7 @@ impl Record {
         if self.is_news || commits != Commits::Worker {
             let driver = match commits {
                 Commits::Caller => "prune_now",
-                Commits::Procedure | Commits::AfterRewrite => "prune_all",
+                Commits::Procedure => "prune_all",
                 Commits::Worker => "worker",
             };
             self.save_history(report, driver);

@@ -8,7 +8,7 @@ use super::{Report, gates};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::link::{self, KeepOpen};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{server, transaction};
+use crate::pg::{guc, hooks, maintenance, server, transaction};
 use crate::settings;
 use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, space};
 
@@ -18,6 +18,9 @@ const TRIES_UNDER_CONTENTION: u32 = 4;
 const REST_UNDER_CONTENTION: Duration = Duration::from_millis(100);
 /// When this many items have cost a batch, the fault is not theirs.
 const MOST_ROLLBACKS: u32 = 100;
+/// In the caller's transaction a batch may take this fraction of the run so far. Short ones free no lock there, and
+/// each leaves versions of our own rows that every later one has to pass over.
+const LONG_RUN_DIVISOR: u32 = 50;
 /// A batch that removes nothing is recorded only this often.
 const RECORD_EVERY: Duration = Duration::from_secs(5);
 
@@ -92,7 +95,9 @@ impl Run {
             }
             let next = loop {
                 server::check_for_interrupts();
-                let batch = transaction::in_scratch_memory(|| self.batch());
+                let batch = transaction::in_scratch_memory(|| {
+                    guc::with_settings(maintenance::thrifty_settings(), || self.batch())
+                });
                 if let Some(next) = batch.map_or_else(|outcome| self.recover(outcome), Some) {
                     break next;
                 }
@@ -142,11 +147,27 @@ impl Run {
         Ok(())
     }
 
+    fn batch_time(&self) -> Duration {
+        let grows = !self.request.commits.each_batch() && hooks::guard("long_run_batches");
+        settings::BATCH_TIME.duration().max(if grows {
+            self.began.elapsed() / LONG_RUN_DIVISOR
+        } else {
+            Duration::ZERO
+        })
+    }
+
     /// Has the task do a batch, and records it, in one subtransaction.
     fn batch(&mut self) -> Result<Next, Outcome> {
-        let (spec, request) = (self.spec, &self.request);
-        let batch =
-            Batch::new(spec.name, request, self.is_brief, &self.pace.sizes, self.counts.clone(), &self.outcomes);
+        let (spec, request, batch_time) = (self.spec, &self.request, self.batch_time());
+        let batch = Batch::new(
+            spec.name,
+            request,
+            batch_time,
+            self.is_brief,
+            &self.pace.sizes,
+            self.counts.clone(),
+            &self.outcomes,
+        );
         let (mut report, mut record) = (self.report.clone(), None);
         let meter = space::Meter::start();
         let attempt = transaction::attempt(|| {
@@ -193,8 +214,7 @@ impl Run {
         let reported = batch.reported();
         let (counts, work) = batch.finish();
         if let Some(work) = work {
-            let (took, batch_time) = (ended - work.began, settings::BATCH_TIME.duration());
-            self.pace.learn(work, took, batch_time, self.is_brief, meter.fitting(work.used));
+            self.pace.learn(work, ended - work.began, batch_time, self.is_brief, meter.fitting(work.used));
         }
         if let Some(record) = record {
             (self.record, self.recorded_at) = (record, Instant::now());

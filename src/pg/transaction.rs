@@ -14,8 +14,6 @@ pub enum Commits {
     Caller,
     /// A procedure, inside [`as_procedure`].
     Procedure,
-    /// A procedure that has one transaction open, until it has rewritten a table.
-    AfterRewrite,
     /// A background worker, outside any transaction.
     Worker,
 }
@@ -177,23 +175,6 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
 pub fn in_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: what outlives `work` is Rust's own, or in a context that the server chose for it.
     unsafe { pgrx::PgMemoryContexts::new("synapse_prune batch").switch_to(|_| work()) }
-}
-
-/// One that has written, or is about to.
-#[derive(Clone, Copy)]
-pub struct Subtransaction(pg_sys::TransactionId);
-
-impl Subtransaction {
-    pub fn current() -> Self {
-        // SAFETY: in a transaction that may write.
-        Self(unsafe { pg_sys::GetCurrentTransactionId() })
-    }
-
-    /// By itself or with a parent. Only for as long as its top transaction is open.
-    pub fn is_rolled_back(self) -> bool {
-        // SAFETY: reads this process's transaction state.
-        !unsafe { pg_sys::TransactionIdIsCurrentTransactionId(self.0) }
-    }
 }
 
 /// [`attempt`] for work that has no error of its own.

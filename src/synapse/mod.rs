@@ -23,7 +23,6 @@ pub mod sequences;
 pub mod state_store;
 pub mod streams;
 mod table;
-pub mod table_rewrite;
 
 use std::cell::OnceCell;
 

@@ -125,4 +125,9 @@ impl Table {
     pub fn blocks(&self) -> i64 {
         self.catalogue.one("SELECT pg_relation_size($1) / current_setting('block_size')::int", &[&self.oid])
     }
+
+    /// With its indexes and long values.
+    pub fn total_bytes(&self) -> i64 {
+        Sql::as_extension_owner().one("SELECT pg_total_relation_size($1)", &[&self.oid])
+    }
 }

@@ -3,7 +3,6 @@
 pub mod abandoned_rooms;
 pub mod compress;
 mod finding;
-pub mod offline_rewrite;
 pub mod publications;
 pub mod reclaim;
 mod room_health;
@@ -17,7 +16,7 @@ mod task;
 pub use finding::{Finding, Severity};
 pub use task::{
     BRIEF_DIVISOR, BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, LEFT_GARBAGE, Mode, NOTES, Next, Progress, Request, Spec,
-    Subject, Tally, Target, Task, Timing, Work,
+    Subject, Tally, Task, Timing, Work,
 };
 
 use std::time::Duration;

@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 use crate::outcome::{Item, Outcome, Outcomes, Status};
 use crate::pg::transaction::Commits;
 use crate::pg::{Oid, bgworker};
-use crate::settings;
 use crate::synapse::{Store, Synapse};
 
 /// A brief batch aims for this fraction of `batch_time`.
@@ -41,19 +40,7 @@ pub struct Spec {
     pub has_upkeep: bool,
     /// Says who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
     pub done_by_another: fn(&Synapse) -> Option<&'static str>,
-    /// The table that an offline run may rewrite, rather than delete from.
-    pub target: Option<Target>,
     pub start: fn(&'static Spec) -> Box<dyn Task>,
-}
-
-/// The table from which a task removes most, for a task that can do so by a rewrite.
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub table: &'static str,
-    /// The column by which it finds the rows.
-    pub key: &'static str,
-    /// The share of the table's rows that it would remove, by a quick sample.
-    pub share: fn(&Spec, &Synapse) -> f64,
 }
 
 /// What a task works on. For any of Synapse's tables, the caller needs their owner's rights.
@@ -84,7 +71,6 @@ impl Spec {
             per_room: false,
             has_upkeep: false,
             done_by_another: |_| None,
-            target: None,
             start,
         }
     }
@@ -120,6 +106,8 @@ pub struct Request {
     pub room: Option<String>,
     /// No budget and no end of `work_hours` will cut the run short.
     pub runs_to_its_end: bool,
+    /// The call is for this task alone.
+    pub is_only_task: bool,
     /// Whose rights the work is done under. The worker is a superuser.
     pub caller: Oid,
 }
@@ -202,6 +190,7 @@ impl<'a> Batch<'a> {
     pub fn new(
         task: &'static str,
         request: &'a Request,
+        batch_time: Duration,
         is_brief: bool,
         sizes: &'a Tally,
         counts: Tally,
@@ -209,7 +198,7 @@ impl<'a> Batch<'a> {
     ) -> Self {
         Self {
             request,
-            time: settings::BATCH_TIME.duration() / if is_brief { BRIEF_DIVISOR } else { 1 },
+            time: batch_time / if is_brief { BRIEF_DIVISOR } else { 1 },
             is_brief,
             task,
             sizes,

@@ -37,8 +37,15 @@ impl Slot {
 
     fn start(&mut self, mode: Mode) {
         let caller = server::current_role();
-        let request =
-            Request { mode, commits: Commits::Worker, offline: false, room: None, runs_to_its_end: false, caller };
+        let request = Request {
+            mode,
+            commits: Commits::Worker,
+            offline: false,
+            room: None,
+            runs_to_its_end: false,
+            is_only_task: false,
+            caller,
+        };
         self.run = Some(Run::new(self.spec, request));
     }
 }

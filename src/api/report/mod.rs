@@ -137,8 +137,15 @@ fn dry_run(names: &[&str], room: Option<&str>, deadline: Instant) -> Vec<Report>
     let specs = tasks::all().filter(|spec| names.contains(&spec.name));
     let choices: Vec<_> = specs.map(|spec| Choice { spec, on: true }).collect();
     let (room, caller) = (room.map(str::to_owned), server::current_role());
-    let request =
-        Request { mode: Mode::DryRun, commits: Commits::Caller, offline: false, room, runs_to_its_end: false, caller };
+    let request = Request {
+        mode: Mode::DryRun,
+        commits: Commits::Caller,
+        offline: false,
+        room,
+        runs_to_its_end: false,
+        is_only_task: false,
+        caller,
+    };
     drivers::within_budget(&choices, &request, deadline.saturating_duration_since(Instant::now()))
 }
 

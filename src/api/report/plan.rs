@@ -23,6 +23,8 @@ const STATE_ROWS_SEARCHED_PER_SECOND: f64 = 2e6;
 const STATE_ROWS_REMOVED_PER_SECOND: f64 = 200e3;
 const ROWS_COMPRESSED_PER_SECOND: f64 = 350e3;
 const EVENTS_PURGED_PER_SECOND: f64 = 2e3;
+/// From half a byte for old stream rows to three for small state groups.
+const WAL_PER_BYTE_GIVEN_BACK: f64 = 1.5;
 /// Synapse looks for rooms to purge once a minute.
 const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(30);
 
@@ -109,8 +111,9 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     steps.sort_by_key(|step| Reverse(step.bytes));
 
     let room_needed = steps.iter().filter(|step| step.is_on).map(|step| step.room_needed).max().unwrap_or(0);
+    let given_back = sum(steps.iter().filter(|step| step.is_on)).0;
     steps.push(total(&steps));
-    steps.extend(disk_use(room_needed));
+    steps.extend(disk_use(room_needed, given_back));
     // A name that is cut in two could not be pasted.
     let wrapping = textwrap::Options::new(NOTE_WIDTH)
         .break_words(false)
@@ -210,7 +213,7 @@ fn total(steps: &[Step]) -> Step {
 }
 
 /// What the work needs of the disk, and what else is on it.
-fn disk_use(room_needed: i64) -> Vec<Step> {
+fn disk_use(room_needed: i64, given_back: i64) -> Vec<Step> {
     let needed = room_needed + space::reserve();
     let note = match disk::free_for_data() {
         Some(free) if free >= needed => format!("Enough: {} is free.", words::bytes(free)),
@@ -220,14 +223,24 @@ fn disk_use(room_needed: i64) -> Vec<Step> {
         Some(free) => format!("Only {} is free. See docs/disk-full.md.", words::bytes(free)),
         None => String::new(),
     };
-    let mut rows = vec![Step::fact("free space needed", Some(needed), note)];
+    let reserve = format!("Of what is needed, {} is only a reserve and stays free.", words::bytes(space::reserve()));
+    let mut rows = vec![Step::fact("free space needed", Some(needed), words::sentences([note, reserve]))];
 
     let (wal, holders) = (disk::wal_bytes(), space::why_wal_is_held());
-    let usual = "The work can add to it. PostgreSQL reuses it; never delete it.";
-    let note = if holders.is_empty() { usual.into() } else { holders };
+    let usual = format!("{} PostgreSQL reuses it; never delete it.", wal_growth(wal, given_back));
+    let note = if holders.is_empty() { usual } else { holders };
     rows.push(Step::fact("pg_wal", Some(wal), note));
     let ours = disk::database_bytes() + if disk::wal_is_beside_data() { wal } else { 0 };
     let others = disk::data_file_system().map(|disk| (disk.used - ours).max(0));
     rows.push(Step::fact("rest of the disk", others, "Other databases and files, such as media."));
     rows
+}
+
+/// The server reuses its files beyond `max_wal_size`, and on a tight disk we have it do so sooner.
+fn wal_growth(wal: i64, given_back: i64) -> String {
+    let written = (given_back as f64 * WAL_PER_BYTE_GIVEN_BACK) as i64;
+    match (written.min(disk::Wal::limit()) - wal).min(space::wal_headroom()) {
+        growth @ 1.. => format!("The work adds about {} to it.", words::bytes(growth)),
+        _ => "The work adds little to it.".into(),
+    }
 }

@@ -13,6 +13,9 @@ reasons! {
     Waiting tried_in_vain(file, bytes)
         "About {bytes} stay in {file} for now, because the worker's last try gave nothing back",
         "It tries again by itself, ever more rarely; CALL prune_all('{{reclaim}}') tries now, and says what is in the way.";
+    Waiting rows_about_to_go(bytes, table)
+        "About {bytes} of {table} come back once the marked state groups have gone, so that it is shrunk only once",
+        "To have them sooner, run CALL prune_all('{{reclaim}}').";
     Waiting move_gave_way(table, why)
         "Stopped shrinking {table} for now: {why}",
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";

@@ -77,9 +77,6 @@ reasons! {
     Waiting search_postponed(at)
         "Older groups may have become garbage; the worker looks at all of them at {at}",
         "";
-    Waiting too_many_marked(groups)
-        "No more can be marked until some of the {groups} marked now have gone",
-        "";
     Waiting groups_locked(groups)
         "Left {groups} for the next run: another transaction holds locks there",
         "";

@@ -6,10 +6,13 @@ pub mod pages;
 pub mod placement;
 mod reindex;
 pub mod rewrite;
+pub mod statistics;
+mod thrift;
 mod utility;
 pub mod utility_worker;
 
 use pgrx::{PgRelation, pg_sys};
+pub use thrift::thrifty_settings;
 pub use utility::{Action, Pace, Utility};
 pub use utility_worker::{UtilityWorker, WorkerState};
 

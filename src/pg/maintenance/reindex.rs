@@ -7,7 +7,7 @@
 //! - The two exchange their files, not their names. `pg_dump` lists indexes in its snapshot but reads their definitions
 //!   from the newest catalogue, so it loses one whose id changes. The copy is never valid, so no dump lists it.
 //!
-//! A copy depends on the extension. That marks it as ours, and DROP EXTENSION drops it.
+//! A copy's name ends in `_prune_copy`. It depends on the extension, so that DROP EXTENSION drops it.
 
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,8 @@ pub(super) fn rebuild(index: Oid) {
     let began = Instant::now();
     let Some((table, copy)) = in_transaction(|| {
         let table = lock_table_of(index)?;
+        // ALTER INDEX does not lock the table.
+        Lock::table(index, KEEPS_DDL_OUT).acquire(Until::Released);
         Some((table, create_copy(table, index)))
     }) else {
         return;
@@ -40,6 +42,7 @@ pub(super) fn rebuild(index: Oid) {
     add_missing_entries(table, copy);
     hooks::pause("index_copied");
     swap_files_when_free(index, copy, began.elapsed().max(LEAST_TIME_FOR_SWAP));
+    Lock::table(index, KEEPS_DDL_OUT).release();
     drop_concurrently(copy);
     Lock::table(table, KEEPS_DDL_OUT).release();
     // SAFETY: writes this process's own entry.

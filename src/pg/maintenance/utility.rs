@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 
 use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
-use super::reindex;
+use super::{reindex, thrifty_settings};
 use crate::pg::transaction::Caught;
 use crate::pg::{Oid, bgworker};
 
@@ -58,7 +58,7 @@ impl Utility {
             Pace::Full | Pace::Gentle => None,
         };
         let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
-        let settings: Vec<_> = SETTINGS.into_iter().chain([delay]).chain(limit).collect();
+        let settings: Vec<_> = SETTINGS.into_iter().chain([delay]).chain(limit).chain(thrifty_settings()).collect();
         let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
         bgworker::show_activity(&self.statement, true);
 

@@ -19,7 +19,6 @@ pub use pages::HeapTid;
 use pgrx::pg_sys;
 pub use snapshot::Snapshot;
 
-use super::maintenance::rewrite;
 use super::values::Cell;
 use super::{Fields, Oid, hooks, server};
 
@@ -163,12 +162,6 @@ impl<'a> Scan<'a> {
             self.at = if found { Position::AtRow } else { Position::Nowhere };
         }
         self.at == Position::AtRow
-    }
-
-    /// Whether the entry has a visible row that this transaction has written.
-    pub fn is_own_row(&mut self) -> bool {
-        // SAFETY: a heap's slot is of this kind, and holds a row whose page it pins.
-        self.fetch() && unsafe { rewrite::is_own((*(*self.slot.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data) }
     }
 
     /// The entry's row as the table has it, if it is visible.

@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 pub use walk::Keys;
 use walk::{MANY, NEAR, Then, walk_keys, walk_others, walk_runs};
 
-use super::{Synapse, table_rewrite};
+use super::Synapse;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::{Code, fail};
 use crate::pg::scan::{self, Access, Scan, Snapshot, Strength};
@@ -57,7 +57,7 @@ impl<'a> Lookup<'a> {
         self.with_indexes(table, column, |id, indexes| {
             self.ask_each(id, indexes, column, |scan| {
                 let mut found = Vec::new();
-                walk_runs(scan, ids, near, &mut collect_keys(table, &mut found));
+                walk_runs(scan, ids, near, &mut collect_keys(&mut found));
                 found
             })
         })
@@ -67,7 +67,7 @@ impl<'a> Lookup<'a> {
     pub fn others(&self, table: &str, column: &str, except: &[i64], low: i64, high: i64) -> Vec<i64> {
         let mut found = Vec::new();
         self.scanning(table, &[column], Access::Read, None, |scan| {
-            walk_others(scan, except, low, high, &mut collect_keys(table, &mut found));
+            walk_others(scan, except, low, high, &mut collect_keys(&mut found));
         });
         found
     }
@@ -205,8 +205,7 @@ impl<'a> Lookup<'a> {
         mut is_meant: impl FnMut(i64, Fields) -> bool,
     ) -> Result<i64, i64> {
         let (mut deleted, mut for_sql, mut rejected) = (0, Vec::new(), None);
-        let (checks_key, is_rewritten) = (hooks::guard("returning_check"), table_rewrite::is_open(table));
-        let (mut left_out, mut left_out_of_range) = (table_rewrite::Keys::default(), 0);
+        let checks_key = hooks::guard("returning_check");
         self.walk(table, columns, Access::Delete, keys, |scan, id| {
             let verdict = scan.row().map(|row| {
                 if checks_key {
@@ -219,25 +218,12 @@ impl<'a> Lookup<'a> {
                     rejected = Some(id);
                     return Then::Stop;
                 }
-                Some(true) if is_rewritten && !scan.is_own_row() => {
-                    deleted += 1;
-                    match keys {
-                        Keys::Between(..) => left_out_of_range += 1,
-                        Keys::Each(_) | Keys::Bulky(_) => left_out.add(id),
-                    }
-                }
                 Some(true) if scan.has_triggers_or_rules() => for_sql.push(scan.ctid()),
                 Some(true) => deleted += i64::from(scan.delete()),
                 None => {}
             }
             Then::NextEntry
         });
-        if rejected.is_none() && is_rewritten {
-            table_rewrite::leave_out(match keys {
-                Keys::Between(low, high) => table_rewrite::Keys::range(low, high, left_out_of_range),
-                Keys::Each(_) | Keys::Bulky(_) => left_out,
-            });
-        }
         if rejected.is_none() && !for_sql.is_empty() {
             deleted = self
                 .synapse
@@ -329,23 +315,15 @@ impl<'a> Lookup<'a> {
             Keys::Each(ids) | Keys::Bulky(ids) => Some(ids),
             Keys::Between(..) => None,
         };
-        let (near, is_rewritten) = (self.near(compared.unwrap_or_default()), table_rewrite::is_open(table));
-        let mut visit = |scan: &mut Scan, key| {
-            if is_rewritten && is_left_out(scan, key) { Then::NextEntry } else { visit(scan, key) }
-        };
+        let near = self.near(compared.unwrap_or_default());
         self.scanning(table, columns, access, compared, |scan| walk_keys(scan, keys, near, &mut visit))
     }
 }
 
-fn is_left_out(scan: &mut Scan, key: i64) -> bool {
-    table_rewrite::leaves_out(key) && !scan.is_own_row()
-}
-
 /// A visitor that adds each key that has a row.
-fn collect_keys(table: &str, found: &mut Vec<i64>) -> impl FnMut(&mut Scan, i64) -> Then {
-    let is_rewritten = table_rewrite::is_open(table);
+fn collect_keys(found: &mut Vec<i64>) -> impl FnMut(&mut Scan, i64) -> Then {
     move |scan, key| {
-        if !scan.is_visible() || (is_rewritten && is_left_out(scan, key)) {
+        if !scan.is_visible() {
             return Then::NextEntry;
         }
         found.push(key);

@@ -7,6 +7,7 @@ mod catalogue;
 pub mod consumers;
 mod inbound_logs;
 pub mod positions;
+mod rewrite;
 mod rows;
 
 use std::time::Duration;

@@ -9,8 +9,7 @@ use super::{Dating, StreamTable};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Fields, hooks};
 use crate::synapse::lookup::{Keys, Lookup};
-use crate::synapse::state_store::ascending;
-use crate::synapse::{Synapse, Table, table_rewrite};
+use crate::synapse::{Synapse, Table};
 
 const WRITER: &str = "coalesce(t.instance_name, 'master')";
 
@@ -33,7 +32,7 @@ pub struct Rows<'a> {
     pub table: Table,
     pub entry: &'static StreamTable,
     pub(super) synapse: &'a Synapse,
-    dating: Dating,
+    pub(super) dating: Dating,
 }
 
 impl<'a> Rows<'a> {
@@ -85,7 +84,7 @@ impl<'a> Rows<'a> {
     }
 
     /// The lowest and highest id of the ordinals above `after`, up to `end`.
-    fn bounds(&self, after: i64, end: i64) -> (i64, i64) {
+    pub(super) fn bounds(&self, after: i64, end: i64) -> (i64, i64) {
         if after >= end {
             return (1, 0);
         }
@@ -131,12 +130,6 @@ impl<'a> Rows<'a> {
         Ok(Page { rows, is_last: end.is_none() })
     }
 
-    /// The ordinals of up to `count` rows from all over the table, in order.
-    pub fn sample(&self, count: i64) -> Vec<i64> {
-        let ids: Vec<Option<i64>> = self.synapse.sample(self.entry.name, &format!("{}::bigint", self.entry.id), count);
-        ascending(ids.into_iter().flatten().map(|id| self.entry.stream.ordinal(id)))
-    }
-
     /// The ordinal that has about `count` rows from `after` up to it, or `end` if there are fewer. Reads only the index.
     pub fn nth_after(&self, after: i64, end: i64, count: i64) -> i64 {
         let (low, high) = self.bounds(after, end);
@@ -156,16 +149,6 @@ impl<'a> Rows<'a> {
     /// Deletes the rows of these ordinals, which are in order. Only a time in the row itself comes back.
     pub fn delete(&self, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let time = if matches!(self.dating, Dating::Column(_)) { "$time" } else { "NULL::bigint" };
-        if table_rewrite::is_open(self.entry.name) {
-            let id = |row: &Row| self.entry.stream.id(row.ordinal);
-            let mut rows =
-                self.listed(&format!("SELECT $id::bigint, $writer, {time} FROM $table WHERE $id = ANY($1)"), ordinals)?;
-            rows.retain(|row| !table_rewrite::leaves_out(id(row)));
-            let mut keys = table_rewrite::Keys::default();
-            rows.iter().for_each(|row| keys.add(id(row)));
-            table_rewrite::leave_out(keys);
-            return Ok(rows);
-        }
         self.listed(&format!("DELETE FROM $table WHERE $id = ANY($1) RETURNING $id::bigint, $writer, {time}"), ordinals)
     }
 

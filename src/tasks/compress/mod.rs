@@ -22,10 +22,9 @@ mod verify;
 
 pub use estimate::saving;
 
-use super::{Batch, Finding, Progress, Spec, Subject, Target, Task, Timing};
+use super::{Batch, Finding, Progress, Spec, Subject, Task, Timing};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
-use crate::synapse::groups::{ROW_COLUMNS, ROWS};
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
@@ -34,7 +33,6 @@ pub const TASKS: &[Spec] = &[Spec {
     per_room: true,
     timing: Timing::AfterBacklog,
     done_by_another,
-    target: Some(Target { table: ROWS, key: ROW_COLUMNS[0], share: |_, synapse| sample::share_of_rows(synapse) }),
     ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::new(Compress::default()))
 }];
 

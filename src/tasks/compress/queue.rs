@@ -4,13 +4,19 @@ use std::collections::BTreeMap;
 
 use super::plan::Reader;
 use super::{adds_bases, max_hops};
-use crate::pg::Sql;
+use crate::pg::{Sql, hooks};
 use crate::synapse::Synapse;
 
 /// Before any id.
 pub const START: i64 = -1;
 /// A room is due after a snapshot, or this many new groups: half of what a shallow head has room for.
 pub const ENOUGH_GROUPS: usize = 24;
+/// Its own row, its edge, and a row of state.
+const LEAST_ROWS_PER_GROUP: i64 = 3;
+/// By default, no file is shrunk for less.
+const LEAST_PERCENT: i64 = 10;
+/// The default, which is about as long as Synapse lets a chain grow.
+const USUAL_MAX_HOPS: usize = 99;
 const QUEUED_AT_ONCE: i64 = 50_000;
 const TIDIED_AT_ONCE: i64 = 100;
 
@@ -44,6 +50,17 @@ impl Room {
             }
             None => Self { id, done_through: START, ..Self::default() },
         }
+    }
+
+    /// Whether the snapshots are so small that even without them the room would not shrink by enough to be worth
+    /// reading. It keeps its counts, so it is looked at again as its state grows.
+    pub fn has_little_to_gain(&self) -> bool {
+        let least_rows = self.new_groups * LEAST_ROWS_PER_GROUP;
+        let chains_are_short_enough = max_hops() >= USUAL_MAX_HOPS;
+        self.done_groups == 0
+            && (1..least_rows * LEAST_PERCENT / 100).contains(&self.gain)
+            && chains_are_short_enough
+            && hooks::guard("little_to_gain")
     }
 
     /// One that starts where the room has got to.

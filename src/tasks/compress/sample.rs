@@ -58,13 +58,6 @@ impl Sample {
     }
 }
 
-/// The share of the state rows that would be saved, roughly.
-pub fn share_of_rows(synapse: &Synapse) -> f64 {
-    let sample = synapse.state().sample_rows(ENOUGH_PLANNED as i64);
-    let share = |(group, room): &(i64, String)| share_saved(synapse, &Room::load(room), *group).unwrap_or(0.0);
-    sample.iter().map(share).sum::<f64>() / sample.len().max(1) as f64
-}
-
 fn share_saved(synapse: &Synapse, room: &Room, group: i64) -> Result<f64, Unfit> {
     let stored = synapse.state().count_rows(vec![Some(group)])[0];
     if group <= room.done_through || stored < bases::LEAST_ROWS as i64 {

@@ -126,7 +126,13 @@ impl Work {
             self.has_visited = true;
             match id {
                 Some(id) if batch.is_set_aside(&Item::Room(id.clone())) => self.put_off.push(id),
-                Some(id) => self.visit = Some(Visit::new(Room::load(&id))),
+                Some(id) => match Room::load(&id) {
+                    room if room.has_little_to_gain() && batch.request.room.is_none() => {
+                        self.remaining = self.remaining.map(|remaining| remaining - room.gain);
+                        Room { is_queued: false, ..room }.save();
+                    }
+                    room => self.visit = Some(Visit::new(room)),
+                },
                 None => break,
             }
         }

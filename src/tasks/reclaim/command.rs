@@ -9,7 +9,7 @@ use super::NAME;
 use super::job::{Context, Step};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::in_process::{End, Limits, Scheduled, Stop};
-use crate::pg::maintenance::{Action, PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState};
+use crate::pg::maintenance::{Action, PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState, statistics};
 use crate::pg::report::Code;
 use crate::pg::transaction::Caught;
 use crate::pg::{Oid, Sql, bgworker, hooks, transaction};
@@ -96,6 +96,14 @@ impl SupervisedCommand {
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
+        let step = self.advance(context)?;
+        if matches!((&step, self.kind), (Step::Finished, Kind::Vacuum { .. } | Kind::VacuumFull)) {
+            let _ = transaction::catching(|| statistics::forget_unreported_rows(self.table));
+        }
+        Ok(step)
+    }
+
+    fn advance(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         let statement = &self.statement;
         match &self.runner {
             None => self.start(context),

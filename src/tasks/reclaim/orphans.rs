@@ -14,9 +14,21 @@ use crate::tasks::BYTES_GIVEN_BACK;
 use crate::words;
 
 /// Call it in a transaction that commits before the rewrite begins.
-pub fn expect_rewrite() {
-    Sql::as_extension_owner().execute("INSERT INTO synapse_prune.rewrites VALUES ($1)", &[&files::last_filenode()]);
+pub fn expect_rewrite() -> ExpectedRewrite {
+    let last_filenode = files::last_filenode();
+    Sql::as_extension_owner().execute("INSERT INTO synapse_prune.rewrites VALUES ($1)", &[&last_filenode]);
     transaction::commit_with_flush();
+    ExpectedRewrite(last_filenode)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ExpectedRewrite(Oid);
+
+impl ExpectedRewrite {
+    /// It has committed or been rolled back, so the server has removed the files that are not needed.
+    pub fn has_ended(self) {
+        Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rewrites WHERE last_filenode = $1", &[&self.0]);
+    }
 }
 
 pub struct RemoveOrphans {
@@ -60,11 +72,16 @@ fn without_relation(files: impl Iterator<Item = RelationFile>) -> Vec<RelationFi
     files.filter(|file| !in_use.contains(&file.filenode.into())).collect()
 }
 
+/// For the wait. A catalogue's horizon would also be held back by every logical replication slot.
+fn ordinary_table() -> Oid {
+    Sql::as_extension_owner().one("SELECT 'synapse_prune.rewrites'::regclass::oid", &[])
+}
+
 impl Job for RemoveOrphans {
     fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
         if !self.suspects.is_empty()
             && hooks::guard("orphans_have_no_maker")
-            && let Step::Again(next) = self.wait.step(pgrx::pg_sys::RelationRelationId, context)?
+            && let Step::Again(next) = self.wait.step(ordinary_table(), context)?
         {
             return Ok(Step::Again(next));
         }

@@ -1,4 +1,4 @@
-//! When a batch of moves may commit, so that it costs a transaction of Synapse's one retry at most.
+//! When a batch of moves may commit, so that no transaction of Synapse's fails twice in a row because of moves.
 //!
 //! A REPEATABLE READ transaction must start again if it changes a row that was moved after its snapshot. Until it does
 //! so, nothing shows which rows those will be, or even which table. So a batch commits at an instant when no other

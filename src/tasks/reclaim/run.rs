@@ -16,7 +16,8 @@ use crate::pg::report::Code;
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Timestamp, report};
 use crate::synapse::Synapse;
-use crate::tasks::{BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, Mode, NOTES, Next, Progress, Task, space};
+use crate::synapse::groups::ROWS;
+use crate::tasks::{BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, Mode, NOTES, Next, Progress, Task, space, state_groups};
 use crate::words;
 
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
@@ -66,7 +67,7 @@ impl Task for Reclaim {
             return Ok(progress(detail, Next::Done));
         }
         if self.current.is_none() {
-            self.current = self.next_clean_up().map(|job| Current::new(job, None));
+            self.current = self.next_clean_up(synapse).map(|job| Current::new(job, None));
         }
         let progress = match self.current.take() {
             Some(current) => self.work(current, batch, synapse),
@@ -80,9 +81,9 @@ impl Task for Reclaim {
 
 impl Reclaim {
     /// What a crash or a cancel has left comes first: it needs no room, and it makes some.
-    fn next_clean_up(&mut self) -> Option<Box<dyn Job>> {
+    fn next_clean_up(&mut self, synapse: &Synapse) -> Option<Box<dyn Job>> {
         if !std::mem::replace(&mut self.has_dropped_leftovers, true)
-            && let Some(job) = DropLeftovers::if_needed()
+            && let Some(job) = DropLeftovers::if_needed(synapse)
         {
             return Some(Box::new(job));
         }
@@ -136,6 +137,13 @@ impl Reclaim {
                 self.bytes_missed += gain;
                 batch.report(reasons::tried_in_vain(&part.name, words::bytes(gain)).until(Some(due)));
             }
+            return progress(String::new(), Next::More);
+        }
+        if candidate.gain > 0 && is_about_to_lose_rows(&candidate.part, batch, synapse) {
+            let of_table = plan.candidates.iter().filter(|later| later.part.table == candidate.part.table);
+            let gain = candidate.gain + of_table.map(|later| later.gain).sum::<i64>();
+            self.bytes_missed += gain;
+            batch.report(reasons::rows_about_to_go(words::bytes(gain), ROWS).about(candidate.part.item()));
             return progress(String::new(), Next::More);
         }
         if mover::is_purging(synapse) {
@@ -240,6 +248,15 @@ impl Reclaim {
         self.bytes_missed += self.plan.iter().flat_map(|plan| &plan.kept).map(|kept| kept.bytes).sum::<i64>();
         Progress { remaining: is_done.then_some(0), ..progress(words::sentences([result, notes]), Next::Done) }
     }
+}
+
+/// Moving and indexing those rows would be in vain, and the table would have to be shrunk again. That is still worth it
+/// on a tight disk, and to whoever asks for nothing else.
+fn is_about_to_lose_rows(part: &Part, batch: &Batch, synapse: &Synapse) -> bool {
+    const LEAST_SHARE: f64 = 1.0 / 3.0;
+    part.table_name == ROWS
+        && !(batch.request.is_only_task || batch.request.offline || space::must_reclaim_first())
+        && state_groups::share_about_to_go(synapse) >= LEAST_SHARE
 }
 
 /// Names the table, and gives the remedy for an error of the server's whose cause we know.

@@ -3,7 +3,7 @@
 use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
-use super::orphans;
+use super::orphans::{self, ExpectedRewrite};
 use super::parts::Part;
 use super::survey::THOROUGH;
 use crate::outcome::Outcome;
@@ -15,7 +15,7 @@ pub struct VacuumFull {
     part: Part,
     /// It would copy the deleted rows that a snapshot still sees.
     wait: HorizonWait,
-    command: Option<SupervisedCommand>,
+    command: Option<(SupervisedCommand, ExpectedRewrite)>,
 }
 
 impl VacuumFull {
@@ -29,16 +29,20 @@ impl VacuumFull {
 
 impl Job for VacuumFull {
     fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
-        if let Some(command) = &mut self.command {
-            return command.step(context);
+        if let Some((command, rewrite)) = &mut self.command {
+            let step = command.step(context);
+            if !matches!(step, Ok(Step::Again(_))) {
+                rewrite.has_ended();
+            }
+            return step;
         }
         if let Step::Again(next) = self.wait.step(self.part.table, context)? {
             return Ok(Step::Again(next));
         }
-        orphans::expect_rewrite();
         let Part { table, owner, qualified_table, .. } = &self.part;
         let statement = format!("VACUUM (FULL, ANALYZE) {qualified_table}");
-        self.command = Some(SupervisedCommand::new(Kind::VacuumFull, Action::RunStatement, statement, *table, *owner));
+        let command = SupervisedCommand::new(Kind::VacuumFull, Action::RunStatement, statement, *table, *owner);
+        self.command = Some((command, orphans::expect_rewrite()));
         Ok(MORE)
     }
 

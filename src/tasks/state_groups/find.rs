@@ -122,19 +122,6 @@ fn page_size(batch: &Batch) -> i64 {
     batch.size("looking for unreferenced groups", 2000, MOST_IDS)
 }
 
-/// The share of the state rows that are of dead groups, by a sample.
-pub fn share_of_rows(synapse: &Synapse) -> f64 {
-    const SAMPLED_ROWS: i64 = 100;
-    const MOST_DESCENDANTS: usize = 200;
-    let sample: Vec<_> = synapse.state().sample_rows(SAMPLED_ROWS).into_iter().map(|(group, _)| group).collect();
-    let (view, used) = (synapse.state().view(), synapse.main().referenced(&ascending(sample.iter().copied())));
-    let is_dead = |group: &&i64| {
-        used.binary_search(group).is_err()
-            && synapse.main().referenced(&view.descendants(&[**group], MOST_DESCENDANTS)).is_empty()
-    };
-    sample.iter().filter(is_dead).count() as f64 / sample.len().max(1) as f64
-}
-
 /// How much of a walk down all ids is done when `next` is the next, from 0 to 1.
 pub fn share_done(synapse: &Synapse, next: i64) -> f64 {
     let (lowest, highest) = synapse.state().id_range().unwrap_or_default();

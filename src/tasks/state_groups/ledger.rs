@@ -12,8 +12,6 @@ use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::ascending;
 
-/// Bounds memory: marking pauses here until the sweep has made room.
-pub const CAPACITY: i64 = 16_000_000;
 const CHUNK_GROUPS: usize = 2000;
 
 #[derive(Clone, Copy)]

@@ -35,10 +35,9 @@ mod upkeep;
 
 use std::time::Duration;
 
-use super::{Batch, Finding, Progress, Spec, Subject, Target, Task};
+use super::{Batch, Finding, Progress, Spec, Subject, Task};
 use crate::outcome::Outcome;
-use crate::pg::transaction;
-use crate::synapse::groups::{ROW_COLUMNS, ROWS};
+use crate::pg::{Timestamp, transaction};
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
@@ -46,7 +45,6 @@ pub const NAME: &str = "state_groups";
 pub const TASKS: &[Spec] = &[Spec {
     per_room: true,
     has_upkeep: true,
-    target: Some(Target { table: ROWS, key: ROW_COLUMNS[0], share: |_, synapse| find::share_of_rows(synapse) }),
     ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::<StateGroups>::default())
 }];
 
@@ -98,6 +96,17 @@ pub fn pin_marked_groups() -> Result<(), Outcome> {
         synapse.state().writing(|| while transaction::in_scratch_memory(|| ledger::pin_next(&synapse)).is_some() {});
         Ok(())
     })
+}
+
+/// The share of the state rows whose groups were marked so lately that they are about to go, by a sample.
+pub fn share_about_to_go(synapse: &Synapse) -> f64 {
+    const SAMPLED_ROWS: i64 = 200;
+    let ledger = ledger::Ledger { offline: false };
+    if ledger.size() == 0 || ledger.due(synapse).1.is_none_or(|pending| pending.all_due < Timestamp::now()) {
+        return 0.0;
+    }
+    let (marked, sample) = (ledger.members(i64::MAX), synapse.state().sample_rows(SAMPLED_ROWS));
+    sample.iter().filter(|(group, _)| marked.contains(*group)).count() as f64 / sample.len().max(1) as f64
 }
 
 /// Tells the worker that old groups have become garbage.

@@ -13,6 +13,7 @@ pub mod history;
 pub mod holds;
 mod inbound_logs;
 mod limit;
+mod offline_rewrite;
 pub mod positions;
 pub mod pruned;
 mod range_delete;
@@ -23,7 +24,7 @@ use std::sync::LazyLock;
 
 pub use findings::findings;
 
-use super::{Spec, Subject, Target, Timing};
+use super::{Spec, Subject, Timing};
 use crate::synapse::Store;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
@@ -32,13 +33,8 @@ pub fn tasks() -> &'static [Spec] {
     static TASKS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
         let subject = Subject::Store(Store::Main);
         let mut tasks = vec![Spec { timing: Timing::EveryRound, ..Spec::new("positions", subject, positions::start) }];
-        for (table, rule) in TABLES.iter().filter_map(|table| Some((table, table.rule()?))) {
-            let target = Some(Target { table: table.name, key: table.id, share: task::share_of_rows });
-            tasks.push(Spec {
-                on_by_default: rule.on_by_default,
-                target,
-                ..Spec::new(rule.task, subject, task::start)
-            });
+        for rule in TABLES.iter().filter_map(|table| table.rule()) {
+            tasks.push(Spec { on_by_default: rule.on_by_default, ..Spec::new(rule.task, subject, task::start) });
         }
         for log in INBOUND_LOGS {
             tasks.push(Spec { on_by_default: false, ..Spec::new(log.name, subject, inbound_logs::start) });

@@ -13,9 +13,9 @@ use crate::synapse::streams::positions::MAX_WRITERS;
 const LEAST_WIDTH: i64 = 500;
 
 pub struct RangeDelete {
-    after: i64,
+    pub after: i64,
     pub end: i64,
-    cutoff: i64,
+    pub cutoff: i64,
     /// Each has a row after the range.
     writers: Vec<String>,
 }
@@ -39,10 +39,14 @@ impl RangeDelete {
         None
     }
 
+    pub fn last_of_each_writer(&self, rows: &Rows) -> PrunedUpTo {
+        let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
+        self.writers.iter().filter_map(last).collect()
+    }
+
     /// The number of rows removed and each writer's last; `None` if a row in the range may not go.
     pub fn run(&self, rows: &Rows, only_count: bool) -> Result<Option<(i64, PrunedUpTo)>, Outcome> {
-        let last = |writer: &String| Some((writer.clone(), rows.last_of(writer, self.after, self.end)?));
-        let pruned_up_to = self.writers.iter().filter_map(last).collect();
+        let pruned_up_to = self.last_of_each_writer(rows);
         let delete = || rows.delete_range(self.after, self.end, self.cutoff, only_count).ok_or(None);
         match transaction::attempt::<_, Option<Caught>>(delete) {
             Ok(removed) => Ok(Some((removed, pruned_up_to))),

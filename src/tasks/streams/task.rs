@@ -6,11 +6,9 @@ use super::age::{Age, Verdict};
 use super::context::WalkContext;
 use super::give_way;
 use super::history::SequenceHistory;
-use super::limit::Limit;
 use super::walk::{Stop, Walk};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::Timestamp;
-use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
 use crate::tasks::{Batch, Next, Progress, Spec, Task};
 use crate::words;
@@ -29,24 +27,6 @@ pub fn start(spec: &'static Spec) -> Box<dyn Task> {
 
 fn tables_of(spec: &Spec) -> impl DoubleEndedIterator<Item = &'static StreamTable> {
     TABLES.iter().filter(|table| table.rule().is_some_and(|rule| rule.task == spec.name))
-}
-
-/// The share of the table's rows that are old and that no hold keeps, by a sample.
-pub fn share_of_rows(spec: &Spec, synapse: &Synapse) -> f64 {
-    const SAMPLED_ROWS: i64 = 100;
-    let share = |table: &'static StreamTable| {
-        let (rows, rule) = (Rows::open(synapse, table).ok()??, table.rule()?);
-        let age = Age::new(rule.dating, rule.retention(), &SequenceHistory::load(synapse, table.stream)?);
-        let (sample, held_after) = (rows.sample(SAMPLED_ROWS), Limit::of_holds(table).ordinal);
-        let mut old = rows.at(&sample).ok()?;
-        old.retain(|row| (1..=held_after).contains(&row.ordinal) && age.of(row) == Verdict::Old);
-        let mut ordinals: Vec<_> = old.iter().map(|row| row.ordinal).collect();
-        ordinals.dedup();
-        let keys = rule.superseded_per;
-        let going = if keys.is_empty() { ordinals.len() } else { rows.superseded(&ordinals, keys).len() };
-        Some(going as f64 / sample.len().max(1) as f64)
-    };
-    tables_of(spec).filter_map(share).sum()
 }
 
 impl Task for StreamTask {

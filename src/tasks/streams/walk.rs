@@ -6,11 +6,12 @@ use super::age::Verdict;
 use super::bookmark::Bookmark;
 use super::context::WalkContext;
 use super::limit::Limit;
+use super::offline_rewrite::{self, Stage};
 use super::pruned::{self, PrunedUpTo};
 use super::range_delete::RangeDelete;
 use super::{give_way, holds};
 use crate::outcome::Outcome;
-use crate::pg::{DAY, hooks};
+use crate::pg::{DAY, hooks, transaction};
 use crate::synapse::streams::positions::MAX_WRITERS;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Page, Row, Rows};
 
@@ -52,6 +53,7 @@ pub struct Walk {
     /// Range deletes are tried once the walk is past this ordinal.
     ranges_after: Option<i64>,
     is_dense: bool,
+    rewrite: Stage,
     costly_consumers: Option<Limit>,
     /// What Synapse had removed when the walk began, until it is recorded.
     lost_before: Option<i64>,
@@ -85,6 +87,7 @@ impl Walk {
             undated_old_to: 0,
             ranges_after: None,
             is_dense: true,
+            rewrite: Stage::Undecided,
             costly_consumers: None,
             origin: None,
             removed: 0,
@@ -155,6 +158,9 @@ impl Walk {
         if self.ranges_after.is_none_or(|from| after < from) {
             return Ok(None);
         }
+        if let Some(step) = self.rewrite_without_range(context, after, limit)? {
+            return Ok(Some(step));
+        }
         let size = context.batch.size("removing a range", FIRST_RANGE, WIDEST_RANGE).max(NARROWEST_RANGE);
         let plan = RangeDelete::plan(context.rows, after, size, self.is_dense, limit.ordinal, context.age.cutoff);
         let Some(range) = plan else {
@@ -171,6 +177,35 @@ impl Walk {
         context.batch.used(if self.is_dense { range.end - after } else { removed });
         self.is_dense = removed >= (range.end - after) / DENSE;
         self.move_past(context.rows, range.end)?;
+        Ok(Some(self.finish(context, removed, pruned_up_to, None)))
+    }
+
+    /// The range is nearly all the old rows: near their end, the writers' clocks may differ.
+    fn rewrite_without_range(
+        &mut self,
+        context: &WalkContext,
+        after: i64,
+        limit: &Limit,
+    ) -> Result<Option<Step>, Outcome> {
+        let (WalkContext { batch, rows, age, history, .. }, Some(goal)) = (context, self.goal) else { return Ok(None) };
+        if matches!(self.rewrite, Stage::Rewritten | Stage::Over) {
+            return Ok(None);
+        }
+        let stage = std::mem::replace(&mut self.rewrite, Stage::Over);
+        let size = (goal - after) - (goal - after) / 1000;
+        let Some(range) = RangeDelete::plan(rows, after, size, true, limit.ordinal, age.cutoff) else {
+            return Ok(None);
+        };
+        let Stage::Announced(expected) = stage else {
+            let share = (range.end - after) as f64 / (history.last_value.max(range.end) - after) as f64;
+            self.rewrite = offline_rewrite::decide(batch, rows, share);
+            return Ok((self.rewrite != Stage::Over).then(Step::default));
+        };
+        // This commits with the rewrite, or not at all.
+        expected.has_ended();
+        let Some((removed, pruned_up_to)) = offline_rewrite::run(batch, rows, &range) else { return Ok(None) };
+        self.rewrite = Stage::Rewritten;
+        self.move_past(rows, range.end)?;
         Ok(Some(self.finish(context, removed, pruned_up_to, None)))
     }
 
@@ -242,6 +277,10 @@ impl Walk {
     fn finish(&mut self, context: &WalkContext, removed: i64, pruned_up_to: PrunedUpTo, stop: Option<Stop>) -> Step {
         self.removed += removed;
         self.save(context, pruned_up_to);
+        if stop.is_some() && self.rewrite == Stage::Rewritten {
+            // Autovacuum has seen none of those rows go. A failure only leaves the statistics as they were.
+            let _ = transaction::catching(|| context.rows.analyze());
+        }
         let has_deleted = removed > 0 && !context.batch.request.is_dry_run();
         if has_deleted {
             hooks::pause("stream_deleted");

@@ -33,6 +33,8 @@ pub struct Run {
     leaving: Option<Outcome>,
     members: Option<GroupSet>,
     audited: Option<GroupSet>,
+    /// The last chunk that is due, and the grace period under which it is.
+    due: Option<(Duration, Option<i64>)>,
     health: RoomHealth,
     room_ids: Option<Vec<i64>>,
 }
@@ -67,7 +69,7 @@ impl Run {
         let remaining = match (next, &request.room) {
             (Next::Done, _) if !batch.is_hindered() => Some(0),
             (_, None) if step.run.leaving.is_none() && step.cycle.pass.is_none() => {
-                Some(summary::rows_of(batch, synapse, ledger.size()))
+                Some(summary::rows_of(batch, synapse, step.marked_groups()))
             }
             _ => None,
         };
@@ -76,6 +78,10 @@ impl Run {
 }
 
 impl Step<'_> {
+    fn marked_groups(&self) -> i64 {
+        self.run.members.as_ref().map_or_else(|| self.ledger.size(), GroupSet::len)
+    }
+
     /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
     fn advance(&mut self) -> Result<Advanced, Outcome> {
         if self.run.leaving.is_some() {

@@ -12,7 +12,7 @@ use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
 use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
 use crate::tasks::{NOTES, Next, room_health, space};
-use crate::words;
+use crate::{settings, words};
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
 const MOST_CYCLES: i64 = 3;
@@ -45,9 +45,6 @@ impl Step<'_> {
         }
         let (batch, synapse, ledger, start) = (self.batch, self.synapse, self.ledger, Instant::now());
         let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
-        if members.len() >= ledger::CAPACITY {
-            return Ok(self.after_finding());
-        }
         let purging = synapse.main().rooms_under_purge();
         let search = Search {
             synapse,
@@ -132,7 +129,7 @@ impl Step<'_> {
             Scanned::UpTo(cursor) => Stage::Audit { through, cursor, cost },
             Scanned::All => {
                 (self.cycle.last_audit, self.run.audited) = (Some(Timing { ended: Timestamp::now(), cost }), None);
-                self.run.contents_checked = false;
+                (self.run.contents_checked, self.run.due) = (false, None);
                 Stage::Sweep { through, cursor: sweep::Cursor::START }
             }
         };
@@ -144,8 +141,7 @@ impl Step<'_> {
             return Ok(report);
         }
         let (batch, synapse, ledger) = (self.batch, self.synapse, self.ledger);
-        // The grace period may have been raised since the audit.
-        let Some(through) = ledger.due(synapse).0.min(Some(audited)) else { return Ok(self.finish(None)) };
+        let Some(through) = self.due_through().min(Some(audited)) else { return Ok(self.finish(None)) };
         space::ensure_leaving_room_for_reclaim(sweep::MOST_ROWS * quarantine::BYTES_PER_ROW)?;
         let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
         let swept = Sweep { batch, synapse, ledger, members, health: &mut self.run.health }.run(cursor, through)?;
@@ -165,12 +161,20 @@ impl Step<'_> {
         counts.met_purge |= with(Verdict::Defer(Obstacle::Purge)) > 0;
         let Some(cursor) = swept.next else { return Ok(self.finish(None)) };
         self.open().stage = Stage::Sweep { through: audited, cursor };
-        Ok(more(format!("{} still to check.", words::count(ledger.size(), "marked group"))))
+        Ok(more(format!("{} still to check.", words::count(self.marked_groups(), "marked group"))))
+    }
+
+    /// Finding it out reads the whole ledger. What is due stays so, unless the grace period is raised.
+    fn due_through(&mut self) -> Option<i64> {
+        let grace = settings::STATE_GRACE.duration();
+        self.run.due.take_if(|(under, _)| *under != grace);
+        self.run.due.get_or_insert_with(|| (grace, self.ledger.due(self.synapse).0)).1
     }
 
     /// Ends the cycle. `next_audit` is set if groups are due, but their audit is put off.
     fn finish(&mut self, next_audit: Option<Timestamp>) -> Advanced {
         let Open { full, counts, .. } = self.cycle.open.take().expect("only an open cycle ends");
+        self.run.due = None;
         let request = self.batch.request;
         let mut pending = self.ledger.due(self.synapse).1;
         let postponed =
@@ -182,7 +186,7 @@ impl Step<'_> {
         let (mut waits, sentences) = summary::obstacles(counts, pending, postponed);
         self.cycle.damaged_room.iter().for_each(|room| room_health::report(self.batch, room));
 
-        let pass_can_go_on = self.cycle.pass.is_some() && self.ledger.size() < ledger::CAPACITY;
+        let pass_can_go_on = self.cycle.pass.is_some();
         // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
         let overtaken =
             waits.is_empty() && counts.behind_child > 0 && counts.newer_than_used == 0 && request.room.is_none();
@@ -190,9 +194,6 @@ impl Step<'_> {
         let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
         if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
             return (Next::More, sentences);
-        }
-        if waits.is_empty() && self.cycle.pass.is_some() {
-            waits.push(reasons::too_many_marked(words::count(ledger::CAPACITY, "group")));
         }
         if waits.is_empty() && request.by_worker() {
             let owed = self.cycle.full_pass_owed(self.synapse.main().references_deleted());

@@ -1,0 +1,83 @@
+//! Offline, a range that is most of a large table goes by a copy of the rows that stay. That is one batch, which reads
+//! the table once and writes far less than deletes do.
+
+use std::time::Duration;
+
+use super::pruned::PrunedUpTo;
+use super::range_delete::RangeDelete;
+use crate::outcome::{Outcome, reasons};
+use crate::pg::lock::{Lock, Until};
+use crate::pg::{activity, hooks, lock_wait, transaction};
+use crate::settings;
+use crate::synapse::streams::Rows;
+use crate::tasks::reclaim::orphans::{self, ExpectedRewrite};
+use crate::tasks::reclaim::{self, survey};
+use crate::tasks::{self, BYTES_GIVEN_BACK, Batch, sizes, space};
+
+/// A table of less than this many times `reclaim_min_size` is not worth it.
+const LEAST_SIZE_FACTOR: i64 = 8;
+const LEAST_SHARE: f64 = 0.5;
+/// For a new connection that has begun to start.
+const WAIT_FOR_CONNECTIONS: Duration = Duration::from_secs(1);
+
+/// How far a walk has come with it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Undecided,
+    Announced(ExpectedRewrite),
+    Rewritten,
+    Over,
+}
+
+/// Says whether to rewrite in the next batch. `share` is that of the table's rows which would go.
+pub fn decide(batch: &Batch, rows: &Rows, share: f64) -> Stage {
+    let request = batch.request;
+    // A rewrite cannot stop halfway.
+    if !(request.offline && request.runs_to_its_end && share >= LEAST_SHARE) {
+        return Stage::Over;
+    }
+    let is_worth_it = sizes::measure_table(rows.table.oid, survey::THOROUGH).is_some_and(|size| {
+        size.total_bytes >= LEAST_SIZE_FACTOR * settings::RECLAIM_MIN_SIZE.get()
+            && space::has_room_for_rewrite((size.live_bytes() as f64 * (1.0 - share)) as i64)
+    });
+    if !(is_worth_it && rows.can_be_rewritten() && activity::has_no_other_readers()) {
+        return Stage::Over;
+    }
+    Stage::Announced(orphans::expect_rewrite())
+}
+
+/// As [`RangeDelete::run`]. `None` if nothing has changed, and the rows must be deleted after all.
+pub fn run(batch: &Batch, rows: &Rows, range: &RangeDelete) -> Option<(i64, PrunedUpTo)> {
+    if !tasks::runner_lock(reclaim::NAME).try_acquire(Until::TransactionEnds) {
+        return None;
+    }
+    let (pruned_up_to, size_before) = (range.last_of_each_writer(rows), rows.table.total_bytes());
+    let rewrite = || {
+        let check = || check_may_go_on(rows);
+        let removed = rows.rewrite_without_range(range.after, range.end, range.cutoff, check)?.ok_or(Undone)?;
+        // An older snapshot would see the table empty. New connections now wait for our commit.
+        lock_wait::up_to(WAIT_FOR_CONNECTIONS, || Lock::connections().acquire(Until::TransactionEnds));
+        let is_alone = activity::other_clients().is_empty() && activity::has_no_other_readers();
+        if is_alone || !hooks::guard("rewrite_alone") { Ok(removed) } else { Err(Undone) }
+    };
+    let removed = transaction::attempt(rewrite).ok()?;
+    batch.count(BYTES_GIVEN_BACK, size_before - rows.table.total_bytes());
+    Some((removed, pruned_up_to))
+}
+
+/// Whatever stood in the way, the deletes will meet it too and report it.
+struct Undone;
+
+impl<E: Into<Outcome>> From<E> for Undone {
+    fn from(_: E) -> Self {
+        Self
+    }
+}
+
+fn check_may_go_on(rows: &Rows) -> Result<(), Outcome> {
+    hooks::pause("rewrite_copy");
+    if Lock::table_exclusive(rows.table.oid).has_waiters() && hooks::guard("rewrite_gives_way") {
+        return Err(reasons::other_clients("a client", format!("it is waiting for {}", rows.table.name)));
+    }
+    space::ensure(0)
+}
