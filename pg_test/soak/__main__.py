@@ -5,7 +5,8 @@ import os
 import signal
 import subprocess
 
-from pg_test.soak import crashes, federation, outside_compressor, rounds, two_databases, unnoticed
+from pg_test import bench
+from pg_test.soak import crashes, federation, largest, outside_compressor, rounds, two_databases, unnoticed
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
@@ -26,8 +27,9 @@ def main() -> None:
     which.add_argument(
         "form",
         nargs="?",
-        choices=["federation", "two_databases", "compressor"],
-        help="instead, run three Synapses that federate, or one on two servers, or race the compressor in COMPRESSOR",
+        choices=["federation", "two_databases", "compressor", "largest"],
+        help="instead, run three Synapses that federate, or one on two servers, or race the compressor in COMPRESSOR, "
+        "or prune a very large database",
     )
     which.add_argument("--only", choices=PARTS)
     parser.add_argument("--minutes", type=float, default=30, help="of traffic, in each part (default: 30)")
@@ -38,6 +40,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10_000, help="of the worker (default: 10,000)")
     parser.add_argument("--schedules", type=int, default=50_000, help="to simulate (default: 50,000)")
     parser.add_argument("--races", type=int, default=200, help="with the compressor (default: 200)")
+    parser.add_argument("--groups", type=int, default=33_000_000, help="in the largest (default: 33,000,000)")
+    parser.add_argument("--way", choices=["offline", "live"], default="offline", help="to prune the largest")
     parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
     if args.set and args.form != "federation":
@@ -77,6 +81,10 @@ def main() -> None:
             Cluster(installation, preload=True) as for_main,
         ):
             print(two_databases.run(for_state, for_main, 60 * args.minutes, args.kills, args.seed))
+    if "largest" in parts:
+        with Installation("release") as installation, Cluster(installation, **bench.SETTINGS) as cluster:
+            cluster.reload(max_wal_size="1GB")
+            print(largest.run(cluster, args.groups, args.way))
     if "compressor" in parts:
         with Installation() as installation, Cluster(installation) as cluster:
             print(outside_compressor.run(cluster, os.environ["COMPRESSOR"], args.races, args.seed))
