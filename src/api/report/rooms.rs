@@ -7,8 +7,8 @@ use super::{counted, dry_run};
 use crate::outcome::{Outcome, Status};
 use crate::pg::transaction::{attempt, catching};
 use crate::pg::{Timestamp, report};
-use crate::synapse::Synapse;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
+use crate::synapse::{Store, Synapse};
 use crate::tasks::room_sizes::{self, RoomSize, RoomSizes};
 use crate::tasks::{abandoned_rooms, compress, sizes};
 use crate::words;
@@ -51,8 +51,9 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
     // Largest first, and no room may take more than a quarter of the time that is left.
     let turn = |until: Instant| until.checked_duration_since(Instant::now()).map(|left| Instant::now() + left / 4);
     let mut hindrance = None;
+    let with_state_here = if synapse.is_elsewhere(Store::State) { 0 } else { rooms.len() };
     let halfway = deadline - deadline.saturating_duration_since(Instant::now()) / 2;
-    for room in &mut rooms {
+    for room in &mut rooms[..with_state_here] {
         let Some(until) = turn(halfway) else { break };
         let Some(run) = dry_run(&["state_groups"], Some(&room.id), until).pop() else { break };
         room.prunable_rows = counted(&run);
@@ -65,7 +66,7 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
         }
         room.prunable_bytes = room.prunable_rows.map(|rows| sizes::bytes_of_rows(&measured.sizes, &STATE_TABLES, rows));
     }
-    for room in &mut rooms {
+    for room in &mut rooms[..with_state_here] {
         let Some(until) = turn(deadline) else { break };
         let rows = catching(|| compress::saving(synapse, &room.id, until)).ok().flatten();
         room.compressible_bytes = rows.map(|rows| sizes::bytes_of_rows(&measured.sizes, &[ROWS], rows));
