@@ -10,7 +10,7 @@ from pg_test.support.harm import no_harm
 from pg_test.support.waiting import wait_until
 
 CALL = "CALL prune_all('{reclaim}')"
-COPY = f"{STATE_INDEX}_prune_copy"
+COPY = f"{STATE_INDEX}_prune_ccnew"
 INDEXES = (
     f"SELECT indexrelid, pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = '{STATE}'::regclass ORDER BY 1"
 )
@@ -207,9 +207,9 @@ def test_a_leftover_goes_whatever_has_become_of_it(db, meanwhile):
 
 
 def test_an_index_elsewhere_that_poses_as_a_leftover_stays_and_stops_nothing(db):
-    db.execute("""CREATE TEMP TABLE other (id int CONSTRAINT other_prune_copy PRIMARY KEY);
-                  ALTER INDEX other_prune_copy DEPENDS ON EXTENSION synapse_prune""")
-    assert reclaim(db)[0] == "done" and db.value("SELECT to_regclass('other_prune_copy')")
+    db.execute("""CREATE TEMP TABLE other (id int CONSTRAINT other_prune_ccnew PRIMARY KEY);
+                  ALTER INDEX other_prune_ccnew DEPENDS ON EXTENSION synapse_prune""")
+    assert reclaim(db)[0] == "done" and db.value("SELECT to_regclass('other_prune_ccnew')")
 
 
 def test_the_doctor_names_a_copy_only_once_it_is_left_over(db):

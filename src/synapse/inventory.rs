@@ -72,7 +72,7 @@ impl Synapse {
     /// Of the tables and their long values, unless an index of the table is being built right now.
     pub fn invalid_indexes(&self) -> Vec<InvalidIndex> {
         let rows = activity::sql().planned_freely().rows(
-            "SELECT i.oid::regclass::text, t.oid::regclass::text, i.relname ~ '_(ccnew|ccold|prune_copy)[0-9]*$'
+            "SELECT i.oid::regclass::text, t.oid::regclass::text, i.relname ~ '_cc(new|old)[0-9]*$'
              FROM pg_class t JOIN pg_index ON indrelid IN (t.oid, t.reltoastrelid) JOIN pg_class i ON i.oid = indexrelid
              WHERE NOT indisvalid AND t.relnamespace = $1 AND i.relkind = 'i'
                AND NOT EXISTS (SELECT FROM pg_stat_progress_create_index

@@ -7,7 +7,7 @@
 //! - The two exchange their files, not their names. `pg_dump` lists indexes in its snapshot but reads their definitions
 //!   from the newest catalogue, so it loses one whose id changes. The copy is never valid, so no dump lists it.
 //!
-//! A copy's name ends in `_prune_copy`. It depends on the extension, so that DROP EXTENSION drops it.
+//! A copy's name ends in `_prune_ccnew`. It depends on the extension, so that DROP EXTENSION drops it.
 
 use std::time::{Duration, Instant};
 
@@ -107,7 +107,7 @@ fn create_copy(table: Oid, index: Oid) -> Oid {
         let heap = pg_sys::table_open(table, KEEPS_DDL_OUT);
         let (schema, tablespace) = ((*(*heap).rd_rel).relnamespace, pg_sys::get_rel_tablespace(index));
         let original = pg_sys::get_rel_name(index);
-        let name = pg_sys::ChooseRelationName(original, std::ptr::null(), c"prune_copy".as_ptr(), schema, false);
+        let name = pg_sys::ChooseRelationName(original, std::ptr::null(), c"prune_ccnew".as_ptr(), schema, false);
         let copy = Sql::as_role((*(*heap).rd_rel).relowner).in_frame(|| {
             #[cfg(not(feature = "pg19"))]
             return pg_sys::index_concurrently_create_copy(heap, index, tablespace, name);

@@ -18,7 +18,7 @@ impl DropLeftovers {
             "SELECT c.oid, c.oid::regclass::text, indrelid, c.relowner
              FROM pg_class t, unnest(ARRAY[t.oid, t.reltoastrelid]) heap
              JOIN pg_index ON indrelid = heap JOIN pg_class c ON c.oid = indexrelid
-             WHERE t.oid = ANY ($1) AND (c.relname ~ '_prune_copy[0-9]*$' OR $2 AND NOT indisvalid OR c.oid IN (
+             WHERE t.oid = ANY ($1) AND (c.relname ~ '_prune_ccnew[0-9]*$' OR $2 AND NOT indisvalid OR c.oid IN (
                  SELECT objid FROM pg_depend
                  WHERE refclassid = 'pg_extension'::regclass AND classid = 'pg_class'::regclass AND deptype = 'x'
                    AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'synapse_prune')))",
