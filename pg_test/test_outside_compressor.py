@@ -131,7 +131,7 @@ def test_tables_that_synapses_role_cannot_read(db, scene):
     db.execute(COMPRESSOR_TABLES)
     outcome = db.prune(TASK)
     assert outcome.status == "refused"
-    db.execute(outcome.detail.split("Run ")[1].split(", or drop")[0])
+    db.execute(outcome.detail.split("superuser, run ")[1].split(", or drop")[0])
     assert db.prune(TASK).status == "waiting"
 
 

@@ -84,9 +84,9 @@ def test_a_table_with_no_times_waits_for_its_first_sample(db):
     assert (foreseen.status, foreseen.rows_removed) == ("waiting", 8)
     outcome = db.prune("deleted_pushers", offline=True)
     assert (outcome.status, outcome.rows_removed) == ("waiting", 0)
-    until = db.row("SELECT waits_until AS at, waits_until - now() AS wait FROM prune_status WHERE task ~ 'pushers'")
+    until = db.row("SELECT waits_until - now() AS wait FROM prune_status WHERE task ~ 'pushers'")
     assert timedelta(days=6, hours=23) < until.wait <= timedelta(days=7)
-    assert f"{until.at + timedelta(microseconds=999_999):%Y-%m-%d %H:%M:%S}" in outcome.detail
+    assert "stays for 7d" in outcome.detail
 
     age_samples(db)
     add_deleted_pushers(db, 11, 15)

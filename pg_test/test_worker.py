@@ -6,6 +6,7 @@ import signal
 import time
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 from pg_test.support import templates
@@ -232,7 +233,8 @@ def test_it_idles_on_a_standby_and_takes_over(new_cluster):
     assert "standby" in worker_finding(db).detail and db.value(LAUNCHER) is None
     assert db.prune(TASK, dry_run=True).rows_removed > 0
     assert "Prune on the primary" in db.prune(TASK).detail
-    db.execute("CALL prune_all()")
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="standby"):
+        db.execute("CALL prune_all()")
     db.execute("SELECT pg_promote()")
     wait_for(db, "done")
     assert_clean(db, before)

@@ -41,7 +41,6 @@ def main() -> None:
     parser.add_argument("--schedules", type=int, default=50_000, help="to simulate (default: 50,000)")
     parser.add_argument("--races", type=int, default=200, help="with the compressor (default: 200)")
     parser.add_argument("--groups", type=int, default=33_000_000, help="in the largest (default: 33,000,000)")
-    parser.add_argument("--way", choices=["offline", "live"], default="offline", help="to prune the largest")
     parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
     if args.set and args.form != "federation":
@@ -84,7 +83,8 @@ def main() -> None:
     if "largest" in parts:
         with Installation("release") as installation, Cluster(installation, **bench.SETTINGS) as cluster:
             cluster.reload(max_wal_size="1GB")
-            print(largest.run(cluster, args.groups, args.way))
+            for way in ("offline", "live"):
+                print(largest.run(cluster, args.groups, way), flush=True)
     if "compressor" in parts:
         with Installation() as installation, Cluster(installation) as cluster:
             print(outside_compressor.run(cluster, os.environ["COMPRESSOR"], args.races, args.seed))

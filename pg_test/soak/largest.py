@@ -1,4 +1,4 @@
-"""The whole job on tens of millions of state groups, at the defaults, offline or live. Allow 1 GB for each million."""
+"""The whole job on tens of millions of state groups, at the defaults. Allow 1.7 GB for each million."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +23,8 @@ REPORTS = ["prune_plan()", "prune_check()"]
 
 
 def run(cluster: Cluster, groups: int, way: str) -> str:
-    db = cluster.create_database(templates.schema(cluster))
-    many_groups.fill(db, groups)
+    template = cluster.template("largest", partial(many_groups.fill, groups=groups), templates.schema(cluster))
+    db = cluster.create_database(template)
     events = db.column(EVENTS_OF_SOME_ROOMS)
     states = dict(db.rows(STATES, [events]))
     assert len(states) == len(events) > 0 and all(states.values())
@@ -45,11 +45,12 @@ def run(cluster: Cluster, groups: int, way: str) -> str:
     began = time.monotonic()
     restored = db.value("SELECT prune_undo(max(removed_at) - interval '2 s') FROM synapse_prune.quarantine")
     assert restored > 0
-    before, after = cost.result
+    (before, after), undo_seconds = cost.result, time.monotonic() - began
+    db.drop()
     return (
         f"largest, {way}: {groups:,} groups in {cost.seconds:.0f} s, from {before / GB:.1f} GB to {after / GB:.1f}; "
         f"at most {(peak - before) / GB:.1f} GB more in between, {cost.wal_bytes / GB:.1f} GB of WAL, "
         f"{cost.backend_bytes >> 20} MB of private memory; {len(events):,} events kept their state; "
         + "".join(f"{call} took {seconds:.0f} s, " for call, seconds in reports.items())
-        + f"and the undo of {restored:,} groups {time.monotonic() - began:.0f} s"
+        + f"and the undo of {restored:,} groups {undo_seconds:.0f} s"
     )
