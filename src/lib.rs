@@ -12,12 +12,16 @@
 //! - [`pg`]: safe wrappers around the server. The only place for `unsafe`.
 
 mod api;
+mod contract;
 mod doctor;
 mod engine;
 mod outcome;
 mod pg;
+mod registry;
+mod reports;
 mod schema;
 mod settings;
+mod storage;
 mod synapse;
 mod tasks;
 mod words;
@@ -30,7 +34,7 @@ pgrx::pg_module_magic!(name, version);
 
 #[pgrx::pg_guard]
 pub extern "C-unwind" fn _PG_init() {
-    settings::register(tasks::all().map(|task| (task.name, task.on_by_default)).collect());
+    contract::register(registry::tasks());
     if pg::server::is_preloading() {
         worker::register();
     }

@@ -2,12 +2,10 @@
 
 use pgrx::prelude::*;
 
-use crate::doctor;
-use crate::outcome::OrRaise;
+use crate::outcome::{Finding, OrRaise};
 use crate::pg::report::required;
 use crate::synapse::{Synapse, digest};
-use crate::tasks::Finding;
-use crate::worker;
+use crate::{doctor, worker};
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]

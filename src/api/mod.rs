@@ -7,7 +7,7 @@ mod check;
 mod metrics;
 mod prune;
 mod publications;
-mod report;
+mod reports;
 mod status;
 mod stream_views;
 mod streams;

@@ -5,15 +5,14 @@ use std::time::Duration;
 use pgrx::AnyElement;
 use pgrx::prelude::*;
 
+use crate::contract::{self, Mode, Request, Subject};
 use crate::engine::drivers::{self, Choice};
 use crate::engine::trouble;
 use crate::pg::report::{self, Code, bad_argument, fail, required};
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{as_text, server};
-use crate::settings;
-use crate::settings::TaskList;
+use crate::settings::{self, TaskList};
 use crate::synapse::Synapse;
-use crate::tasks::{self, Mode, Request, Subject};
 
 /// Short, because the locks of `prune_now()` last until the caller commits.
 const DEFAULT_BUDGET: Duration = Duration::from_secs(3);
@@ -95,9 +94,9 @@ fn prepare(
     super::require_current_install();
     let list = names.map(|names| task_list(&as_text(names)));
     let is_named = |task| list.as_ref().is_some_and(|list| list.names(task));
-    let mut choices: Vec<_> = tasks::all()
+    let mut choices: Vec<_> = contract::specs()
         .filter(|spec| list.as_ref().is_none_or(|list| list.contains(spec.name)))
-        .map(|spec| Choice { spec, on: is_named(spec.name) || tasks::is_on(spec.name) })
+        .map(|spec| Choice { spec, on: is_named(spec.name) || contract::is_on(spec.name) })
         .collect();
     if room.is_some() {
         choices.retain(|choice| choice.spec.per_room);

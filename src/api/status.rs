@@ -2,12 +2,12 @@
 
 use pgrx::prelude::*;
 
-use crate::engine::record::LastRun;
-use crate::engine::{self, Install, Report, record};
+use crate::engine::record::{self, LastRun};
+use crate::engine::{self, Install, Report};
 use crate::outcome::{Outcome, Status};
 use crate::pg::Timestamp;
 use crate::worker::state;
-use crate::{tasks, words};
+use crate::{contract, words};
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -32,9 +32,9 @@ fn task_status() -> TableIterator<
         Install::Outdated(refusal) => Some(refusal),
         _ => None,
     };
-    let rows: Vec<_> = tasks::all()
+    let rows: Vec<_> = contract::specs()
         .map(|spec| {
-            let on = tasks::is_on(spec.name);
+            let on = contract::is_on(spec.name);
             let last = outdated.is_none().then(|| record::last(spec.name)).flatten();
             let (status, detail) = describe(spec.name, outdated.as_ref(), last.as_ref(), worker.problem.as_ref());
             // A round that found nothing new is not written down.
@@ -73,7 +73,7 @@ fn describe(
     if let Some(failure) = last.filter(|last| last.status == Status::Failed.name()) {
         return recorded(failure);
     }
-    if !tasks::is_on(task) {
+    if !contract::is_on(task) {
         return (Status::Off.name().into(), Report::off(task).detail());
     }
     if let Some(refusal) = worker_problem.filter(|problem| problem.status == Status::Refused) {

@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
 
-use crate::engine::Report;
 use crate::engine::record::Record;
+use crate::engine::{self, Report};
 use crate::outcome::{OrRaise, Status};
 use crate::pg::lock::Until;
 use crate::pg::report::{self, Code, required};
 use crate::pg::{Timestamp, server};
 use crate::synapse::preconditions;
 use crate::tasks::state_groups::{self, restore};
-use crate::{engine, tasks, words};
+use crate::{contract, words};
 
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(5);
 
@@ -28,11 +28,11 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
     }
     let synapse = super::synapse_of_caller();
     engine::check_may_write()
-        .and_then(|()| tasks::check_isolation("isolation_check"))
+        .and_then(|()| contract::check_isolation("isolation_check"))
         .and_then(|()| preconditions::check_schema(&synapse))
         .and_then(|()| preconditions::check_writable(&synapse))
         .or_raise();
-    if !tasks::wait_for_runner(tasks::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
+    if !contract::wait_for_runner(contract::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
         report::fail(
             Code::ERRCODE_LOCK_NOT_AVAILABLE,
             "another process is working on state_groups",

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::{catching, cycles};
+use crate::outcome::{Finding, Severity};
 use crate::pg::Timestamp;
 use crate::synapse::faults::{self, Fault};
 use crate::synapse::groups::REFERENCES;
 use crate::synapse::inventory::EVENTS;
 use crate::synapse::{Synapse, preconditions};
-use crate::tasks::{Finding, Severity};
 use crate::words;
 
 /// What is read unless the caller asks for everything.

@@ -6,11 +6,10 @@ mod schema;
 mod sequences;
 
 use crate::engine::{self, record};
-use crate::outcome::{Outcome, Status};
+use crate::outcome::{Finding, Outcome, Status};
 use crate::pg::transaction;
-use crate::settings;
 use crate::synapse::{Store, Synapse};
-use crate::tasks::{self, Finding};
+use crate::{contract, settings, tasks};
 
 /// `thorough` reads all of the state tables, not only their newest rows.
 pub fn examine(thorough: bool) -> Vec<Finding> {
@@ -71,7 +70,7 @@ fn catching<F: IntoIterator<Item = Finding>>(name: &'static str, check: impl FnO
 
 /// The tasks whose last run failed, whether they are on or were only named.
 fn failures() -> Vec<Finding> {
-    let last_runs = tasks::all().filter_map(|spec| Some((spec.name, record::last(spec.name)?)));
+    let last_runs = contract::specs().filter_map(|spec| Some((spec.name, record::last(spec.name)?)));
     let mut findings = Vec::new();
     for (task, last) in last_runs.filter(|(_, last)| last.status == Status::Failed.name()) {
         let detail = format!("Task {task} failed at {}. {}", last.at, last.detail);

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use crate::outcome::Outcome;
+use crate::contract;
+use crate::outcome::{Finding, Outcome};
 use crate::pg::Sql;
 use crate::synapse::inventory::InvalidIndex;
 use crate::synapse::{NEWEST_KNOWN_SCHEMA, Store, Synapse, indexes, preconditions};
-use crate::tasks::{self, Finding};
 
 pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     let unless = |name, result: Result<(), Outcome>, fine: &str| {
@@ -24,7 +24,7 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     findings.extend(missing_indexes(synapse));
     findings.extend(table_owners(synapse));
     if synapse.is_elsewhere(Store::State) {
-        findings.push(Finding::ok("state_database", tasks::STATE_ELSEWHERE));
+        findings.push(Finding::ok("state_database", contract::STATE_ELSEWHERE));
     } else {
         let schema = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse));
         let stores = match synapse.is_split() {
@@ -42,7 +42,7 @@ fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
     let (mut findings, mut present) = (Vec::new(), 0);
     // The hint is the same for each task that needs the index, and a second one would only cost space.
     let (mut needed, mut named) = (indexes::needed(), HashSet::new());
-    needed.sort_by_key(|needed| !tasks::is_on(needed.task));
+    needed.sort_by_key(|needed| !contract::is_on(needed.task));
     for needed in needed.into_iter().filter(|needed| named.insert((needed.table, needed.columns.clone()))) {
         // A missing table or column is for other findings, or is one that this release of Synapse lacks.
         let Some(table) = synapse.table(needed.table) else { continue };
@@ -54,7 +54,7 @@ fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
             continue;
         };
         let detail = format!("{}, which the task {} needs.", refusal.cause, needed.task);
-        let finding = if tasks::is_on(needed.task) { Finding::error } else { Finding::warning };
+        let finding = if contract::is_on(needed.task) { Finding::error } else { Finding::warning };
         findings.push(finding("missing_indexes", detail, refusal.remedy));
     }
     if findings.is_empty() {

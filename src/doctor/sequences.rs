@@ -1,10 +1,10 @@
 //! Findings on Synapse's sequences, which a restore or a switchover by logical replication can leave behind.
 
 use super::catching;
+use crate::outcome::Finding;
 use crate::pg::quote_literal;
 use crate::synapse::Synapse;
 use crate::synapse::sequences::{self, Sequence, Verdict};
-use crate::tasks::Finding;
 use crate::words;
 
 const NAME: &str = "sequences";

@@ -3,8 +3,8 @@
 use super::Report;
 use crate::outcome::Status;
 use crate::pg::disk;
-use crate::tasks::{self, reclaim};
-use crate::words;
+use crate::tasks::reclaim;
+use crate::{contract, words};
 
 /// Growth of `pg_wal` is named if it takes this fraction of what came back.
 const NOTICEABLE_WAL_DIVISOR: i64 = 10;
@@ -63,7 +63,7 @@ fn what_is_left(reports: &[Report]) -> String {
         "No task is on; prune_status says why.".into()
     } else if !unfinished.is_empty() {
         format!("For what stays, see above under {}.", unfinished.join(", "))
-    } else if tasks::all().all(|spec| !spec.on_by_default || has_run(spec.name)) {
+    } else if contract::specs().all(|spec| !spec.on_by_default || has_run(spec.name)) {
         "Nothing is left to do.".into()
     } else {
         "The tasks that ran have finished.".into()

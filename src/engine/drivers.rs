@@ -4,11 +4,13 @@ use std::time::{Duration, Instant};
 
 use super::closing_line::{DiskUse, closing_line};
 use super::progress::ProgressNotices;
-use super::{Report, Run, trouble};
+use super::{Report, Runner, trouble};
+use crate::contract::{Mode, Next, Request, Spec};
 use crate::outcome::Status;
 use crate::pg::transaction::Caught;
 use crate::pg::{report, server};
-use crate::tasks::{Mode, Next, Request, Spec, reclaim, space, state_groups};
+use crate::storage::space;
+use crate::tasks::{reclaim, state_groups};
 use crate::words;
 
 /// A task of a call, and whether it is on.
@@ -114,7 +116,7 @@ fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next)
         return off();
     }
     let mode = if choice.on { request.mode } else { Mode::StandDown };
-    let mut run = Run::new(choice.spec, Request { mode, ..request.clone() });
+    let mut run = Runner::new(choice.spec, Request { mode, ..request.clone() });
     loop {
         let next = run.advance();
         if next == Next::Done || !go_on(&run.report, next) {

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use crate::contract::{Mode, Request};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
 use crate::settings::rejected::Rejected;
 use crate::synapse::Synapse;
-use crate::tasks::{Mode, Request};
 use crate::{settings, words};
 
 /// A backend outlives its client by a moment.

@@ -4,13 +4,13 @@
 mod closing_line;
 pub mod drivers;
 mod gates;
-mod pace;
+pub mod pace;
 mod progress;
 pub mod record;
 mod report;
-mod run;
+mod runner;
 pub mod trouble;
 
 pub use gates::{Install, check_may_write, check_settings, installed, name_lock_holder};
 pub use report::Report;
-pub use run::Run;
+pub use runner::Runner;

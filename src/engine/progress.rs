@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::Report;
 use crate::pg::report;
 use crate::pg::transaction::{self, Commits};
+use crate::storage::sizes;
 use crate::synapse::Synapse;
-use crate::tasks::sizes;
 use crate::words;
 
 const FIRST_AFTER: Duration = Duration::from_secs(3);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::outcome::{Outcome, Outcomes, Status};
-use crate::{settings, tasks, words};
+use crate::{contract, settings, words};
 
 #[derive(Clone)]
 pub struct Report {
@@ -46,7 +46,7 @@ impl Report {
 
     /// Needs a transaction.
     pub fn off(task: &'static str) -> Self {
-        let summary = match tasks::done_by_another(task).filter(|_| settings::task_is_on(task)) {
+        let summary = match contract::done_by_another(task).filter(|_| settings::task_is_on(task)) {
             Some(another) => another.into(),
             None => format!("This task is off. {}", settings::how_to_switch_on(task)),
         };

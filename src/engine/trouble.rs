@@ -1,10 +1,10 @@
 //! The warnings and the error of a SQL call. A cause that several tasks share is given once.
 
 use super::Report;
+use crate::contract::{self, Subject};
 use crate::outcome::Status;
 use crate::pg::report::{self, Code};
 use crate::pg::transaction::Caught;
-use crate::tasks::{self, Subject};
 use crate::words;
 
 /// Of those that need attention.
@@ -17,7 +17,7 @@ pub fn warn<'a>(reports: impl IntoIterator<Item = &'a Report>) {
 /// The error, if every task that had something to work on was refused before it began.
 pub fn nothing_could_run(reports: &[Report]) -> Option<Caught> {
     // This task needs no Synapse, and so is done wherever no publication is managed.
-    let is_idle = |report: &Report| tasks::spec(report.task).subject == Subject::Publications && !report.is_news();
+    let is_idle = |report: &Report| contract::spec(report.task).subject == Subject::Publications && !report.is_news();
     let tried: Vec<_> = reports.iter().filter(|report| report.status != Status::Off && !is_idle(report)).collect();
     let could_not_begin = |report: &&Report| {
         let is_of_whole_task = report.outcomes.worst().is_some_and(|worst| worst.item.is_none());

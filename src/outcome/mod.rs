@@ -2,7 +2,10 @@
 //!
 //! Each function in [`reasons`] makes one kind of [`Outcome`]. Its name is the stable code that users see.
 
+mod finding;
 pub mod reasons;
+
+pub use finding::{Finding, Severity};
 
 use std::cell::RefCell;
 use std::collections::HashSet;

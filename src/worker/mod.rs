@@ -7,7 +7,6 @@
 
 mod launcher;
 mod permit;
-mod rest;
 mod round;
 pub mod state;
 

@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
+use crate::contract::{self, Mode, Spec, Timing};
 use crate::engine::record::Record;
 use crate::engine::{self, Install, Report};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::Until;
 use crate::pg::transaction::Commits;
 use crate::pg::{Sql, Timestamp, server};
-use crate::tasks::{self, Mode, Spec, Timing};
 use crate::{settings, words};
 
 const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
 
 /// The mode, and why heavy work must wait if it must.
 pub fn mode_now(spec: &Spec) -> (Mode, Option<Outcome>) {
-    if !Commits::Worker.transaction(|| tasks::is_on(spec.name)) {
+    if !Commits::Worker.transaction(|| contract::is_on(spec.name)) {
         return (Mode::StandDown, None);
     }
     match (spec.timing != Timing::EveryRound).then(|| outside_hours().or_else(standby_lags)).flatten() {
@@ -47,7 +47,7 @@ fn standby_lags() -> Option<Outcome> {
 pub fn record_wait(spec: &Spec, wait: Outcome) {
     Commits::Worker.transaction(|| {
         let is_current = matches!(engine::installed(), Install::Current);
-        if is_current && tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
+        if is_current && contract::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
             Record::begin().try_save(&Report::of(spec.name, wait), Commits::Worker);
         }
     });

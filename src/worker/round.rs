@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::permit;
-use super::rest::{Rest, Start};
-use crate::engine::{self, Install, Run};
+use crate::contract::{self, Mode, Next, Request, Spec, Timing};
+use crate::engine::pace::{Rest, Start};
+use crate::engine::{self, Install, Runner};
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Lock;
 use crate::pg::maintenance::{in_process, utility_worker};
@@ -13,7 +14,7 @@ use crate::pg::shared_status::{self, Phase};
 use crate::pg::transaction::{self, Commits};
 use crate::pg::{Oid, Sql, Timestamp, bgworker, hooks, report, server};
 use crate::settings;
-use crate::tasks::{self, Mode, Next, Request, Spec, Timing, space};
+use crate::storage::space;
 
 /// A task with a backlog lets the others have a turn after this long, or after `interval` if that is shorter.
 const LONGEST_TURN: Duration = Duration::from_secs(30);
@@ -25,7 +26,7 @@ const STAY_AWAY: Duration = Duration::from_secs(1);
 /// One task's place in the worker's schedule.
 struct Slot {
     spec: &'static Spec,
-    run: Option<Run>,
+    run: Option<Runner>,
     due: Timestamp,
     upkeep_due: Timestamp,
 }
@@ -46,7 +47,7 @@ impl Slot {
             is_only_task: false,
             caller,
         };
-        self.run = Some(Run::new(self.spec, request));
+        self.run = Some(Runner::new(self.spec, request));
     }
 }
 
@@ -68,7 +69,7 @@ pub fn main(database: Oid) {
 /// One round in the database that this process is connected to.
 pub fn run() {
     let database = server::database();
-    let slots = tasks::all().map(Slot::new).collect();
+    let slots = contract::specs().map(Slot::new).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
@@ -176,7 +177,7 @@ impl Worker {
     fn run_utility(&mut self, index: usize) {
         (0..self.slots.len()).filter(|&other| other != index).for_each(|other| self.end_run(other));
         if !in_process::run_scheduled() {
-            self.slots[index].run.iter_mut().for_each(Run::forget_lock);
+            self.slots[index].run.iter_mut().for_each(Runner::forget_lock);
         }
     }
 
@@ -233,7 +234,7 @@ impl Worker {
         loop {
             may_stay()?;
             for index in 0..self.slots.len() {
-                if self.slots[index].run.as_ref().is_some_and(Run::is_wanted) {
+                if self.slots[index].run.as_ref().is_some_and(Runner::is_wanted) {
                     self.end_run(index);
                 }
             }

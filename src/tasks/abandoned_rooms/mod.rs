@@ -18,8 +18,8 @@ pub mod search;
 mod task;
 mod watch;
 
-use super::{Finding, Spec, Subject};
-use crate::outcome::Outcome;
+use crate::contract::{Spec, Subject};
+use crate::outcome::{Finding, Outcome};
 use crate::synapse::{Store, Synapse};
 
 pub const NAME: &str = "abandoned_rooms";
@@ -40,7 +40,7 @@ pub fn estimate(synapse: &Synapse) -> Result<search::Totals, Outcome> {
 
 /// This module's row of `prune_check()`.
 pub fn findings() -> Option<Finding> {
-    let synapse = Synapse::locate().ok().filter(|_| super::is_on(NAME))?;
+    let synapse = Synapse::locate().ok().filter(|_| crate::contract::is_on(NAME))?;
     Some(match estimate(&synapse) {
         Ok(totals) => Finding::ok(NAME, format!("The task {NAME} is on, and has {totals} to purge for good.")),
         Err(refusal) => Finding::refused(NAME, refusal),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{DAY, Timestamp, hooks, server};
+use crate::storage::{room_sizes, sizes};
 use crate::synapse::purges::Purges;
 use crate::synapse::{Store, Synapse};
-use crate::tasks::{room_sizes, sizes};
 use crate::{settings, words};
 
 /// A purge cannot be undone, so less is taken for a mistake.

@@ -7,11 +7,12 @@ use super::handover::{self, Handover};
 use super::requests;
 use super::search::{self, Criteria, Room, Search, Totals};
 use super::watch::{Seen, Watch};
+use crate::contract::{Batch, Mode, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::transaction::Commits;
 use crate::pg::{DAY, Timestamp, activity, report};
+use crate::storage::space;
 use crate::synapse::purges::Purges;
-use crate::tasks::{Batch, Mode, Next, Progress, Task, space};
 use crate::words;
 
 /// The scheduler looks once a minute, and can slip through between two of our transactions.
@@ -34,7 +35,7 @@ pub struct AbandonedRooms {
     why_kept: Option<String>,
 }
 
-impl Task for AbandonedRooms {
+impl Run for AbandonedRooms {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let events_before = batch.total("events");
         let next = self.advance(batch)?;

@@ -9,10 +9,10 @@ use super::sample::Sample;
 use super::tables::Tables;
 use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
 use super::{adds_bases, check_schema};
+use crate::contract::{Batch, Next, Progress};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::server;
 use crate::synapse::{Synapse, preconditions};
-use crate::tasks::{Batch, Next, Progress};
 use crate::words::count;
 
 /// State rows that compressing this room would save; `None` if that is not known by the deadline.

@@ -22,8 +22,8 @@ mod verify;
 
 pub use estimate::saving;
 
-use super::{Batch, Finding, Progress, Spec, Subject, Task, Timing};
-use crate::outcome::{Outcome, reasons};
+use crate::contract::{Batch, Progress, Run, Spec, Subject, Timing};
+use crate::outcome::{Finding, Outcome, reasons};
 use crate::pg::hooks;
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
@@ -43,7 +43,7 @@ struct Compress {
     is_checked: bool,
 }
 
-impl Task for Compress {
+impl Run for Compress {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let synapse = batch.synapse()?;
         if !std::mem::replace(&mut self.is_checked, true) {

@@ -7,10 +7,12 @@ use super::rewrite::{self, Attempt};
 use super::tables::Tables;
 use super::verify::ReadBack;
 use super::{adds_bases, backfill, max_hops};
+use crate::contract::{self, Batch, LEFT_GARBAGE, Next, Progress};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{hooks, server};
+use crate::storage::space;
 use crate::synapse::{Synapse, preconditions};
-use crate::tasks::{self, Batch, LEFT_GARBAGE, Next, Progress, space, state_groups};
+use crate::tasks::state_groups;
 use crate::words::{count, number};
 
 /// Batch sizes, in rows read. The largest bounds memory.
@@ -58,7 +60,7 @@ enum WindowEnd {
 
 impl Work {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
-        tasks::check_isolation("isolation_check")?;
+        contract::check_isolation("isolation_check")?;
         super::check_no_other_compressor(synapse)?;
         let saved_before = batch.total("saved");
         let Some(highest) = synapse.state().highest_id() else { return Ok(self.progress(batch, 0, false)) };

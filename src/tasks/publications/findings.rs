@@ -2,8 +2,8 @@
 
 use super::overview::{self, State};
 use super::publication::{self, Publication};
+use crate::outcome::Finding;
 use crate::pg::{Sql, quote_identifier};
-use crate::tasks::Finding;
 use crate::{settings, words};
 
 pub fn findings() -> Vec<Finding> {

@@ -32,7 +32,7 @@ pub mod widen;
 
 pub use findings::findings;
 
-use super::{Spec, Subject, Timing};
+use crate::contract::{Spec, Subject, Timing};
 
 pub const TASKS: &[Spec] = &[Spec {
     timing: Timing::EveryRound,

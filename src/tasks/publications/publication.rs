@@ -9,7 +9,7 @@ use crate::pg::publishing::locks::{self, Access};
 use crate::pg::publishing::{SERVER_MAJOR, input};
 use crate::pg::report::{Code, fail};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, quote_literal, server};
-use crate::{tasks, words};
+use crate::{contract, words};
 
 /// Each filter is evaluated for each changed row.
 pub const MOST_FILTERS: i32 = 256;
@@ -127,7 +127,7 @@ impl Publication {
 }
 
 pub(super) fn check_isolation() -> Result<(), Outcome> {
-    tasks::check_isolation("fresh_snapshot")
+    contract::check_isolation("fresh_snapshot")
 }
 
 /// [`Publication::check_kind`], for one that may not be managed yet.

@@ -8,9 +8,10 @@ use super::publication::{self, Publication};
 use super::store;
 use super::summary::Summary;
 use super::visit::{self, Visit, relock};
+use crate::contract::{Batch, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{Oid, Sql, Timestamp, server, transaction};
-use crate::tasks::{Batch, Next, Progress, Task, space};
+use crate::storage::space;
 use crate::{settings, words};
 
 const RETRY_BUSY_TABLE: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ pub struct Reconcile {
     summary: Summary,
 }
 
-impl Task for Reconcile {
+impl Run for Reconcile {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let before = self.summary.rows_removed();
         let mut jobs = match self.jobs.take() {

@@ -11,7 +11,7 @@ use crate::outcome::Outcome;
 use crate::pg::publishing::locks::{self, Access};
 use crate::pg::{Oid, Timestamp, hooks};
 use crate::settings;
-use crate::tasks::space;
+use crate::storage::space;
 
 const PATIENCE: Duration = Duration::from_millis(50);
 

@@ -4,9 +4,9 @@
 
 use std::time::Duration;
 
-use super::parts::Part;
 use crate::pg::{DAY, Sql, Timestamp, hooks, transaction};
 use crate::settings;
+use crate::storage::parts::Part;
 
 const LONGEST_WAIT: Duration = DAY.saturating_mul(7);
 

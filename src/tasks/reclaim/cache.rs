@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::parts::{Kind, Part};
-use super::survey::{Survey, Surveyor};
 use crate::pg::{Sql, Timestamp, transaction};
 use crate::settings;
+use crate::storage::parts::{Kind, Part};
+use crate::storage::survey::{Survey, Surveyor};
 
 /// In case the server counts no changes (`track_counts`).
 const LONGEST_TRUST: Duration = Duration::from_secs(24 * 3600);

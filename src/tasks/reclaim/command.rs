@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use super::NAME;
 use super::job::{Context, Step};
+use crate::contract::{self, Next};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::in_process::{End, Limits, Scheduled, Stop};
 use crate::pg::maintenance::{Action, PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState, statistics};
 use crate::pg::report::Code;
-use crate::pg::transaction::Caught;
-use crate::pg::{Oid, Sql, bgworker, hooks, transaction};
-use crate::tasks::{self, Next, space};
+use crate::pg::transaction::{self, Caught};
+use crate::pg::{Oid, Sql, bgworker, hooks};
+use crate::storage::space;
 use crate::{settings, words};
 
 /// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord. A
@@ -222,7 +223,7 @@ impl SupervisedCommand {
         let is_vacuum = matches!(self.kind, Kind::Vacuum { .. });
         Limits {
             tables: vec![self.table, toast],
-            lock: tasks::runner_lock(NAME),
+            lock: contract::runner_lock(NAME),
             time_to_make_way: if hooks::guard("utility_gives_way") {
                 TIME_TO_MAKE_WAY
             } else {

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::choice;
-use super::parts::Kind;
 use super::plan::{Planner, small_gain, time_of_job};
-use super::survey::Survey;
 use crate::pg::Oid;
 use crate::pg::transaction::{self, Commits};
+use crate::storage::parts::Kind;
+use crate::storage::sizes::{self, Size};
+use crate::storage::survey::Survey;
 use crate::synapse::Synapse;
-use crate::tasks::sizes::{self, Size};
 use crate::words;
 
 pub struct Forecast {

@@ -3,10 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::job::{Context, POLL, Step};
-use crate::outcome::{Outcome, reasons};
+use crate::outcome::{Finding, Outcome, reasons};
 use crate::pg::maintenance::pages::NextXid;
 use crate::pg::{Oid, Timestamp, activity, quote_literal, server};
-use crate::tasks::Finding;
 use crate::words;
 
 /// A standby reports its snapshots only every ten seconds.

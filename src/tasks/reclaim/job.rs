@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use crate::contract::{Batch, Next};
 use crate::outcome::Outcome;
 use crate::synapse::Synapse;
-use crate::tasks::{Batch, Next};
 
 pub const POLL: Step = Step::Again(Next::Poll(Duration::from_millis(20)));
 pub const MORE: Step = Step::Again(Next::More);

@@ -10,9 +10,9 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use super::parts::Part;
 use crate::pg::maintenance::pages;
 use crate::pg::maintenance::placement::Tid;
+use crate::storage::parts::Part;
 use crate::synapse::moves::MovableTable;
 
 /// Bounds memory to about 30 MB. With more values than this, the table is read once for each such number.

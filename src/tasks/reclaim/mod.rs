@@ -16,18 +16,18 @@ mod leftovers;
 mod long_values;
 mod mover;
 pub mod orphans;
-pub mod parts;
 mod plan;
 mod rebuild;
 mod retries;
 mod run;
 mod shrink;
-pub mod survey;
 mod vacuum_full;
 
 pub use forecast::{after_removing, forecast, forecast_without};
 
-use super::{Finding, Spec, Subject, Timing, space};
+use crate::contract::{Spec, Subject, Timing};
+use crate::outcome::Finding;
+use crate::storage::space;
 use crate::synapse::Synapse;
 
 pub const NAME: &str = "reclaim";

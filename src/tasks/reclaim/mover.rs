@@ -7,17 +7,19 @@ use std::time::{Duration, Instant};
 
 use super::job::{Context, MORE, Step};
 use super::long_values::Owners;
-use super::parts::{Kind, Part};
 use super::retries::{self, EarlierTransactions};
-use super::survey::Survey;
+use crate::contract::{self, Next, Timing};
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
 use crate::pg::maintenance::{PAGE_BYTES, placement};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Sql, activity, hooks};
+use crate::storage::parts::{Kind, Part};
+use crate::storage::space;
+use crate::storage::survey::Survey;
 use crate::synapse::Synapse;
 use crate::synapse::moves::MovableTable;
-use crate::tasks::{self, Next, Timing, compress, space, state_groups, streams};
+use crate::tasks::{compress, state_groups, streams};
 
 /// Pages emptied in one subtransaction, between two looks at the clock and at who waits.
 const PAGES_AT_ONCE: u32 = 32;
@@ -227,7 +229,7 @@ fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
 /// They may work through a table by TID, and would miss a row that moves behind them.
 fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
     for spec in [streams::tasks(), state_groups::TASKS, compress::TASKS].into_iter().flatten() {
-        if spec.timing != Timing::EveryRound && !tasks::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
+        if spec.timing != Timing::EveryRound && !contract::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
             let why = format!("another process is working on the task {}", spec.name);
             return Err(reasons::move_gave_way(&part.table_name, why));
         }

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, Step};
+use crate::contract::BYTES_GIVEN_BACK;
 use crate::outcome::Outcome;
 use crate::pg::maintenance::files::{self, RelationFile};
 use crate::pg::{Oid, Sql, hooks, report, transaction};
-use crate::tasks::BYTES_GIVEN_BACK;
 use crate::words;
 
 /// Call it in a transaction that commits before the rewrite begins.

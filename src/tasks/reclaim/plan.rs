@@ -4,16 +4,16 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::parts::{self, Kind, Part};
 use super::shrink::Shrink;
-use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
 use super::{cache, choice, rebuild};
 use crate::outcome::Item;
 use crate::pg::Oid;
 use crate::pg::maintenance::PAGE_BYTES;
 use crate::pg::transaction::Commits;
+use crate::storage::parts::{self, Kind, Part};
+use crate::storage::space;
+use crate::storage::survey::{QUICK, Survey, Surveyor, THOROUGH};
 use crate::synapse::Synapse;
-use crate::tasks::space;
 use crate::{settings, words};
 
 /// Gains down to this fraction of `reclaim_min_size` count, if together they are worth having.

@@ -4,11 +4,11 @@ use super::cache;
 use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
-use super::parts::{self, Part};
-use super::survey::{Survey, Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::Action;
-use crate::tasks::space;
+use crate::storage::parts::{self, Part};
+use crate::storage::space;
+use crate::storage::survey::{Survey, Surveyor, THOROUGH};
 
 /// The new index, and as much again for sorting and for WAL.
 pub fn room_needed(survey: &Survey) -> i64 {

@@ -5,19 +5,21 @@ use std::time::{Duration, Instant};
 use super::job::{Context, Job, Step};
 use super::leftovers::DropLeftovers;
 use super::orphans::RemoveOrphans;
-use super::parts::{Kind, Part};
 use super::plan::{Candidate, Plan, Planner};
 use super::rebuild::Rebuild;
 use super::shrink::Shrink;
 use super::vacuum_full::VacuumFull;
 use super::{back_off, forecast, mover};
+use crate::contract::{BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, Mode, NOTES, Next, Progress, Run};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::report::Code;
+use crate::pg::Timestamp;
+use crate::pg::report::{self, Code};
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{Timestamp, report};
+use crate::storage::parts::{Kind, Part};
+use crate::storage::space;
 use crate::synapse::Synapse;
 use crate::synapse::groups::ROWS;
-use crate::tasks::{BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, Mode, NOTES, Next, Progress, Task, space, state_groups};
+use crate::tasks::state_groups;
 use crate::words;
 
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
@@ -59,7 +61,7 @@ impl Current {
     }
 }
 
-impl Task for Reclaim {
+impl Run for Reclaim {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, request) = (batch.synapse()?, batch.request);
         if request.commits == Commits::Caller {

@@ -5,12 +5,12 @@ use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
 use super::mover::{End, Mover, Pass};
-use super::parts::{self, Part};
-use super::survey::{Survey, Surveyor, THOROUGH};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::maintenance::{Action, PAGE_BYTES};
 use crate::pg::report::Code;
-use crate::tasks::space;
+use crate::storage::parts::{self, Part};
+use crate::storage::space;
+use crate::storage::survey::{Survey, Surveyor, THOROUGH};
 use crate::words;
 
 /// Passes that other transactions may spoil.

@@ -4,12 +4,12 @@ use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
 use super::orphans::{self, ExpectedRewrite};
-use super::parts::Part;
-use super::survey::THOROUGH;
 use crate::outcome::Outcome;
 use crate::pg::activity;
 use crate::pg::maintenance::Action;
-use crate::tasks::{sizes, space};
+use crate::storage::parts::Part;
+use crate::storage::survey::THOROUGH;
+use crate::storage::{sizes, space};
 
 pub struct VacuumFull {
     part: Part,

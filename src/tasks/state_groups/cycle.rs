@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::other_writers::Awaited;
 use super::sweep;
+use crate::contract::Request;
 use crate::pg::{DAY, Sql, Timestamp};
 use crate::synapse::audit;
-use crate::tasks::Request;
 
 /// The longest that marked groups wait for a pass to end, or for the next audit.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(6 * 3600);

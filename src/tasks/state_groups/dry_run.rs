@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use super::find::{self, Search};
 use super::graph::GroupSet;
 use super::other_writers::Awaited;
+use crate::contract::{Batch, Next, Progress};
 use crate::outcome::Outcome;
 use crate::synapse::preconditions;
-use crate::tasks::room_health::RoomHealth;
-use crate::tasks::{Batch, Next, Progress};
+use crate::tasks::state_groups::room_health::RoomHealth;
 use crate::{settings, words};
 
 #[derive(Default)]

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use super::graph::{self, GroupSet};
 use super::other_writers::{Awaited, OtherWriters};
+use crate::contract::Batch;
 use crate::outcome::Outcome;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::ascending;
-use crate::tasks::Batch;
-use crate::tasks::room_health::RoomHealth;
+use crate::tasks::state_groups::room_health::RoomHealth;
 
 /// Until a vacuum, the gaps that a sweep leaves are full of dead index entries. So a page spans only so many ids.
 const IDS_PER_GROUP: i64 = 4;

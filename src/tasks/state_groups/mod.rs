@@ -25,6 +25,7 @@ mod ledger;
 mod other_writers;
 mod quarantine;
 pub mod restore;
+mod room_health;
 mod run;
 #[cfg(test)]
 mod simulation;
@@ -35,8 +36,8 @@ mod upkeep;
 
 use std::time::Duration;
 
-use super::{Batch, Finding, Progress, Spec, Subject, Task};
-use crate::outcome::Outcome;
+use crate::contract::{Batch, Progress, Run, Spec, Subject};
+use crate::outcome::{Finding, Outcome};
 use crate::pg::{Timestamp, transaction};
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
@@ -53,11 +54,11 @@ const SHORTEST_SAFE_GRACE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 struct StateGroups {
-    real: run::Run,
+    real: run::Removal,
     dry: dry_run::Count,
 }
 
-impl Task for StateGroups {
+impl Run for StateGroups {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         if batch.request.is_dry_run() {
             return self.dry.step(batch);

@@ -2,10 +2,10 @@
 
 use super::cycle::Counts;
 use super::ledger::Pending;
+use crate::contract::Batch;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::Timestamp;
 use crate::synapse::Synapse;
-use crate::tasks::Batch;
 use crate::{settings, words};
 
 const GROUP: &str = "state group";

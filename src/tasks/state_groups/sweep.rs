@@ -9,14 +9,14 @@ use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
 use super::ledger::{Chunk, Entry, Ledger};
 use super::other_writers::OtherWriters;
 use super::{quarantine, unrestorable};
+use crate::contract::Batch;
 use crate::outcome::{Item, Outcome};
 use crate::pg::scan::Strength;
 use crate::pg::{hooks, transaction};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::state_store::{Removed, StateView, ascending};
-use crate::tasks::Batch;
-use crate::tasks::room_health::RoomHealth;
+use crate::tasks::state_groups::room_health::RoomHealth;
 
 /// A batch is sized in state rows. The rest of the work on a group costs about as much as this many.
 const ROWS_PER_GROUP: i64 = 12;

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use super::ledger::{self, Release};
 use super::unrestorable::Unrestorable;
 use super::{quarantine, restore};
+use crate::contract::Batch;
 use crate::pg::{Sql, Timestamp, hooks};
 use crate::settings;
 use crate::synapse::Synapse;
 use crate::synapse::preconditions::check_rows;
-use crate::tasks::Batch;
 
 /// Past this many groups, a SQL call too checks the quarantine only as often as the worker does.
 const MOST_CHECKED_BY_A_CALL: i64 = 1_000_000;

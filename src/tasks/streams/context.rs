@@ -7,10 +7,11 @@ use super::choice::{self, Choice};
 use super::give_way;
 use super::history::SequenceHistory;
 use super::pruned::PrunedUpTo;
+use crate::contract::Batch;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
+use crate::storage::space;
 use crate::synapse::streams::{Row, Rows, Rule};
-use crate::tasks::{Batch, space};
 
 /// How many rows past the stop are searched for the writers of carried rows.
 const LOOK_AHEAD: i64 = 1000;

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use super::holds;
-use crate::outcome::Outcome;
+use crate::outcome::{Finding, Outcome};
 use crate::pg::Timestamp;
 use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, LogRows, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
 use crate::synapse::{Store, Synapse};
-use crate::tasks::Finding;
 use crate::{settings, words};
 
 /// A worker can be out of touch for minutes without anyone noticing.

@@ -6,10 +6,10 @@
 
 use std::time::Duration;
 
+use crate::contract;
 use crate::outcome::Outcome;
 use crate::pg::{Sql, Timestamp, hooks, transaction};
 use crate::synapse::streams::Stream;
-use crate::tasks;
 
 const WAIT_FOR_BATCH: Duration = Duration::from_secs(60);
 
@@ -21,7 +21,7 @@ pub struct Hold {
 
 /// A snapshot taken before the lock would hide what the other side has just committed.
 pub fn require_fresh_snapshots() -> Result<(), Outcome> {
-    tasks::check_isolation("stream_isolation")
+    contract::check_isolation("stream_isolation")
 }
 
 /// Keeps new holds out until this transaction ends.

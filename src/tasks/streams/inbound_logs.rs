@@ -5,10 +5,11 @@
 
 use super::bookmark::Bookmark;
 use super::give_way;
+use crate::contract::{Batch, Next, Progress, Run, Spec};
 use crate::outcome::Outcome;
 use crate::pg::{DAY, Timestamp, hooks};
+use crate::storage::space;
 use crate::synapse::streams::{INBOUND_LOGS, InboundLog, LogRows};
-use crate::tasks::{Batch, Next, Progress, Spec, Task, space};
 use crate::{settings, words};
 
 const NO_STREAM: &str = "";
@@ -19,7 +20,7 @@ struct Pass {
     bookmark: Option<Bookmark>,
 }
 
-pub fn start(spec: &'static Spec) -> Box<dyn Task> {
+pub fn start(spec: &'static Spec) -> Box<dyn Run> {
     let log = INBOUND_LOGS.iter().find(|log| log.name == spec.name).expect("the task has its table's name");
     Box::new(Pass { log, bookmark: None })
 }
@@ -28,7 +29,7 @@ fn done(rows_removed: i64, detail: String) -> Result<Progress, Outcome> {
     Ok(Progress { rows_removed, remaining: Some(0), detail, next: Next::Done })
 }
 
-impl Task for Pass {
+impl Run for Pass {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let name = self.log.name;
         let Some(rows) = LogRows::open(batch.synapse()?, self.log)? else {

@@ -24,7 +24,7 @@ use std::sync::LazyLock;
 
 pub use findings::findings;
 
-use super::{Spec, Subject, Timing};
+use crate::contract::{Spec, Subject, Timing};
 use crate::synapse::Store;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use super::pruned::PrunedUpTo;
 use super::range_delete::RangeDelete;
+use crate::contract::{self, BYTES_GIVEN_BACK, Batch};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{activity, hooks, lock_wait, transaction};
 use crate::settings;
+use crate::storage::{sizes, space, survey};
 use crate::synapse::streams::Rows;
+use crate::tasks::reclaim;
 use crate::tasks::reclaim::orphans::{self, ExpectedRewrite};
-use crate::tasks::reclaim::{self, survey};
-use crate::tasks::{self, BYTES_GIVEN_BACK, Batch, sizes, space};
 
 /// A table of less than this many times `reclaim_min_size` is not worth it.
 const LEAST_SIZE_FACTOR: i64 = 8;
@@ -48,7 +49,7 @@ pub fn decide(batch: &Batch, rows: &Rows, share: f64) -> Stage {
 
 /// As [`RangeDelete::run`]. `None` if nothing has changed, and the rows must be deleted after all.
 pub fn run(batch: &Batch, rows: &Rows, range: &RangeDelete) -> Option<(i64, PrunedUpTo)> {
-    if !tasks::runner_lock(reclaim::NAME).try_acquire(Until::TransactionEnds) {
+    if !contract::runner_lock(reclaim::NAME).try_acquire(Until::TransactionEnds) {
         return None;
     }
     let (pruned_up_to, size_before) = (range.last_of_each_writer(rows), rows.table.total_bytes());

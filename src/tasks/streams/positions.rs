@@ -3,21 +3,21 @@
 use std::time::Duration;
 
 use super::history::SequenceHistory;
+use crate::contract::{Batch, Next, Progress, Run, Spec};
 use crate::outcome::{Item, Outcome};
 use crate::pg::{Sql, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::positions::{self, Positions};
 use crate::synapse::streams::{STREAMS, Stream};
-use crate::tasks::{Batch, Next, Progress, Spec, Task};
 use crate::words;
 
 struct Sampler;
 
-pub fn start(_: &'static Spec) -> Box<dyn Task> {
+pub fn start(_: &'static Spec) -> Box<dyn Run> {
     Box::new(Sampler)
 }
 
-impl Task for Sampler {
+impl Run for Sampler {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, writes) = (batch.synapse()?, !batch.request.is_dry_run());
         if writes {

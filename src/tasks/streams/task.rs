@@ -7,10 +7,10 @@ use super::context::WalkContext;
 use super::give_way;
 use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
+use crate::contract::{Batch, Next, Progress, Run, Spec};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::Timestamp;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
-use crate::tasks::{Batch, Next, Progress, Spec, Task};
 use crate::words;
 
 struct StreamTask {
@@ -21,7 +21,7 @@ struct StreamTask {
     notes: Vec<String>,
 }
 
-pub fn start(spec: &'static Spec) -> Box<dyn Task> {
+pub fn start(spec: &'static Spec) -> Box<dyn Run> {
     Box::new(StreamTask { tables: tables_of(spec).rev().collect(), walk: None, notes: Vec::new() })
 }
 
@@ -29,7 +29,7 @@ fn tables_of(spec: &Spec) -> impl DoubleEndedIterator<Item = &'static StreamTabl
     TABLES.iter().filter(|table| table.rule().is_some_and(|rule| rule.task == spec.name))
 }
 
-impl Task for StreamTask {
+impl Run for StreamTask {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let mut removed = 0;
         while let Some(&table) = self.tables.last() {

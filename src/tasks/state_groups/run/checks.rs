@@ -1,12 +1,12 @@
 //! What a run repeats between its stages: the refusals and the upkeep. And how it leaves when it must not go on.
 
 use super::{Advanced, Step, more};
+use crate::contract::{Mode, Next};
 use crate::outcome::Outcome;
 use crate::synapse::{audit, preconditions};
 use crate::tasks::state_groups::cycle::Cycle;
 use crate::tasks::state_groups::ledger::{self, Ledger, Release};
 use crate::tasks::state_groups::upkeep;
-use crate::tasks::{Mode, Next};
 
 impl Step<'_> {
     /// `Some` if that took the batch, or if the run must end.

@@ -11,11 +11,11 @@ use super::cycle::{Counts, Cycle, Open, Stage};
 use super::graph::GroupSet;
 use super::ledger::Ledger;
 use super::summary;
+use crate::contract::{self, Batch, Mode, Next, Progress};
 use crate::outcome::Outcome;
 use crate::pg::Timestamp;
 use crate::synapse::Synapse;
-use crate::tasks::room_health::RoomHealth;
-use crate::tasks::{self, Batch, Mode, Next, Progress};
+use crate::tasks::state_groups::room_health::RoomHealth;
 
 /// In a long run, the refusals and the upkeep are repeated this often.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
@@ -23,7 +23,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(10);
 const LEAST_BATCHES_PER_CHECK: u32 = 20;
 
 #[derive(Default)]
-pub struct Run {
+pub struct Removal {
     checked_at: Option<Instant>,
     batches_unchecked: u32,
     contents_checked: bool,
@@ -41,7 +41,7 @@ pub struct Run {
 
 /// One batch of a run.
 struct Step<'a> {
-    run: &'a mut Run,
+    run: &'a mut Removal,
     batch: &'a Batch<'a>,
     synapse: &'a Synapse,
     ledger: Ledger,
@@ -56,10 +56,10 @@ fn more(sentence: impl Into<String>) -> Advanced {
     (Next::More, vec![sentence.into()])
 }
 
-impl Run {
+impl Removal {
     pub fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (request, synapse) = (batch.request, batch.synapse()?);
-        tasks::check_isolation("isolation_check")?;
+        contract::check_isolation("isolation_check")?;
         let (stored, ledger) = (Cycle::load(request), Ledger { offline: request.offline });
         let mut step = Step { run: self, batch, synapse, ledger, cycle: stored.clone(), rows_removed: 0 };
         let (next, sentences) = step.advance()?;

@@ -3,15 +3,16 @@
 use std::time::{Duration, Instant};
 
 use super::{Advanced, Step, more};
+use crate::contract::{NOTES, Next};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Timestamp, report};
+use crate::storage::space;
 use crate::synapse::audit::{self, Scanned};
 use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing};
 use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
 use crate::tasks::state_groups::sweep::{self, Sweep};
-use crate::tasks::state_groups::{ledger, quarantine, short_grace, summary};
-use crate::tasks::{NOTES, Next, room_health, space};
+use crate::tasks::state_groups::{ledger, quarantine, room_health, short_grace, summary};
 use crate::{settings, words};
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::tasks::{BRIEF_DIVISOR, Tally, Work};
+use crate::contract::{BRIEF_DIVISOR, Tally, Work};
 
 /// A cheap batch says little about the next, which may meet cold pages.
 const MAX_GROWTH: i64 = 2;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::parts::{self, Kind, Part};
+use super::survey::{QUICK, Surveyor, THOROUGH};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, Sql, server};
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::inventory::Relation;
 use crate::synapse::{Synapse, streams};
-use crate::tasks::reclaim::parts::{self, Kind, Part};
-use crate::tasks::reclaim::survey::{QUICK, Surveyor, THOROUGH};
 use crate::tasks::{compress, state_groups};
 use crate::words;
 

@@ -4,14 +4,16 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use super::{counted, dry_run};
+use crate::contract::{self, Spec, Subject};
 use crate::engine::Report;
 use crate::outcome::Status;
 use crate::pg::{disk, server, transaction};
-use crate::settings::how_to_switch_on;
+use crate::settings::{self, how_to_switch_on};
+use crate::storage::sizes::{self, Size};
+use crate::storage::space;
 use crate::synapse::Synapse;
-use crate::tasks::sizes::{self, Size};
-use crate::tasks::{self, Spec, Subject, abandoned_rooms, compress, reclaim, space, state_groups};
-use crate::{settings, words};
+use crate::tasks::{abandoned_rooms, compress, reclaim, state_groups};
+use crate::words;
 
 /// So that psql's table fits 100 columns.
 const NOTE_WIDTH: usize = 42;
@@ -61,14 +63,14 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     let tables = sizes.iter().map(|size| &size.relation).chain(unmeasured.iter().map(|table| &table.relation));
     let removes_rows = |task: &&str| tables.clone().any(|table| sizes::removes_from(task, table));
     let is_here = |spec: &&Spec| !matches!(spec.subject, Subject::Store(store) if synapse.is_elsewhere(store));
-    let removers: Vec<_> = tasks::all().filter(is_here).map(|spec| spec.name).filter(removes_rows).collect();
+    let removers: Vec<_> = contract::specs().filter(is_here).map(|spec| spec.name).filter(removes_rows).collect();
     let time_for_backfill = deadline.saturating_duration_since(Instant::now()) / 4;
     let runs = dry_run(&removers, None, deadline - time_for_backfill);
 
     let (mut steps, mut streams_on, mut streams_off) = (Vec::new(), Vec::new(), Vec::new());
     for (place, run) in runs.iter().enumerate() {
         let mut step = removal(synapse, sizes, run);
-        let is_alike = |earlier: &&Report| earlier.has_same_cause(run) && tasks::is_on(earlier.task);
+        let is_alike = |earlier: &&Report| earlier.has_same_cause(run) && contract::is_on(earlier.task);
         if let Some(earlier) = runs[..place].iter().filter(|_| run.status >= Status::Refused).find(is_alike) {
             let is_stream = |run: &Report| ![state_groups::NAME, compress::NAME].contains(&run.task);
             if is_stream(run) {
@@ -82,7 +84,7 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
                 steps.extend(backfill(synapse, sizes, &step, deadline));
                 steps.push(step);
             }
-            _ if !tasks::is_on(run.task) => streams_off.push(step),
+            _ if !contract::is_on(run.task) => streams_off.push(step),
             _ if step.bytes.is_none() => steps.push(Step { name: STREAMS, ..step }),
             _ => streams_on.push(step),
         }
@@ -145,7 +147,7 @@ fn removal(synapse: &Synapse, sizes: &[Size], run: &Report) -> Step {
     let after = reclaim::after_removing(synapse, &tables, (rows / all_rows).clamp(0.0, 1.0));
     let takes = Duration::from_secs_f64(seconds.max(0.0)) + after.time;
     let step = Step { room_needed: after.room_needed, ..Step::new(run.task, after.bytes, takes, note) };
-    match (tasks::is_on(run.task), settings::task_is_on(run.task)) {
+    match (contract::is_on(run.task), settings::task_is_on(run.task)) {
         (true, _) => step,
         (false, true) => step.off("prune_check() says how to take over from synapse_auto_compressor.".into()),
         (false, false) => step.off(how_to_switch_on(run.task)),

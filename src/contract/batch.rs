@@ -40,7 +40,7 @@ pub struct Spec {
     pub has_upkeep: bool,
     /// Says who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
     pub done_by_another: fn(&Synapse) -> Option<&'static str>,
-    pub start: fn(&'static Spec) -> Box<dyn Task>,
+    pub start: fn(&'static Spec) -> Box<dyn Run>,
 }
 
 /// What a task works on. For any of Synapse's tables, the caller needs their owner's rights.
@@ -62,7 +62,7 @@ pub enum Timing {
 }
 
 impl Spec {
-    pub const fn new(name: &'static str, subject: Subject, start: fn(&'static Spec) -> Box<dyn Task>) -> Self {
+    pub const fn new(name: &'static str, subject: Subject, start: fn(&'static Spec) -> Box<dyn Run>) -> Self {
         Self {
             name,
             subject,
@@ -81,7 +81,7 @@ impl Spec {
     }
 }
 
-pub trait Task {
+pub trait Run {
     /// A batch with nothing to do must write nothing.
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome>;
 }

@@ -7,10 +7,11 @@ use super::{counted, dry_run};
 use crate::outcome::{Outcome, Status};
 use crate::pg::transaction::{attempt, catching};
 use crate::pg::{Timestamp, report};
+use crate::storage::room_sizes::{self, RoomSize, RoomSizes};
+use crate::storage::sizes;
 use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Store, Synapse};
-use crate::tasks::room_sizes::{self, RoomSize, RoomSizes};
-use crate::tasks::{abandoned_rooms, compress, sizes};
+use crate::tasks::{abandoned_rooms, compress};
 use crate::words;
 
 #[derive(Default)]

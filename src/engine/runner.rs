@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use super::pace::Pace;
 use super::record::Record;
 use super::{Report, gates};
+use crate::contract::{self, Batch, Mode, Next, Request, Run, Spec, Tally};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::link::{self, KeepOpen};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{guc, hooks, maintenance, server, transaction};
 use crate::settings;
-use crate::tasks::{self, Batch, Mode, Next, Request, Spec, Tally, Task, space};
+use crate::storage::space;
 
 /// Long enough for the worker to finish a batch and give the task up to a SQL call.
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
@@ -24,13 +25,13 @@ const LONG_RUN_DIVISOR: u32 = 50;
 /// A batch that removes nothing is recorded only this often.
 const RECORD_EVERY: Duration = Duration::from_secs(5);
 
-pub struct Run {
+pub struct Runner {
     pub spec: &'static Spec,
     pub report: Report,
     /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
     pub is_brief: bool,
     request: Request,
-    task: Option<Box<dyn Task>>,
+    task: Option<Box<dyn Run>>,
     runner_lock: Option<Lock>,
     pace: Pace,
     counts: Tally,
@@ -44,7 +45,7 @@ pub struct Run {
     link: KeepOpen,
 }
 
-impl Run {
+impl Runner {
     pub fn new(spec: &'static Spec, request: Request) -> Self {
         Self {
             spec,
@@ -136,11 +137,11 @@ impl Run {
             return Ok(());
         }
         gates::check_may_write()?;
-        let lock = tasks::runner_lock(self.spec.name);
+        let lock = contract::runner_lock(self.spec.name);
         // The caller's uncommitted work must keep others out too.
         let until = if self.request.commits.each_batch() { Until::Released } else { Until::TransactionEnds };
         let is_patient = !self.request.by_worker() && self.request.mode == Mode::Prune;
-        if !(lock.try_acquire(until) || (is_patient && tasks::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
+        if !(lock.try_acquire(until) || (is_patient && contract::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
             return Err(reasons::other_runner());
         }
         self.runner_lock = Some(lock);
@@ -185,9 +186,9 @@ impl Run {
 
             report.rows_removed += progress.rows_removed;
             report.remaining = progress.remaining;
-            report.bytes_given_back = batch.total(tasks::BYTES_GIVEN_BACK).max(0);
-            report.bytes_remaining = batch.counted(tasks::BYTES_TO_GO);
-            report.has_notes = batch.total(tasks::NOTES) > 0;
+            report.bytes_given_back = batch.total(contract::BYTES_GIVEN_BACK).max(0);
+            report.bytes_remaining = batch.counted(contract::BYTES_TO_GO);
+            report.has_notes = batch.total(contract::NOTES) > 0;
             report.summary = progress.detail;
             if request.by_worker()
                 && progress.next != Next::Done
@@ -195,7 +196,7 @@ impl Run {
             {
                 report.summary += &format!(" About {left} left.");
             }
-            report.left_garbage = batch.total(tasks::LEFT_GARBAGE) > 0;
+            report.left_garbage = batch.total(contract::LEFT_GARBAGE) > 0;
             batch.reported().into_iter().for_each(|outcome| report.outcomes.add(outcome));
             if progress.next == Next::Done {
                 report.finish();

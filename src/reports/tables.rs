@@ -5,15 +5,16 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::{counted, dry_run};
+use crate::contract;
 use crate::engine::Report;
 use crate::outcome::Status;
 use crate::pg::server;
 use crate::settings::how_to_switch_on;
+use crate::storage::sizes::{self, Measured, Size, Unmeasured};
+use crate::storage::survey;
 use crate::synapse::Synapse;
 use crate::synapse::groups::ROWS;
-use crate::tasks;
-use crate::tasks::reclaim::{self, choice, survey};
-use crate::tasks::sizes::{self, Measured, Size, Unmeasured};
+use crate::tasks::reclaim::{self, choice};
 
 #[derive(Default)]
 pub struct Line {
@@ -82,14 +83,14 @@ fn without_sample(table: Unmeasured) -> Line {
 
 /// The task that removes rows of this table.
 fn task_of(table: &str) -> Option<&'static str> {
-    tasks::all().map(|spec| spec.name).find(|task| sizes::removes_from(task, table))
+    contract::specs().map(|spec| spec.name).find(|task| sizes::removes_from(task, table))
 }
 
 fn caveat(run: &Report) -> Option<String> {
     let task = run.task;
     match run.status {
         Status::Refused | Status::Failed => Some(run.sentence()),
-        _ if run.rows_removed > 0 && !tasks::is_on(task) => Some(format!("{task}: {}", Report::off(task).detail())),
+        _ if run.rows_removed > 0 && !contract::is_on(task) => Some(format!("{task}: {}", Report::off(task).detail())),
         Status::More => Some(format!("The budget cut the count of {task} short.")),
         _ => None,
     }
@@ -111,7 +112,7 @@ fn about_dead_space(synapse: &Synapse, size: &Size, covered: &[String]) -> Optio
     }
     Some(match size.heap.obstacle() {
         _ if !is_covered => "To have dead space given back, add the table to synapse_prune.reclaim_tables.".into(),
-        _ if !tasks::is_on(reclaim::NAME) => format!("The task reclaim is off. {}", how_to_switch_on(reclaim::NAME)),
+        _ if !contract::is_on(reclaim::NAME) => format!("The task reclaim is off. {}", how_to_switch_on(reclaim::NAME)),
         Some(obstacle) => format!("The task reclaim can rebuild its indexes, but not move its rows: {obstacle}."),
         None => "CALL prune_all() gives dead space back.".into(),
     })

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::Batch;
+use crate::contract::Batch;
 use crate::outcome::{Item, reasons};
 use crate::pg::hooks;
 use crate::synapse::Synapse;

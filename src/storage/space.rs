@@ -3,8 +3,7 @@
 //! Even a DELETE takes room, for its WAL. Left alone, the server lets that grow to `max_wal_size`, so on a disk with
 //! less to spare we ask for checkpoints, after which the log reuses its files.
 
-use super::Finding;
-use crate::outcome::{Outcome, reasons};
+use crate::outcome::{Finding, Outcome, reasons};
 use crate::pg::disk::{self, Wal};
 use crate::pg::{Sql, hooks, server};
 use crate::{settings, words};
