@@ -1,9 +1,14 @@
 //! The only list of tasks, in the order in which they run.
 
-use crate::contract::Spec;
+use crate::contract::Task;
 use crate::tasks::*;
 
-pub fn tasks() -> Vec<&'static Spec> {
-    let tasks = [abandoned_rooms::TASKS, state_groups::TASKS, compress::TASKS, reclaim::TASKS, publications::TASKS];
-    streams::tasks().iter().chain(tasks.into_iter().flatten()).collect()
+pub fn tasks() -> Vec<Box<dyn Task>> {
+    let mut tasks = streams::tasks();
+    tasks.push(Box::new(abandoned_rooms::AbandonedRooms));
+    tasks.push(Box::new(state_groups::StateGroups));
+    tasks.push(Box::new(compress::Compress));
+    tasks.push(Box::new(reclaim::Reclaim));
+    tasks.push(Box::new(publications::Publications));
+    tasks
 }

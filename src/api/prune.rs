@@ -8,9 +8,9 @@ use pgrx::prelude::*;
 use crate::contract::{self, Mode, Request, Subject};
 use crate::engine::drivers::{self, Choice};
 use crate::engine::trouble;
+use crate::pg::as_text;
 use crate::pg::report::{self, Code, bad_argument, fail, required};
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{as_text, server};
 use crate::settings::{self, TaskList};
 use crate::synapse::Synapse;
 
@@ -94,23 +94,19 @@ fn prepare(
     super::require_current_install();
     let list = names.map(|names| task_list(&as_text(names)));
     let is_named = |task| list.as_ref().is_some_and(|list| list.names(task));
-    let mut choices: Vec<_> = contract::specs()
-        .filter(|spec| list.as_ref().is_none_or(|list| list.contains(spec.name)))
-        .map(|spec| Choice { spec, on: is_named(spec.name) || contract::is_on(spec.name) })
+    let mut choices: Vec<_> = contract::tasks()
+        .filter(|task| list.as_ref().is_none_or(|list| list.contains(task.name())))
+        .map(|task| Choice { task, on: is_named(task.name()) || task.is_on() })
         .collect();
-    if room.is_some() {
-        choices.retain(|choice| choice.spec.per_room);
-        if choices.is_empty() {
-            bad_argument(
-                "none of these tasks works on one room",
-                "room goes with state_groups, compress and abandoned_rooms.",
-            );
-        }
+    choices.retain(|choice| room.is_none() || choice.task.spec().per_room);
+    if room.is_some() && choices.is_empty() {
+        let able: Vec<_> = contract::tasks().filter(|task| task.spec().per_room).map(|task| task.name()).collect();
+        bad_argument("none of these tasks works on one room", format!("room goes with {}.", able.join(", ")));
     }
     let mut room = room.map(str::to_owned);
     // Without Synapse's tables, each task says so itself.
     if let Ok(synapse) = Synapse::locate()
-        && choices.iter().any(|choice| choice.spec.subject != Subject::Publications)
+        && choices.iter().any(|choice| choice.task.spec().subject != Subject::Catalogue)
     {
         super::require_owner(&synapse);
         room = room.map(|typed| super::room_id(&synapse, &typed));
@@ -121,8 +117,7 @@ fn prepare(
             );
         }
     }
-    let caller = server::current_role();
-    (choices, Request { mode, commits, offline, room, runs_to_its_end: false, is_only_task: false, caller })
+    (choices, Request { offline, room, ..Request::new(mode, commits) })
 }
 
 /// `typed` is an array or a list with commas: `'{compress, reclaim}'` or `'compress, reclaim'`.

@@ -32,17 +32,17 @@ fn task_status() -> TableIterator<
         Install::Outdated(refusal) => Some(refusal),
         _ => None,
     };
-    let rows: Vec<_> = contract::specs()
-        .map(|spec| {
-            let on = contract::is_on(spec.name);
-            let last = outdated.is_none().then(|| record::last(spec.name)).flatten();
-            let (status, detail) = describe(spec.name, outdated.as_ref(), last.as_ref(), worker.problem.as_ref());
+    let rows: Vec<_> = contract::tasks()
+        .map(|task| {
+            let on = task.is_on();
+            let last = outdated.is_none().then(|| record::last(task.name())).flatten();
+            let (status, detail) = describe(task.name(), outdated.as_ref(), last.as_ref(), worker.problem.as_ref());
             // A round that found nothing new is not written down.
             let last_run = last.as_ref().map(|last| worker.last_round.filter(|_| on).unwrap_or_default().max(last.at));
             let is_done = status == Status::Done.name();
             let last_progress = if is_done { last_run } else { last.as_ref().map(|last| last.last_progress) };
             (
-                spec.name,
+                task.name(),
                 status,
                 detail,
                 timestamp(last_run),
@@ -73,7 +73,7 @@ fn describe(
     if let Some(failure) = last.filter(|last| last.status == Status::Failed.name()) {
         return recorded(failure);
     }
-    if !contract::is_on(task) {
+    if !contract::task(task).is_on() {
         return (Status::Off.name().into(), Report::off(task).detail());
     }
     if let Some(refusal) = worker_problem.filter(|problem| problem.status == Status::Refused) {

@@ -3,11 +3,12 @@
 
 use pgrx::prelude::*;
 
+use crate::contract::{self, Access};
 use crate::outcome::OrRaise;
 use crate::pg::Sql;
 use crate::settings;
 use crate::synapse::streams::consumers::CONSUMERS;
-use crate::synapse::streams::{INBOUND_LOGS, STREAMS, Stream, TABLES, task_of};
+use crate::synapse::streams::{INBOUND_LOGS, STREAMS, Stream, TABLES};
 use crate::tasks::streams::history::SequenceHistory;
 use crate::tasks::streams::pruned;
 
@@ -57,7 +58,7 @@ fn stream_consumers() -> TableIterator<
     let (synapse, mut rows) = (super::synapse(), Vec::new());
     for consumer in CONSUMERS {
         let last_value = Stream::named(consumer.stream).and_then(|stream| synapse.sequence_value(stream.sequence));
-        let task = task_of(consumer.reads);
+        let task = contract::task_with(Access::Prune, consumer.reads).map(|task| task.name());
         for reader in consumer.readers(&synapse).or_raise() {
             let behind = last_value
                 .zip(reader.position)

@@ -32,7 +32,7 @@ fn prune_undo(since: Option<TimestampWithTimeZone>) -> i64 {
         .and_then(|()| preconditions::check_schema(&synapse))
         .and_then(|()| preconditions::check_writable(&synapse))
         .or_raise();
-    if !contract::wait_for_runner(contract::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
+    if !engine::wait_for_runner(contract::runner_lock(state_groups::NAME), Until::TransactionEnds, WAIT_FOR_RUNNER) {
         report::fail(
             Code::ERRCODE_LOCK_NOT_AVAILABLE,
             "another process is working on state_groups",

@@ -1,89 +1,34 @@
-//! The contract between a task and the engine.
+//! One run of a task, and what the engine lends it for each batch.
 //!
 //! A task does one bounded batch when asked, and says what is left. The engine runs each batch in a subtransaction,
 //! holds the task's runner lock for the whole run, and sizes batches by their time. Any batch may be the last, so a
-//! task keeps its progress in the database. After a batch that was rolled back, the engine starts a new task object.
+//! task keeps its progress in the database. After a batch that was rolled back, the engine starts a new [`Run`].
 //!
 //! Whatever hinders a task is an [`Outcome`], and the worst of a run gives its status. A task can [`Batch::report`] one
 //! and go on, or return it to roll the batch back. If it is about an [`Item`], the engine sets that item aside for the
 //! rest of the run and starts another batch; otherwise the run ends.
 
+use std::any::{Any, TypeId};
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::outcome::{Item, Outcome, Outcomes, Status};
-use crate::pg::transaction::Commits;
-use crate::pg::{Oid, bgworker};
-use crate::synapse::{Store, Synapse};
+use super::{Access, Counted, Estimate};
+use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
+use crate::pg::transaction::{self, Commits};
+use crate::pg::{Oid, bgworker, hooks, server};
+use crate::storage::Samples;
+use crate::synapse::Synapse;
 
 /// A brief batch aims for this fraction of `batch_time`.
 pub const BRIEF_DIVISOR: u32 = 10;
-/// The [`Batch::count`] by which a task says that it has left state groups unused.
-pub const LEFT_GARBAGE: &str = "left_garbage";
-
-/// A task counts this to have `prune_all()` show its summary, even though it has removed nothing.
-pub const NOTES: &str = "notes";
-
-/// Counts of a task that shrinks files, which each batch brings up to date.
-pub const BYTES_GIVEN_BACK: &str = "bytes given back";
-pub const BYTES_TO_GO: &str = "bytes still to give back";
-
-pub struct Spec {
-    pub name: &'static str,
-    pub subject: Subject,
-    pub timing: Timing,
-    pub on_by_default: bool,
-    /// It honours [`Request::room`].
-    pub per_room: bool,
-    /// It honours [`Mode::Upkeep`] and [`Mode::StandDown`]; other tasks never see those.
-    pub has_upkeep: bool,
-    /// Says who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
-    pub done_by_another: fn(&Synapse) -> Option<&'static str>,
-    pub start: fn(&'static Spec) -> Box<dyn Run>,
-}
-
-/// What a task works on. For any of Synapse's tables, the caller needs their owner's rights.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Subject {
-    Store(Store),
-    AllTables,
-    Publications,
-}
-
-/// When the worker runs a task.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Timing {
-    EveryRound,
-    /// And only while the standbys keep up.
-    WorkHours,
-    /// As `WorkHours`, once the tasks before it have no backlog.
-    AfterBacklog,
-}
-
-impl Spec {
-    pub const fn new(name: &'static str, subject: Subject, start: fn(&'static Spec) -> Box<dyn Run>) -> Self {
-        Self {
-            name,
-            subject,
-            timing: Timing::WorkHours,
-            on_by_default: true,
-            per_room: false,
-            has_upkeep: false,
-            done_by_another: |_| None,
-            start,
-        }
-    }
-
-    /// It takes room for marks, copies or new rows before it frees any. On a tight disk, `reclaim` goes first.
-    pub fn adds_rows(&self) -> bool {
-        self.subject == Subject::Store(Store::State)
-    }
-}
 
 pub trait Run {
     /// A batch with nothing to do must write nothing.
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome>;
+    /// Asked of a dry run that has ended, for the plan and the reports.
+    fn estimate(&self, counted: &Counted) -> Estimate;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,9 +55,15 @@ pub struct Request {
     pub is_only_task: bool,
     /// Whose rights the work is done under. The worker is a superuser.
     pub caller: Oid,
+    pub samples: Rc<Samples>,
 }
 
 impl Request {
+    pub fn new(mode: Mode, commits: Commits) -> Self {
+        let (offline, room, runs_to_its_end, is_only_task, samples) = Default::default();
+        Self { mode, commits, offline, room, runs_to_its_end, is_only_task, caller: server::current_role(), samples }
+    }
+
     pub fn is_dry_run(&self) -> bool {
         self.mode == Mode::DryRun
     }
@@ -152,8 +103,23 @@ impl Next {
     }
 }
 
-/// Numbers by name, which the engine keeps for the length of a run.
-pub type Tally = BTreeMap<&'static str, i64>;
+/// The counts of a run that the engine reads.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    /// To the file system.
+    pub bytes_given_back: i64,
+    /// Dead space that is still in the files.
+    pub bytes_remaining: Option<i64>,
+    /// The summary is worth reading even though nothing was removed.
+    pub has_notes: bool,
+    /// The name of the task that has garbage to find again.
+    pub left_garbage_for: Option<&'static str>,
+}
+
+/// One value of each type, which the engine keeps for the length of a run, also across a rollback.
+pub type Counts = HashMap<TypeId, Rc<dyn Any>>;
+/// The next batch's size for each kind of work.
+pub type BatchSizes = HashMap<&'static str, i64>;
 
 /// The work of one batch, in a task's own units.
 #[derive(Clone, Copy)]
@@ -175,8 +141,8 @@ pub struct Batch<'a> {
     /// Others are writing, and the worker keeps out of their way.
     pub is_brief: bool,
     task: &'static str,
-    sizes: &'a Tally,
-    counts: RefCell<Tally>,
+    sizes: &'a BatchSizes,
+    counts: RefCell<Counts>,
     earlier: &'a Outcomes,
     reported: RefCell<Vec<Outcome>>,
     /// The items of `reported`.
@@ -192,8 +158,8 @@ impl<'a> Batch<'a> {
         request: &'a Request,
         batch_time: Duration,
         is_brief: bool,
-        sizes: &'a Tally,
-        counts: Tally,
+        sizes: &'a BatchSizes,
+        counts: Counts,
         earlier: &'a Outcomes,
     ) -> Self {
         Self {
@@ -264,22 +230,37 @@ impl<'a> Batch<'a> {
         self.item.borrow().clone()
     }
 
-    /// Adds to a count of the run, unless the batch is rolled back. Returns the total.
-    pub fn count(&self, name: &'static str, amount: i64) -> i64 {
-        *self.counts.borrow_mut().entry(name).and_modify(|total| *total += amount).or_insert(amount)
+    /// The run's counts so far: [`Totals`], or a type of the task's own.
+    pub fn counts<T: Clone + Default + 'static>(&self) -> T {
+        self.counts
+            .borrow()
+            .get(&TypeId::of::<T>())
+            .and_then(|counts| counts.downcast_ref())
+            .cloned()
+            .unwrap_or_default()
     }
 
-    pub fn total(&self, name: &'static str) -> i64 {
-        self.count(name, 0)
+    /// Changes them, unless the batch is rolled back.
+    pub fn count<T: Clone + Default + 'static>(&self, change: impl FnOnce(&mut T)) {
+        let mut counts = self.counts();
+        change(&mut counts);
+        self.counts.borrow_mut().insert(TypeId::of::<T>(), Rc::new(counts));
     }
 
-    /// `None` if the task keeps no such count.
-    pub fn counted(&self, name: &'static str) -> Option<i64> {
-        self.counts.borrow().get(name).copied()
+    /// Says that rows of this table have become garbage, so that the task which prunes it looks again.
+    pub fn leave_garbage_in(&self, table: &str) {
+        let task = super::task_with(Access::Prune, table).expect("a task prunes that table");
+        task.search_again();
+        self.count(|totals: &mut Totals| totals.left_garbage_for = Some(task.name()));
     }
 
     /// The run's counts, and the work that was timed.
-    pub fn finish(self) -> (Tally, Option<Work>) {
+    pub fn finish(self) -> (Counts, Option<Work>) {
         (self.counts.into_inner(), self.work.get())
     }
+}
+
+/// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.
+pub fn check_isolation(guard: &str) -> Result<(), Outcome> {
+    if transaction::is_read_committed() || !hooks::guard(guard) { Ok(()) } else { Err(reasons::isolation_level()) }
 }

@@ -1,12 +1,9 @@
 //! The registered tasks, for code that must name none of them.
 
 use std::sync::OnceLock;
-use std::time::Duration;
 
-use super::{Spec, Subject};
-use crate::outcome::{Outcome, reasons};
-use crate::pg::lock::{Lock, Until};
-use crate::pg::{hooks, lock_wait, transaction};
+use super::{Access, Shrinker, Subject, Task};
+use crate::pg::lock::Lock;
 use crate::settings;
 use crate::synapse::{Store, Synapse};
 
@@ -14,48 +11,57 @@ const MAIN_ELSEWHERE: &str = "Its tables are in Synapse's main database. Create 
 pub const STATE_ELSEWHERE: &str =
     "Synapse keeps its state in another database. To prune it, see docs/two-databases.md.";
 
-static TASKS: OnceLock<Vec<&'static Spec>> = OnceLock::new();
+static TASKS: OnceLock<Vec<Box<dyn Task>>> = OnceLock::new();
 
 /// When the library is loaded.
-pub fn register(tasks: Vec<&'static Spec>) {
-    TASKS.get_or_init(|| tasks);
-    settings::register(specs().map(|spec| (spec.name, spec.on_by_default)).collect());
+pub fn register(all: Vec<Box<dyn Task>>) {
+    TASKS.get_or_init(|| all);
+    settings::register(tasks().map(|task| (task.name(), task.spec().on_by_default)).collect());
 }
 
-pub fn specs() -> impl Iterator<Item = &'static Spec> {
-    TASKS.get().expect("the tasks are registered").iter().copied()
+/// In the order in which they run.
+pub fn tasks() -> impl Iterator<Item = &'static dyn Task> {
+    TASKS.get().expect("the tasks are registered").iter().map(Box::as_ref)
 }
 
-pub fn spec(name: &str) -> &'static Spec {
-    specs().find(|spec| spec.name == name).expect("a task's own name")
+pub fn task(name: &str) -> &'static dyn Task {
+    tasks().find(|task| task.name() == name).expect("a task's own name")
 }
 
-/// Whether the task runs when a call names none. Needs a transaction.
-pub fn is_on(name: &str) -> bool {
-    settings::task_is_on(name) && done_by_another(name).is_none()
+pub fn task_with(access: Access, table: &str) -> Option<&'static dyn Task> {
+    tasks().find(|task| task.tables_with(&[access]).contains(&table))
 }
 
-/// Sentences on who does this task's job instead.
-pub fn done_by_another(name: &str) -> Option<&'static str> {
-    let (spec, synapse) = (spec(name), Synapse::locate().ok()?);
-    match spec.subject {
-        Subject::Store(Store::Main) if synapse.is_elsewhere(Store::Main) => Some(MAIN_ELSEWHERE),
-        Subject::Store(Store::State) if synapse.is_elsewhere(Store::State) => Some(STATE_ELSEWHERE),
-        _ => (spec.done_by_another)(&synapse),
+pub fn shrinker() -> &'static dyn Shrinker {
+    tasks().find_map(Task::as_shrinker).expect("one task shrinks files")
+}
+
+impl dyn Task + '_ {
+    pub fn name(&self) -> &'static str {
+        self.spec().name
     }
-}
 
-/// A check under locks must see what committed while we waited for them. `guard` is the name by which tests know it.
-pub fn check_isolation(guard: &str) -> Result<(), Outcome> {
-    if transaction::is_read_committed() || !hooks::guard(guard) { Ok(()) } else { Err(reasons::isolation_level()) }
+    /// Whether it runs when a call names none. Needs a transaction.
+    pub fn is_on(&self) -> bool {
+        settings::task_is_on(self.name()) && self.done_elsewhere().is_none()
+    }
+
+    /// Sentences on the database or the tool that does its job instead.
+    pub fn done_elsewhere(&self) -> Option<&'static str> {
+        let synapse = Synapse::locate().ok()?;
+        match self.spec().subject {
+            Subject::Store(Store::Main) if synapse.is_elsewhere(Store::Main) => Some(MAIN_ELSEWHERE),
+            Subject::Store(Store::State) if synapse.is_elsewhere(Store::State) => Some(STATE_ELSEWHERE),
+            _ => self.done_by_another(&synapse),
+        }
+    }
+
+    pub fn tables_with(&self, accesses: &[Access]) -> Vec<&'static str> {
+        self.tables().iter().filter(|used| accesses.contains(&used.access)).map(|used| used.table).collect()
+    }
 }
 
 /// The lock that lets only one runner work on a task in this database.
 pub fn runner_lock(name: &str) -> Lock {
-    Lock::runner(specs().position(|spec| spec.name == name).expect("a task's own name") as u16)
-}
-
-/// Takes a runner lock, unless its holder keeps it for longer than `patience`.
-pub fn wait_for_runner(lock: Lock, until: Until, patience: Duration) -> bool {
-    transaction::catching(|| lock_wait::up_to(patience, || lock.acquire(until))).is_ok()
+    Lock::runner(tasks().position(|task| task.name() == name).expect("a task's own name") as u16)
 }

@@ -9,7 +9,7 @@ use crate::engine::{self, record};
 use crate::outcome::{Finding, Outcome, Status};
 use crate::pg::transaction;
 use crate::synapse::{Store, Synapse};
-use crate::{contract, settings, tasks};
+use crate::{contract, settings};
 
 /// `thorough` reads all of the state tables, not only their newest rows.
 pub fn examine(thorough: bool) -> Vec<Finding> {
@@ -27,12 +27,7 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
     findings.extend(catching("tasks", failures));
     findings.push(main_tasks());
     findings.extend(engine::check_settings().err().map(|refusal| Finding::refused("settings", refusal)));
-    findings.extend(catching("streams", tasks::streams::findings));
-    findings.extend(catching("abandoned_rooms", tasks::abandoned_rooms::findings));
-    findings.extend(catching("state_groups", tasks::state_groups::findings));
-    findings.extend(catching("compress", tasks::compress::findings));
-    findings.extend(catching("reclaim", tasks::reclaim::findings));
-    findings.extend(catching("publications", tasks::publications::findings));
+    findings.extend(contract::tasks().flat_map(|task| catching(task.name(), || task.findings())));
     without_repeats(findings)
 }
 
@@ -70,7 +65,7 @@ fn catching<F: IntoIterator<Item = Finding>>(name: &'static str, check: impl FnO
 
 /// The tasks whose last run failed, whether they are on or were only named.
 fn failures() -> Vec<Finding> {
-    let last_runs = contract::specs().filter_map(|spec| Some((spec.name, record::last(spec.name)?)));
+    let last_runs = contract::tasks().filter_map(|task| Some((task.name(), record::last(task.name())?)));
     let mut findings = Vec::new();
     for (task, last) in last_runs.filter(|(_, last)| last.status == Status::Failed.name()) {
         let detail = format!("Task {task} failed at {}. {}", last.at, last.detail);
@@ -82,10 +77,10 @@ fn failures() -> Vec<Finding> {
     findings
 }
 
-/// Whoever sets `tasks = 'abandoned_rooms'` to add one task has switched all the others off.
+/// Whoever sets `tasks` to one name, in order to add that task, has switched all the others off.
 fn main_tasks() -> Finding {
     const NAME: &str = "main_tasks";
-    let mut lost = vec!["cache_invalidation", tasks::state_groups::NAME, tasks::compress::NAME, tasks::reclaim::NAME];
+    let mut lost: Vec<_> = contract::tasks().filter(|task| task.spec().is_main).map(|task| task.name()).collect();
     let list = settings::tasks();
     lost.retain(|task| !list.contains(task) && !list.excludes(task));
     if lost.is_empty() {

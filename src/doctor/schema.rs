@@ -6,7 +6,7 @@ use crate::contract;
 use crate::outcome::{Finding, Outcome};
 use crate::pg::Sql;
 use crate::synapse::inventory::InvalidIndex;
-use crate::synapse::{NEWEST_KNOWN_SCHEMA, Store, Synapse, indexes, preconditions};
+use crate::synapse::{NEWEST_KNOWN_SCHEMA, Store, Synapse, preconditions};
 
 pub fn examine(synapse: &Synapse) -> Vec<Finding> {
     let unless = |name, result: Result<(), Outcome>, fine: &str| {
@@ -41,20 +41,23 @@ pub fn examine(synapse: &Synapse) -> Vec<Finding> {
 fn missing_indexes(synapse: &Synapse) -> Vec<Finding> {
     let (mut findings, mut present) = (Vec::new(), 0);
     // The hint is the same for each task that needs the index, and a second one would only cost space.
-    let (mut needed, mut named) = (indexes::needed(), HashSet::new());
-    needed.sort_by_key(|needed| !contract::is_on(needed.task));
-    for needed in needed.into_iter().filter(|needed| named.insert((needed.table, needed.columns.clone()))) {
+    let (mut tasks, mut named) = (Vec::from_iter(contract::tasks()), HashSet::new());
+    tasks.sort_by_cached_key(|task| !task.is_on());
+    let uses = tasks.into_iter().flat_map(|task| task.tables().into_iter().map(move |needed| (task, needed)));
+    for (task, needed) in
+        uses.filter(|(_, needed)| !needed.index.is_empty() && named.insert((needed.table, needed.index)))
+    {
         // A missing table or column is for other findings, or is one that this release of Synapse lacks.
         let Some(table) = synapse.table(needed.table) else { continue };
-        if !needed.columns.iter().all(|column| table.has_column(column)) {
+        if !needed.index.iter().all(|column| table.has_column(column)) {
             continue;
         }
-        let Err(refusal) = table.require_index(&needed.columns) else {
+        let Err(refusal) = table.require_index(needed.index) else {
             present += 1;
             continue;
         };
-        let detail = format!("{}, which the task {} needs.", refusal.cause, needed.task);
-        let finding = if contract::is_on(needed.task) { Finding::error } else { Finding::warning };
+        let detail = format!("{}, which the task {} needs.", refusal.cause, task.name());
+        let finding = if task.is_on() { Finding::error } else { Finding::warning };
         findings.push(finding("missing_indexes", detail, refusal.remedy));
     }
     if findings.is_empty() {

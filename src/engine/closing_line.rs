@@ -3,7 +3,6 @@
 use super::Report;
 use crate::outcome::Status;
 use crate::pg::disk;
-use crate::tasks::reclaim;
 use crate::{contract, words};
 
 /// Growth of `pg_wal` is named if it takes this fraction of what came back.
@@ -33,9 +32,10 @@ pub fn closing_line(reports: &[Report], is_of_one_room: bool, at_start: &DiskUse
     }
 
     let has_removed_rows = reports.iter().any(|report| report.rows_removed > 0);
-    let has_reclaimed = reports.iter().any(|report| report.task == reclaim::NAME && report.status != Status::Off);
+    let shrinker = contract::shrinker().spec().name;
+    let has_reclaimed = reports.iter().any(|report| report.task == shrinker && report.status != Status::Off);
     if has_removed_rows && !has_reclaimed {
-        sentences.push("To shrink its files, CALL prune_all('{reclaim}').".into());
+        sentences.push(format!("To shrink its files, CALL prune_all('{{{shrinker}}}')."));
     }
     // The task's own line has said until when.
     let waiting = reports.iter().filter(|report| report.status == Status::Waiting);
@@ -56,14 +56,14 @@ pub fn closing_line(reports: &[Report], is_of_one_room: bool, at_start: &DiskUse
 /// When every task is done or off.
 fn what_is_left(reports: &[Report]) -> String {
     let ran: Vec<_> = reports.iter().filter(|report| report.status == Status::Done).collect();
-    let has_left_something = |report: &&&Report| report.has_notes || report.outcomes.worst().is_some();
+    let has_left_something = |report: &&&Report| report.totals.has_notes || report.outcomes.worst().is_some();
     let unfinished: Vec<_> = ran.iter().filter(has_left_something).map(|report| report.task).collect();
     let has_run = |name| ran.iter().any(|report| report.task == name);
     if ran.is_empty() {
         "No task is on; prune_status says why.".into()
     } else if !unfinished.is_empty() {
         format!("For what stays, see above under {}.", unfinished.join(", "))
-    } else if contract::specs().all(|spec| !spec.on_by_default || has_run(spec.name)) {
+    } else if contract::tasks().all(|task| !task.spec().on_by_default || has_run(task.name())) {
         "Nothing is left to do.".into()
     } else {
         "The tasks that ran have finished.".into()

@@ -5,18 +5,17 @@ use std::time::{Duration, Instant};
 use super::closing_line::{DiskUse, closing_line};
 use super::progress::ProgressNotices;
 use super::{Report, Runner, trouble};
-use crate::contract::{Mode, Next, Request, Spec};
+use crate::contract::{Mode, Next, Request, Task};
 use crate::outcome::Status;
 use crate::pg::transaction::Caught;
 use crate::pg::{report, server};
 use crate::storage::space;
-use crate::tasks::{reclaim, state_groups};
 use crate::words;
 
 /// A task of a call, and whether it is on.
 #[derive(Clone, Copy)]
 pub struct Choice {
-    pub spec: &'static Spec,
+    pub task: &'static dyn Task,
     pub on: bool,
 }
 
@@ -60,14 +59,14 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Op
             true
         })
     };
-    let mut reclaim = choices.iter().find(|choice| choice.on && choice.spec.name == reclaim::NAME);
+    let mut shrinker = choices.iter().find(|choice| choice.on && choice.task.as_shrinker().is_some());
     let mut reports = Vec::new();
-    // What the tasks for room state have done is told together, since one of them may run twice.
-    for group in choices.chunk_by(|a, b| a.spec.adds_rows() && b.spec.adds_rows()) {
-        let takes_room = group.iter().any(|choice| choice.on && choice.spec.adds_rows());
-        if let Some(reclaim) = reclaim.take_if(|_| takes_room && space::must_reclaim_first()) {
+    // What the tasks that add rows have done is told together, since one of them may run twice.
+    for group in choices.chunk_by(|a, b| a.task.spec().adds_rows && b.task.spec().adds_rows) {
+        let takes_room = group.iter().any(|choice| choice.on && choice.task.spec().adds_rows);
+        if let Some(shrinker) = shrinker.take_if(|_| takes_room && space::must_reclaim_first()) {
             // It runs again in its turn, and says then what is still in its way.
-            let early = run_one(reclaim);
+            let early = run_one(shrinker);
             if early.has_freed_something() {
                 report::notice(format!("{}: {}", early.task, early.summary));
             }
@@ -89,14 +88,14 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Op
     trouble::failure(&reports)
 }
 
-/// If a task leaves state groups unused, `state_groups` runs once more, so that one call settles.
+/// If a task leaves garbage for an earlier one, that runs once more, so that one call is enough.
 fn in_order(choices: &[Choice], mut run_one: impl FnMut(&Choice) -> Report) -> Vec<Report> {
     let mut reports: Vec<Report> = Vec::new();
     for choice in choices {
         let report = run_one(choice);
         let has_ended = |ran: &Report| matches!(ran.status, Status::Done | Status::Waiting);
-        if report.left_garbage
-            && let Some(at) = reports.iter().position(|ran| ran.task == state_groups::NAME && has_ended(ran))
+        if let Some(at) =
+            reports.iter().position(|ran| Some(ran.task) == report.totals.left_garbage_for && has_ended(ran))
         {
             let mut again = run_one(&choices[at]);
             again.rows_removed += reports[at].rows_removed;
@@ -110,13 +109,13 @@ fn in_order(choices: &[Choice], mut run_one: impl FnMut(&Choice) -> Report) -> V
 }
 
 fn drive(choice: Choice, request: &Request, mut go_on: impl FnMut(&Report, Next) -> bool) -> Report {
-    let off = || request.commits.transaction(|| Report::off(choice.spec.name));
-    let stands_down = choice.spec.has_upkeep && !request.is_dry_run();
+    let off = || request.commits.transaction(|| Report::off(choice.task.name()));
+    let stands_down = choice.task.spec().has_upkeep && !request.is_dry_run();
     if !choice.on && !stands_down {
         return off();
     }
     let mode = if choice.on { request.mode } else { Mode::StandDown };
-    let mut run = Runner::new(choice.spec, Request { mode, ..request.clone() });
+    let mut run = Runner::new(choice.task, Request { mode, ..request.clone() });
     loop {
         let next = run.advance();
         if next == Next::Done || !go_on(&run.report, next) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::contract::{Mode, Request};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Sql, Timestamp, activity, hooks, server, transaction};
+use crate::pg::{Sql, Timestamp, activity, hooks, lock_wait, server, transaction};
 use crate::settings::rejected::Rejected;
 use crate::synapse::Synapse;
 use crate::{settings, words};
@@ -104,4 +104,9 @@ pub fn name_lock_holder(contention: Outcome) -> Outcome {
     let Some((pid, mode, table)) = holder else { return contention };
     let holder = pid.map_or_else(|| "A prepared transaction".to_owned(), |pid| format!("Process {pid}"));
     Outcome { item: contention.item, error: contention.error, ..reasons::table_locked(holder, table, mode) }
+}
+
+/// Takes a runner lock, unless its holder keeps it for longer than `patience`.
+pub fn wait_for_runner(lock: Lock, until: Until, patience: Duration) -> bool {
+    transaction::catching(|| lock_wait::up_to(patience, || lock.acquire(until))).is_ok()
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Report;
+use crate::contract::{self, Access};
 use crate::pg::report;
 use crate::pg::transaction::{self, Commits};
 use crate::storage::sizes;
@@ -34,8 +35,8 @@ impl ProgressNotices {
         }
         self.next_after = elapsed + elapsed.min(LONGEST_PAUSE);
         let left = so_far.time_left(elapsed).map(|left| format!(", about {left} left")).unwrap_or_default();
-        let text = if so_far.bytes_given_back > 0 {
-            format!("{} given back{left}.", words::bytes(so_far.bytes_given_back))
+        let text = if so_far.totals.bytes_given_back > 0 {
+            format!("{} given back{left}.", words::bytes(so_far.totals.bytes_given_back))
         } else if so_far.rows_removed > 0 {
             let bytes = (so_far.rows_removed as f64 * self.bytes_per_row(so_far.task)) as i64;
             let size = if bytes > 0 { format!(" ({})", words::bytes(bytes)) } else { String::new() };
@@ -48,7 +49,8 @@ impl ProgressNotices {
 
     /// Zero if it cannot be told now.
     fn bytes_per_row(&mut self, task: &str) -> f64 {
-        let measure = || Synapse::locate().map_or(0.0, |synapse| sizes::bytes_per_row(&synapse, task));
+        let tables = contract::task(task).tables_with(&[Access::Prune, Access::Compress]);
+        let measure = || Synapse::locate().map_or(0.0, |synapse| sizes::bytes_per_row(&synapse, &tables));
         let commits = self.commits;
         *self.bytes_per_row.get_or_insert_with(|| commits.transaction(|| transaction::catching(measure).unwrap_or(0.0)))
     }

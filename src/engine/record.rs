@@ -58,12 +58,12 @@ impl Record {
                 &report.outcomes.until(),
                 &(report.rows_removed - self.rows_removed),
                 &report.reason(),
-                &(report.bytes_given_back - self.bytes_given_back).max(0),
-                &report.bytes_remaining,
+                &(report.totals.bytes_given_back - self.bytes_given_back).max(0),
+                &report.totals.bytes_remaining,
             ],
         );
         self.rows_removed = report.rows_removed;
-        self.bytes_given_back = self.bytes_given_back.max(report.bytes_given_back);
+        self.bytes_given_back = self.bytes_given_back.max(report.totals.bytes_given_back);
         if self.is_news || commits != Commits::Worker {
             let driver = match commits {
                 Commits::Caller => "prune_now",
@@ -104,7 +104,7 @@ impl Record {
                 &report.rows_removed,
                 &report.detail(),
                 &report.reason(),
-                &report.bytes_given_back,
+                &report.totals.bytes_given_back,
             ],
         );
         if self.history_id.replace(id).is_none() {

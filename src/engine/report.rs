@@ -1,9 +1,11 @@
 //! What a run has come to.
 
+use std::rc::Rc;
 use std::time::Duration;
 
+use crate::contract::{self, Run, Totals};
 use crate::outcome::{Outcome, Outcomes, Status};
-use crate::{contract, settings, words};
+use crate::{settings, words};
 
 #[derive(Clone)]
 pub struct Report {
@@ -11,42 +13,25 @@ pub struct Report {
     pub status: Status,
     pub rows_removed: i64,
     pub remaining: Option<i64>,
-    /// To the file system.
-    pub bytes_given_back: i64,
-    /// Dead space that is still in the files.
-    pub bytes_remaining: Option<i64>,
-    /// The summary is worth reading even though nothing was removed.
-    pub has_notes: bool,
+    pub totals: Totals,
     /// Time spent in batches, without the rests between them.
     pub elapsed: Duration,
     /// What the task says it has done.
     pub summary: String,
     pub outcomes: Outcomes,
-    /// See [`crate::tasks::LEFT_GARBAGE`].
-    pub left_garbage: bool,
+    /// A dry run that has ended, for its estimate.
+    pub dry_run: Option<Rc<dyn Run>>,
 }
 
 impl Report {
     pub fn new(task: &'static str, status: Status) -> Self {
-        let (elapsed, summary, outcomes) = Default::default();
-        Self {
-            task,
-            status,
-            rows_removed: 0,
-            remaining: None,
-            bytes_given_back: 0,
-            bytes_remaining: None,
-            has_notes: false,
-            left_garbage: false,
-            elapsed,
-            summary,
-            outcomes,
-        }
+        let (rows_removed, remaining, totals, elapsed, summary, outcomes, dry_run) = Default::default();
+        Self { task, status, rows_removed, remaining, totals, elapsed, summary, outcomes, dry_run }
     }
 
     /// Needs a transaction.
     pub fn off(task: &'static str) -> Self {
-        let summary = match contract::done_by_another(task).filter(|_| settings::task_is_on(task)) {
+        let summary = match contract::task(task).done_elsewhere().filter(|_| settings::task_is_on(task)) {
             Some(another) => another.into(),
             None => format!("This task is off. {}", settings::how_to_switch_on(task)),
         };
@@ -79,8 +64,8 @@ impl Report {
 
     /// At the pace of a run that began this long ago.
     pub fn time_left(&self, since_start: Duration) -> Option<String> {
-        let (done, to_go) = match self.bytes_given_back {
-            1.. => (self.bytes_given_back, self.bytes_remaining?),
+        let (done, to_go) = match self.totals.bytes_given_back {
+            1.. => (self.totals.bytes_given_back, self.totals.bytes_remaining?),
             _ => (self.rows_removed, self.remaining?),
         };
         let left = Duration::try_from_secs_f64(since_start.as_secs_f64() * to_go as f64 / done as f64).ok()?;
@@ -88,12 +73,12 @@ impl Report {
     }
 
     pub fn has_freed_something(&self) -> bool {
-        self.rows_removed != 0 || self.bytes_given_back > 0
+        self.rows_removed != 0 || self.totals.bytes_given_back > 0
     }
 
     /// Whether there is more to say than that there was nothing to do.
     pub fn is_news(&self) -> bool {
-        self.has_freed_something() || self.has_notes || self.outcomes.worst().is_some()
+        self.has_freed_something() || self.totals.has_notes || self.outcomes.worst().is_some()
     }
 
     /// Whether it takes a person to put something right.

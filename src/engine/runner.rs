@@ -1,11 +1,12 @@
 //! One run of one task, advanced a batch at a time by a driver.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::pace::Pace;
 use super::record::Record;
 use super::{Report, gates};
-use crate::contract::{self, Batch, Mode, Next, Request, Run, Spec, Tally};
+use crate::contract::{self, Batch, Counts, Mode, Next, Request, Run, Task};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::link::{self, KeepOpen};
 use crate::pg::lock::{Lock, Until};
@@ -26,15 +27,15 @@ const LONG_RUN_DIVISOR: u32 = 50;
 const RECORD_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Runner {
-    pub spec: &'static Spec,
+    task: &'static dyn Task,
     pub report: Report,
     /// Keep the next batch far shorter than `batch_time`, for the sake of other writers.
     pub is_brief: bool,
     request: Request,
-    task: Option<Box<dyn Run>>,
+    run: Option<Box<dyn Run>>,
     runner_lock: Option<Lock>,
     pace: Pace,
-    counts: Tally,
+    counts: Counts,
     /// As in `report`, with every item that has been set aside.
     outcomes: Outcomes,
     record: Record,
@@ -46,16 +47,16 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(spec: &'static Spec, request: Request) -> Self {
+    pub fn new(task: &'static dyn Task, request: Request) -> Self {
         Self {
-            spec,
-            report: Report::new(spec.name, Status::More),
+            task,
+            report: Report::new(task.name(), Status::More),
             is_brief: false,
             request,
-            task: None,
+            run: None,
             runner_lock: None,
             pace: Pace::default(),
-            counts: Tally::new(),
+            counts: Counts::new(),
             outcomes: Outcomes::default(),
             record: Record::begin(),
             began: Instant::now(),
@@ -115,7 +116,7 @@ impl Runner {
 
     /// Ends the run, finished or not.
     pub fn end(mut self) -> Report {
-        self.task = None;
+        self.report.dry_run = self.run.take().filter(|_| self.request.is_dry_run()).map(Rc::from);
         if let Some(lock) = self.runner_lock {
             if self.report.status == Status::More {
                 self.request.commits.transaction(|| gates::check_install().map(|()| self.save()).is_ok());
@@ -137,11 +138,11 @@ impl Runner {
             return Ok(());
         }
         gates::check_may_write()?;
-        let lock = contract::runner_lock(self.spec.name);
+        let lock = contract::runner_lock(self.task.name());
         // The caller's uncommitted work must keep others out too.
         let until = if self.request.commits.each_batch() { Until::Released } else { Until::TransactionEnds };
         let is_patient = !self.request.by_worker() && self.request.mode == Mode::Prune;
-        if !(lock.try_acquire(until) || (is_patient && contract::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
+        if !(lock.try_acquire(until) || (is_patient && gates::wait_for_runner(lock, until, WAIT_FOR_RUNNER))) {
             return Err(reasons::other_runner());
         }
         self.runner_lock = Some(lock);
@@ -159,9 +160,9 @@ impl Runner {
 
     /// Has the task do a batch, and records it, in one subtransaction.
     fn batch(&mut self) -> Result<Next, Outcome> {
-        let (spec, request, batch_time) = (self.spec, &self.request, self.batch_time());
+        let (task, request, batch_time) = (self.task, &self.request, self.batch_time());
         let batch = Batch::new(
-            spec.name,
+            task.name(),
             request,
             batch_time,
             self.is_brief,
@@ -175,20 +176,19 @@ impl Runner {
             if request.is_dry_run() {
                 transaction::forbid_writes();
             }
-            if self.task.is_none() && matches!(request.mode, Mode::Prune | Mode::DryRun) {
+            if self.run.is_none() && matches!(request.mode, Mode::Prune | Mode::DryRun) {
                 gates::check_settings()?;
             }
             gates::check_offline(request)?;
             let start = Instant::now();
-            let progress = self.task.get_or_insert_with(|| (spec.start)(spec)).step(&batch)?;
+            let progress = self.run.get_or_insert_with(|| task.start()).step(&batch)?;
             let ended = Instant::now();
             batch.work_on(None);
 
             report.rows_removed += progress.rows_removed;
             report.remaining = progress.remaining;
-            report.bytes_given_back = batch.total(contract::BYTES_GIVEN_BACK).max(0);
-            report.bytes_remaining = batch.counted(contract::BYTES_TO_GO);
-            report.has_notes = batch.total(contract::NOTES) > 0;
+            report.totals = batch.counts();
+            report.totals.bytes_given_back = report.totals.bytes_given_back.max(0);
             report.summary = progress.detail;
             if request.by_worker()
                 && progress.next != Next::Done
@@ -196,14 +196,13 @@ impl Runner {
             {
                 report.summary += &format!(" About {left} left.");
             }
-            report.left_garbage = batch.total(contract::LEFT_GARBAGE) > 0;
             batch.reported().into_iter().for_each(|outcome| report.outcomes.add(outcome));
             if progress.next == Next::Done {
                 report.finish();
             }
             let has_news = progress.next == Next::Done
                 || progress.rows_removed != 0
-                || report.bytes_given_back != self.report.bytes_given_back;
+                || report.totals.bytes_given_back != self.report.totals.bytes_given_back;
             if (has_news || self.recorded_at.elapsed() > RECORD_EVERY) && is_recorded(request, &report) {
                 let so_far = Report { elapsed: report.elapsed + (ended - start), ..report.clone() };
                 record = Some(self.record.save(&so_far, request.commits));
@@ -228,7 +227,7 @@ impl Runner {
     /// Decides what follows a batch that was rolled back. `None` means another at once, without the item at fault.
     fn recover(&mut self, mut outcome: Outcome) -> Option<Next> {
         // What it remembers may have been rolled back.
-        self.task = None;
+        self.run = None;
         if outcome.is_contention() {
             self.contended += 1;
             if self.contended < TRIES_UNDER_CONTENTION && self.request.commits.each_batch() {

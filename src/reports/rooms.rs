@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::{counted, dry_run};
-use crate::outcome::{Outcome, Status};
+use super::{DryRuns, counted, has_access};
+use crate::contract::{self, Access};
+use crate::outcome::Status;
 use crate::pg::transaction::{attempt, catching};
 use crate::pg::{Timestamp, report};
-use crate::storage::room_sizes::{self, RoomSize, RoomSizes};
+use crate::storage::room_sizes::{RoomSize, RoomSizes};
 use crate::storage::sizes;
-use crate::synapse::groups::{ROWS, STATE_TABLES};
-use crate::synapse::{Store, Synapse};
-use crate::tasks::{abandoned_rooms, compress};
+use crate::synapse::Synapse;
 use crate::words;
 
 #[derive(Default)]
@@ -27,16 +26,19 @@ pub struct Room {
 }
 
 pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room> {
-    let deadline = Instant::now() + budget;
-    let measured = sizes::measure(synapse);
-    let RoomSizes { mut by_room, unread } = room_sizes::measure(synapse, &measured.sizes);
+    let (deadline, dry_runs) = (Instant::now() + budget, DryRuns::new(synapse));
+    let (measured, RoomSizes { by_room, unread }) = (dry_runs.measured(), dry_runs.samples.rooms(synapse));
     let unread = unread.iter().map(|(table, why)| (table.as_str(), why.as_str()));
-    let left_out = sizes::left_out(measured.set_aside().chain(unread));
-    let (abandoned, mut gaps) = (abandoned(synapse), Vec::new());
-    let abandoned = abandoned.unwrap_or_else(|refusal| {
-        gaps.push(format!("abandoned_since is left empty. {}", refusal.sentence()));
-        HashMap::new()
-    });
+    let mut gaps = vec![sizes::left_out(measured.set_aside().chain(unread))];
+    // People choose by this list what to exempt, so no budget may cut it short.
+    let mut abandoned = HashMap::new();
+    for report in dry_runs.run(|task| has_access(task, Access::Purge), None, Duration::MAX) {
+        if report.dry_run.is_none() {
+            gaps.push(format!("abandoned_since is left empty. {}", report.detail()));
+        }
+        abandoned.extend(dry_runs.estimate(&report).purged_rooms);
+    }
+    let mut by_room = by_room.clone();
     for id in abandoned.keys() {
         by_room.entry(id.clone()).or_default();
     }
@@ -50,29 +52,30 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
     }));
 
     // Largest first, and no room may take more than a quarter of the time that is left.
-    let turn = |until: Instant| until.checked_duration_since(Instant::now()).map(|left| Instant::now() + left / 4);
     let mut hindrance = None;
-    let with_state_here = if synapse.is_elsewhere(Store::State) { 0 } else { rooms.len() };
+    let mut count = |access, room: &str, until: Instant| {
+        let budget = until.checked_duration_since(Instant::now())? / 4;
+        let report = dry_runs.run(|task| task.spec().per_room && has_access(task, access), Some(room), budget).pop()?;
+        if report.status >= Status::Refused && access == Access::Prune {
+            hindrance.get_or_insert(format!("prunable_rows is left empty where the count failed. {}", report.detail()));
+        }
+        Some((counted(&report)?.max(0), contract::task(report.task).tables_with(&[access])))
+    };
     let halfway = deadline - deadline.saturating_duration_since(Instant::now()) / 2;
-    for room in &mut rooms[..with_state_here] {
-        let Some(until) = turn(halfway) else { break };
-        let Some(run) = dry_run(&["state_groups"], Some(&room.id), until).pop() else { break };
-        room.prunable_rows = counted(&run);
-        if run.status >= Status::Refused && hindrance.is_none() {
-            hindrance = Some(format!("prunable_rows is left empty where the count failed. {}", run.detail()));
-        }
+    for room in &mut rooms {
+        let Some((mut rows, tables)) = count(Access::Prune, &room.id, halfway) else { continue };
         // A search by room starts from its groups. Without any, all its rows are left over.
-        if room.prunable_rows == Some(0) && attempt(|| synapse.is_room_gone(&room.id)).unwrap_or(false) {
-            room.prunable_rows = Some(room.size.state_rows);
+        if rows == 0 && attempt(|| synapse.is_room_gone(&room.id)).unwrap_or(false) {
+            rows = room.size.state_rows;
         }
-        room.prunable_bytes = room.prunable_rows.map(|rows| sizes::bytes_of_rows(&measured.sizes, &STATE_TABLES, rows));
+        (room.prunable_rows, room.prunable_bytes) =
+            (Some(rows), Some(sizes::bytes_of_rows(&measured.sizes, &tables, rows)));
     }
-    for room in &mut rooms[..with_state_here] {
-        let Some(until) = turn(deadline) else { break };
-        let rows = catching(|| compress::saving(synapse, &room.id, until)).ok().flatten();
-        room.compressible_bytes = rows.map(|rows| sizes::bytes_of_rows(&measured.sizes, &[ROWS], rows));
+    for room in &mut rooms {
+        let saved = count(Access::Compress, &room.id, deadline);
+        room.compressible_bytes = saved.map(|(rows, tables)| sizes::bytes_of_rows(&measured.sizes, &tables, rows));
     }
-    let gaps = words::sentences([left_out].into_iter().chain(gaps).chain(hindrance));
+    let gaps = words::sentences(gaps.into_iter().chain(hindrance));
     if !gaps.is_empty() {
         report::warn(gaps, "");
     }
@@ -83,10 +86,4 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
 fn fill(column: &str, rooms: &mut [Room], each: impl FnMut(&mut Room)) -> Option<String> {
     let error = catching(|| rooms.iter_mut().for_each(each)).err()?;
     Some(format!("Could not read the table behind {column}: {}.", sizes::why_unread(&error)))
-}
-
-/// The rooms that the task `abandoned_rooms` would purge, and when each was left.
-fn abandoned(synapse: &Synapse) -> Result<HashMap<String, Timestamp>, Outcome> {
-    let rooms = attempt(|| abandoned_rooms::search::all(synapse))?;
-    Ok(rooms.into_iter().map(|room| (room.id, room.left_at)).collect())
 }

@@ -166,8 +166,9 @@ pub fn task_is_on(name: &str) -> bool {
 }
 
 /// Runs `work` as if `compress_backfill` were on.
-pub fn with_backfill<T>(work: impl FnOnce() -> T) -> T {
-    guc::with_settings([(c"synapse_prune.compress_backfill", c"on")], work)
+pub fn with_on<T>(name: &str, work: impl FnOnce() -> T) -> T {
+    let name = std::ffi::CString::new(format!("synapse_prune.{name}")).expect("a name holds no NUL");
+    guc::with_settings([(name.as_c_str(), c"on")], work)
 }
 
 pub fn worker_runs_in(database: &str) -> bool {

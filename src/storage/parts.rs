@@ -1,4 +1,4 @@
-//! The files that `reclaim` looks after, and what may be done to each.
+//! The files of a table, and what may be done to shrink each.
 
 use crate::outcome::Item;
 use crate::pg::{Oid, Sql};

@@ -27,7 +27,7 @@ pub struct RoomSizes {
 }
 
 /// In a large database, the sample can miss a small room.
-pub fn measure(synapse: &Synapse, sizes: &[Size]) -> RoomSizes {
+pub(super) fn measure(synapse: &Synapse, sizes: &[Size]) -> RoomSizes {
     let (mut tables, mut unread) = (Vec::new(), Vec::new());
     for size in sizes.iter().filter(|size| size.heap.bytes > 0 && !size.heap.is_ours) {
         let Some(table) = synapse.table(&size.relation).filter(|table| table.has_column("room_id")) else { continue };

@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::parts::{self, Kind, Part};
-use super::survey::{QUICK, Surveyor, THOROUGH};
+use super::survey::{QUICK, Survey, Surveyor, THOROUGH};
 use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, Sql, server};
-use crate::synapse::groups::{ROWS, STATE_TABLES};
+use crate::synapse::Synapse;
 use crate::synapse::inventory::Relation;
-use crate::synapse::{Synapse, streams};
-use crate::tasks::{compress, state_groups};
 use crate::words;
 
 /// The largest files get a larger sample, since their error is the error of the whole.
@@ -26,6 +24,8 @@ pub struct Size {
     pub live_rows: i64,
     /// What rewriting the table and its indexes would give back.
     pub dead_bytes: i64,
+    /// Of each of its files.
+    pub surveys: Vec<(Oid, Survey)>,
 }
 
 impl Size {
@@ -46,6 +46,7 @@ pub struct Unmeasured {
     pub is_set_aside: bool,
 }
 
+#[derive(Default)]
 pub struct Measured {
     /// Largest first.
     pub sizes: Vec<Size>,
@@ -53,7 +54,7 @@ pub struct Measured {
 }
 
 /// Every table in Synapse's schema, our two that grow with the work, and any other that is large.
-pub fn measure(synapse: &Synapse) -> Measured {
+pub(super) fn measure(synapse: &Synapse) -> Measured {
     let own: Vec<_> = parts::own_tables().into_iter().map(|(table, _)| table).collect();
     let (mut tables, mut unmeasured) = (Vec::new(), Vec::new());
     for relation in synapse.relations() {
@@ -128,10 +129,11 @@ pub fn measure_table(table: Oid, pages: u32) -> Option<Size> {
     let (heap, mut surveyor) = (parts.first()?.clone(), Surveyor::new(pages));
     let (total_bytes, index_bytes) = bytes_on_disk(table);
     let relation = if heap.is_ours { heap.name.clone() } else { heap.table_name.clone() };
-    let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0 };
+    let mut size = Size { relation, heap, total_bytes, index_bytes, live_rows: 0, dead_bytes: 0, surveys: Vec::new() };
     for part in &parts {
         let survey = surveyor.survey(part);
         size.dead_bytes += survey.slack;
+        size.surveys.push((part.oid, survey));
         if part.kind == Kind::Heap {
             size.live_rows = survey.live_rows;
         }
@@ -146,21 +148,10 @@ pub fn bytes_of_rows(sizes: &[Size], tables: &[&str], rows: i64) -> i64 {
     (all_bytes as f64 * (rows as f64 / all_rows.max(1) as f64).min(1.0)) as i64
 }
 
-/// Whether the rows that this task counts are in this table.
-pub fn removes_from(task: &str, table: &str) -> bool {
-    match task {
-        state_groups::NAME => STATE_TABLES.contains(&table),
-        compress::NAME => table == ROWS,
-        _ => streams::task_of(table) == Some(task),
-    }
-}
-
-/// The average size of the rows that this task counts, with their index entries. Zero if it has no tables.
-pub fn bytes_per_row(synapse: &Synapse, task: &str) -> f64 {
-    let (mut bytes, mut rows) = (0, 0);
-    for (table, _) in synapse.all_tables().into_iter().filter(|(_, name)| removes_from(task, name)) {
-        let Some(size) = measure_table(table, QUICK) else { continue };
-        (bytes, rows) = (bytes + size.live_bytes(), rows + size.live_rows);
-    }
-    bytes as f64 / rows.max(1) as f64
+/// The average size of a row of these tables, with its index entries. Zero if there are none.
+pub fn bytes_per_row(synapse: &Synapse, tables: &[&str]) -> f64 {
+    let found = synapse.all_tables().into_iter().filter(|(_, name)| tables.contains(&name.as_str()));
+    let sizes: Vec<_> = found.filter_map(|(table, _)| measure_table(table, QUICK)).collect();
+    sizes.iter().map(Size::live_bytes).sum::<i64>() as f64
+        / sizes.iter().map(|size| size.live_rows).sum::<i64>().max(1) as f64
 }

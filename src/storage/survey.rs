@@ -1,6 +1,8 @@
 //! Estimates from a sample of pages how much a file could shrink. The server's statistics would not do: they lag, and
 //! know nothing of space that vacuum has already freed.
 
+use std::collections::HashMap;
+
 use super::parts::{Kind, Part};
 use crate::pg::Oid;
 use crate::pg::maintenance::PAGE_BYTES;
@@ -63,6 +65,8 @@ pub fn is_worth(bytes: i64, size: i64) -> bool {
 pub struct Surveyor {
     pages: u32,
     last_heap: Option<HeapShares>,
+    /// Files that need not be read again.
+    pub known: HashMap<Oid, Survey>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,10 +80,13 @@ struct HeapShares {
 
 impl Surveyor {
     pub fn new(pages: u32) -> Self {
-        Self { pages, last_heap: None }
+        Self { pages, last_heap: None, known: HashMap::new() }
     }
 
     pub fn survey(&mut self, part: &Part) -> Survey {
+        if let Some(survey) = self.known.get(&part.oid) {
+            return *survey;
+        }
         if part.kind != Kind::Index {
             return self.heap(part.oid, part.fill_factor, part.kind == Kind::Toast).0;
         }

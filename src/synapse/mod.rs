@@ -10,7 +10,6 @@ pub mod audit;
 pub mod digest;
 pub mod faults;
 pub mod groups;
-pub mod indexes;
 pub mod inventory;
 mod liveness;
 mod lookup;

@@ -29,7 +29,7 @@ const fn in_main(table: &'static str, columns: &'static [&'static str], indexed:
     Need { table, store: Store::Main, columns, indexed, written: false }
 }
 
-pub const NEEDS: [Need; 11] = [
+pub static NEEDS: [Need; 11] = [
     need("state_groups", &["id", "room_id", "event_id"], &["id"]),
     need("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"]),
     need("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"]),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::contract::{self, Mode, Spec, Timing};
+use crate::contract::{self, Mode, Task, Timing};
 use crate::engine::record::Record;
 use crate::engine::{self, Install, Report};
 use crate::outcome::{Outcome, reasons};
@@ -14,11 +14,11 @@ use crate::{settings, words};
 const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
 
 /// The mode, and why heavy work must wait if it must.
-pub fn mode_now(spec: &Spec) -> (Mode, Option<Outcome>) {
-    if !Commits::Worker.transaction(|| contract::is_on(spec.name)) {
+pub fn mode_now(task: &dyn Task) -> (Mode, Option<Outcome>) {
+    if !Commits::Worker.transaction(|| task.is_on()) {
         return (Mode::StandDown, None);
     }
-    match (spec.timing != Timing::EveryRound).then(|| outside_hours().or_else(standby_lags)).flatten() {
+    match (task.spec().timing != Timing::EveryRound).then(|| outside_hours().or_else(standby_lags)).flatten() {
         Some(closed) => (Mode::Upkeep, Some(closed)),
         None => (Mode::Prune, None),
     }
@@ -44,11 +44,11 @@ fn standby_lags() -> Option<Outcome> {
 }
 
 /// Puts into `prune_status` why heavy work must wait.
-pub fn record_wait(spec: &Spec, wait: Outcome) {
+pub fn record_wait(task: &'static str, wait: Outcome) {
     Commits::Worker.transaction(|| {
         let is_current = matches!(engine::installed(), Install::Current);
-        if is_current && contract::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
-            Record::begin().try_save(&Report::of(spec.name, wait), Commits::Worker);
+        if is_current && contract::runner_lock(task).try_acquire(Until::TransactionEnds) {
+            Record::begin().try_save(&Report::of(task, wait), Commits::Worker);
         }
     });
 }

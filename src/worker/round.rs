@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::permit;
-use crate::contract::{self, Mode, Next, Request, Spec, Timing};
+use crate::contract::{self, Mode, Next, Request, Spec, Task, Timing};
 use crate::engine::pace::{Rest, Start};
 use crate::engine::{self, Install, Runner};
 use crate::outcome::{Outcome, Status, reasons};
@@ -25,29 +25,19 @@ const STAY_AWAY: Duration = Duration::from_secs(1);
 
 /// One task's place in the worker's schedule.
 struct Slot {
-    spec: &'static Spec,
+    task: &'static dyn Task,
     run: Option<Runner>,
     due: Timestamp,
     upkeep_due: Timestamp,
 }
 
 impl Slot {
-    fn new(spec: &'static Spec) -> Self {
-        Self { spec, run: None, due: Timestamp::default(), upkeep_due: Timestamp::default() }
+    fn new(task: &'static dyn Task) -> Self {
+        Self { task, run: None, due: Timestamp::default(), upkeep_due: Timestamp::default() }
     }
 
     fn start(&mut self, mode: Mode) {
-        let caller = server::current_role();
-        let request = Request {
-            mode,
-            commits: Commits::Worker,
-            offline: false,
-            room: None,
-            runs_to_its_end: false,
-            is_only_task: false,
-            caller,
-        };
-        self.run = Some(Runner::new(self.spec, request));
+        self.run = Some(Runner::new(self.task, Request::new(mode, Commits::Worker)));
     }
 }
 
@@ -69,7 +59,7 @@ pub fn main(database: Oid) {
 /// One round in the database that this process is connected to.
 pub fn run() {
     let database = server::database();
-    let slots = contract::specs().map(Slot::new).collect();
+    let slots = contract::tasks().map(Slot::new).collect();
     let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
@@ -98,12 +88,12 @@ impl Worker {
             may_stay()?;
             let mut backlog = false;
             let must_reclaim_first = space::must_reclaim_first();
-            let must_wait_for_room = |spec: &Spec| must_reclaim_first && spec.adds_rows();
+            let must_wait_for_room = |spec: Spec| must_reclaim_first && spec.adds_rows;
             let mut order: Vec<usize> = (0..self.slots.len()).collect();
-            order.sort_by_key(|&index| must_wait_for_room(self.slots[index].spec));
+            order.sort_by_key(|&index| must_wait_for_room(self.slots[index].task.spec()));
             let mut room_is_coming = false;
             for index in order {
-                let spec = self.slots[index].spec;
+                let spec = self.slots[index].task.spec();
                 if must_wait_for_room(spec) && room_is_coming {
                     self.end_run(index);
                     self.do_upkeep(index)?;
@@ -111,7 +101,7 @@ impl Worker {
                     self.take_turn(index)?;
                 }
                 backlog |= self.slots[index].run.is_some();
-                room_is_coming |= backlog && !spec.adds_rows();
+                room_is_coming |= backlog && !spec.adds_rows;
             }
             let now = Timestamp::now();
             shared_status::update(server::database(), |entry| entry.last_round = Some(now));
@@ -123,18 +113,18 @@ impl Worker {
     }
 
     fn take_turn(&mut self, index: usize) -> Result<(), Leave> {
-        let (began, spec) = (Instant::now(), self.slots[index].spec);
+        let (began, task) = (Instant::now(), self.slots[index].task);
         if self.slots[index].run.is_none() && self.slots[index].due > Timestamp::now() {
             return self.do_upkeep(index);
         }
         loop {
-            let (mode, closed) = permit::mode_now(spec);
+            let (mode, closed) = permit::mode_now(task);
             if self.slots[index].run.as_ref().is_none_or(|run| run.mode() != mode) {
                 self.end_run(index);
                 self.begin_run(index, mode, closed);
             }
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
-            bgworker::show_activity(spec.name, true);
+            bgworker::show_activity(task.name(), true);
             let start = Start::now();
             run.is_brief = self.rest.others_write();
             let next = run.advance();
@@ -186,9 +176,9 @@ impl Worker {
         slot.due = Timestamp::now() + settings::INTERVAL.duration();
         if let Some(closed) = closed {
             slot.due = slot.due.min(closed.until.unwrap_or(slot.due));
-            permit::record_wait(slot.spec, closed);
+            permit::record_wait(slot.task.name(), closed);
         }
-        if mode == Mode::Prune || slot.spec.has_upkeep {
+        if mode == Mode::Prune || slot.task.spec().has_upkeep {
             slot.start(mode);
         }
     }
@@ -197,8 +187,8 @@ impl Worker {
     /// The task stays due for its real work. Returns whether there is more upkeep to do.
     fn tend(&mut self, index: usize) -> bool {
         let (slot, start) = (&mut self.slots[index], Start::now());
-        if slot.spec.has_upkeep && slot.run.is_none() && slot.upkeep_due <= Timestamp::now() {
-            slot.start(if settings::task_is_on(slot.spec.name) { Mode::Upkeep } else { Mode::StandDown });
+        if slot.task.spec().has_upkeep && slot.run.is_none() && slot.upkeep_due <= Timestamp::now() {
+            slot.start(if settings::task_is_on(slot.task.name()) { Mode::Upkeep } else { Mode::StandDown });
         }
         let Some(run) = slot.run.as_mut().filter(|run| run.mode() != Mode::Prune) else { return false };
         run.is_brief = true;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::contract::{BRIEF_DIVISOR, Tally, Work};
+use crate::contract::{BRIEF_DIVISOR, BatchSizes, Work};
 
 /// A cheap batch says little about the next, which may meet cold pages.
 const MAX_GROWTH: i64 = 2;
@@ -11,7 +11,7 @@ const MAX_GROWTH: i64 = 2;
 /// What a run has learnt of each kind of work.
 #[derive(Default)]
 pub struct Pace {
-    pub sizes: Tally,
+    pub sizes: BatchSizes,
     /// The time of the last batch of one unit, or of a quicker batch since. No size can save it.
     fixed_costs: BTreeMap<&'static str, Duration>,
 }

@@ -8,7 +8,7 @@ use crate::pg::{Timestamp, activity, hooks};
 use crate::synapse::Synapse;
 
 /// The tables that we rely on, and what an index of each must lead with.
-pub(in crate::synapse) const NEEDS: [(&str, &[&str]); 7] = [
+pub const NEEDS: [(&str, &[&str]); 7] = [
     ("rooms", &["room_id"]),
     ("local_current_membership", &["room_id"]),
     ("events", &["event_id"]),

@@ -22,12 +22,6 @@ use crate::settings;
 /// Synapse's own job removes cache invalidations of this age, whatever we hold.
 pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
 
-/// The task that prunes this stream table or inbound log.
-pub fn task_of(table: &str) -> Option<&'static str> {
-    let of_stream = TABLES.iter().filter(|each| each.name == table).find_map(|each| Some(each.rule()?.task));
-    of_stream.or_else(|| INBOUND_LOGS.iter().map(|log| log.name).find(|name| *name == table))
-}
-
 /// A regular expression for the statements of Synapse's own clean-up job on this table.
 pub fn cleanup_statements(table: &str) -> String {
     format!(r"^\s*(SELECT stream_id|SELECT invalidation_ts|DELETE) FROM {table}\s+(WHERE|ORDER)")

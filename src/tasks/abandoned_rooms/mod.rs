@@ -14,35 +14,45 @@
 
 mod handover;
 mod requests;
-pub mod search;
+mod search;
 mod task;
 mod watch;
 
-use crate::contract::{Spec, Subject};
-use crate::outcome::{Finding, Outcome};
-use crate::synapse::{Store, Synapse};
+use crate::contract::{self, Access, Run, Spec, Subject, TableUse, Task};
+use crate::outcome::Finding;
+use crate::storage::Samples;
+use crate::synapse::inventory::EVENTS;
+use crate::synapse::{Store, Synapse, purges};
 
-pub const NAME: &str = "abandoned_rooms";
+const NAME: &str = "abandoned_rooms";
 
-pub const TASKS: &[Spec] = &[Spec {
-    on_by_default: false,
-    per_room: true,
-    has_upkeep: true,
-    ..Spec::new(NAME, Subject::Store(Store::Main), |_| Box::<task::AbandonedRooms>::default())
-}];
+pub struct AbandonedRooms;
 
-/// What the task would purge now, whether it is on or not.
-pub fn estimate(synapse: &Synapse) -> Result<search::Totals, Outcome> {
-    let mut rooms = search::all(synapse)?;
-    search::measure(synapse, &mut rooms);
-    Ok(search::Totals::of(&rooms))
-}
+impl Task for AbandonedRooms {
+    fn spec(&self) -> Spec {
+        Spec { on_by_default: false, per_room: true, has_upkeep: true, ..Spec::new(NAME, Subject::Store(Store::Main)) }
+    }
 
-/// This module's row of `prune_check()`.
-pub fn findings() -> Option<Finding> {
-    let synapse = Synapse::locate().ok().filter(|_| crate::contract::is_on(NAME))?;
-    Some(match estimate(&synapse) {
-        Ok(totals) => Finding::ok(NAME, format!("The task {NAME} is on, and has {totals} to purge for good.")),
-        Err(refusal) => Finding::refused(NAME, refusal),
-    })
+    fn tables(&self) -> Vec<TableUse> {
+        let access = |table| if table == EVENTS { Access::Purge } else { Access::Read };
+        purges::NEEDS.map(|(table, index)| TableUse { table, access: access(table), index }).into()
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        Some(NAME)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let Some(synapse) = Synapse::locate().ok().filter(|_| contract::task(NAME).is_on()) else { return Vec::new() };
+        let finding = |mut rooms: Vec<_>| {
+            search::measure(&synapse, &Samples::default(), &mut rooms);
+            let totals = search::Totals::of(&rooms);
+            Finding::ok(NAME, format!("The task {NAME} is on, and has {totals} to purge for good."))
+        };
+        vec![search::all(&synapse).map_or_else(|refusal| Finding::refused(NAME, refusal), finding)]
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::<task::Purging>::default()
+    }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{DAY, Timestamp, hooks, server};
-use crate::storage::{room_sizes, sizes};
+use crate::storage::Samples;
+use crate::synapse::Synapse;
 use crate::synapse::purges::Purges;
-use crate::synapse::{Store, Synapse};
 use crate::{settings, words};
 
 /// A purge cannot be undone, so less is taken for a mistake.
@@ -96,9 +96,6 @@ impl Search {
 
 /// Every abandoned room, not yet measured.
 pub fn all(synapse: &Synapse) -> Result<Vec<Room>, Outcome> {
-    if synapse.is_elsewhere(Store::Main) {
-        return Ok(Vec::new());
-    }
     let purges = Purges::open(synapse)?;
     let criteria = Criteria::read(&purges)?;
     let mut search = Search::default();
@@ -109,11 +106,11 @@ pub fn all(synapse: &Synapse) -> Result<Vec<Room>, Outcome> {
 }
 
 /// Gives the rooms the sizes that `prune_rooms()` shows, and puts the largest first.
-pub fn measure(synapse: &Synapse, rooms: &mut [Room]) {
+pub fn measure(synapse: &Synapse, samples: &Samples, rooms: &mut [Room]) {
     if rooms.is_empty() {
         return;
     }
-    let by_room = room_sizes::measure(synapse, &sizes::measure(synapse).sizes).by_room;
+    let by_room = &samples.rooms(synapse).by_room;
     for room in rooms.iter_mut() {
         let size = by_room.get(&room.id).copied().unwrap_or_default();
         room.bytes = size.total_bytes;
@@ -124,6 +121,7 @@ pub fn measure(synapse: &Synapse, rooms: &mut [Room]) {
     rooms.sort_by_key(|room| std::cmp::Reverse((room.bytes, room.events)));
 }
 
+#[derive(Clone, Copy, Default)]
 pub struct Totals {
     pub rooms: i64,
     pub events: i64,
@@ -132,7 +130,7 @@ pub struct Totals {
 
 impl Totals {
     pub fn of<'a>(rooms: impl IntoIterator<Item = &'a Room>) -> Self {
-        let mut totals = Self { rooms: 0, events: 0, bytes: 0 };
+        let mut totals = Self::default();
         for room in rooms {
             totals.rooms += 1;
             totals.events += room.events;

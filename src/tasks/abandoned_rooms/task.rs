@@ -7,10 +7,11 @@ use super::handover::{self, Handover};
 use super::requests;
 use super::search::{self, Criteria, Room, Search, Totals};
 use super::watch::{Seen, Watch};
-use crate::contract::{Batch, Mode, Next, Progress, Run};
+use crate::contract::{self, Batch, Counted, Estimate, Gain, Mode, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::transaction::Commits;
 use crate::pg::{DAY, Timestamp, activity, report};
+use crate::storage::sizes::Size;
 use crate::storage::space;
 use crate::synapse::purges::Purges;
 use crate::words;
@@ -21,9 +22,11 @@ const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(130);
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 const RETRY_AFTER: Duration = DAY;
 const ROOMS_NAMED: usize = 10;
+const USUAL_WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(30);
+const EVENTS_PURGED_PER_SECOND: f64 = 2e3;
 
 #[derive(Default)]
-pub struct AbandonedRooms {
+pub struct Purging {
     search: Search,
     /// Largest first, once the search has ended.
     queue: Option<VecDeque<Room>>,
@@ -33,24 +36,41 @@ pub struct AbandonedRooms {
     purged: Vec<String>,
     /// Of the room that the call names.
     why_kept: Option<String>,
+    /// When each room was left, also those whose purge has lately failed.
+    left_at: Vec<(String, Timestamp)>,
+    has_requested: bool,
 }
 
-impl Run for AbandonedRooms {
+impl Run for Purging {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        let events_before = batch.total("events");
+        let events_before = batch.counts::<Totals>().events;
         let next = self.advance(batch)?;
         let left = self.queue.as_ref().map(Totals::of);
         if batch.request.is_dry_run() && next == Next::Done {
             let rows_removed = left.map_or(0, |left| left.events);
             return Ok(Progress { rows_removed, remaining: Some(0), detail: self.forecast(), next });
         }
-        let rows_removed = batch.total("events") - events_before;
+        let rows_removed = batch.counts::<Totals>().events - events_before;
         let detail = self.summary(batch, left.as_ref(), next);
         Ok(Progress { rows_removed, remaining: left.map(|left| left.events), detail, next })
     }
+
+    fn estimate(&self, counted: &Counted) -> Estimate {
+        let Totals { rooms, events, bytes } = Totals::of(self.queue.iter().flatten());
+        let share = bytes as f64 / counted.sizes.iter().map(Size::live_bytes).sum::<i64>().max(1) as f64;
+        let after =
+            contract::shrinker().after_removing(counted.synapse, &Vec::from_iter(counted.sizes), share.min(1.0));
+        let purging = USUAL_WAIT_FOR_SCHEDULER + Duration::from_secs_f64(events as f64 / EVENTS_PURGED_PER_SECOND);
+        Estimate {
+            gain: Gain { bytes, time: purging + after.time, ..after },
+            note: format!("Purges {} that all local users have left. No undo.", words::count(rooms, "room")),
+            purged_rooms: self.left_at.clone(),
+            ..Estimate::default()
+        }
+    }
 }
 
-impl AbandonedRooms {
+impl Purging {
     fn advance(&mut self, batch: &Batch) -> Result<Next, Outcome> {
         let mode = batch.request.mode;
         let only_watches = matches!(mode, Mode::Upkeep | Mode::StandDown);
@@ -79,8 +99,9 @@ impl AbandonedRooms {
                 return Ok(Next::More);
             }
             let mut rooms = std::mem::take(&mut self.search.found);
+            self.left_at = rooms.iter().map(|room| (room.id.clone(), room.left_at)).collect();
             leave_out_failed(batch, &mut rooms);
-            search::measure(synapse, &mut rooms);
+            search::measure(synapse, &batch.request.samples, &mut rooms);
             self.queue = Some(rooms.into());
         }
         let Some(queue) = self.queue.as_mut().filter(|queue| !queue.is_empty() && mode == Mode::Prune) else {
@@ -103,7 +124,7 @@ impl AbandonedRooms {
         self.waiting_since = None;
         let room = queue.pop_front().expect("the queue is not empty");
         match handover::request(synapse, &purges, &criteria, &room) {
-            Handover::Requested => _ = batch.count("requests", 1),
+            Handover::Requested => self.has_requested = true,
             Handover::RoomBusy => batch.report(reasons::room_in_use(&room.id).about(Item::Room(room.id))),
             Handover::NoLongerAbandoned => {}
         }
@@ -132,16 +153,18 @@ impl AbandonedRooms {
                     if self.purged.len() < ROOMS_NAMED {
                         self.purged.push(room);
                     }
-                    batch.count("rooms", 1);
-                    batch.count("events", request.events);
-                    batch.count("bytes", request.bytes);
+                    batch.count(|purged: &mut Totals| {
+                        purged.rooms += 1;
+                        purged.events += request.events;
+                        purged.bytes += request.bytes;
+                    });
                     // Unlike `Poll`, this lets the worker's other tasks have their turn.
                     next = next.or(Some(Next::More));
                 }
                 // Somebody has come back, and Synapse was right to refuse.
                 Seen::Failed(_) if purges.left_at(&request.room).is_none() => {}
                 Seen::Failed(error) => batch.report(failure(&request.room, request.made_at, &error)),
-                Seen::NotStarted if batch.total("requests") > 0 => {
+                Seen::NotStarted if self.has_requested => {
                     batch.report(reasons::purge_not_started(&request.room));
                     return Some(Next::Done);
                 }
@@ -164,7 +187,7 @@ impl AbandonedRooms {
     }
 
     fn summary(&self, batch: &Batch, left: Option<&Totals>, next: Next) -> String {
-        let purged = Totals { rooms: batch.total("rooms"), events: batch.total("events"), bytes: batch.total("bytes") };
+        let purged = batch.counts::<Totals>();
         let mut sentences = Vec::new();
         if purged.rooms > 0 {
             let list = listed(&self.purged, purged.rooms, "prune_purged_rooms");

@@ -2,7 +2,7 @@
 //!
 //! [`queue`] surveys new groups and says which room has most to gain. [`task`] takes that room a window at a time:
 //! [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window commits
-//! with the room's position, so any backend can go on from there. [`estimate`] makes the same plans and writes nothing.
+//! with the room's position, so any backend can go on from there. [`dry_run`] makes the same plans and writes nothing.
 //! [`backfill`] keeps the groups that may get a base of our own, and [`revisit`] those that a room waits on.
 //!
 //! A group's state never changes, so what we read of it needs no lock. What can change is how it is stored and whether
@@ -10,7 +10,7 @@
 //! while we move that group deeper can lie past `max_hops` until the room's next visit. That costs time, not state.
 
 mod backfill;
-mod estimate;
+mod dry_run;
 mod plan;
 mod queue;
 mod revisit;
@@ -20,45 +20,96 @@ mod tables;
 mod task;
 mod verify;
 
-pub use estimate::saving;
-
-use crate::contract::{Batch, Progress, Run, Spec, Subject, Timing};
+use crate::contract::{Access, Batch, Counted, Estimate, Progress, Run, Spec, Subject, TableUse, Task, Timing};
 use crate::outcome::{Finding, Outcome, reasons};
 use crate::pg::hooks;
+use crate::synapse::groups::{GROUPS, ROWS};
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
-pub const NAME: &str = "compress";
-pub const TASKS: &[Spec] = &[Spec {
-    per_room: true,
-    timing: Timing::AfterBacklog,
-    done_by_another,
-    ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::new(Compress::default()))
-}];
+const NAME: &str = "compress";
+/// Of `CALL prune_all()` in `make bench`, rounded down.
+const ROWS_PER_SECOND: f64 = 350e3;
 
-#[derive(Default)]
-struct Compress {
-    work: task::Work,
-    estimate: estimate::Estimate,
-    is_checked: bool,
-}
+pub struct Compress;
 
-impl Run for Compress {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        let synapse = batch.synapse()?;
-        if !std::mem::replace(&mut self.is_checked, true) {
-            check_schema(synapse)?;
+impl Task for Compress {
+    fn spec(&self) -> Spec {
+        let spec = Spec::new(NAME, Subject::Store(Store::State));
+        Spec { timing: Timing::AfterBacklog, is_main: true, adds_rows: true, per_room: true, ..spec }
+    }
+
+    fn tables(&self) -> Vec<TableUse> {
+        let own = [
+            TableUse { table: ROWS, access: Access::Compress, index: &[] },
+            TableUse { table: GROUPS, access: Access::Write, index: &["room_id"] },
+        ];
+        preconditions::NEEDS.iter().flat_map(TableUse::of).chain(own).collect()
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        Some(NAME)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        if let Some((rooms, room, problem)) = queue::problems() {
+            findings.push(Finding::warning(
+            "compress_rooms",
+            format!("compress has left {} alone, such as {room}. {problem}.", words::count(rooms, "room")),
+            "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
+        ));
         }
-        if batch.request.is_dry_run() {
-            return self.estimate.step(batch, synapse);
+        if let Some(synapse) = Synapse::locate().ok().filter(|synapse| synapse.state().has_outside_compressor_tables())
+        {
+            findings.push(Finding::warning(
+            "outside_compressor",
+            "The tables of synapse_auto_compressor are here, so compress stays off, and unused state groups stay until \
+             that tool has gone over them.",
+            format!(
+                "To move over, stop scheduling that tool, let any run of it finish, then as a superuser run DROP TABLE {}.",
+                synapse.state().outside_compressor_tables().join(", ")
+            ),
+        ));
         }
-        synapse.state().writing(|| self.work.step(batch, synapse))
+        findings
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::<WorkOrCount>::default()
+    }
+
+    /// Where synapse_auto_compressor has its tables, the task is off. Only someone who names it gets a refusal.
+    fn done_by_another(&self, synapse: &Synapse) -> Option<&'static str> {
+        let gives_way = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);
+        gives_way.then_some("Another tool does this job here. prune_check() says how to move over.")
     }
 }
 
-fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
-    preconditions::check_schema(synapse)?;
-    preconditions::check_room_index(synapse)
+#[derive(Default)]
+struct WorkOrCount {
+    work: task::Work,
+    count: dry_run::Count,
+    is_checked: bool,
+}
+
+impl Run for WorkOrCount {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
+        let synapse = batch.synapse()?;
+        if !std::mem::replace(&mut self.is_checked, true) {
+            preconditions::check_schema(synapse)?;
+            preconditions::check_room_index(synapse)?;
+        }
+        if batch.request.is_dry_run() {
+            return self.count.step(batch, synapse);
+        }
+        synapse.state().writing(|| self.work.step(batch, synapse))
+    }
+
+    fn estimate(&self, counted: &Counted) -> Estimate {
+        let option = (!adds_bases()).then_some(("compress_backfill", "Keeps fewer copies of old history."));
+        Estimate { option, ..counted.estimate(counted.live_rows() / ROWS_PER_SECOND, "The same state in fewer rows.") }
+    }
 }
 
 fn max_hops() -> usize {
@@ -75,34 +126,4 @@ fn check_no_other_compressor(synapse: &Synapse) -> Result<(), Outcome> {
         true => Err(reasons::two_compressors()),
         false => Ok(()),
     }
-}
-
-/// Where synapse_auto_compressor has its tables, the task is off. Only someone who names it gets a refusal.
-fn done_by_another(synapse: &Synapse) -> Option<&'static str> {
-    let gives_way = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);
-    gives_way.then_some("Another tool does this job here. prune_check() says how to move over.")
-}
-
-/// This module's rows of `prune_check()`.
-pub fn findings() -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if let Some((rooms, room, problem)) = queue::problems() {
-        findings.push(Finding::warning(
-            "compress_rooms",
-            format!("compress has left {} alone, such as {room}. {problem}.", words::count(rooms, "room")),
-            "Nothing was changed there. It tries again as the room grows, or when you name the room in prune_now().",
-        ));
-    }
-    if let Some(synapse) = Synapse::locate().ok().filter(|synapse| synapse.state().has_outside_compressor_tables()) {
-        findings.push(Finding::warning(
-            "outside_compressor",
-            "The tables of synapse_auto_compressor are here, so compress stays off, and unused state groups stay until \
-             that tool has gone over them.",
-            format!(
-                "To move over, stop scheduling that tool, let any run of it finish, then as a superuser run DROP TABLE {}.",
-                synapse.state().outside_compressor_tables().join(", ")
-            ),
-        ));
-    }
-    findings
 }

@@ -7,12 +7,12 @@ use super::rewrite::{self, Attempt};
 use super::tables::Tables;
 use super::verify::ReadBack;
 use super::{adds_bases, backfill, max_hops};
-use crate::contract::{self, Batch, LEFT_GARBAGE, Next, Progress};
+use crate::contract::{self, Batch, Next, Progress};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{hooks, server};
 use crate::storage::space;
+use crate::synapse::groups::GROUPS;
 use crate::synapse::{Synapse, preconditions};
-use crate::tasks::state_groups;
 use crate::words::{count, number};
 
 /// Batch sizes, in rows read. The largest bounds memory.
@@ -36,6 +36,13 @@ pub struct Work {
     next_rooms: Vec<String>,
     /// Rooms that stay in the queue for a later run.
     put_off: Vec<String>,
+}
+
+/// Groups and rows, in the run so far.
+#[derive(Clone, Copy, Default)]
+struct Done {
+    rewritten: i64,
+    saved: i64,
 }
 
 struct Visit {
@@ -62,7 +69,7 @@ impl Work {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         contract::check_isolation("isolation_check")?;
         super::check_no_other_compressor(synapse)?;
-        let saved_before = batch.total("saved");
+        let saved_before = batch.counts::<Done>().saved;
         let Some(highest) = synapse.state().highest_id() else { return Ok(self.progress(batch, 0, false)) };
         // An id that has yet to be given out: Synapse's tables have been replaced by an older copy.
         let is_ours = |&id: &i64| id <= highest || Some(id) <= synapse.state().last_id_drawn();
@@ -100,7 +107,7 @@ impl Work {
             has_more = self.choose_room(batch);
         }
         batch.used(used);
-        Ok(self.progress(batch, batch.total("saved") - saved_before, has_more))
+        Ok(self.progress(batch, batch.counts::<Done>().saved - saved_before, has_more))
     }
 
     /// The checks that an idle round can do without.
@@ -176,7 +183,8 @@ impl Work {
 
     fn progress(&self, batch: &Batch, rows_removed: i64, has_more: bool) -> Progress {
         let is_done = !has_more && !batch.is_hindered();
-        let detail = match (batch.total("rewritten"), batch.total("saved")) {
+        let Done { rewritten, saved } = batch.counts();
+        let detail = match (rewritten, saved) {
             (0, _) if is_done => "No state group needs rewriting.".to_owned(),
             (0, _) => "No state group has been rewritten so far.".to_owned(),
             (groups, saved) => format!("Rewrote {}, which {}.", count(groups, "state group"), describe_saving(saved)),
@@ -304,8 +312,7 @@ impl Visit {
             match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites, &mut self.read_back)? {
                 Attempt::Written { left_garbage } => {
                     if left_garbage {
-                        batch.count(LEFT_GARBAGE, 1);
-                        state_groups::search_again();
+                        batch.leave_garbage_in(GROUPS);
                     }
                 }
                 Attempt::Locked => {
@@ -313,8 +320,10 @@ impl Visit {
                 }
                 Attempt::Stale => return Ok(Some(self.retry(WindowEnd::PutOff("its groups keep changing")))),
             }
-            batch.count("rewritten", plan.rewrites.len() as i64);
-            batch.count("saved", plan.saving);
+            batch.count(|done: &mut Done| {
+                done.rewritten += plan.rewrites.len() as i64;
+                done.saved += plan.saving;
+            });
         }
         self.failures = 0;
         Ok(None)

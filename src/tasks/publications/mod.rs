@@ -30,11 +30,29 @@ mod task;
 mod visit;
 pub mod widen;
 
-pub use findings::findings;
+use crate::contract::{Run, Spec, Subject, TableUse, Task, Timing};
+use crate::outcome::Finding;
 
-use crate::contract::{Spec, Subject, Timing};
+pub struct Publications;
 
-pub const TASKS: &[Spec] = &[Spec {
-    timing: Timing::EveryRound,
-    ..Spec::new("publications", Subject::Publications, |_| Box::<task::Reconcile>::default())
-}];
+impl Task for Publications {
+    fn spec(&self) -> Spec {
+        Spec { timing: Timing::EveryRound, ..Spec::new("publications", Subject::Catalogue) }
+    }
+
+    fn tables(&self) -> Vec<TableUse> {
+        Vec::new()
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        findings::findings()
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::<task::Reconcile>::default()
+    }
+}

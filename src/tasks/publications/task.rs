@@ -8,7 +8,7 @@ use super::publication::{self, Publication};
 use super::store;
 use super::summary::Summary;
 use super::visit::{self, Visit, relock};
-use crate::contract::{Batch, Next, Progress, Run};
+use crate::contract::{Batch, Counted, Estimate, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{Oid, Sql, Timestamp, server, transaction};
 use crate::storage::space;
@@ -61,6 +61,10 @@ impl Run for Reconcile {
         self.jobs = Some(jobs);
         let detail = self.summary.describe(batch.request.is_dry_run(), batch.is_hindered());
         Ok(Progress { rows_removed: self.summary.rows_removed() - before, remaining, detail, next })
+    }
+
+    fn estimate(&self, _: &Counted) -> Estimate {
+        Estimate::default()
     }
 }
 

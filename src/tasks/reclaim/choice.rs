@@ -1,8 +1,8 @@
 //! Which of Synapse's tables the task covers: the meaning of `synapse_prune.reclaim_tables`.
 
+use crate::contract::{self, TableUse, Task};
 use crate::pg::Oid;
-use crate::synapse::{Synapse, preconditions};
-use crate::tasks::streams;
+use crate::synapse::Synapse;
 use crate::{settings, words};
 
 const EVERY_TABLE: &str = "*";
@@ -39,18 +39,18 @@ fn tables_of(synapse: &Synapse) -> Vec<(Oid, String)> {
     [synapse.all_tables(), synapse.unowned_tables()].concat()
 }
 
-/// The tables that the list names and those that a task removes rows from, less those that it excludes.
+/// The tables that the list names and those that a task changes, less those that it excludes.
 /// A list of nothing but exclusions starts from every table.
 pub fn covered_tables(synapse: &Synapse) -> Vec<(Oid, String)> {
     let (excluded, included): (Vec<_>, Vec<_>) = entries().into_iter().partition(|entry| entry.is_excluded);
     let starts_from_all = included.is_empty() && !excluded.is_empty();
-    let mut pruned = streams::pruned_tables();
-    pruned.extend(preconditions::NEEDS.iter().filter(|need| need.written).map(|need| need.table));
+    let changed = contract::tasks().flat_map(Task::tables).filter(TableUse::is_changed);
+    let changed: Vec<_> = changed.map(|used| used.table).collect();
 
     let mut tables = tables_of(synapse);
     tables.retain(|(_, table)| {
         let is_among = |entries: &[Entry]| entries.iter().any(|entry| entry.names(synapse, table));
-        let is_wanted = starts_from_all || pruned.contains(&table.as_str()) || is_among(&included);
+        let is_wanted = starts_from_all || changed.contains(&table.as_str()) || is_among(&included);
         is_wanted && !is_among(&excluded)
     });
     tables

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::job::{Context, MORE, Step};
 use super::long_values::Owners;
 use super::retries::{self, EarlierTransactions};
-use crate::contract::{self, Next, Timing};
+use crate::contract::{self, Next, TableUse};
 use crate::outcome::{Outcome, Status, reasons};
 use crate::pg::lock::Until;
 use crate::pg::maintenance::{PAGE_BYTES, placement};
@@ -19,7 +19,6 @@ use crate::storage::space;
 use crate::storage::survey::Survey;
 use crate::synapse::Synapse;
 use crate::synapse::moves::MovableTable;
-use crate::tasks::{compress, state_groups, streams};
 
 /// Pages emptied in one subtransaction, between two looks at the clock and at who waits.
 const PAGES_AT_ONCE: u32 = 32;
@@ -228,9 +227,9 @@ fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
 
 /// They may work through a table by TID, and would miss a row that moves behind them.
 fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
-    for spec in [streams::tasks(), state_groups::TASKS, compress::TASKS].into_iter().flatten() {
-        if spec.timing != Timing::EveryRound && !contract::runner_lock(spec.name).try_acquire(Until::TransactionEnds) {
-            let why = format!("another process is working on the task {}", spec.name);
+    for task in contract::tasks().filter(|task| task.tables().iter().any(TableUse::is_changed)) {
+        if !contract::runner_lock(task.name()).try_acquire(Until::TransactionEnds) {
+            let why = format!("another process is working on the task {}", task.name());
             return Err(reasons::move_gave_way(&part.table_name, why));
         }
     }

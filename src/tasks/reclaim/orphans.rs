@@ -7,29 +7,11 @@ use std::collections::BTreeSet;
 
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, Step};
-use crate::contract::BYTES_GIVEN_BACK;
+use crate::contract::Totals;
 use crate::outcome::Outcome;
 use crate::pg::maintenance::files::{self, RelationFile};
-use crate::pg::{Oid, Sql, hooks, report, transaction};
+use crate::pg::{Oid, Sql, hooks, report};
 use crate::words;
-
-/// Call it in a transaction that commits before the rewrite begins.
-pub fn expect_rewrite() -> ExpectedRewrite {
-    let last_filenode = files::last_filenode();
-    Sql::as_extension_owner().execute("INSERT INTO synapse_prune.rewrites VALUES ($1)", &[&last_filenode]);
-    transaction::commit_with_flush();
-    ExpectedRewrite(last_filenode)
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct ExpectedRewrite(Oid);
-
-impl ExpectedRewrite {
-    /// It has committed or been rolled back, so the server has removed the files that are not needed.
-    pub fn has_ended(self) {
-        Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rewrites WHERE last_filenode = $1", &[&self.0]);
-    }
-}
 
 pub struct RemoveOrphans {
     /// The rows of `rewrites` that this job answers for.
@@ -92,8 +74,8 @@ impl Job for RemoveOrphans {
             files::remove_at_commit(tablespace.into(), filenode.into());
         }
         if !orphans.is_empty() {
-            let bytes = orphans.iter().map(|file| file.bytes).sum();
-            context.batch.count(BYTES_GIVEN_BACK, bytes);
+            let bytes: i64 = orphans.iter().map(|file| file.bytes).sum();
+            context.batch.count(|totals: &mut Totals| totals.bytes_given_back += bytes);
             report::log(&format!("reclaim: removing {} that a crash left of a rewrite", words::bytes(bytes)));
         }
         Sql::as_extension_owner()

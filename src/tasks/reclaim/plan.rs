@@ -128,7 +128,7 @@ impl Plan {
 /// Makes a plan, a table at a time.
 pub struct Planner {
     unseen: VecDeque<(Oid, String)>,
-    surveyor: Surveyor,
+    pub surveyor: Surveyor,
     commits: Commits,
     small_gain: i64,
     total_bytes: i64,

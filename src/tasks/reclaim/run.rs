@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::forecast::Forecast;
 use super::job::{Context, Job, Step};
 use super::leftovers::DropLeftovers;
 use super::orphans::RemoveOrphans;
@@ -9,26 +10,26 @@ use super::plan::{Candidate, Plan, Planner};
 use super::rebuild::Rebuild;
 use super::shrink::Shrink;
 use super::vacuum_full::VacuumFull;
-use super::{back_off, forecast, mover};
-use crate::contract::{BYTES_GIVEN_BACK, BYTES_TO_GO, Batch, Mode, NOTES, Next, Progress, Run};
+use super::{back_off, mover};
+use crate::contract::{self, Batch, Counted, Estimate, Mode, Next, Progress, Run, Totals};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::Timestamp;
 use crate::pg::report::{self, Code};
 use crate::pg::transaction::{self, Commits};
 use crate::storage::parts::{Kind, Part};
+use crate::storage::sizes::Measured;
 use crate::storage::space;
 use crate::synapse::Synapse;
-use crate::synapse::groups::ROWS;
-use crate::tasks::state_groups;
 use crate::words;
 
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
 /// Plans in one run. A further one is made when a job lacked room and others have made some.
 const MAX_PLANS: u32 = 8;
-const NOTHING: &str = "No table or index would shrink by enough to be worth it.";
+pub const NOTHING: &str = "No table or index would shrink by enough to be worth it.";
 
 #[derive(Default)]
-pub struct Reclaim {
+pub struct Jobs {
+    forecast: Forecast,
     /// Until it has made the plan.
     planner: Option<Planner>,
     plan: Option<Plan>,
@@ -61,12 +62,11 @@ impl Current {
     }
 }
 
-impl Run for Reclaim {
+impl Run for Jobs {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, request) = (batch.synapse()?, batch.request);
         if request.commits == Commits::Caller {
-            let detail = if request.mode == Mode::StandDown { String::new() } else { what_a_call_would_do(synapse) };
-            return Ok(progress(detail, Next::Done));
+            return Ok(progress(self.only_forecast(batch, synapse), Next::Done));
         }
         if self.current.is_none() {
             self.current = self.next_clean_up(synapse).map(|job| Current::new(job, None));
@@ -76,12 +76,29 @@ impl Run for Reclaim {
             None if request.mode != Mode::Prune => progress(String::new(), Next::Done),
             None => self.begin_next_job(batch, synapse),
         };
-        batch.count(BYTES_TO_GO, self.bytes_to_go() - batch.total(BYTES_TO_GO));
+        batch.count(|totals: &mut Totals| totals.bytes_remaining = Some(self.bytes_to_go()));
         Ok(progress)
+    }
+
+    fn estimate(&self, _: &Counted) -> Estimate {
+        let Forecast { gain, notes } = &self.forecast;
+        let note = words::sentences([if gain.bytes > 0 { "Left by rows that are already gone." } else { "" }, notes]);
+        Estimate { gain: *gain, note, ..Estimate::default() }
     }
 }
 
-impl Reclaim {
+impl Jobs {
+    /// All that can be done inside the caller's transaction. Only a dry run takes the time to sample every table.
+    fn only_forecast(&mut self, batch: &Batch, synapse: &Synapse) -> String {
+        self.forecast = match batch.request.mode {
+            Mode::DryRun => Forecast::new(synapse, batch.request.samples.tables(synapse)),
+            Mode::Prune => Forecast::new(synapse, &Measured::default()),
+            Mode::Upkeep | Mode::StandDown => return String::new(),
+        };
+        batch.count(|totals: &mut Totals| totals.has_notes = !self.forecast.notes.is_empty());
+        self.forecast.sentences()
+    }
+
     /// What a crash or a cancel has left comes first: it needs no room, and it makes some.
     fn next_clean_up(&mut self, synapse: &Synapse) -> Option<Box<dyn Job>> {
         if !std::mem::replace(&mut self.has_dropped_leftovers, true)
@@ -145,7 +162,9 @@ impl Reclaim {
             let of_table = plan.candidates.iter().filter(|later| later.part.table == candidate.part.table);
             let gain = candidate.gain + of_table.map(|later| later.gain).sum::<i64>();
             self.bytes_missed += gain;
-            batch.report(reasons::rows_about_to_go(words::bytes(gain), ROWS).about(candidate.part.item()));
+            batch.report(
+                reasons::rows_about_to_go(words::bytes(gain), &candidate.part.table_name).about(candidate.part.item()),
+            );
             return progress(String::new(), Next::More);
         }
         if mover::is_purging(synapse) {
@@ -203,7 +222,7 @@ impl Reclaim {
         if part.kind == Kind::Index && !matches!(step, Ok(Step::Finished)) {
             self.has_dropped_leftovers = false;
         } else if let Ok(size) = transaction::catching(|| part.table_bytes()) {
-            batch.count(BYTES_GIVEN_BACK, size_before - size);
+            batch.count(|totals: &mut Totals| totals.bytes_given_back += size_before - size);
         }
         if is_early {
             // If it has failed, it will again after the vacuum. Until then that must not cost the table its turn.
@@ -222,7 +241,7 @@ impl Reclaim {
 
     fn end_plan(&mut self, batch: &Batch) -> Progress {
         self.plans += 1;
-        let before = std::mem::replace(&mut self.given_back_before_plan, batch.total(BYTES_GIVEN_BACK));
+        let before = std::mem::replace(&mut self.given_back_before_plan, bytes_given_back(batch));
         // The first try may also have failed only for want of a checkpoint.
         let has_hope = self.plans == 1 || self.given_back_before_plan > before;
         if self.no_room.is_some() && has_hope && self.plans < MAX_PLANS && space::ensure(0).is_ok() {
@@ -237,16 +256,16 @@ impl Reclaim {
             batch.report(shortage);
         }
         let is_done = !batch.is_hindered();
-        let result = match batch.total(BYTES_GIVEN_BACK) {
+        let result = match bytes_given_back(batch) {
             bytes @ 1.. => format!("Gave {} back to the file system.", words::bytes(bytes)),
             _ if is_done && self.plan.iter().all(|plan| plan.kept.is_empty()) => NOTHING.into(),
             _ => String::new(),
         };
-        if batch.request.by_worker() && batch.total(BYTES_GIVEN_BACK) > 0 {
+        if batch.request.by_worker() && bytes_given_back(batch) > 0 {
             report::log(&format!("reclaim: {result}"));
         }
         let notes = self.plan.as_ref().map(Plan::notes).unwrap_or_default();
-        batch.count(NOTES, i64::from(!notes.is_empty()));
+        batch.count(|totals: &mut Totals| totals.has_notes |= !notes.is_empty());
         self.bytes_missed += self.plan.iter().flat_map(|plan| &plan.kept).map(|kept| kept.bytes).sum::<i64>();
         Progress { remaining: is_done.then_some(0), ..progress(words::sentences([result, notes]), Next::Done) }
     }
@@ -256,9 +275,8 @@ impl Reclaim {
 /// on a tight disk, and to whoever asks for nothing else.
 fn is_about_to_lose_rows(part: &Part, batch: &Batch, synapse: &Synapse) -> bool {
     const LEAST_SHARE: f64 = 1.0 / 3.0;
-    part.table_name == ROWS
-        && !(batch.request.is_only_task || batch.request.offline || space::must_reclaim_first())
-        && state_groups::share_about_to_go(synapse) >= LEAST_SHARE
+    !(batch.request.is_only_task || batch.request.offline || space::must_reclaim_first())
+        && contract::tasks().any(|task| task.share_about_to_go(synapse, &part.table_name) >= LEAST_SHARE)
 }
 
 /// Names the table, and gives the remedy for an error of the server's whose cause we know.
@@ -274,25 +292,12 @@ fn explained(outcome: Outcome, part: &Part) -> Outcome {
     Outcome { error: outcome.error, ..known }.about(item)
 }
 
-/// All that can be done inside the caller's transaction.
-fn what_a_call_would_do(synapse: &Synapse) -> String {
-    let forecast = forecast(synapse);
-    let verdict = match forecast.bytes() {
-        0 if !forecast.notes.is_empty() => "CALL prune_all() would give nothing back.".into(),
-        0 => format!("{NOTHING} Giving space back is for prune_all() and the worker: prune_now() cannot."),
-        bytes => format!(
-            "CALL prune_all() would give about {} back to the file system, in about {} and with {} of free space. \
-             prune_now() cannot, because vacuum does not run inside a transaction.",
-            words::bytes(bytes),
-            words::duration(forecast.time.max(Duration::from_secs(1))),
-            words::bytes(forecast.room_needed)
-        ),
-    };
-    words::sentences([verdict, forecast.notes])
+fn bytes_given_back(batch: &Batch) -> i64 {
+    batch.counts::<Totals>().bytes_given_back
 }
 
 fn describe(batch: &Batch, job: &dyn Job) -> String {
-    let (given_back, to_go) = (batch.total(BYTES_GIVEN_BACK), batch.total(BYTES_TO_GO));
+    let (given_back, to_go) = (bytes_given_back(batch), batch.counts::<Totals>().bytes_remaining.unwrap_or(0));
     if given_back <= 0 {
         return job.activity();
     }

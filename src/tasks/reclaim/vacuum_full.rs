@@ -3,11 +3,11 @@
 use super::command::{Kind, SupervisedCommand};
 use super::horizon::HorizonWait;
 use super::job::{Context, Job, MORE, Step};
-use super::orphans::{self, ExpectedRewrite};
 use crate::outcome::Outcome;
 use crate::pg::activity;
 use crate::pg::maintenance::Action;
 use crate::storage::parts::Part;
+use crate::storage::rewrites::{self, ExpectedRewrite};
 use crate::storage::survey::THOROUGH;
 use crate::storage::{sizes, space};
 
@@ -42,7 +42,7 @@ impl Job for VacuumFull {
         let Part { table, owner, qualified_table, .. } = &self.part;
         let statement = format!("VACUUM (FULL, ANALYZE) {qualified_table}");
         let command = SupervisedCommand::new(Kind::VacuumFull, Action::RunStatement, statement, *table, *owner);
-        self.command = Some((command, orphans::expect_rewrite()));
+        self.command = Some((command, rewrites::expect_rewrite()));
         Ok(MORE)
     }
 

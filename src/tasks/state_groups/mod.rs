@@ -36,40 +36,88 @@ mod upkeep;
 
 use std::time::Duration;
 
-use crate::contract::{Batch, Progress, Run, Spec, Subject};
+use crate::contract::{Access, Batch, Counted, Estimate, Progress, Run, Spec, Subject, TableUse, Task};
 use crate::outcome::{Finding, Outcome};
 use crate::pg::{Timestamp, transaction};
+use crate::synapse::groups::{ROWS, STATE_TABLES};
 use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
 pub const NAME: &str = "state_groups";
-pub const TASKS: &[Spec] = &[Spec {
-    per_room: true,
-    has_upkeep: true,
-    ..Spec::new(NAME, Subject::Store(Store::State), |_| Box::<StateGroups>::default())
-}];
 
 /// What Synapse's own deleter allows for work in flight.
 const SHORTEST_SAFE_GRACE: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
-struct StateGroups {
-    real: run::Removal,
-    dry: dry_run::Count,
-}
+/// Rates of `CALL prune_all()` in `make bench`, rounded down.
+const ROWS_SEARCHED_PER_SECOND: f64 = 2e6;
+const ROWS_REMOVED_PER_SECOND: f64 = 200e3;
 
-impl Run for StateGroups {
-    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        if batch.request.is_dry_run() {
-            return self.dry.step(batch);
+pub struct StateGroups;
+
+impl Task for StateGroups {
+    fn spec(&self) -> Spec {
+        let spec = Spec::new(NAME, Subject::Store(Store::State));
+        Spec { is_main: true, adds_rows: true, per_room: true, has_upkeep: true, ..spec }
+    }
+
+    fn tables(&self) -> Vec<TableUse> {
+        let pruned = STATE_TABLES.map(|table| TableUse { table, access: Access::Prune, index: &[] });
+        preconditions::NEEDS.iter().flat_map(TableUse::of).chain(pruned).collect()
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        Some(NAME)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let fine = || Finding::ok("state_grace", "The grace period covers Synapse's work in flight.");
+        vec![short_grace().unwrap_or_else(fine)]
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::<RemovalOrCount>::default()
+    }
+
+    /// Those of the groups that are in their grace period, by a sample.
+    fn share_about_to_go(&self, synapse: &Synapse, table: &str) -> f64 {
+        const SAMPLED_ROWS: i64 = 200;
+        let ledger = ledger::Ledger { offline: false };
+        let is_in_grace = || ledger.due(synapse).1.is_some_and(|pending| pending.all_due >= Timestamp::now());
+        if table != ROWS || ledger.size() == 0 || !is_in_grace() {
+            return 0.0;
         }
-        batch.synapse()?.state().writing(|| self.real.step(batch))
+        let (marked, sample) = (ledger.members(i64::MAX), synapse.state().sample_rows(SAMPLED_ROWS));
+        sample.iter().filter(|(group, _)| marked.contains(*group)).count() as f64 / sample.len().max(1) as f64
+    }
+
+    fn search_again(&self) {
+        cycle::Cycle::require_full_passes();
     }
 }
 
-pub fn findings() -> Vec<Finding> {
-    let fine = || Finding::ok("state_grace", "The grace period covers Synapse's work in flight.");
-    vec![short_grace().unwrap_or_else(fine)]
+#[derive(Default)]
+struct RemovalOrCount {
+    removal: run::Removal,
+    count: dry_run::Count,
+}
+
+impl Run for RemovalOrCount {
+    fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
+        if batch.request.is_dry_run() {
+            return self.count.step(batch);
+        }
+        batch.synapse()?.state().writing(|| self.removal.step(batch))
+    }
+
+    fn estimate(&self, counted: &Counted) -> Estimate {
+        let seconds = counted.live_rows() / ROWS_SEARCHED_PER_SECOND + counted.rows as f64 / ROWS_REMOVED_PER_SECOND;
+        let grace = words::duration(settings::STATE_GRACE.duration());
+        let note = format!("State that no event uses. It goes in a second call, {grace} after the first.");
+        let waiting = "Unused state stays until synapse_auto_compressor has gone over it, or its tables are dropped.";
+        let obstacle =
+            counted.synapse.state().has_outside_compressor_tables().then_some(("outside compressor", waiting));
+        Estimate { obstacle, ..counted.estimate(seconds, note) }
+    }
 }
 
 fn short_grace() -> Option<Finding> {
@@ -97,20 +145,4 @@ pub fn pin_marked_groups() -> Result<(), Outcome> {
         synapse.state().writing(|| while transaction::in_scratch_memory(|| ledger::pin_next(&synapse)).is_some() {});
         Ok(())
     })
-}
-
-/// The share of the state rows whose groups were marked so lately that they are about to go, by a sample.
-pub fn share_about_to_go(synapse: &Synapse) -> f64 {
-    const SAMPLED_ROWS: i64 = 200;
-    let ledger = ledger::Ledger { offline: false };
-    if ledger.size() == 0 || ledger.due(synapse).1.is_none_or(|pending| pending.all_due < Timestamp::now()) {
-        return 0.0;
-    }
-    let (marked, sample) = (ledger.members(i64::MAX), synapse.state().sample_rows(SAMPLED_ROWS));
-    sample.iter().filter(|(group, _)| marked.contains(*group)).count() as f64 / sample.len().max(1) as f64
-}
-
-/// Tells the worker that old groups have become garbage.
-pub fn search_again() {
-    cycle::Cycle::require_full_passes();
 }

@@ -10,15 +10,25 @@ use crate::{settings, words};
 
 const GROUP: &str = "state group";
 
-/// What the run has done so far, and then `sentences`.
+/// What the run has done so far.
+#[derive(Clone, Copy, Default)]
+pub struct Done {
+    pub rows: i64,
+    pub groups: i64,
+    pub leftovers: i64,
+    pub restored: i64,
+    pub cycles: i64,
+    pub has_warned: bool,
+}
+
+/// That in words, and then `sentences`.
 pub fn detail(batch: &Batch, sentences: impl IntoIterator<Item = String>) -> String {
-    let did = |name, say: fn(String) -> String| {
-        Some(batch.total(name)).filter(|n| *n > 0).map(|n| say(words::count(n, GROUP)))
-    };
+    let Done { groups, leftovers, restored, .. } = batch.counts();
+    let did = |count: i64, say: fn(String) -> String| (count > 0).then(|| say(words::count(count, GROUP)));
     let done = [
-        did("restored", |groups| format!("Restored {groups} that came into use after removal; restart Synapse.")),
-        did("groups", |groups| format!("Removed {groups}.")),
-        did("leftovers", |groups| format!("Cleared what was left of {groups}.")),
+        did(restored, |groups| format!("Restored {groups} that came into use after removal; restart Synapse.")),
+        did(groups, |groups| format!("Removed {groups}.")),
+        did(leftovers, |groups| format!("Cleared what was left of {groups}.")),
     ];
     let all: Vec<_> = done.into_iter().flatten().chain(sentences).collect();
     if all.is_empty() && !batch.is_hindered() { "No state group is unreferenced.".into() } else { all.join(" ") }
@@ -30,9 +40,9 @@ pub fn rows_of(batch: &Batch, synapse: &Synapse, groups: i64) -> i64 {
         return 0;
     }
     let [all_groups, all_rows] = synapse.state().estimated_size().map(|count| count.unwrap_or(1) as f64);
-    let per_group = match batch.total("groups") {
-        0 => 2.0 + all_rows / all_groups,
-        removed => batch.total("rows") as f64 / removed as f64,
+    let per_group = match batch.counts() {
+        Done { groups: 0, .. } => 2.0 + all_rows / all_groups,
+        Done { rows, groups, .. } => rows as f64 / groups as f64,
     };
     (groups as f64 * per_group) as i64
 }

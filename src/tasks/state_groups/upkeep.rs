@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::ledger::{self, Release};
+use super::summary::Done;
 use super::unrestorable::Unrestorable;
 use super::{quarantine, restore};
 use crate::contract::Batch;
@@ -73,7 +74,7 @@ pub fn tend_quarantine(batch: &Batch, synapse: &Synapse, all_since: Option<Times
                 unrestorable.drop_from(synapse, quarantine_row);
             }
         }
-        batch.count("restored", restored.back);
+        batch.count(|done: &mut Done| done.restored += restored.back);
         used += i64::from(groups.max(LEAST_COST));
         // The next batch has to search for ancestors again, so this one must be worth its search.
         let is_full = used >= size && began.elapsed() >= 2 * (ancestors.cost + unrestorable.cost);

@@ -5,11 +5,12 @@
 
 use super::bookmark::Bookmark;
 use super::give_way;
-use crate::contract::{Batch, Next, Progress, Run, Spec};
-use crate::outcome::Outcome;
+use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
+use crate::outcome::{Finding, Outcome};
 use crate::pg::{DAY, Timestamp, hooks};
 use crate::storage::space;
-use crate::synapse::streams::{INBOUND_LOGS, InboundLog, LogRows};
+use crate::synapse::Store;
+use crate::synapse::streams::{InboundLog, LogRows};
 use crate::{settings, words};
 
 const NO_STREAM: &str = "";
@@ -18,11 +19,32 @@ struct Pass {
     log: &'static InboundLog,
     /// `passed` counts blocks, and is zero between passes.
     bookmark: Option<Bookmark>,
+    rows_removed: i64,
+    blocks_read: i64,
 }
 
-pub fn start(spec: &'static Spec) -> Box<dyn Run> {
-    let log = INBOUND_LOGS.iter().find(|log| log.name == spec.name).expect("the task has its table's name");
-    Box::new(Pass { log, bookmark: None })
+pub struct LogTask(pub &'static InboundLog);
+
+impl Task for LogTask {
+    fn spec(&self) -> Spec {
+        Spec { on_by_default: false, ..Spec::new(self.0.name, Subject::Store(Store::Main)) }
+    }
+
+    fn tables(&self) -> Vec<TableUse> {
+        vec![TableUse { table: self.0.name, access: Access::Prune, index: &[] }]
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        super::plan_step(self.0.name)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        Vec::new()
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::new(Pass { log: self.0, bookmark: None, rows_removed: 0, blocks_read: 0 })
+    }
 }
 
 fn done(rows_removed: i64, detail: String) -> Result<Progress, Outcome> {
@@ -72,12 +94,17 @@ impl Run for Pass {
         if next_block == 0 {
             return done(removed, all_young);
         }
-        let per_block = batch.count("rows", removed) as f64 / batch.count("blocks", size) as f64;
+        (self.rows_removed, self.blocks_read) = (self.rows_removed + removed, self.blocks_read + size);
+        let per_block = self.rows_removed as f64 / self.blocks_read as f64;
         Ok(Progress {
             rows_removed: removed,
             remaining: Some((per_block * (blocks - next_block) as f64) as i64),
             detail: format!("Going through the rows older than {age}."),
             next: rest.map_or(Next::More, Next::Rest),
         })
+    }
+
+    fn estimate(&self, counted: &Counted) -> Estimate {
+        super::estimate(counted)
     }
 }

@@ -20,37 +20,31 @@ mod range_delete;
 mod task;
 mod walk;
 
-use std::sync::LazyLock;
-
-pub use findings::findings;
-
-use crate::contract::{Spec, Subject, Timing};
-use crate::synapse::Store;
+use crate::contract::{Counted, Estimate, Task};
+use crate::settings;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
+/// Of `CALL prune_all()` in `make bench`, rounded down.
+const ROWS_PER_SECOND: f64 = 800e3;
+
 /// `positions`, then a task for each rule and each inbound log in the catalogue.
-pub fn tasks() -> &'static [Spec] {
-    static TASKS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
-        let subject = Subject::Store(Store::Main);
-        let mut tasks = vec![Spec { timing: Timing::EveryRound, ..Spec::new("positions", subject, positions::start) }];
-        for rule in TABLES.iter().filter_map(|table| table.rule()) {
-            tasks.push(Spec { on_by_default: rule.on_by_default, ..Spec::new(rule.task, subject, task::start) });
-        }
-        for log in INBOUND_LOGS {
-            tasks.push(Spec { on_by_default: false, ..Spec::new(log.name, subject, inbound_logs::start) });
-        }
-        tasks.dedup_by_key(|task| task.name);
-        tasks
-    });
-    &TASKS
+pub fn tasks() -> Vec<Box<dyn Task>> {
+    let mut tasks: Vec<Box<dyn Task>> = vec![Box::new(positions::Sampler)];
+    tasks.extend(TABLES.iter().filter_map(|table| Some(Box::new(task::StreamTask(table.rule()?)) as _)));
+    tasks.extend(INBOUND_LOGS.iter().map(|log| Box::new(inbound_logs::LogTask(log)) as _));
+    tasks.dedup_by_key(|task| task.name());
+    tasks
 }
 
-/// The tables that any stream task deletes from.
-pub fn pruned_tables() -> Vec<&'static str> {
-    let streams = TABLES.iter().filter(|table| table.rule().is_some()).map(|table| table.name);
-    let mut names: Vec<_> = streams.chain(INBOUND_LOGS.iter().map(|log| log.name)).collect();
-    names.dedup();
-    names
+/// The tasks that are on share one row of the plan, and the others a second.
+fn plan_step(task: &str) -> Option<&'static str> {
+    Some(if settings::task_is_on(task) { "old stream rows" } else { "other stream rows" })
+}
+
+fn estimate(counted: &Counted) -> Estimate {
+    let is_on = settings::task_is_on(counted.task.name());
+    let note = if is_on { "Rows that Synapse no longer reads." } else { "Read docs/streams.md first." };
+    counted.estimate(counted.rows as f64 / ROWS_PER_SECOND, note)
 }
 
 #[cfg(test)]

@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use super::pruned::PrunedUpTo;
 use super::range_delete::RangeDelete;
-use crate::contract::{self, BYTES_GIVEN_BACK, Batch};
+use crate::contract::{self, Batch, Totals};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{activity, hooks, lock_wait, transaction};
 use crate::settings;
+use crate::storage::rewrites::{self, ExpectedRewrite};
 use crate::storage::{sizes, space, survey};
 use crate::synapse::streams::Rows;
-use crate::tasks::reclaim;
-use crate::tasks::reclaim::orphans::{self, ExpectedRewrite};
 
 /// A table of less than this many times `reclaim_min_size` is not worth it.
 const LEAST_SIZE_FACTOR: i64 = 8;
@@ -44,12 +43,12 @@ pub fn decide(batch: &Batch, rows: &Rows, share: f64) -> Stage {
     if !(is_worth_it && rows.can_be_rewritten() && activity::has_no_other_readers()) {
         return Stage::Over;
     }
-    Stage::Announced(orphans::expect_rewrite())
+    Stage::Announced(rewrites::expect_rewrite())
 }
 
 /// As [`RangeDelete::run`]. `None` if nothing has changed, and the rows must be deleted after all.
 pub fn run(batch: &Batch, rows: &Rows, range: &RangeDelete) -> Option<(i64, PrunedUpTo)> {
-    if !contract::runner_lock(reclaim::NAME).try_acquire(Until::TransactionEnds) {
+    if !contract::runner_lock(contract::shrinker().spec().name).try_acquire(Until::TransactionEnds) {
         return None;
     }
     let (pruned_up_to, size_before) = (range.last_of_each_writer(rows), rows.table.total_bytes());
@@ -62,7 +61,7 @@ pub fn run(batch: &Batch, rows: &Rows, range: &RangeDelete) -> Option<(i64, Prun
         if is_alone || !hooks::guard("rewrite_alone") { Ok(removed) } else { Err(Undone) }
     };
     let removed = transaction::attempt(rewrite).ok()?;
-    batch.count(BYTES_GIVEN_BACK, size_before - rows.table.total_bytes());
+    batch.count(|totals: &mut Totals| totals.bytes_given_back += size_before - rows.table.total_bytes());
     Some((removed, pruned_up_to))
 }
 

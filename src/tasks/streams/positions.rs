@@ -3,18 +3,39 @@
 use std::time::Duration;
 
 use super::history::SequenceHistory;
-use crate::contract::{Batch, Next, Progress, Run, Spec};
-use crate::outcome::{Item, Outcome};
+use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task, Timing};
+use crate::outcome::{Finding, Item, Outcome};
 use crate::pg::{Sql, transaction};
-use crate::synapse::Synapse;
 use crate::synapse::streams::positions::{self, Positions};
-use crate::synapse::streams::{STREAMS, Stream};
+use crate::synapse::streams::{STREAMS, Stream, TABLES};
+use crate::synapse::{Store, Synapse};
 use crate::words;
 
-struct Sampler;
+pub struct Sampler;
 
-pub fn start(_: &'static Spec) -> Box<dyn Run> {
-    Box::new(Sampler)
+impl Task for Sampler {
+    fn spec(&self) -> Spec {
+        Spec { timing: Timing::EveryRound, ..Spec::new("positions", Subject::Store(Store::Main)) }
+    }
+
+    fn tables(&self) -> Vec<TableUse> {
+        let read = TABLES.iter().filter(|table| table.rule().is_none() && !table.stream.has_positions);
+        read.map(|table| TableUse { table: table.name, access: Access::Read, index: std::slice::from_ref(&table.id) })
+            .collect()
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// For all the stream tasks.
+    fn findings(&self) -> Vec<Finding> {
+        super::findings::findings()
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::new(Self)
+    }
 }
 
 impl Run for Sampler {
@@ -46,6 +67,10 @@ impl Run for Sampler {
             detail += &format!(" Passed over what this Synapse lacks: {}.", lacking.join(", "));
         }
         Ok(Progress { rows_removed: 0, remaining: Some(0), detail, next: Next::Done })
+    }
+
+    fn estimate(&self, _: &Counted) -> Estimate {
+        Estimate::default()
     }
 }
 

@@ -7,13 +7,14 @@ use super::context::WalkContext;
 use super::give_way;
 use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
-use crate::contract::{Batch, Next, Progress, Run, Spec};
-use crate::outcome::{Item, Outcome, reasons};
+use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
+use crate::outcome::{Finding, Item, Outcome, reasons};
 use crate::pg::Timestamp;
-use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
+use crate::synapse::Store;
+use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, Rule, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
 use crate::words;
 
-struct StreamTask {
+struct Walks {
     /// The last is the one being walked.
     tables: Vec<&'static StreamTable>,
     walk: Option<Walk>,
@@ -21,28 +22,59 @@ struct StreamTask {
     notes: Vec<String>,
 }
 
-pub fn start(spec: &'static Spec) -> Box<dyn Run> {
-    Box::new(StreamTask { tables: tables_of(spec).rev().collect(), walk: None, notes: Vec::new() })
+/// The streams whose walks have ended in this run.
+#[derive(Clone, Default)]
+struct Walked(Vec<&'static str>);
+
+pub struct StreamTask(pub &'static Rule);
+
+impl StreamTask {
+    fn stream_tables(&self) -> impl DoubleEndedIterator<Item = &'static StreamTable> {
+        TABLES.iter().filter(|table| table.rule().is_some_and(|rule| rule.task == self.0.task))
+    }
 }
 
-fn tables_of(spec: &Spec) -> impl DoubleEndedIterator<Item = &'static StreamTable> {
-    TABLES.iter().filter(|table| table.rule().is_some_and(|rule| rule.task == spec.name))
+impl Task for StreamTask {
+    fn spec(&self) -> Spec {
+        let is_main = CACHE_TABLE.rule().is_some_and(|rule| rule.task == self.0.task);
+        Spec { on_by_default: self.0.on_by_default, is_main, ..Spec::new(self.0.task, Subject::Store(Store::Main)) }
+    }
+
+    fn tables(&self) -> Vec<TableUse> {
+        let uses = |table: &'static StreamTable| {
+            let indexes = [std::slice::from_ref(&table.id), table.rule().map_or(&[], |rule| rule.superseded_per)];
+            indexes.map(|index| TableUse { table: table.name, access: Access::Prune, index })
+        };
+        self.stream_tables().flat_map(uses).collect()
+    }
+
+    fn plan_step(&self) -> Option<&'static str> {
+        super::plan_step(self.0.task)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        Vec::new()
+    }
+
+    fn start(&self) -> Box<dyn Run> {
+        Box::new(Walks { tables: self.stream_tables().rev().collect(), walk: None, notes: Vec::new() })
+    }
 }
 
-impl Run for StreamTask {
+impl Run for Walks {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let mut removed = 0;
         while let Some(&table) = self.tables.last() {
-            // The engine starts a new task after it has set a stream aside.
+            // The engine starts a new run after it has set a stream aside.
             let (stream, is_resumed) = (table.stream.name, self.walk.is_some());
-            if !batch.is_set_aside(&Item::Stream(stream)) && batch.total(stream) == 0 {
+            if !batch.is_set_aside(&Item::Stream(stream)) && !batch.counts::<Walked>().0.contains(&stream) {
                 batch.work_on(table.shares_task().then_some(Item::Stream(stream)));
                 let (by_table, unfinished) = self.step_in(batch, table)?;
                 removed += by_table;
                 if let Some(progress) = unfinished {
                     return Ok(Progress { rows_removed: removed, ..progress });
                 }
-                batch.count(stream, 1);
+                batch.count(|walked: &mut Walked| walked.0.push(stream));
             }
             self.tables.pop();
             self.walk = None;
@@ -60,9 +92,13 @@ impl Run for StreamTask {
         let remaining = (!batch.is_hindered()).then_some(0);
         Ok(Progress { rows_removed: removed, remaining, detail: self.notes.join(" "), next: Next::Done })
     }
+
+    fn estimate(&self, counted: &Counted) -> Estimate {
+        super::estimate(counted)
+    }
 }
 
-impl StreamTask {
+impl Walks {
     /// The rows removed, and what to report unless the walk has ended.
     fn step_in(&mut self, batch: &Batch, table: &'static StreamTable) -> Result<(i64, Option<Progress>), Outcome> {
         let (synapse, rule) = (batch.synapse()?, table.rule().expect("a task has only tables with a rule"));

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Advanced, Step, more};
-use crate::contract::{NOTES, Next};
+use crate::contract::{Next, Totals};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Timestamp, report};
 use crate::storage::space;
@@ -11,8 +11,9 @@ use crate::synapse::audit::{self, Scanned};
 use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing};
 use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
+use crate::tasks::state_groups::summary::{self, Done};
 use crate::tasks::state_groups::sweep::{self, Sweep};
-use crate::tasks::state_groups::{ledger, quarantine, room_health, short_grace, summary};
+use crate::tasks::state_groups::{ledger, quarantine, room_health, short_grace};
 use crate::{settings, words};
 
 /// A SQL call goes round again if the sweep has let garbage go, but not for ever.
@@ -98,8 +99,9 @@ impl Step<'_> {
 
     fn warn_of_short_grace(&self) {
         if let Some(finding) = short_grace().filter(|_| !self.ledger.offline)
-            && self.batch.count("warnings", 1) == 1
+            && !self.batch.counts::<Done>().has_warned
         {
+            self.batch.count(|done: &mut Done| done.has_warned = true);
             report::warn(finding.detail, finding.hint.unwrap_or_default());
         }
     }
@@ -149,9 +151,11 @@ impl Step<'_> {
 
         let with = |verdict| swept.verdicts.iter().filter(|given| **given == verdict).count() as i64;
         self.rows_removed = swept.removed.rows;
-        batch.count("rows", swept.removed.rows);
-        batch.count("groups", swept.removed.groups);
-        batch.count("leftovers", swept.removed.leftovers);
+        batch.count(|done: &mut Done| {
+            done.rows += swept.removed.rows;
+            done.groups += swept.removed.groups;
+            done.leftovers += swept.removed.leftovers;
+        });
         self.cycle.needs_full_pass |= with(Verdict::Restart) > 0;
         self.cycle.damaged_room = self.cycle.damaged_room.take().or(self.run.health.example().cloned());
         let counts = &mut self.open().counts;
@@ -193,7 +197,8 @@ impl Step<'_> {
             waits.is_empty() && counts.behind_child > 0 && counts.newer_than_used == 0 && request.room.is_none();
         let still_purging = counts.met_purge && !self.synapse.main().rooms_under_purge().is_empty();
         let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
-        if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.count("cycles", 1) < MOST_CYCLES) {
+        self.batch.count(|done: &mut Done| done.cycles += i64::from(!pass_can_go_on));
+        if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.counts::<Done>().cycles < MOST_CYCLES) {
             return (Next::More, sentences);
         }
         if waits.is_empty() && request.by_worker() {
@@ -201,7 +206,7 @@ impl Step<'_> {
             waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
         }
         waits.into_iter().chain(self.cycle.awaited.outcomes()).for_each(|wait| self.batch.report(wait));
-        self.batch.count(NOTES, i64::from(counts.newer_than_used > 0));
+        self.batch.count(|totals: &mut Totals| totals.has_notes |= counts.newer_than_used > 0);
         (Next::Done, sentences)
     }
 }

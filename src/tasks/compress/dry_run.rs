@@ -1,37 +1,18 @@
 //! Makes the plans that a run would make, and only counts them.
 
 use std::collections::HashMap;
-use std::time::Instant;
 
+use super::adds_bases;
 use super::plan::{Candidate, Plan, Reader, Unfit};
 use super::queue::{self, ENOUGH_GROUPS, Room};
 use super::sample::Sample;
 use super::tables::Tables;
 use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
-use super::{adds_bases, check_schema};
 use crate::contract::{Batch, Next, Progress};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::server;
 use crate::synapse::{Synapse, preconditions};
 use crate::words::count;
-
-/// State rows that compressing this room would save; `None` if that is not known by the deadline.
-pub fn saving(synapse: &Synapse, room: &str, deadline: Instant) -> Option<i64> {
-    if Instant::now() >= deadline {
-        return None;
-    }
-    check_schema(synapse).ok()?;
-    let (mut estimate, mut counts) = (RoomEstimate::begin(synapse, room, false), Counts::default());
-    while let Some(current) = &mut estimate {
-        if Instant::now() >= deadline {
-            return None;
-        }
-        if !current.advance(synapse, FIRST_ROWS, &mut counts).ok()? {
-            estimate = None;
-        }
-    }
-    Some(counts.saved.max(0))
-}
 
 #[derive(Clone, Copy, Default)]
 struct Counts {
@@ -121,7 +102,7 @@ impl RoomEstimate {
 
 /// A dry run. It has no queue to write to, so it takes the rooms in order of their ids.
 #[derive(Default)]
-pub struct Estimate {
+pub struct Count {
     last_room: Option<String>,
     estimate: Option<RoomEstimate>,
     counts: Counts,
@@ -129,7 +110,7 @@ pub struct Estimate {
     sample: Option<Sample>,
 }
 
-impl Estimate {
+impl Count {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         if self.last_room.is_none() {
             preconditions::check_contents(synapse)?;

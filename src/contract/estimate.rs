@@ -1,0 +1,69 @@
+//! What a task would give back. A dry run is the only count: the plan and the reports show what it has found.
+
+use std::time::Duration;
+
+use super::{Access, Task, shrinker};
+use crate::pg::Timestamp;
+use crate::storage::sizes::Size;
+use crate::synapse::Synapse;
+
+#[derive(Clone, Copy, Default)]
+pub struct Gain {
+    /// To the file system.
+    pub bytes: i64,
+    /// Roughly, for `CALL prune_all()`.
+    pub time: Duration,
+    /// The free space that the largest step needs, beyond `min_free_space`.
+    pub room_needed: i64,
+}
+
+#[derive(Default)]
+pub struct Estimate {
+    pub gain: Gain,
+    /// Sentences for the task's row of the plan.
+    pub note: String,
+    /// A setting that is off, and a sentence on it. The plan shows what more the task would free with it.
+    pub option: Option<(&'static str, &'static str)>,
+    /// The name and note of a row of the plan, on something that keeps the task from freeing more.
+    pub obstacle: Option<(&'static str, &'static str)>,
+    /// The rooms that the task would have purged, and when each was left.
+    pub purged_rooms: Vec<(String, Timestamp)>,
+}
+
+/// What a dry run has counted.
+pub struct Counted<'a> {
+    pub synapse: &'a Synapse,
+    /// Of every table.
+    pub sizes: &'a [Size],
+    pub task: &'a dyn Task,
+    pub rows: i64,
+}
+
+impl Counted<'_> {
+    /// Those that the rows are in.
+    fn tables(&self) -> Vec<&Size> {
+        let names = self.task.tables_with(&[Access::Prune, Access::Compress]);
+        self.sizes.iter().filter(|size| names.contains(&size.relation.as_str())).collect()
+    }
+
+    /// All that those tables have.
+    pub fn live_rows(&self) -> f64 {
+        self.tables().iter().map(|table| table.live_rows).sum::<i64>().max(1) as f64
+    }
+
+    /// For a task that takes so many seconds to remove the rows. Shrinking the tables afterwards is added.
+    pub fn estimate(&self, seconds: f64, note: impl Into<String>) -> Estimate {
+        let share = (self.rows as f64 / self.live_rows()).clamp(0.0, 1.0);
+        let mut gain = shrinker().after_removing(self.synapse, &self.tables(), share);
+        gain.time += Duration::from_secs_f64(seconds.max(0.0));
+        Estimate { gain, note: note.into(), ..Estimate::default() }
+    }
+}
+
+/// The one task that gives dead space back to the file system.
+pub trait Shrinker: Task {
+    /// If this share of the live rows of these tables were removed first. Space that is dead already is not counted.
+    fn after_removing(&self, synapse: &Synapse, tables: &[&Size], share: f64) -> Gain;
+    /// For each table, a sentence on its dead space if there is something to say.
+    fn about_dead_space(&self, synapse: &Synapse, tables: &[Size]) -> Vec<Option<String>>;
+}
