@@ -28,7 +28,7 @@ pub fn installed() -> Install {
     else {
         return Install::Absent;
     };
-    let catalogue = Sql::as_role(server::current_role());
+    let catalogue = Sql::as_current_role();
     match catalogue.optional::<String>("SELECT extversion FROM pg_extension WHERE oid = $1", &[&extension]) {
         None => Install::Absent,
         Some(version) if version == LIBRARY => Install::Current,

@@ -2,7 +2,7 @@
 
 use pgrx::pg_sys;
 
-use super::{Sql, hooks, server};
+use super::{LiteralSql, Sql, hooks, server};
 
 /// The other clients of this database, each as a few words that identify it. Background workers are not clients.
 pub fn other_clients() -> Vec<String> {
@@ -18,7 +18,7 @@ pub fn other_clients() -> Vec<String> {
 
 /// For statements on what other processes are doing now, which must read only the catalogue and the server's views.
 /// The server would repeat its first answer in each transaction.
-pub fn sql() -> Sql {
+pub fn sql() -> LiteralSql {
     // SAFETY: frees the copy, which no row of a result points into.
     unsafe { pg_sys::pgstat_clear_snapshot() };
     // The extension's owner may no longer be a superuser, and then other roles' processes would look idle.

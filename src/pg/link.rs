@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use pgrx::{PgTryBuilder, pg_sys};
 
+use super::literal_sql::SUPERUSER;
 use super::report::Code;
 use super::timer::{self, Timer};
 use super::transaction::{self, Caught};
-use super::{Arg, Oid, Row, Sql, server};
+use super::{Arg, Oid, Row, Sql, extension_owner, server};
 
 /// Of the connection in dblink, and in the other server's `pg_stat_activity`.
 pub const NAME: &str = "synapse_prune";
@@ -101,7 +102,7 @@ impl Link {
         }
         close();
         let connect = format!("SELECT {}.dblink_connect($1, $2)", self.schema);
-        with_time_to_connect(|| Sql::as_extension_owner().execute(&connect, &[&NAME, &self.server]));
+        with_time_to_connect(|| Sql::as_role(extension_owner()).execute(&connect, &[&NAME, &self.server]));
         CONNECTED.set(Some(self.clone()));
         transaction::before_commit(close_unless_kept);
         let (names, values): (Vec<_>, Vec<_>) = SESSION.into_iter().unzip();
@@ -111,7 +112,7 @@ impl Link {
     }
 
     fn ask<R: Row>(&self, template: &str, args: &[&dyn Arg]) -> Vec<R> {
-        let (sql, schema) = (Sql::as_extension_owner(), &self.schema);
+        let (sql, schema) = (Sql::as_role(extension_owner()), &self.schema);
         let values: String = (1..=args.len()).map(|number| format!(", ${number}")).collect();
         let (name, format) = (args.len() + 1, args.len() + 2);
         let send = format!("SELECT {schema}.dblink_send_query(${name}, format(${format}{values}))");
@@ -203,7 +204,7 @@ fn close() {
     if let Some(Link { schema, .. }) = CONNECTED.take() {
         // The session itself may have closed it, or dropped dblink.
         let _ = transaction::catching(|| {
-            Sql::as_superuser().execute(&format!("SELECT {schema}.dblink_disconnect($1)"), &[&NAME])
+            Sql::as_role(SUPERUSER).execute(&format!("SELECT {schema}.dblink_disconnect($1)"), &[&NAME])
         });
     }
 }

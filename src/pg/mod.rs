@@ -3,6 +3,7 @@
 //! Everything here runs on the backend's one thread, which pgrx checks on each call. A PostgreSQL
 //! error unwinds through Rust like a panic; outside this module, only [`transaction::attempt`] stops it.
 #![allow(unsafe_code)]
+#![allow(clippy::disallowed_methods, reason = "they are defined here")]
 
 pub mod activity;
 pub mod bgworker;
@@ -12,6 +13,7 @@ pub mod disk;
 pub mod guc;
 pub mod hooks;
 pub mod link;
+mod literal_sql;
 pub mod lock;
 pub mod lock_wait;
 pub mod maintenance;
@@ -28,9 +30,10 @@ mod timer;
 pub mod transaction;
 mod values;
 
+pub use literal_sql::LiteralSql;
 pub use pgrx::pg_sys::Oid;
 pub use raw_text::RawText;
-pub use sql::{Sql, quote_identifier, quote_literal};
+pub use sql::{Sql, extension_owner, quote_identifier, quote_literal};
 pub use time::{DAY, Timestamp, parse_interval};
 pub use values::{Arg, Fields, Row, as_text};
 

@@ -41,6 +41,7 @@ pub struct Sql {
 }
 
 impl Sql {
+    /// For any text. Outside `src/synapse`, `clippy.toml` forbids it: use [`Self::as_extension_owner`].
     pub fn as_role(role: Oid) -> Self {
         Self {
             role,
@@ -50,25 +51,6 @@ impl Sql {
             lock_timeout: lock_wait::BRIEF,
             link: None,
         }
-    }
-
-    /// As the extension's owner, a superuser. For our own tables and the catalogues, never a user's table.
-    pub fn as_extension_owner() -> Self {
-        // SAFETY: the tuple is valid between the search, whose key was just found, and the release.
-        let owner = unsafe {
-            let schema = pg_sys::get_namespace_oid(c"synapse_prune".as_ptr(), false);
-            let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::NAMESPACEOID as _, schema.into());
-            assert!(!tuple.is_null(), "the schema synapse_prune is gone");
-            let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_namespace>(tuple)).nspowner;
-            pg_sys::ReleaseSysCache(tuple);
-            owner
-        };
-        Self::as_role(owner)
-    }
-
-    /// As the cluster's first role, for the server's own views that no other may read.
-    pub fn as_superuser() -> Self {
-        Self::as_role(Oid::from(10))
     }
 
     /// For queries in another database, as the role that the link connects as.
@@ -226,6 +208,18 @@ impl Sql {
             }
             plan
         }
+    }
+}
+
+pub fn extension_owner() -> Oid {
+    // SAFETY: the tuple is valid between the search, whose key was just found, and the release.
+    unsafe {
+        let schema = pg_sys::get_namespace_oid(c"synapse_prune".as_ptr(), false);
+        let tuple = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::NAMESPACEOID as _, schema.into());
+        assert!(!tuple.is_null(), "the schema synapse_prune is gone");
+        let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_namespace>(tuple)).nspowner;
+        pg_sys::ReleaseSysCache(tuple);
+        owner
     }
 }
 

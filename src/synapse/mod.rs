@@ -1,9 +1,10 @@
-//! The one door to Synapse's tables: all that we assume about them, the checks of it, and every statement on them.
+//! The only code that reaches Synapse's tables: all that we assume about them, the checks of it, and every statement on them.
 //!
 //! A task asks [`StateStore`], [`MainStore`] or [`streams`] for facts and changes in Synapse's terms. It cannot do
-//! otherwise: what runs statements as their owner is private, and `clippy.toml` forbids making another.
+//! otherwise: its own statements must be literals, what runs statements as the tables' owner is private, and
+//! `clippy.toml` forbids making another.
 
-#![allow(clippy::disallowed_methods, reason = "this is the door")]
+#![allow(clippy::disallowed_methods, reason = "they are reserved for this module")]
 
 mod additions;
 pub mod audit;
@@ -62,7 +63,7 @@ pub struct Synapse {
 impl Synapse {
     /// Looks in the catalogue, never along a `search_path`.
     pub fn locate() -> Result<Self, Outcome> {
-        Self::locate_with(Sql::as_extension_owner())
+        Self::locate_with(Sql::as_role(crate::pg::extension_owner()))
     }
 
     fn locate_with(catalogue: Sql) -> Result<Self, Outcome> {

@@ -8,7 +8,7 @@ use crate::engine::{self, Install, Report};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::Until;
 use crate::pg::transaction::Commits;
-use crate::pg::{Sql, Timestamp, server};
+use crate::pg::{Sql, Timestamp};
 use crate::{settings, words};
 
 const RETRY_AFTER_LAG: Duration = Duration::from_secs(5);
@@ -33,7 +33,7 @@ fn outside_hours() -> Option<Outcome> {
 fn standby_lags() -> Option<Outcome> {
     let limit = settings::MAX_REPLICA_LAG.get();
     let standby: String = Commits::Worker.transaction(|| {
-        Sql::as_role(server::current_role()).optional(
+        Sql::as_current_role().optional(
             "SELECT application_name FROM pg_stat_replication
              WHERE $1 > 0 AND state IN ('streaming', 'catchup') AND pg_current_wal_lsn() - replay_lsn > $1
                AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = pid AND slot_type = 'logical')",

@@ -245,7 +245,7 @@ impl Worker {
 }
 
 fn database_name() -> String {
-    Commits::Worker.transaction(|| Sql::as_role(server::current_role()).one("SELECT current_database()::text", &[]))
+    Commits::Worker.transaction(|| Sql::as_current_role().one("SELECT current_database()::text", &[]))
 }
 
 fn may_stay() -> Result<(), Leave> {

@@ -118,7 +118,7 @@ pub fn resolve(entries: &[Entry]) -> Vec<Request<'_>> {
 
 fn interval(text: &str) -> Interval {
     let query = "SELECT (extract(epoch FROM $1::interval) * 1000000)::bigint";
-    Interval::from_micros(Sql::as_role(server::current_role()).one(query, &[&text]))
+    Interval::from_micros(Sql::as_current_role().one(query, &[&text]))
 }
 
 fn reading<T>(entry: &Entry, key: &str, text: &str, hint: &str, read: impl FnOnce(&str) -> T) -> T {

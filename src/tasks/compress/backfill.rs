@@ -37,13 +37,14 @@ pub fn next(room: &str) -> Vec<Candidate> {
 pub fn finish(room: &str, tried: &[Candidate], kept: Vec<i64>) {
     let (ids, sizes): (Vec<_>, Vec<_>) = tried.iter().map(|tried| (tried.id, tried.size as i64)).unzip();
     let sql = Sql::as_extension_owner();
-    let these = "room_id = $1 AND size = ANY ($2) AND state_group = ANY ($3)";
     sql.execute(
-        &format!("DELETE FROM synapse_prune.compress_candidates WHERE {these} AND state_group <> ALL ($4)"),
+        "DELETE FROM synapse_prune.compress_candidates
+         WHERE room_id = $1 AND size = ANY ($2) AND state_group = ANY ($3) AND state_group <> ALL ($4)",
         &[&room, &sizes, &ids, &kept],
     );
     sql.execute(
-        &format!("UPDATE synapse_prune.compress_candidates SET is_tried = true WHERE {these}"),
+        "UPDATE synapse_prune.compress_candidates SET is_tried = true
+         WHERE room_id = $1 AND size = ANY ($2) AND state_group = ANY ($3)",
         &[&room, &sizes, &kept],
     );
 }

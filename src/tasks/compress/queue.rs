@@ -129,9 +129,10 @@ pub fn surveyed_through() -> Option<i64> {
 /// Forgets all progress. Returns the new [`surveyed_through`].
 pub fn start_again() -> i64 {
     let sql = Sql::as_extension_owner().planned_freely();
-    for table in ["compress_rooms", "compress_candidates", "compress_watched", "compress_survey"] {
-        sql.execute(&format!("DELETE FROM synapse_prune.{table}"), &[]);
-    }
+    sql.execute("DELETE FROM synapse_prune.compress_rooms", &[]);
+    sql.execute("DELETE FROM synapse_prune.compress_candidates", &[]);
+    sql.execute("DELETE FROM synapse_prune.compress_watched", &[]);
+    sql.execute("DELETE FROM synapse_prune.compress_survey", &[]);
     sql.execute(
         "INSERT INTO synapse_prune.compress_survey (max_hops, backfill, surveyed_through) VALUES ($1, $2, $3)",
         &[&(max_hops() as i64), &adds_bases(), &START],
@@ -211,8 +212,7 @@ fn forget_deleted_rooms(synapse: &Synapse) -> String {
         &[&TIDIED_AT_ONCE],
     );
     let gone = synapse.state().rooms_without_groups(&rooms);
-    for table in ["compress_rooms", "compress_candidates"] {
-        sql.execute(&format!("DELETE FROM synapse_prune.{table} WHERE room_id = ANY ($1)"), &[&gone]);
-    }
+    sql.execute("DELETE FROM synapse_prune.compress_rooms WHERE room_id = ANY ($1)", &[&gone]);
+    sql.execute("DELETE FROM synapse_prune.compress_candidates WHERE room_id = ANY ($1)", &[&gone]);
     rooms.get(TIDIED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
 }

@@ -58,7 +58,8 @@ fn managed_query(condition: &str) -> String {
 
 impl Publication {
     pub fn all() -> Vec<Self> {
-        Self::load(&managed_query("true"), None)
+        static QUERY: LazyLock<String> = LazyLock::new(|| managed_query("true"));
+        Self::load(&QUERY, None)
     }
 
     pub fn find(oid: Oid) -> Option<Self> {
@@ -66,7 +67,7 @@ impl Publication {
         Self::load(&QUERY, Some(oid)).pop()
     }
 
-    fn load(query: &str, oid: Option<Oid>) -> Vec<Self> {
+    fn load(query: &'static str, oid: Option<Oid>) -> Vec<Self> {
         type Row = (i64, Oid, String, Oid, bool, i32, bool, bool, bool, bool, bool, Option<String>);
         let rows: Vec<Row> = Sql::as_extension_owner().rows(query, &[&server::system_identifier(), &oid]);
         let read = |row: Row| {
@@ -102,6 +103,7 @@ impl Publication {
     }
 
     /// For whatever reads a filter or alters the publication.
+    #[allow(clippy::disallowed_methods, reason = "ALTER PUBLICATION takes no parameters")]
     pub fn as_owner(&self) -> Sql {
         Sql::as_role(self.owner).planned_freely()
     }
@@ -132,8 +134,9 @@ pub(super) fn check_isolation() -> Result<(), Outcome> {
 
 /// [`Publication::check_kind`], for one that may not be managed yet.
 pub(super) fn check_kind_of(oid: Oid, name: &str) -> Result<(), Outcome> {
-    let query = format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1");
-    if Sql::as_extension_owner().optional(&query, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
+    static QUERY: LazyLock<String> =
+        LazyLock::new(|| format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1"));
+    if Sql::as_extension_owner().optional(&QUERY, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
 }
 
 fn wholesale(name: &str) -> Outcome {

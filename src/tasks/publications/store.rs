@@ -10,9 +10,18 @@ use super::shape::Shape;
 use crate::pg::{Oid, Sql, Timestamp};
 
 const ROWS_AT_ONCE: usize = 5000;
-/// The shapes of publication `$1` and table `$2` that count.
-const LIVE: &str = "FROM synapse_prune.shapes WHERE publication = $1 AND relation = $2
-                    AND (expires_at IS NULL OR expires_at > statement_timestamp())";
+
+/// A statement on the shapes of publication `$1` and table `$2` that have not expired.
+macro_rules! on_live_shapes {
+    ($before:expr, $after:expr) => {
+        concat!(
+            $before,
+            " FROM synapse_prune.shapes WHERE publication = $1 AND relation = $2
+              AND (expires_at IS NULL OR expires_at > statement_timestamp()) ",
+            $after
+        )
+    };
+}
 
 /// Writes nothing if the shape is there as it is.
 pub fn put(publication: i64, shape: &Shape) {
@@ -127,18 +136,18 @@ fn without_nulls(items: Vec<Option<String>>) -> BTreeSet<String> {
 }
 
 pub fn has_shapes(publication: i64, table: Oid) -> bool {
-    Sql::as_extension_owner().one(&format!("SELECT EXISTS (SELECT {LIVE})"), &[&publication, &table])
+    Sql::as_extension_owner().one(on_live_shapes!("SELECT EXISTS (SELECT", ")"), &[&publication, &table])
 }
 
 pub fn count(publication: i64, table: Oid) -> i64 {
-    Sql::as_extension_owner().one(&format!("SELECT count(*) {LIVE}"), &[&publication, &table])
+    Sql::as_extension_owner().one(on_live_shapes!("SELECT count(*)", ""), &[&publication, &table])
 }
 
 /// A role that wrote shapes of this table straight into the registry, without the right to add them.
 pub fn stranger(publication: &Publication, table: Oid) -> Option<String> {
-    let query = format!("SELECT DISTINCT restored_by {LIVE} AND restored_by IS NOT NULL");
+    let query = on_live_shapes!("SELECT DISTINCT restored_by", "AND restored_by IS NOT NULL");
     Sql::as_extension_owner()
-        .rows::<String>(&query, &[&publication.id, &table])
+        .rows::<String>(query, &[&publication.id, &table])
         .into_iter()
         .find(|role| !publication.trusts(role))
 }
@@ -147,22 +156,25 @@ pub fn stranger(publication: &Publication, table: Oid) -> Option<String> {
 pub fn demand(id: i64, table: Oid, narrow_columns: bool, max_filters: usize) -> (Cover, Option<String>) {
     let sql = Sql::as_extension_owner();
     // One more than the limit is enough to tell that it is passed.
-    let union = |field: &str, limit: usize| -> Selection {
-        let wants_all = format!("SELECT EXISTS (SELECT {LIVE} AND {field} IS NULL)");
-        let distinct = format!("SELECT DISTINCT unnest({field}) {LIVE} LIMIT $3");
-        (!sql.one::<bool>(&wants_all, &[&id, &table]))
-            .then(|| without_nulls(sql.rows(&distinct, &[&id, &table, &(limit as i64 + 1)])))
+    let union = |wants_all, distinct, limit: usize| -> Selection {
+        (!sql.one::<bool>(wants_all, &[&id, &table]))
+            .then(|| without_nulls(sql.rows(distinct, &[&id, &table, &(limit as i64 + 1)])))
+    };
+    let columns = || {
+        let distinct = on_live_shapes!("SELECT DISTINCT unnest(columns)", "LIMIT $3");
+        union(on_live_shapes!("SELECT EXISTS (SELECT", "AND columns IS NULL)"), distinct, super::shape::MAX_COLUMNS)
+    };
+    let terms = || {
+        let distinct = on_live_shapes!("SELECT DISTINCT unnest(terms)", "LIMIT $3");
+        union(on_live_shapes!("SELECT EXISTS (SELECT", "AND terms IS NULL)"), distinct, max_filters)
     };
     let has_filters = max_filters > 0;
-    let cover = Cover {
-        columns: if narrow_columns { union("columns", super::shape::MAX_COLUMNS) } else { None },
-        terms: if has_filters { union("terms", max_filters) } else { None },
-    };
-    let hazard = format!(
-        "SELECT format('the filter of shape \"%s\" %s', left(shape_id, 255), left(hazard, 255)) {LIVE}
-         AND hazard IS NOT NULL LIMIT 1"
+    let cover = Cover { columns: narrow_columns.then(columns).flatten(), terms: has_filters.then(terms).flatten() };
+    let hazard = on_live_shapes!(
+        "SELECT format('the filter of shape \"%s\" %s', left(shape_id, 255), left(hazard, 255))",
+        "AND hazard IS NOT NULL LIMIT 1"
     );
-    let hazard = if has_filters && cover.terms.is_none() { sql.optional(&hazard, &[&id, &table]) } else { None };
+    let hazard = if has_filters && cover.terms.is_none() { sql.optional(hazard, &[&id, &table]) } else { None };
     (cover, hazard)
 }
 

@@ -138,6 +138,7 @@ impl Reconcile {
         let mut has_locked = false;
         let work = || visit::table(&publication, oid, batch.request.is_dry_run(), &mut has_locked);
         // The frame is for its lock_timeout.
+        #[allow(clippy::disallowed_methods, reason = "it runs no statement")]
         let visit = transaction::attempt(|| Sql::as_role(batch.request.caller).in_frame(work));
         let name = || -> String { Sql::as_extension_owner().one("SELECT $1::regclass::text", &[&oid]) };
         match visit {

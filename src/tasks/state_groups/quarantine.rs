@@ -63,7 +63,7 @@ pub fn delete(quarantine_row: i64) {
     Sql::as_extension_owner().execute("DELETE FROM synapse_prune.quarantine WHERE id = $1", &[&quarantine_row]);
 }
 
-fn write(statement: &str, first: &dyn Arg, mut groups: Vec<StoredGroup>) {
+fn write(statement: &'static str, first: &dyn Arg, mut groups: Vec<StoredGroup>) {
     // A room's snapshots repeat each other, so they compress best side by side.
     groups.sort_unstable_by(|a, b| (&a.room, a.id).cmp(&(&b.room, b.id)));
     let Dependencies { rooms, parents } = Dependencies::of(&groups);
@@ -82,7 +82,7 @@ fn write(statement: &str, first: &dyn Arg, mut groups: Vec<StoredGroup>) {
 }
 
 /// `None` if the server finds the stored values damaged.
-fn read<R: Row>(query: &str, quarantine_row: i64) -> Option<Vec<R>> {
+fn read<R: Row>(query: &'static str, quarantine_row: i64) -> Option<Vec<R>> {
     match transaction::catching(|| Sql::as_extension_owner().rows(query, &[&quarantine_row])) {
         Err(error) if !error.sqlstate().starts_with("XX") => error.raise(),
         rows => rows.ok(),
@@ -108,10 +108,10 @@ pub fn members(quarantine_row: i64) -> GroupSet {
 /// Each quarantine row, with its members.
 pub fn all_members() -> impl Iterator<Item = (i64, GroupSet)> {
     let page = |from: i64| {
-        let query =
-            |column| format!("SELECT id, {column} FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500");
-        let rows: Vec<(i64, Vec<u8>)> = read(&query("groups"), from)
-            .unwrap_or_else(|| Sql::as_extension_owner().rows(&query("''::bytea"), &[&from]));
+        let with_groups = "SELECT id, groups FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
+        let without = "SELECT id, ''::bytea FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
+        let rows: Vec<(i64, Vec<u8>)> =
+            read(with_groups, from).unwrap_or_else(|| Sql::as_extension_owner().rows(without, &[&from]));
         Some(rows).filter(|rows| !rows.is_empty())
     };
     let pages = std::iter::successors(page(0), move |rows| page(rows.last()?.0 + 1));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::contract;
 use crate::outcome::Outcome;
-use crate::pg::{Sql, Timestamp, hooks, transaction};
+use crate::pg::{LiteralSql, Sql, Timestamp, hooks, transaction};
 use crate::synapse::streams::Stream;
 
 const WAIT_FOR_BATCH: Duration = Duration::from_secs(60);
@@ -63,7 +63,7 @@ pub(super) fn forget_expired() {
     }
 }
 
-fn delete_expired(sql: &Sql) {
+fn delete_expired(sql: &LiteralSql) {
     sql.execute(
         "DELETE FROM synapse_prune.stream_holds WHERE (name, stream) IN (
              SELECT name, stream FROM synapse_prune.stream_holds WHERE expires_at < now() FOR UPDATE SKIP LOCKED)",
