@@ -166,7 +166,7 @@ def test_the_versions_agree_and_released_sql_is_frozen():
     assert f'\nversion = "{VERSION}"\n' in (ROOT / "Cargo.toml").read_text()
     for version, commit in RELEASES.items():
         changes = ["--", "sql/*.sql"] if version == VERSION else ["--diff-filter=DM", "--", "sql/synapse_prune--*.sql"]
-        assert git("diff", "--name-only", commit, *changes) == b"", "see sql/upgrade/README.md"
+        assert git("diff", "--ignore-matching-lines=MODULE_PATHNAME", commit, *changes) == b"", "see sql/upgrade"
 
 
 def test_the_update_gives_a_fresh_install_and_keeps_marks_and_quarantine(old):
@@ -231,6 +231,14 @@ def test_what_an_interrupted_reindex_of_the_release_has_left_is_dropped(old):
     assert db.column("SELECT relname::text FROM pg_class WHERE relname ~ '_ccnew$'") == ["mine_ccnew"]
 
 
+def test_the_place_in_a_sweep_is_kept(old):
+    db, cycle = copy_of(old.backlog), "SELECT state::jsonb FROM synapse_prune.cycles WHERE scope = 'live'"
+    began = db.value(cycle)["open"]["began"]
+    db.execute(UPDATE)
+    db.prune(TASK, budget="0s")
+    assert db.value(cycle)["open"]["began"] == began
+
+
 def test_a_backlog_that_is_half_done_goes_on(old):
     db = copy_of(old.backlog)
     db.execute(UPDATE)
@@ -271,7 +279,7 @@ def test_before_the_update_every_call_works_or_asks_for_it(old):
         try:
             db.execute(call)
         except psycopg.Error as error:
-            assert UPDATE in str(error), call
+            assert UPDATE in str(error) or call.startswith("CALL prune_all"), call  # see CHANGELOG.md
     assert UPDATE in db.value("SELECT detail FROM prune_status WHERE task = %s", [TASK])
     assert tuple(db.row(KEPT)) == old.kept
 

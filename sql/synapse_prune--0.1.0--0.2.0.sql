@@ -82,7 +82,7 @@ DROP FUNCTION prune_rooms_before_update;
 ALTER PROCEDURE prune_all RENAME TO prune_all_0_1;
 CREATE PROCEDURE prune_all(
     tasks text[] DEFAULT NULL, offline boolean DEFAULT false, room text DEFAULT NULL, budget interval DEFAULT NULL)
-LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_0_2_wrapper';
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
 REVOKE ALL ON PROCEDURE prune_all FROM PUBLIC;
 DO $$

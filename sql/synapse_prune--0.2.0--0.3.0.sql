@@ -1,8 +1,8 @@
 \echo Use "ALTER EXTENSION synapse_prune UPDATE" to load this file. \quit
 
 -- The argument tasks takes a text too. An argument cannot change its type, so new routines take over the grants.
-ALTER FUNCTION prune_now RENAME TO prune_now_0_2;
-ALTER PROCEDURE prune_all RENAME TO prune_all_0_2;
+ALTER FUNCTION prune_now RENAME TO prune_now_old;
+ALTER PROCEDURE prune_all RENAME TO prune_all_old;
 CREATE FUNCTION prune_now(
     tasks anycompatible DEFAULT NULL::text[], dry_run boolean DEFAULT false, offline boolean DEFAULT false,
     budget interval DEFAULT NULL, room text DEFAULT NULL)
@@ -12,7 +12,7 @@ COMMENT ON FUNCTION prune_now IS 'Prunes for a few seconds, in the caller''s tra
 CREATE PROCEDURE prune_all(
     tasks anycompatible DEFAULT NULL::text[], offline boolean DEFAULT false, room text DEFAULT NULL,
     budget interval DEFAULT NULL)
-LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_0_2_wrapper';
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
 REVOKE ALL ON ROUTINE prune_now, prune_all FROM PUBLIC;
 DO $$
@@ -21,17 +21,21 @@ DECLARE
 BEGIN
     FOR item IN SELECT pg_catalog.left(proname::text, -4) AS name, grantee, is_grantable
                 FROM pg_catalog.pg_proc, pg_catalog.aclexplode(proacl)
-                WHERE oid IN ('prune_now_0_2'::regproc, 'prune_all_0_2'::regproc) LOOP
+                WHERE oid IN ('prune_now_old'::regproc, 'prune_all_old'::regproc) LOOP
         EXECUTE pg_catalog.format('GRANT EXECUTE ON ROUTINE %I TO %s %s', item.name,
                                   CASE item.grantee WHEN 0 THEN 'PUBLIC' ELSE item.grantee::regrole::text END,
                                   CASE WHEN item.is_grantable THEN 'WITH GRANT OPTION' END);
     END LOOP;
 END $$;
-DROP ROUTINE prune_now_0_2, prune_all_0_2;
+DROP ROUTINE prune_now_old, prune_all_old;
 
 -- Pins take the place of leases, and the quarantine notes what its groups depend on.
 ALTER TABLE synapse_prune.ledger DROP lease_ms, ADD handshakes bigint, ADD pins_have_dates boolean;
 ALTER TABLE synapse_prune.quarantine ADD rooms text[], ADD parents bytea;
+-- A place that 0.1.0 saved has other names for two fields, and no release before this one has the last.
+UPDATE synapse_prune.cycles
+SET state = (replace(replace(state::text, '"frontier":', '"searched_through":'),
+                     '"above_ceiling":', '"newer_than_used":')::jsonb || '{"awaited": {}}')::json;
 CREATE FUNCTION synapse_prune.pin_marked_groups() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'pin_marked_groups_wrapper';
 SELECT synapse_prune.pin_marked_groups();
 DROP FUNCTION synapse_prune.pin_marked_groups;

@@ -53,14 +53,8 @@ fn prune_now(
     }))
 }
 
-/// The symbol of 0.1.0's procedure, which had no `budget`. It can only be reached before the update.
 #[pg_extern(sql = false)]
-fn prune_all() {
-    super::require_current_install();
-}
-
-#[pg_extern(sql = false)]
-fn prune_all_0_2(
+fn prune_all(
     tasks: Option<AnyElement>,
     offline: Option<bool>,
     room: Option<&str>,

@@ -20,7 +20,6 @@ pub struct Cycle {
     /// A walk down the ids. It outlasts its cycle if it has to pause for a sweep.
     pub pass: Option<Pass>,
     /// The highest id that a finished pass has seen.
-    #[serde(alias = "frontier")]
     pub searched_through: i64,
     pub last_full_pass: Option<Timing>,
     /// Deletions from `event_to_state_groups` when the last full pass began.
@@ -33,7 +32,6 @@ pub struct Cycle {
     /// One of those that the last full pass met.
     pub damaged_room: Option<String>,
     /// Since the last full pass began.
-    #[serde(default)]
     pub awaited: Awaited,
 }
 
@@ -59,7 +57,6 @@ pub struct Counts {
     pub found: i64,
     pub settled: i64,
     pub locked: i64,
-    #[serde(alias = "above_ceiling")]
     pub newer_than_used: i64,
     pub behind_child: i64,
     pub met_purge: bool,
@@ -107,7 +104,7 @@ impl Cycle {
         self.last_audit.map(|last| last.affordable_at().min(last.ended + LONGEST_DELAY))
     }
 
-    /// Only bookmarks are kept here, so a row that another version wrote is simply started afresh.
+    /// Only bookmarks are kept here, so a row that cannot be read is simply started afresh.
     pub fn load(request: &Request) -> Self {
         let stored: Option<String> = Sql::as_extension_owner()
             .optional("SELECT state::text FROM synapse_prune.cycles WHERE scope = $1", &[&scope(request)]);
