@@ -78,6 +78,10 @@ class Installation:
 
     def install(self, build: Build, source: Path = ROOT) -> None:
         """Build the extension, from this checkout or from a tree of another version, and put it in the copy."""
+        command = [str(source / "scripts/install-extension"), f"--{build}"]
+        subprocess.run(command, env=self.build_environment(source), check=True, umask=0o022)
+
+    def build_environment(self, source: Path) -> dict[str, str]:
         env = os.environ | {"PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}
         if source != ROOT:
             # Cargo gives every version's library the same file name, and would then take it for the one it built last.
@@ -85,7 +89,7 @@ class Installation:
             ours = Path(env.get("SYNAPSE_PRUNE_BUILD_DIR") or ROOT / "target")
             env["SYNAPSE_PRUNE_BUILD_DIR"] = str(ours / "other-versions")
             borrow_dependencies(target_directory(source, env) / "debug", self.pg_config)
-        subprocess.run([source / "scripts/install-extension", f"--{build}"], env=env, check=True, umask=0o022)
+        return env
 
     def _ask(self, option: str) -> str:
         return subprocess.check_output([self.pg_config, option], text=True).strip()
