@@ -3,9 +3,10 @@
 //! Imports run one way, from the top of this list to the bottom:
 //!
 //! - [`api`]: the SQL-callable functions. [`worker`]: the launcher and the per-database worker.
-//! - [`doctor`]: the findings of `prune_check()`.
+//! - [`registry`]: the list of tasks. [`tasks`]: what is removed, and why that is safe.
+//! - [`reports`], [`doctor`]: the plan and the reports; the findings of `prune_check()`.
 //! - [`engine`]: runs a task batch by batch, and records what came of it.
-//! - [`tasks`]: what is removed, and why that is safe.
+//! - [`contract`]: what a task declares. [`storage`]: sizes, samples and free space.
 //! - [`synapse`]: what we assume about Synapse's schema, and the checks of it.
 //! - [`outcome`]: what came of some work, and every reason that a user can be given.
 //! - [`settings`], [`words`]: the `synapse_prune.*` settings; numbers in sentences.

@@ -1,4 +1,4 @@
-//! Positions, holds and gaps: the calls of an outside reader.
+//! The calls for outside readers of the streams: positions, holds and gaps.
 
 use std::time::{Duration, Instant};
 

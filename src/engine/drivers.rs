@@ -73,7 +73,7 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Op
         }
         for ended in in_order(group, run_one) {
             let is_of_named_room = request.room.is_some() && ended.status != Status::Off;
-            if !ended.needs_attention() && (ended.is_news() || is_of_named_room) {
+            if !ended.needs_attention() && (ended.is_worth_telling() || is_of_named_room) {
                 report::notice(ended.sentence());
             }
             reports.push(ended);

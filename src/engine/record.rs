@@ -16,12 +16,18 @@ pub struct Record {
     rows_removed: i64,
     bytes_given_back: i64,
     /// Whether the run has freed something, or has changed the task's status.
-    pub is_news: bool,
+    pub is_worth_telling: bool,
 }
 
 impl Record {
     pub fn begin() -> Self {
-        Self { started: Timestamp::now(), history_id: None, rows_removed: 0, bytes_given_back: 0, is_news: false }
+        Self {
+            started: Timestamp::now(),
+            history_id: None,
+            rows_removed: 0,
+            bytes_given_back: 0,
+            is_worth_telling: false,
+        }
     }
 
     /// Called in the transaction of the work, so that a crash loses neither or both. A worker that has nothing new to
@@ -33,9 +39,9 @@ impl Record {
         let changes_reason = before.as_ref().is_some_and(|before| before.reason.as_deref() != report.reason());
         let is_new_end =
             report.status != Status::More && (changes_status || (changes_reason && report.needs_attention()));
-        self.is_news |= report.has_freed_something() || is_new_end;
+        self.is_worth_telling |= report.has_freed_something() || is_new_end;
         let repeats = before.is_some_and(|before| before.detail == report.detail() && before.rows_removed == 0);
-        if commits == Commits::Worker && !self.is_news && repeats {
+        if commits == Commits::Worker && !self.is_worth_telling && repeats {
             return self;
         }
         sql.execute(
@@ -64,7 +70,7 @@ impl Record {
         );
         self.rows_removed = report.rows_removed;
         self.bytes_given_back = self.bytes_given_back.max(report.totals.bytes_given_back);
-        if self.is_news || commits != Commits::Worker {
+        if self.is_worth_telling || commits != Commits::Worker {
             let driver = match commits {
                 Commits::Caller => "prune_now",
                 Commits::Procedure => "prune_all",

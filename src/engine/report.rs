@@ -77,7 +77,7 @@ impl Report {
     }
 
     /// Whether there is more to say than that there was nothing to do.
-    pub fn is_news(&self) -> bool {
+    pub fn is_worth_telling(&self) -> bool {
         self.has_freed_something() || self.totals.has_notes || self.outcomes.worst().is_some()
     }
 

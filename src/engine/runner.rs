@@ -18,7 +18,7 @@ use crate::storage::space;
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
 const TRIES_UNDER_CONTENTION: u32 = 4;
 const REST_UNDER_CONTENTION: Duration = Duration::from_millis(100);
-/// When this many items have cost a batch, the fault is not theirs.
+/// After this many batches were rolled back, each for another item, the cause is not in the items.
 const MOST_ROLLBACKS: u32 = 100;
 /// In the caller's transaction a batch may take this fraction of the run so far. Short ones free no lock there, and
 /// each leaves versions of our own rows that every later one has to pass over.
@@ -71,8 +71,8 @@ impl Runner {
         self.request.mode
     }
 
-    pub fn is_news(&self) -> bool {
-        self.record.is_news
+    pub fn is_worth_telling(&self) -> bool {
+        self.record.is_worth_telling
     }
 
     /// Whether another runner is waiting for this task.
@@ -90,7 +90,7 @@ impl Runner {
         let start = Instant::now();
         let next = self.request.commits.transaction(|| {
             if let Err(outcome) = self.enter() {
-                // Not ours to record: we may not write, or another runner has the task.
+                // Not recorded: we may not write, or another runner has the task.
                 self.add(outcome);
                 self.report.finish();
                 return Next::Done;
@@ -200,16 +200,16 @@ impl Runner {
             if progress.next == Next::Done {
                 report.finish();
             }
-            let has_news = progress.next == Next::Done
+            let has_changed = progress.next == Next::Done
                 || progress.rows_removed != 0
                 || report.totals.bytes_given_back != self.report.totals.bytes_given_back;
-            if (has_news || self.recorded_at.elapsed() > RECORD_EVERY) && is_recorded(request, &report) {
+            if (has_changed || self.recorded_at.elapsed() > RECORD_EVERY) && is_recorded(request, &report) {
                 let so_far = Report { elapsed: report.elapsed + (ended - start), ..report.clone() };
                 record = Some(self.record.save(&so_far, request.commits));
             }
             Ok((progress.next, ended))
         });
-        let (next, ended) = attempt.map_err(|outcome| blame(outcome, batch.item()))?;
+        let (next, ended) = attempt.map_err(|outcome| attribute_to_item(outcome, batch.item()))?;
 
         let reported = batch.reported();
         let (counts, work) = batch.finish();
@@ -264,8 +264,8 @@ fn is_recorded(request: &Request, report: &Report) -> bool {
     request.mode == Mode::Prune || (!request.is_dry_run() && report.status == Status::Failed)
 }
 
-/// Puts an error of the server's down to the item that was being worked on, unless any other could be next.
-fn blame(outcome: Outcome, item: Option<Item>) -> Outcome {
+/// Attributes an error of the server's to the item that was being worked on, unless it could hit any other item too.
+fn attribute_to_item(outcome: Outcome, item: Option<Item>) -> Outcome {
     let is_at_fault = match (&outcome.error, &item) {
         (Some(error), Some(Item::Table(_))) => error.is_about_rows() || error.is_contention(),
         (Some(_), Some(Item::Room(_) | Item::Stream(_))) => outcome.is_about_rows(),

@@ -17,8 +17,9 @@ pub fn warn<'a>(reports: impl IntoIterator<Item = &'a Report>) {
 /// The error, if every task that had something to work on was refused before it began.
 pub fn nothing_could_run(reports: &[Report]) -> Option<Caught> {
     // A task that needs no Synapse is done wherever it has nothing to do.
-    let is_idle =
-        |report: &Report| contract::task(report.task).spec().subject == Subject::Catalogue && !report.is_news();
+    let is_idle = |report: &Report| {
+        contract::task(report.task).spec().subject == Subject::Catalogue && !report.is_worth_telling()
+    };
     let tried: Vec<_> = reports.iter().filter(|report| report.status != Status::Off && !is_idle(report)).collect();
     let could_not_begin = |report: &&Report| {
         let is_of_whole_task = report.outcomes.worst().is_some_and(|worst| worst.item.is_none());

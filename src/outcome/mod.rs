@@ -109,7 +109,7 @@ impl Outcome {
         self.error.as_ref().is_some_and(Caught::is_contention)
     }
 
-    /// Whether other rows might have fared better.
+    /// Whether the same work might succeed on other rows.
     pub fn is_about_rows(&self) -> bool {
         self.error.as_ref().is_none_or(|error| error.is_about_rows() && self.status != Status::Refused)
     }

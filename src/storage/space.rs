@@ -1,14 +1,14 @@
-//! Never fill the disk that we came to empty.
+//! Keeps our work from filling the disk.
 //!
 //! Even a DELETE takes room, for its WAL. Left alone, the server lets that grow to `max_wal_size`, so on a disk with
-//! less to spare we ask for checkpoints, after which the log reuses its files.
+//! less to spare we ask for checkpoints, after which the server reuses WAL files.
 
 use crate::outcome::{Finding, Outcome, reasons};
 use crate::pg::disk::{self, Wal};
 use crate::pg::{Sql, hooks, server};
 use crate::{settings, words};
 
-/// The log may take this fraction of the headroom between two checkpoints.
+/// WAL may take this fraction of the headroom between two checkpoints.
 const WAL_SHARE: i64 = 4;
 /// And one batch this fraction of it.
 const BATCH_SHARE: i64 = 16;
@@ -48,7 +48,7 @@ pub fn headroom() -> i64 {
     disk::free_for_data().unwrap_or(i64::MAX) - reserve()
 }
 
-/// Bytes that the log may still grow by.
+/// Bytes that WAL may still grow by.
 pub fn wal_headroom() -> i64 {
     disk::free_for_wal().unwrap_or(i64::MAX) - reserve()
 }
@@ -58,7 +58,7 @@ pub fn has_room_for_rewrite(staying_bytes: i64) -> bool {
     ensure(3 * staying_bytes).is_ok() && wal_headroom() >= staying_bytes.min(2 * Wal::limit())
 }
 
-/// Whether the log could use up the headroom before the server starts a checkpoint of its own accord.
+/// Whether WAL could use up the headroom before the server starts a checkpoint of its own accord.
 pub fn is_tight() -> bool {
     wal_headroom() < Wal::limit()
 }
@@ -150,7 +150,7 @@ fn shortage(bytes: i64, patient: bool) -> Option<Shortage> {
     lacks("data", disk::free_for_data(), bytes).or_else(|| lacks("WAL", disk::free_for_wal(), next_segment))
 }
 
-/// Whether the log is about to grow by more than its share, or could shrink by all that is lacking.
+/// Whether WAL is about to grow by more than its share, or could shrink by all that is lacking.
 fn checkpoint_helps(wal: &Wal, headroom: i64) -> bool {
     let may_grow = wal.spare <= wal.segment + headroom / BATCH_SHARE && wal.since_checkpoint >= headroom / WAL_SHARE;
     wal.since_checkpoint > 0 && headroom > -wal.total && (may_grow || headroom < 0)

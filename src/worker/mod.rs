@@ -22,7 +22,7 @@ use crate::pg::{Oid, server, shared_status};
 bgworker::entry_point!(synapse_prune_launcher, launcher::main);
 bgworker::entry_point!(synapse_prune_worker, round::main);
 
-/// It comes back at once, and takes its own rest after a failure.
+/// It is restarted at once; after a failure it sleeps by itself.
 fn launcher() -> BackgroundWorkerBuilder {
     let launcher = bgworker::describe("synapse_prune launcher", "synapse_prune_launcher", Oid::INVALID);
     launcher.set_restart_time(Some(Duration::ZERO))

@@ -19,7 +19,7 @@ pub fn mode_now(task: &dyn Task) -> (Mode, Option<Outcome>) {
         return (Mode::StandDown, None);
     }
     match (task.spec().timing != Timing::EveryRound).then(|| outside_hours().or_else(standby_lags)).flatten() {
-        Some(closed) => (Mode::Upkeep, Some(closed)),
+        Some(wait) => (Mode::Upkeep, Some(wait)),
         None => (Mode::Prune, None),
     }
 }

@@ -20,8 +20,8 @@ use crate::storage::space;
 const LONGEST_TURN: Duration = Duration::from_secs(30);
 /// How often a resting worker looks whether it is in somebody's way.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// DROP DATABASE and its like wait five seconds for us to go. Stay away at least as long as they need to start.
-const STAY_AWAY: Duration = Duration::from_secs(1);
+/// DROP DATABASE and its like wait five seconds for us to go. Do not reconnect before they have started.
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
 
 /// One task's place in the worker's schedule.
 struct Slot {
@@ -43,7 +43,7 @@ impl Slot {
 
 struct Worker {
     slots: Vec<Slot>,
-    news: Vec<String>,
+    to_log: Vec<String>,
     rest: Rest,
 }
 
@@ -60,16 +60,16 @@ pub fn main(database: Oid) {
 pub fn run() {
     let database = server::database();
     let slots = contract::tasks().map(Slot::new).collect();
-    let mut worker = Worker { slots, news: Vec::new(), rest: Rest::default() };
+    let mut worker = Worker { slots, to_log: Vec::new(), rest: Rest::default() };
     let result = worker.work();
     (0..worker.slots.len()).for_each(|index| worker.end_run(index));
-    worker.log_news();
+    worker.log_reports();
 
     let now = Timestamp::now();
     let next_round = match result {
         _ if !hooks::guard("interval") => now,
-        Ok(()) => worker.slots.iter().map(|slot| slot.due).min().unwrap_or(now).max(now + worker.rest.owed),
-        Err(Phase::Resting) => now + STAY_AWAY,
+        Ok(()) => worker.slots.iter().map(|slot| slot.due).min().unwrap_or(now).max(now + worker.rest.sleep_due),
+        Err(Phase::Resting) => now + LEAST_PAUSE,
         Err(_) => now + settings::INTERVAL.duration(),
     };
     shared_status::update(database, |entry| {
@@ -85,30 +85,30 @@ pub fn run() {
 impl Worker {
     fn work(&mut self) -> Result<(), Leave> {
         loop {
-            may_stay()?;
+            check_may_continue()?;
             let mut backlog = false;
             let must_reclaim_first = space::must_reclaim_first();
             let must_wait_for_room = |spec: Spec| must_reclaim_first && spec.adds_rows;
             let mut order: Vec<usize> = (0..self.slots.len()).collect();
             order.sort_by_key(|&index| must_wait_for_room(self.slots[index].task.spec()));
-            let mut room_is_coming = false;
+            let mut is_freeing_space = false;
             for index in order {
                 let spec = self.slots[index].task.spec();
-                if must_wait_for_room(spec) && room_is_coming {
+                if must_wait_for_room(spec) && is_freeing_space {
                     self.end_run(index);
                     self.do_upkeep(index)?;
                 } else if !(backlog && spec.timing == Timing::AfterBacklog) {
                     self.take_turn(index)?;
                 }
                 backlog |= self.slots[index].run.is_some();
-                room_is_coming |= backlog && !spec.adds_rows;
+                is_freeing_space |= backlog && !spec.adds_rows;
             }
             let now = Timestamp::now();
             shared_status::update(server::database(), |entry| entry.last_round = Some(now));
             if !backlog {
                 return Ok(());
             }
-            self.log_news();
+            self.log_reports();
         }
     }
 
@@ -118,10 +118,10 @@ impl Worker {
             return self.do_upkeep(index);
         }
         loop {
-            let (mode, closed) = permit::mode_now(task);
+            let (mode, wait) = permit::mode_now(task);
             if self.slots[index].run.as_ref().is_none_or(|run| run.mode() != mode) {
                 self.end_run(index);
-                self.begin_run(index, mode, closed);
+                self.begin_run(index, mode, wait);
             }
             let Some(run) = &mut self.slots[index].run else { return Ok(()) };
             bgworker::show_activity(task.name(), true);
@@ -129,7 +129,7 @@ impl Worker {
             run.is_brief = self.rest.others_write();
             let next = run.advance();
             if !next.awaits_process() {
-                self.rest.earn(start);
+                self.rest.add_sleep_for_batch(start);
             }
             match next {
                 Next::Done => {
@@ -139,14 +139,16 @@ impl Worker {
                 Next::More => self.rest(Duration::ZERO)?,
                 Next::Rest(rest) => self.rest(rest)?,
                 Next::Supervise(_) if in_process::is_scheduled() => self.run_utility(index),
-                // Watching another process costs next to nothing and must not be late, so what is owed can wait.
+                // Watching another process costs next to nothing and must not be late, so the sleep that is due can wait.
                 Next::Poll(wait) | Next::Supervise(wait) => {
-                    if self.rest.owed.is_zero() && hooks::guard("upkeep_beside_utility") {
-                        (0..self.slots.len()).filter(|&other| other != index).for_each(|other| _ = self.tend(other));
+                    if self.rest.sleep_due.is_zero() && hooks::guard("upkeep_beside_utility") {
+                        (0..self.slots.len())
+                            .filter(|&other| other != index)
+                            .for_each(|other| _ = self.run_upkeep_batch(other));
                     }
-                    let owed = std::mem::take(&mut self.rest.owed);
+                    let sleep_due = std::mem::take(&mut self.rest.sleep_due);
                     self.rest(wait)?;
-                    self.rest.owed = owed.saturating_sub(wait);
+                    self.rest.sleep_due = sleep_due.saturating_sub(wait);
                 }
             }
             let turn_is_over = began.elapsed() >= LONGEST_TURN.min(settings::INTERVAL.duration());
@@ -157,7 +159,7 @@ impl Worker {
     }
 
     fn do_upkeep(&mut self, index: usize) -> Result<(), Leave> {
-        while self.tend(index) {
+        while self.run_upkeep_batch(index) {
             self.rest(Duration::ZERO)?;
         }
         Ok(())
@@ -171,12 +173,12 @@ impl Worker {
         }
     }
 
-    fn begin_run(&mut self, index: usize, mode: Mode, closed: Option<Outcome>) {
+    fn begin_run(&mut self, index: usize, mode: Mode, wait: Option<Outcome>) {
         let slot = &mut self.slots[index];
         slot.due = Timestamp::now() + settings::INTERVAL.duration();
-        if let Some(closed) = closed {
-            slot.due = slot.due.min(closed.until.unwrap_or(slot.due));
-            permit::record_wait(slot.task.name(), closed);
+        if let Some(wait) = wait {
+            slot.due = slot.due.min(wait.until.unwrap_or(slot.due));
+            permit::record_wait(slot.task.name(), wait);
         }
         if mode == Mode::Prune || slot.task.spec().has_upkeep {
             slot.start(mode);
@@ -185,7 +187,7 @@ impl Worker {
 
     /// One brief batch of upkeep, out of turn: the quarantine cannot wait for a vacuum of hours.
     /// The task stays due for its real work. Returns whether there is more upkeep to do.
-    fn tend(&mut self, index: usize) -> bool {
+    fn run_upkeep_batch(&mut self, index: usize) -> bool {
         let (slot, start) = (&mut self.slots[index], Start::now());
         if slot.task.spec().has_upkeep && slot.run.is_none() && slot.upkeep_due <= Timestamp::now() {
             slot.start(if settings::task_is_on(slot.task.name()) { Mode::Upkeep } else { Mode::StandDown });
@@ -195,34 +197,34 @@ impl Worker {
         if run.advance() == Next::Done {
             self.end_run(index);
         }
-        self.rest.earn(start);
+        self.rest.add_sleep_for_batch(start);
         self.slots[index].run.is_some()
     }
 
     fn end_run(&mut self, index: usize) {
         let slot = &mut self.slots[index];
         let Some(run) = slot.run.take() else { return };
-        let (is_news, interval) = (run.is_news(), settings::INTERVAL.duration());
+        let (is_worth_telling, interval) = (run.is_worth_telling(), settings::INTERVAL.duration());
         slot.upkeep_due = Timestamp::now() + interval;
         let report = run.end();
-        slot.due = slot.due.max(Timestamp::now() + STAY_AWAY);
+        slot.due = slot.due.max(Timestamp::now() + LEAST_PAUSE);
         if let Some(until) = report.outcomes.until() {
-            slot.due = slot.due.min(until.max(Timestamp::now() + STAY_AWAY));
+            slot.due = slot.due.min(until.max(Timestamp::now() + LEAST_PAUSE));
         }
-        // A first "done" is news to prune_status, but not to a reader of the log.
-        if is_news && report.needs_attention() {
+        // A first "done" changes prune_status, but is not worth a line in the log.
+        if is_worth_telling && report.needs_attention() {
             report::warn(format!("synapse_prune: database \"{}\": {}", database_name(), report.sentence()), "");
-        } else if is_news && (report.rows_removed != 0 || report.status != Status::Done) {
-            self.news.push(report.sentence());
+        } else if is_worth_telling && (report.rows_removed != 0 || report.status != Status::Done) {
+            self.to_log.push(report.sentence());
         }
     }
 
-    /// Rests outside any transaction, and gives up whatever somebody else is waiting for.
+    /// Rests outside any transaction, and ends each run whose lock somebody else is waiting for.
     fn rest(&mut self, at_least: Duration) -> Result<(), Leave> {
         let start = Instant::now();
         bgworker::show_activity("resting", false);
         loop {
-            may_stay()?;
+            check_may_continue()?;
             for index in 0..self.slots.len() {
                 if self.slots[index].run.as_ref().is_some_and(Runner::is_wanted) {
                     self.end_run(index);
@@ -237,9 +239,9 @@ impl Worker {
         }
     }
 
-    fn log_news(&mut self) {
-        if !self.news.is_empty() {
-            report::log(&format!("database \"{}\": {}", database_name(), std::mem::take(&mut self.news).join(" | ")));
+    fn log_reports(&mut self) {
+        if !self.to_log.is_empty() {
+            report::log(&format!("database \"{}\": {}", database_name(), std::mem::take(&mut self.to_log).join(" | ")));
         }
     }
 }
@@ -248,7 +250,7 @@ fn database_name() -> String {
     Commits::Worker.transaction(|| Sql::as_current_role().one("SELECT current_database()::text", &[]))
 }
 
-fn may_stay() -> Result<(), Leave> {
+fn check_may_continue() -> Result<(), Leave> {
     bgworker::reload_settings();
     let is_launcher = shared_status::attach().pid.load(SeqCst) == server::process_id();
     if is_launcher && utility_worker::awaited_in().is_some() {

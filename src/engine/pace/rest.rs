@@ -2,7 +2,7 @@
 //!
 //! Each of Synapse's commits has to flush the WAL that we wrote before it, and a request is a dozen commits. So while
 //! others write, a batch must be short beside a request, and our WAL may keep the disk busy only a small share of the
-//! time. We learn what it costs by flushing it ourselves. `duty_cycle = 100` waives all this.
+//! time. We learn what it costs by flushing it ourselves. `duty_cycle = 100` turns all this off.
 
 use std::time::{Duration, Instant};
 
@@ -20,8 +20,8 @@ const QUIET_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Rest {
-    /// What the work so far asks for, and has not been taken yet.
-    pub owed: Duration,
+    /// The sleep that the batches so far call for, less what has been slept.
+    pub sleep_due: Duration,
     quiet_for: Duration,
     /// Of the last few flushes together, the later weighing more.
     flushed_bytes: f64,
@@ -42,7 +42,7 @@ impl Start {
 
 impl Rest {
     /// Call it once the batch has committed.
-    pub fn earn(&mut self, start: Start) {
+    pub fn add_sleep_for_batch(&mut self, start: Start) {
         let (busy, written) = (start.time.elapsed(), disk::wal_written() - start.wal_written);
         let mut for_flush = Duration::ZERO;
         if self.others_write() && written >= LEAST_TIMED_BYTES {
@@ -51,7 +51,7 @@ impl Rest {
             self.learn(bytes, began.elapsed());
             for_flush = self.time_to_flush(written).div_f64(FLUSH_SHARE).saturating_sub(start.time.elapsed());
         }
-        self.owed += rest_after(busy, settings::DUTY_CYCLE.get()).max(for_flush);
+        self.sleep_due += rest_after(busy, settings::DUTY_CYCLE.get()).max(for_flush);
     }
 
     fn learn(&mut self, bytes: i64, took: Duration) {
@@ -71,19 +71,19 @@ impl Rest {
         self.quiet_for < QUIET_AFTER && settings::DUTY_CYCLE.get() < 100
     }
 
-    /// Sleeps for a moment. Returns false instead if nothing is owed and `at_least` is zero.
+    /// Sleeps for a moment. Returns false instead if no sleep is due and `at_least` is zero.
     pub fn nap(&mut self, at_least: Duration) -> bool {
-        if self.owed.is_zero() && at_least.is_zero() {
+        if self.sleep_due.is_zero() && at_least.is_zero() {
             return false;
         }
         let (start, writes) = (Instant::now(), server::next_writer());
-        server::nap(self.owed.max(at_least).min(SLICE));
+        server::nap(self.sleep_due.max(at_least).min(SLICE));
         self.count(start.elapsed(), server::next_writer() != writes);
         true
     }
 
     fn count(&mut self, slept: Duration, is_busy: bool) {
-        self.owed = self.owed.saturating_sub(slept);
+        self.sleep_due = self.sleep_due.saturating_sub(slept);
         self.quiet_for = if is_busy { Duration::ZERO } else { self.quiet_for + slept };
     }
 }
@@ -105,11 +105,11 @@ mod tests {
 
     #[test]
     fn a_write_ends_the_quiet() {
-        let mut rest = Rest { owed: 3 * SLICE, ..Rest::default() };
+        let mut rest = Rest { sleep_due: 3 * SLICE, ..Rest::default() };
         rest.count(SLICE, false);
-        assert_eq!((rest.owed, rest.quiet_for), (2 * SLICE, SLICE));
+        assert_eq!((rest.sleep_due, rest.quiet_for), (2 * SLICE, SLICE));
         rest.count(SLICE, true);
-        assert_eq!((rest.owed, rest.quiet_for), (SLICE, Duration::ZERO));
+        assert_eq!((rest.sleep_due, rest.quiet_for), (SLICE, Duration::ZERO));
     }
 
     #[test]

@@ -8,11 +8,11 @@ use crate::contract::{BRIEF_DIVISOR, BatchSizes, Work};
 /// A cheap batch says little about the next, which may meet cold pages.
 const MAX_GROWTH: i64 = 2;
 
-/// What a run has learnt of each kind of work.
+/// The batch size and the fixed cost of each kind of work.
 #[derive(Default)]
 pub struct Pace {
     pub sizes: BatchSizes,
-    /// The time of the last batch of one unit, or of a quicker batch since. No size can save it.
+    /// Fixed cost per batch: the time of the last batch of one unit, or of a quicker batch since.
     fixed_costs: BTreeMap<&'static str, Duration>,
 }
 
@@ -36,7 +36,7 @@ impl Pace {
 fn next_size(Work { size, used, .. }: Work, took: Duration, target: Duration) -> i64 {
     let fitting = used as f64 * target.as_secs_f64() / took.as_secs_f64().max(1e-6);
     let next = if took > target {
-        // A floor, since a fixed cost or a stall is not the size's fault.
+        // With a lower limit, since the time may be due to a fixed cost or a stall.
         (fitting as i64).clamp(size / 8, size)
     } else {
         (fitting.round() as i64).clamp(size, size.saturating_mul(MAX_GROWTH))

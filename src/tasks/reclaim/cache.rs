@@ -1,4 +1,4 @@
-//! Remembers surveys, so that an idle round reads no pages, and work that did not pay is not done again.
+//! Remembers surveys, so that an idle round reads no pages, and work that freed nothing is not done again.
 
 use std::time::Duration;
 
@@ -8,16 +8,16 @@ use crate::storage::parts::{Kind, Part};
 use crate::storage::survey::{Survey, Surveyor};
 
 /// In case the server counts no changes (`track_counts`).
-const LONGEST_TRUST: Duration = Duration::from_secs(24 * 3600);
+const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
 pub struct CachedEstimate {
-    /// The last survey, if too little has happened since to change the verdict.
+    /// The last survey, if too few rows have changed since to matter.
     pub current: Option<Survey>,
-    /// What the estimate still promised when all had been done.
+    /// The free space that a survey still found after all work on the file was done.
     pub residual: i64,
-    /// What the file has taken again of the space that it gave back within the last week.
-    pub refilled: i64,
+    /// How much the file has grown back since it was shrunk within the last week.
+    pub regrown: i64,
     last_slack: i64,
 }
 
@@ -40,17 +40,17 @@ pub fn read(part: &Part) -> CachedEstimate {
          FROM synapse_prune.surveys WHERE relation = $1 AND filenode = $2",
         &[&part.oid, &part.filenode, &part.bytes],
     );
-    let Some((surveyed_at, changes, size, slack, empty_end, unvacuumed, residual, refilled)) = found else {
+    let Some((surveyed_at, changes, size, slack, empty_end, unvacuumed, residual, regrown)) = found else {
         return CachedEstimate::default();
     };
     let tolerated_changes = part.rows.max(0) * settings::RECLAIM_MIN_PERCENT.get() / 100 / 4;
     let has_changed = !(0..=tolerated_changes).contains(&(count_changes(part) - changes)) || part.bytes < size;
-    let is_current = !has_changed && Timestamp::now().since(surveyed_at) < LONGEST_TRUST;
+    let is_current = !has_changed && Timestamp::now().since(surveyed_at) < MAX_AGE;
     CachedEstimate {
         current: is_current.then_some(Survey { size, slack, empty_end, unvacuumed, ..Survey::default() }),
         // For an index it is the estimate's own error, which lasts; a table's gaps change with its rows.
         residual: if is_current || part.kind == Kind::Index { residual } else { 0 },
-        refilled,
+        regrown,
         last_slack: slack,
     }
 }

@@ -24,15 +24,15 @@ impl HorizonWait {
         if next_xid.is_passed(table) {
             return Ok(Step::Finished);
         }
-        if began.elapsed() < context.patience() && !*context.held_back {
+        if began.elapsed() < context.patience() && !*context.met_old_snapshot {
             return Ok(POLL);
         }
         let holder = oldest_holder();
         let is_standby = holder.as_ref().is_some_and(|holder| holder.is_streaming);
-        if is_standby && began.elapsed() < PATIENCE_WITH_STANDBYS && !*context.held_back {
+        if is_standby && began.elapsed() < PATIENCE_WITH_STANDBYS && !*context.met_old_snapshot {
             return Ok(POLL);
         }
-        *context.held_back = true;
+        *context.met_old_snapshot = true;
         let gone = || reasons::old_snapshot("A transaction that was just ending", "The next run goes on from here.");
         Err(holder.map_or_else(gone, |holder| holder.outcome))
     }
@@ -44,7 +44,7 @@ struct Holder {
     /// In transactions.
     age: i32,
     is_streaming: bool,
-    /// No process stands behind it, so it will not end by itself.
+    /// It belongs to no process, so it will not end by itself.
     is_abandoned: bool,
 }
 

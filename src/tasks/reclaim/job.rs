@@ -31,14 +31,15 @@ pub enum Step {
 pub struct Context<'a> {
     pub synapse: &'a Synapse,
     pub batch: &'a Batch<'a>,
-    /// An old snapshot has already made this run wait in vain.
-    pub held_back: &'a mut bool,
-    /// So has a lack of worker slots.
+    /// This run has already waited for an old snapshot, without success.
+    pub met_old_snapshot: &'a mut bool,
+    /// The same for a free worker slot.
     pub lacks_slot: &'a mut bool,
 }
 
 impl Context<'_> {
-    /// How long to wait for others before giving up. Nobody waits for the worker, and giving up can cost a vacuum.
+    /// How long to wait for others before giving up. The worker waits longer: no user is waiting for it, and it may
+    /// have to repeat a vacuum.
     pub fn patience(&self) -> Duration {
         Duration::from_secs(if self.batch.request.by_worker() { 15 } else { 3 })
     }

@@ -26,7 +26,7 @@ const PAGES_AT_ONCE: u32 = 32;
 const PAGES_AT_ONCE_WHEN_BRIEF: u32 = 4;
 /// Beyond 64 of them, every snapshot in the server gets slower.
 const MAX_SUBTRANSACTIONS: u32 = 48;
-const STAND_BACK: Step = Step::Again(Next::Rest(Duration::from_millis(250)));
+const TRY_LATER: Step = Step::Again(Next::Rest(Duration::from_millis(250)));
 const LOOK_AGAIN: Step = Step::Again(Next::Poll(Duration::from_millis(10)));
 
 /// Why a pass ended.
@@ -65,7 +65,7 @@ impl Mover {
     pub fn begin(part: &Part, survey: &Survey) -> Self {
         placement::fill_from_the_front(part.oid);
         let (length, packed) = (survey.pages(), (survey.packed() / PAGE_BYTES) as u32);
-        // Some room must stay for the rows that Synapse adds meanwhile, or they go to a new page and pin the end.
+        // Some room must stay for the rows that Synapse adds meanwhile, or they go to a new last page and keep the file long.
         // The larger the file, the longer that is.
         let spare = (packed / 50 + 2).max((length / 100).min(256));
         Self {
@@ -105,8 +105,8 @@ impl Mover {
             }
         }
         if let Some(pid) = self.earlier.still_open() {
-            let is_out_of_patience = self.held_up_since.get_or_insert(began).elapsed() >= context.patience();
-            return if is_out_of_patience { Err(retries::stays_open(&part.table_name, pid)) } else { Ok(LOOK_AGAIN) };
+            let has_waited_enough = self.held_up_since.get_or_insert(began).elapsed() >= context.patience();
+            return if has_waited_enough { Err(retries::stays_open(&part.table_name, pid)) } else { Ok(LOOK_AGAIN) };
         }
         let rest = self.time_for_retries(context).saturating_sub(self.time_to_move);
         if !rest.is_zero() {
@@ -125,7 +125,7 @@ impl Mover {
         if self.held_up_since.get_or_insert(began).elapsed() >= context.patience() {
             return Err(hindrance);
         }
-        Ok(STAND_BACK)
+        Ok(TRY_LATER)
     }
 
     fn time_for_retries(&self, context: &Context) -> Duration {
@@ -225,7 +225,7 @@ fn check_no_purge(synapse: &Synapse, part: &Part) -> Result<(), Outcome> {
     Ok(())
 }
 
-/// They may work through a table by TID, and would miss a row that moves behind them.
+/// A task may work through a table by TID, and would miss a row that moves to a page that it has passed.
 fn keep_other_tasks_out(part: &Part) -> Result<(), Outcome> {
     for task in contract::tasks().filter(|task| task.tables().iter().any(TableUse::is_changed)) {
         if !contract::runner_lock(task.name()).try_acquire(Until::TransactionEnds) {

@@ -14,7 +14,7 @@ use crate::pg::{Oid, Sql, hooks, report};
 use crate::words;
 
 pub struct RemoveOrphans {
-    /// The rows of `rewrites` that this job answers for.
+    /// The rows of `rewrites` that this job cleans up after.
     rewrites: Vec<Oid>,
     suspects: Vec<RelationFile>,
     /// A file of an open transaction has no relation yet, as far as we can see.

@@ -16,7 +16,7 @@ use crate::storage::survey::{QUICK, Survey, Surveyor, THOROUGH};
 use crate::synapse::Synapse;
 use crate::{settings, words};
 
-/// Gains down to this fraction of `reclaim_min_size` count, if together they are worth having.
+/// Gains down to this fraction of `reclaim_min_size` count too, if their sum is large enough.
 const SMALL_GAIN_DIVISOR: i64 = 32;
 /// That is, if they reach `reclaim_min_size`, and this fraction of `reclaim_min_percent` of all that stays.
 const SMALL_GAINS_SHARE_DIVISOR: i64 = 5;
@@ -39,8 +39,8 @@ pub struct Candidate {
     pub may_move: bool,
     /// A rebuild before the table's vacuum. The index comes up again after the moves.
     pub is_early: bool,
-    /// What the work is worth, in bytes; 0 if too small a share of the file.
-    promise: i64,
+    /// The bytes that the work would free, for the file system or for new rows; 0 if too small a share of the file.
+    priority_bytes: i64,
     /// What would go back to the file system. A vacuum can be worth doing and give nothing back.
     pub gain: i64,
 }
@@ -100,7 +100,8 @@ impl Plan {
         let mut waiting = std::mem::take(&mut self.candidates);
         while let Some(next) = waiting.pop_front() {
             let Survey { size, unvacuumed, .. } = next.survey;
-            if next.part.kind == Kind::Heap && next.promise > 0 && size - unvacuumed <= size / EARLY_LIVE_DIVISOR {
+            if next.part.kind == Kind::Heap && next.priority_bytes > 0 && size - unvacuumed <= size / EARLY_LIVE_DIVISOR
+            {
                 let indexes = waiting.iter_mut().filter(|index| index.part.heap == next.part.oid);
                 for index in indexes.filter(|index| !index.part.is_opaque && index.gain >= size / EARLY_GAIN_DIVISOR) {
                     self.candidates.push_back(Candidate { is_early: true, ..index.clone() });
@@ -159,70 +160,74 @@ impl Planner {
     pub fn look_at(&mut self, table: Oid, synapse: &Synapse) {
         let mut parts = parts::of_table(table, self.small_gain);
         parts.retain(|part| !(part.is_ours && part.kind == Kind::Index));
-        // Moving long values spoils the heap, and moving rows spoils the indexes.
+        // Moving long values bloats the heap, and moving rows bloats the indexes.
         parts.sort_by_key(|part| (part.kind != Kind::Toast, part.kind != Kind::Heap));
         let mut candidates: Vec<Candidate> = Vec::new();
         for part in parts {
             self.total_bytes += part.bytes;
-            let may_get_spoilt = candidates.iter().any(|earlier| earlier.may_move);
-            candidates.extend(self.consider(part, may_get_spoilt, synapse));
+            let may_get_bloated = candidates.iter().any(|earlier| earlier.may_move);
+            candidates.extend(self.consider(part, may_get_bloated, synapse));
         }
         self.tables.push(candidates);
     }
 
-    fn consider(&mut self, part: Part, may_get_spoilt: bool, synapse: &Synapse) -> Option<Candidate> {
-        if part.bytes < self.small_gain && !may_get_spoilt {
+    fn consider(&mut self, part: Part, may_get_bloated: bool, synapse: &Synapse) -> Option<Candidate> {
+        if part.bytes < self.small_gain && !may_get_bloated {
             return None;
         }
         let (survey, cached) = self.survey(&part);
         let small_gain = self.small_gain;
-        let if_worth = |bytes: i64| if survey.is_worth(bytes, small_gain) { bytes } else { 0 };
-        if if_worth(survey.slack.max(survey.unvacuumed)) == 0 && !may_get_spoilt {
+        let if_large_enough = |bytes: i64| if survey.is_worth(bytes, small_gain) { bytes } else { 0 };
+        if if_large_enough(survey.slack.max(survey.unvacuumed)) == 0 && !may_get_bloated {
             return None;
         }
         if let Some(refusal) = part.refusal(synapse) {
-            self.keep(&part, if_worth(survey.slack), refusal);
+            self.keep(&part, if_large_enough(survey.slack), refusal);
             return None;
         }
 
         let obstacle = if part.kind == Kind::Index { None } else { part.obstacle() };
         let may_move = part.kind != Kind::Index && obstacle.is_none();
-        let (mut cut, mut promise) = (survey.slack, survey.slack);
+        let (mut cut, mut priority_bytes) = (survey.slack, survey.slack);
         if part.kind != Kind::Index {
-            promise = Shrink::promise(&survey, may_move);
+            priority_bytes = Shrink::priority_bytes(&survey, may_move);
         }
         if let Some(obstacle) = obstacle {
             cut = if part.may_truncate() { survey.empty_end } else { 0 };
-            self.keep(&part, if_worth(survey.slack - cut), format!("Its rows are not moved: {obstacle}."));
+            self.keep(&part, if_large_enough(survey.slack - cut), format!("Its rows are not moved: {obstacle}."));
         }
-        if may_move && if_worth(promise - cached.residual) == 0 {
-            self.keep(&part, if_worth(promise), "The last run could not pack its rows any tighter.".into());
+        if may_move && if_large_enough(priority_bytes - cached.residual) == 0 {
+            self.keep(
+                &part,
+                if_large_enough(priority_bytes),
+                "The last run could not pack its rows any tighter.".into(),
+            );
         }
-        promise = if_worth(promise - cached.residual);
+        priority_bytes = if_large_enough(priority_bytes - cached.residual);
 
-        // Whoever calls wants the space now, and so does a disk that is nearly full.
-        let avoids_churn = self.commits == Commits::Worker && !space::is_tight();
-        if avoids_churn && promise > 0 && if_worth(promise - cached.refilled) == 0 {
+        // A SQL call shrinks even a file that will grow back, and so does the worker on a nearly full disk.
+        let skips_regrown = self.commits == Commits::Worker && !space::is_tight();
+        if skips_regrown && priority_bytes > 0 && if_large_enough(priority_bytes - cached.regrown) == 0 {
             let why = "It has filled that space before, so the worker leaves it; CALL prune_all() gives it back.";
-            self.keep(&part, promise, why.into());
-            promise = 0;
+            self.keep(&part, priority_bytes, why.into());
+            priority_bytes = 0;
         }
-        let gain = if promise > 0 { if_worth(cut - cached.residual) } else { 0 };
-        let is_useful = promise > 0 || (may_get_spoilt && (may_move || part.kind == Kind::Index));
-        is_useful.then_some(Candidate { part, survey, may_move, is_early: false, promise, gain })
+        let gain = if priority_bytes > 0 { if_large_enough(cut - cached.residual) } else { 0 };
+        let is_useful = priority_bytes > 0 || (may_get_bloated && (may_move || part.kind == Kind::Index));
+        is_useful.then_some(Candidate { part, survey, may_move, is_early: false, priority_bytes, gain })
     }
 
     fn survey(&mut self, part: &Part) -> (Survey, cache::CachedEstimate) {
         let cached = cache::read(part);
-        // A call looks afresh, since the counts of changes that vouch for the cache arrive late.
+        // A SQL call samples again, since the statistics that tell whether the cache is stale arrive late.
         if self.commits == Commits::Worker
             && let Some(survey) = cached.current
         {
             return (survey, cached);
         }
         let survey = cached.survey_afresh(part, &mut self.surveyor);
-        let must_outlast_its_table = part.is_opaque && survey.is_worth(survey.slack - cached.residual, self.small_gain);
-        if self.commits == Commits::Worker || (self.commits == Commits::Procedure && must_outlast_its_table) {
+        let must_be_remembered = part.is_opaque && survey.is_worth(survey.slack - cached.residual, self.small_gain);
+        if self.commits == Commits::Worker || (self.commits == Commits::Procedure && must_be_remembered) {
             cache::write(part, &survey, cached.residual);
         }
         (survey, cached)
@@ -247,10 +252,10 @@ impl Planner {
         let least_gain = self.least_gain();
         let mut tables = self.tables;
         for candidates in &mut tables {
-            let mut gets_spoilt = false;
+            let mut gets_bloated = false;
             candidates.retain(|candidate| {
-                let is_due = gets_spoilt || candidate.promise >= least_gain;
-                gets_spoilt |= is_due && candidate.may_move;
+                let is_due = gets_bloated || candidate.priority_bytes >= least_gain;
+                gets_bloated |= is_due && candidate.may_move;
                 is_due
             });
         }

@@ -26,7 +26,7 @@ pub struct Rebuild {
 enum Stage {
     /// Moving rows has changed the index since the run's survey.
     Survey,
-    /// A rebuild waits for every older snapshot, so see first that there is no lasting one.
+    /// A rebuild waits for every older snapshot, so first check that none stays open.
     AwaitHorizon {
         wait: HorizonWait,
         gain: i64,

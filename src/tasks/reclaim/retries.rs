@@ -2,9 +2,9 @@
 //!
 //! A REPEATABLE READ transaction must start again if it changes a row that was moved after its snapshot. Until it does
 //! so, nothing shows which rows those will be, or even which table. So a batch commits at an instant when no other
-//! transaction holds a snapshot. On a server that has no such instant it commits all the same, but in this rhythm:
+//! transaction holds a snapshot. On a server that has no such instant it commits all the same, but only when all this holds:
 //!
-//! 1. Every transaction that was open at the last commit has ended, so all that it could fail have failed.
+//! 1. Every transaction that was open at the last commit has ended, so each that the commit could fail has failed.
 //! 2. [`TIME_TO_RETRY`] has passed, so their retries have begun. Synapse begins them at once.
 //! 3. Every transaction that was open then has ended, so those retries have run undisturbed.
 //!
@@ -18,7 +18,7 @@ use crate::pg::{activity, hooks, server};
 
 const TIME_TO_RETRY: Duration = Duration::from_millis(130);
 /// How long to look for an instant without a snapshot.
-const LOOK_FOR_QUIET: Duration = Duration::from_millis(25);
+const WAIT_FOR_NO_SNAPSHOT: Duration = Duration::from_millis(25);
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 /// Longer than a worker of Synapse's takes to start.
 const TIME_TO_START: Duration = Duration::from_secs(60);
@@ -66,12 +66,12 @@ pub fn await_turn_to_commit(
     let looking_since = Instant::now();
     loop {
         check()?;
-        let must_be_spared = |holder: &SnapshotHolder| {
-            looking_since.elapsed() < LOOK_FOR_QUIET
+        let could_fail = |holder: &SnapshotHolder| {
+            looking_since.elapsed() < WAIT_FOR_NO_SNAPSHOT
                 || open_before.contains(holder)
                 || (!retrying.contains(&holder.pid) && hooks::guard("starting_synapse"))
         };
-        match snapshots::holders().into_iter().find(must_be_spared).filter(|_| hooks::guard("open_transactions")) {
+        match snapshots::holders().into_iter().find(could_fail).filter(|_| hooks::guard("open_transactions")) {
             None => return Ok(()),
             Some(holder) if began.elapsed() >= patience => return Err(stays_open(table, holder.pid)),
             Some(_) => server::nap(LOOK_EVERY),

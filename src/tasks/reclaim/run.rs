@@ -36,14 +36,14 @@ pub struct Jobs {
     current: Option<Current>,
     has_removed_orphans: bool,
     has_dropped_leftovers: bool,
-    held_back: bool,
+    met_old_snapshot: bool,
     lacks_slot: bool,
     /// A rewrite has run out of room, so the run moves rows instead.
     avoids_rewrites: bool,
     plans: u32,
     given_back_before_plan: i64,
     /// Dead space that this plan has had to leave.
-    bytes_missed: i64,
+    bytes_left_out: i64,
     /// Not reported until the end, since another job may yet make room.
     no_room: Option<Outcome>,
 }
@@ -115,7 +115,7 @@ impl Jobs {
     fn bytes_to_go(&self) -> i64 {
         let waiting = self.plan.iter().flat_map(|plan| &plan.candidates);
         let begun = self.current.iter().flat_map(|current| &current.subject).map(|(candidate, _)| candidate);
-        waiting.chain(begun).map(|candidate| candidate.gain).sum::<i64>() + self.bytes_missed
+        waiting.chain(begun).map(|candidate| candidate.gain).sum::<i64>() + self.bytes_left_out
     }
 
     /// Plans for the length of a batch.
@@ -150,10 +150,10 @@ impl Jobs {
         let Some(candidate) = plan.candidates.pop_front() else { return self.end_plan(batch) };
         if let Some(due) = back_off::next_try(&candidate.part).filter(|_| batch.request.by_worker()) {
             let Candidate { part, gain, .. } = candidate;
-            // These were only to mend what its moves would spoil.
+            // These were planned only because its moves would have bloated them.
             plan.candidates.retain(|later| later.part.table != part.table || later.gain > 0);
             if gain > 0 {
-                self.bytes_missed += gain;
+                self.bytes_left_out += gain;
                 batch.report(reasons::tried_in_vain(&part.name, words::bytes(gain)).until(Some(due)));
             }
             return progress(String::new(), Next::More);
@@ -161,7 +161,7 @@ impl Jobs {
         if candidate.gain > 0 && is_about_to_lose_rows(&candidate.part, batch, synapse) {
             let of_table = plan.candidates.iter().filter(|later| later.part.table == candidate.part.table);
             let gain = candidate.gain + of_table.map(|later| later.gain).sum::<i64>();
-            self.bytes_missed += gain;
+            self.bytes_left_out += gain;
             batch.report(
                 reasons::rows_about_to_go(words::bytes(gain), &candidate.part.table_name).about(candidate.part.item()),
             );
@@ -188,8 +188,12 @@ impl Jobs {
     fn work(&mut self, current: Current, batch: &Batch, synapse: &Synapse) -> Progress {
         let Current { mut job, subject, mut has_tried } = current;
         batch.work_on(subject.as_ref().map(|(candidate, _)| candidate.part.item()));
-        let step =
-            job.step(&mut Context { synapse, batch, held_back: &mut self.held_back, lacks_slot: &mut self.lacks_slot });
+        let step = job.step(&mut Context {
+            synapse,
+            batch,
+            met_old_snapshot: &mut self.met_old_snapshot,
+            lacks_slot: &mut self.lacks_slot,
+        });
         let detail = describe(batch, job.as_ref());
         if let Ok(Step::Again(next)) = step {
             if let (Next::Supervise(_), false, Some((candidate, _))) = (next, has_tried, &subject) {
@@ -225,11 +229,11 @@ impl Jobs {
             batch.count(|totals: &mut Totals| totals.bytes_given_back += size_before - size);
         }
         if is_early {
-            // If it has failed, it will again after the vacuum. Until then that must not cost the table its turn.
+            // A failure is reported when the index comes up again, so that the table is not set aside before its vacuum.
             return progress(detail, Next::More);
         }
         if !matches!(step, Ok(Step::Finished)) {
-            self.bytes_missed += gain;
+            self.bytes_left_out += gain;
         }
         match step {
             Ok(Step::LacksRoom(shortage)) => self.no_room = Some(shortage),
@@ -243,9 +247,9 @@ impl Jobs {
         self.plans += 1;
         let before = std::mem::replace(&mut self.given_back_before_plan, bytes_given_back(batch));
         // The first try may also have failed only for want of a checkpoint.
-        let has_hope = self.plans == 1 || self.given_back_before_plan > before;
-        if self.no_room.is_some() && has_hope && self.plans < MAX_PLANS && space::ensure(0).is_ok() {
-            (self.plan, self.no_room, self.bytes_missed) = (None, None, 0);
+        let may_succeed = self.plans == 1 || self.given_back_before_plan > before;
+        if self.no_room.is_some() && may_succeed && self.plans < MAX_PLANS && space::ensure(0).is_ok() {
+            (self.plan, self.no_room, self.bytes_left_out) = (None, None, 0);
             return progress("Trying again what lacked room.".into(), Next::More);
         }
         self.conclude(batch)
@@ -266,13 +270,13 @@ impl Jobs {
         }
         let notes = self.plan.as_ref().map(Plan::notes).unwrap_or_default();
         batch.count(|totals: &mut Totals| totals.has_notes |= !notes.is_empty());
-        self.bytes_missed += self.plan.iter().flat_map(|plan| &plan.kept).map(|kept| kept.bytes).sum::<i64>();
+        self.bytes_left_out += self.plan.iter().flat_map(|plan| &plan.kept).map(|kept| kept.bytes).sum::<i64>();
         Progress { remaining: is_done.then_some(0), ..progress(words::sentences([result, notes]), Next::Done) }
     }
 }
 
-/// Moving and indexing those rows would be in vain, and the table would have to be shrunk again. That is still worth it
-/// on a tight disk, and to whoever asks for nothing else.
+/// Moving and indexing those rows would be in vain, and the table would have to be shrunk again. It is done all the
+/// same on a nearly full disk, and in a call that names no other task.
 fn is_about_to_lose_rows(part: &Part, batch: &Batch, synapse: &Synapse) -> bool {
     const LEAST_SHARE: f64 = 1.0 / 3.0;
     !(batch.request.is_only_task || batch.request.offline || space::must_reclaim_first())

@@ -13,8 +13,8 @@ use crate::storage::space;
 use crate::storage::survey::{Survey, Surveyor, THOROUGH};
 use crate::words;
 
-/// Passes that other transactions may spoil.
-const MAX_MISSES: u32 = 3;
+/// Passes that may come to nothing because of other transactions.
+const MAX_FAILED_PASSES: u32 = 3;
 /// Only a constraint that is NOT VALID can refuse a row that is in the table already.
 const BREAKS_CONSTRAINT: [Code; 2] = [Code::ERRCODE_CHECK_VIOLATION, Code::ERRCODE_NOT_NULL_VIOLATION];
 
@@ -24,9 +24,9 @@ pub struct Shrink {
     least_gain: i64,
     stage: Stage,
     last_pass: Option<Pass>,
-    misses: u32,
+    failed_passes: u32,
     /// A row cannot be written again, so no pass gets further than the last.
-    is_stuck: bool,
+    has_unmovable_row: bool,
 }
 
 enum Stage {
@@ -38,13 +38,21 @@ enum Stage {
 
 impl Shrink {
     pub fn new(part: Part, may_move: bool, least_gain: i64) -> Self {
-        Self { part, may_move, least_gain, is_stuck: false, stage: Stage::Begin, last_pass: None, misses: 0 }
+        Self {
+            part,
+            may_move,
+            least_gain,
+            has_unmovable_row: false,
+            stage: Stage::Begin,
+            last_pass: None,
+            failed_passes: 0,
+        }
     }
 
     fn begin(&mut self) -> Step {
         // Work on the table's long values may have changed it since the plan was made, for better or worse.
         let survey = Surveyor::new(THOROUGH).survey(&self.part);
-        if !survey.is_worth(Self::promise(&survey, self.may_move), self.least_gain) {
+        if !survey.is_worth(Self::priority_bytes(&survey, self.may_move), self.least_gain) {
             return self.finish(&survey, 0);
         }
         // On a busy server a few rows have always just been deleted; they are not worth waiting for.
@@ -58,8 +66,8 @@ impl Shrink {
         Step::Finished
     }
 
-    /// What this job is worth, in bytes.
-    pub fn promise(survey: &Survey, may_move: bool) -> i64 {
+    /// The bytes that this job would free, for the file system or for new rows.
+    pub fn priority_bytes(survey: &Survey, may_move: bool) -> i64 {
         let cut = if may_move { survey.slack } else { survey.empty_end };
         let cut = if cut < i64::from(survey.least_cut()) * PAGE_BYTES { 0 } else { cut };
         // Where rows must stay, vacuum at least lets new ones use the space.
@@ -68,31 +76,31 @@ impl Shrink {
 
     fn after_vacuum(&mut self, context: &Context) -> Result<Step, Outcome> {
         let survey = Surveyor::new(THOROUGH).survey(&self.part);
-        let promise = Self::promise(&survey, self.may_move);
-        if !survey.is_worth(promise, self.least_gain) {
+        let priority_bytes = Self::priority_bytes(&survey, self.may_move);
+        if !survey.is_worth(priority_bytes, self.least_gain) {
             return Ok(self.finish(&survey, 0));
         }
-        if self.is_stuck {
+        if self.has_unmovable_row {
             // Whoever calls again may have corrected the row; the worker need not try before the table has changed.
-            return Ok(self.finish(&survey, if context.batch.request.by_worker() { promise } else { 0 }));
+            return Ok(self.finish(&survey, if context.batch.request.by_worker() { priority_bytes } else { 0 }));
         }
         let name = &self.part.table_name;
         if !self.may_move {
             if survey.is_worth(survey.empty_end, self.least_gain) && self.part.may_truncate() {
                 return Err(reasons::table_in_use(name));
             }
-            return Ok(self.finish(&survey, promise));
+            return Ok(self.finish(&survey, priority_bytes));
         }
         if let Some(pass) = self.last_pass {
             let end_is_still_there = survey.pages() >= pass.emptied_from + survey.least_cut();
             if end_is_still_there || pass.end == End::Disturbed {
-                self.misses += 1;
+                self.failed_passes += 1;
                 let vacuum_gave_way = end_is_still_there && survey.empty_end > 0;
-                if vacuum_gave_way || self.misses >= MAX_MISSES {
+                if vacuum_gave_way || self.failed_passes >= MAX_FAILED_PASSES {
                     return Err(reasons::table_in_use(name));
                 }
             } else if pass.end == End::Packed {
-                return Ok(self.finish(&survey, promise));
+                return Ok(self.finish(&survey, priority_bytes));
             } else if survey.pages() >= pass.length_before {
                 let shortage = space::ensure(i64::from(survey.least_cut()) * PAGE_BYTES).err();
                 let shortage = shortage.map(|outcome| outcome.sentence()).unwrap_or_default();
@@ -106,7 +114,7 @@ impl Shrink {
 }
 
 fn vacuum(part: &Part) -> Stage {
-    // By default vacuum may pass over a few dead rows, and one of them can pin the end of the file.
+    // By default vacuum may pass over a few dead rows, and one of them can keep the file's end from being cut off.
     let statement = format!("VACUUM (INDEX_CLEANUP ON) {}", part.name);
     let kind = Kind::Vacuum { bytes: part.table_bytes() };
     Stage::Vacuum(SupervisedCommand::new(kind, Action::RunStatement, statement, part.table, part.owner))
@@ -127,7 +135,7 @@ impl Job for Shrink {
                         &error.message,
                         error.sqlstate(),
                     ));
-                    self.is_stuck = true;
+                    self.has_unmovable_row = true;
                     Step::Finished
                 }
                 step => step?,
