@@ -71,16 +71,24 @@ def cluster(installation: Installation) -> Iterator[Cluster]:
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def unused_cluster(installation: Installation) -> Iterator[Cluster]:
+    with Cluster(installation) as cluster:
+        cluster.stop()
+        yield cluster
+
+
 @pytest.fixture
 def new_cluster(
-    request: pytest.FixtureRequest, installation: Installation, guard_off: str | None
+    request: pytest.FixtureRequest, installation: Installation, unused_cluster: Cluster, guard_off: str | None
 ) -> Iterator[Callable[..., Cluster]]:
     """Makes servers for one test, as in `new_cluster(preload=True, prune_interval="1s", autovacuum=False)`."""
+    to_copy = iter([unused_cluster])  # only once, so that the servers of one test differ
     with ExitStack() as stack:
 
         def make(**settings: Any) -> Cluster:
             settings.setdefault("prune_test_without", guard_off)
-            cluster = stack.enter_context(Cluster(installation, **settings))
+            cluster = stack.enter_context(Cluster(installation, like=next(to_copy, None), **settings))
             request.node.stash.setdefault(LOG_TAILS, []).append((cluster, 0))
             return cluster
 

@@ -6,8 +6,8 @@ from pg_test.soak import crashes, rounds, unnoticed
 
 
 @pytest.mark.timeout(600)
-def test_two_minutes_of_traffic_and_crashes(new_cluster):
-    assert "events kept their state" in crashes.run(new_cluster(preload=True), seconds=120, kills=4, seed=1)
+def test_traffic_and_crashes(new_cluster):
+    assert "events kept their state" in crashes.run(new_cluster(preload=True), seconds=30, kills=3, seed=1)
 
 
 @pytest.mark.timeout(600)

@@ -1,7 +1,5 @@
 """Positions, holds, gaps and waiting."""
 
-import time
-
 import psycopg
 import pytest
 
@@ -215,11 +213,11 @@ def test_waiting_for_a_writer(db):
 
     waiter = db.background("SELECT prune_wait_for('events', 'a', 6, '1 min')")
     with db.connect(autocommit=False) as writer:
-        time.sleep(0.2)
+        is_sleeping = "SELECT wait_event_type IN ('Extension', 'Timeout') FROM pg_stat_activity WHERE pid = %s"
+        wait_until(lambda: db.value(is_sleeping, [waiter.pid]), "the waiter's first look")
         writer.execute("SET lock_timeout = '5s'; LOCK stream_positions")  # the waiter keeps no lock
         writer.execute("UPDATE stream_positions SET stream_id = 6 WHERE stream_id = 5")
-        time.sleep(0.3)
-        assert not waiter.done
+        waiter.wait_until_blocked()
     assert waiter.result() == [(True,)]
 
 

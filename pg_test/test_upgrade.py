@@ -19,7 +19,7 @@ from pg_test.support.waiting import wait_until
 VERSION = re.search(r"default_version = '(.*)'", (ROOT / "synapse_prune.control").read_text())[1]
 RELEASES = dict(re.findall(r"^([^#\s]+) +(\S+)", (ROOT / "sql/upgrade/releases.txt").read_text(), re.M))
 NEWEST_POSTGRESQL = {"0.1.0": 18, "0.2.0": 19}
-pytestmark = pytest.mark.xdist_group("upgrade")  # so that a release is built only once
+pytestmark = pytest.mark.xdist_group("upgrade")  # so that each release fills its databases only once
 UPDATE = "ALTER EXTENSION synapse_prune UPDATE"
 
 # The extension's members and all that hangs on them: indexes, constraints, defaults, triggers and rules.
@@ -119,7 +119,7 @@ def old(request, tmp_path_factory, installation):
     source = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-xC", source], input=git("archive", RELEASES[request.param]), check=True)
     with Installation() as installation:
-        installation.install("test-hooks", source)
+        installation.install_release(RELEASES[request.param], source)
         with Cluster(installation, jit=False) as cluster:
             db = cluster.create_database(templates.fixture(cluster))
             db.execute("SELECT prune_hold('reader', 'events', 5)")

@@ -54,13 +54,14 @@ def backlog_in(cluster):
 
 @pytest.mark.parametrize("extension_first", [True, False])
 def test_preloading_and_create_extension_in_either_order(new_cluster, extension_first):
-    cluster = new_cluster(preload=not extension_first)  # all else by default, so ten minutes between rounds
+    cluster = new_cluster(autovacuum=False)  # all else by default, so ten minutes between rounds
     db = fixture_in(cluster, extension=extension_first)
     if extension_first:
         assert "not preloaded" in status(db).detail and status(db).next_run is None
-        cluster.restart(shared_preload_libraries="synapse_prune")
-    else:
-        time.sleep(1.5)  # the launcher has been here, and found nothing
+    cluster.restart(shared_preload_libraries="synapse_prune")
+    if not extension_first:
+        commits = "SELECT xact_commit FROM pg_stat_database WHERE datname = %s"
+        wait_until(lambda: cluster.admin.value(commits, [db.name]), "a worker to find no extension, and exit")
         db.execute("CREATE EXTENSION synapse_prune")
     wait_for(db, "waiting", "are marked")
     cluster.wait_for_log(rf'database "{db.name}": .*state_groups: waiting\. 412 state groups are marked')
@@ -213,7 +214,8 @@ def test_schema_changes_get_their_locks(new_cluster, command):
     wait_until(lambda: db.value("SELECT count(*) FROM synapse_prune.ledger"), "the worker to be at work")
     db.execute("SET lock_timeout = '10s'")
     db.execute(command)
-    time.sleep(1.5)
+    workers = {row.pid for row in cluster.admin.rows(WORKER, [db.name])}
+    wait_until(lambda: workers.isdisjoint(row.pid for row in cluster.admin.rows(WORKER, [db.name])), "its round to end")
     assert not re.search("ERROR|ended early", cluster.log)
 
 

@@ -33,7 +33,10 @@ DEFAULTS = {
 
 
 class Cluster:
-    """Starts when made. Among settings, `prune_x` stands for `synapse_prune.x`, and None removes one."""
+    """Starts when made. Among settings, `prune_x` stands for `synapse_prune.x`, and None removes one.
+
+    `like` is a stopped cluster to copy, which is quicker than initdb. The two then share their system identifier.
+    """
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class Cluster:
         *,
         preload: bool = False,
         primary: "Cluster | None" = None,
+        like: "Cluster | None" = None,
         **settings: object,
     ) -> None:
         self.installation, self.major = installation, installation.major
@@ -56,6 +60,8 @@ class Cluster:
         try:
             if primary:
                 self.run("pg_basebackup", "-D", self.data, "-d", primary.admin.dsn, "-R", "-c", "fast", "--no-sync")
+            elif like:
+                subprocess.run(["cp", "-a", like.data, self.data], check=True)
             else:
                 self.run("initdb", "-D", self.data, "-U", SUPERUSER, "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
                 with (self.data / "postgresql.conf").open("a") as conf:
@@ -63,7 +69,7 @@ class Cluster:
             libraries = {"shared_preload_libraries": "synapse_prune"} if preload else {}
             self.configure(**DEFAULTS | libraries | settings | {"unix_socket_directories": self.directory})
             self.start()
-            if not primary:
+            if not (primary or like):
                 self.admin.execute(f"CREATE ROLE {OWNER} LOGIN")
         except BaseException:
             self.close()

@@ -3,6 +3,7 @@
 PostgreSQL finds its files relative to its executable, so a copy works wherever the layout is kept.
 """
 
+import hashlib
 import os
 import pwd
 import re
@@ -12,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
-from pg_test.support.paths import ROOT
+from pg_test.support.paths import ROOT, cached
 
 Build = Literal["test-hooks", "release"]
 DEFAULT_BUILD: Build = "release" if os.environ.get("RELEASE") else "test-hooks"
@@ -80,6 +81,17 @@ class Installation:
         """Build the extension, from this checkout or from a tree of another version, and put it in the copy."""
         command = [str(source / "scripts/install-extension"), f"--{build}"]
         subprocess.run(command, env=self.build_environment(source), check=True, umask=0o022)
+
+    def install_release(self, commit: str, source: Path) -> None:
+        """As `install`, for a tree that never changes, so that it is built only once on this machine."""
+
+        def build(archive: Path) -> None:
+            self.install("test-hooks", source)
+            files = [path.relative_to(self.root) for path in self.root.rglob("synapse_prune*") if path.is_file()]
+            subprocess.run(["tar", "-cf", archive, "-C", self.root, *files], check=True)
+
+        server = hashlib.sha256((self.pg_config + self._ask("--version")).encode()).hexdigest()[:12]
+        subprocess.run(["tar", "-xpf", cached(f"release-{commit}-{server}.tar", build), "-C", self.root], check=True)
 
     def build_environment(self, source: Path) -> dict[str, str]:
         env = os.environ | {"PG_CONFIG": self.pg_config, "DESTDIR": str(self.root)}

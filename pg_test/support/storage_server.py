@@ -3,6 +3,7 @@
 Reads a JSON array of a step's name and arguments from each line of input, and answers with a line of JSON.
 """
 
+import gc
 import importlib
 import json
 import sys
@@ -64,6 +65,7 @@ class Steps:
 
 
 def main(config_path: str) -> None:
+    gc.disable()  # which would take a third of the time to start
     config = load("synapse.config.homeserver", "HomeServerConfig")()
     with open(config_path) as file:
         config.parse_config_dict(json.load(file), "", "")
