@@ -1,42 +1,42 @@
-//! Where the task stands between batches, and when the worker repeats the steps whose cost follows the table's size.
+//! The task's progress, stored as JSON, and when the worker repeats the steps whose cost grows with the tables.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::other_writers::Awaited;
+use super::other_writers::WaitingRooms;
 use super::sweep;
 use crate::contract::Request;
 use crate::pg::{DAY, Sql, Timestamp};
 use crate::synapse::audit;
 
 /// The longest that marked groups wait for a pass to end, or for the next audit.
-pub const LONGEST_DELAY: Duration = Duration::from_secs(6 * 3600);
+pub const MAX_DELAY: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cycle {
     /// `None` between cycles.
-    pub open: Option<Open>,
-    /// A walk down the ids. It outlasts its cycle if it has to pause for a sweep.
+    pub open: Option<OpenCycle>,
+    /// A search of the ids, highest first. If it has to pause for a sweep, the next cycle continues it.
     pub pass: Option<Pass>,
     /// The highest id that a finished pass has seen.
     pub searched_through: i64,
     pub last_full_pass: Option<Timing>,
     /// Deletions from `event_to_state_groups` when the last full pass began.
     pub purges_seen: i64,
-    /// Garbage below `searched_through` may have been let go.
+    /// There may be unmarked garbage below `searched_through`.
     pub needs_full_pass: bool,
     pub last_audit: Option<Timing>,
-    /// While this stays hidden, nothing is marked or removed.
+    /// A row that the audit found missing from an index. While it is missing, nothing is marked or removed.
     pub alarm: Option<audit::HiddenRow>,
-    /// One of those that the last full pass met.
+    /// One of the damaged rooms that the last full pass found.
     pub damaged_room: Option<String>,
     /// Since the last full pass began.
-    pub awaited: Awaited,
+    pub awaited: WaitingRooms,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Open {
+pub struct OpenCycle {
     pub began: Timestamp,
     pub stage: Stage,
     /// Its pass covers all ids.
@@ -51,7 +51,7 @@ pub enum Stage {
     Sweep { through: i64, cursor: sweep::Cursor },
 }
 
-/// Groups, in this cycle.
+/// Numbers of groups in this cycle. `settled` have left the ledger, and `behind_child` wait for a descendant.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
     pub found: i64,
@@ -79,32 +79,32 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// When the work may be done again and still take only a hundredth of the time.
-    pub fn affordable_at(&self) -> Timestamp {
+    /// The earliest start at which repeating the work takes at most 1% of the time.
+    pub fn may_repeat_at(&self) -> Timestamp {
         self.ended + self.cost.saturating_mul(100)
     }
 }
 
 impl Cycle {
-    /// A history purge can orphan any group, so the worker goes over all of them again: as soon as that is affordable
-    /// if references have been deleted, and otherwise daily, or less often if that would take a thousandth of the time.
+    /// A history purge can leave any group unreferenced, so the worker repeats the full pass: at
+    /// [`Timing::may_repeat_at`] if references were deleted, otherwise daily, but then for at most 0.1% of the time.
     pub fn full_pass_is_due(&self, now: Timestamp, purges: i64) -> bool {
         let routine = self.last_full_pass.map(|last| last.ended + DAY.max(last.cost.saturating_mul(1000)));
-        self.full_pass_owed(purges).or(routine).is_none_or(|at| now >= at)
+        self.extra_full_pass_at(purges).or(routine).is_none_or(|at| now >= at)
     }
 
-    /// If there is reason to look at all groups again: when that will be affordable.
-    pub fn full_pass_owed(&self, purges: i64) -> Option<Timestamp> {
+    /// When the next full pass may start, if one is needed before the daily one.
+    pub fn extra_full_pass_at(&self, purges: i64) -> Option<Timestamp> {
         self.last_full_pass
             .filter(|_| self.needs_full_pass || purges != self.purges_seen)
-            .map(|last| last.affordable_at())
+            .map(|last| last.may_repeat_at())
     }
 
     pub fn next_audit(&self) -> Option<Timestamp> {
-        self.last_audit.map(|last| last.affordable_at().min(last.ended + LONGEST_DELAY))
+        self.last_audit.map(|last| last.may_repeat_at().min(last.ended + MAX_DELAY))
     }
 
-    /// Only bookmarks are kept here, so a row that cannot be read is simply started afresh.
+    /// The row holds only progress, so one that cannot be parsed is replaced by the default.
     pub fn load(request: &Request) -> Self {
         let stored: Option<String> = Sql::as_extension_owner()
             .optional("SELECT state::text FROM synapse_prune.cycles WHERE scope = $1", &[&scope(request)]);
@@ -132,7 +132,7 @@ impl Cycle {
     }
 }
 
-/// Runs with different arguments keep different places.
+/// Runs with different arguments each store their own progress.
 fn scope(request: &Request) -> String {
     format!("{}{}", if request.offline { "offline" } else { "live" }, request.room.as_deref().unwrap_or_default())
 }

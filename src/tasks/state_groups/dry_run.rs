@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::find::{self, Search};
 use super::graph::GroupSet;
-use super::other_writers::Awaited;
+use super::other_writers::WaitingRooms;
 use crate::contract::{Batch, Next, Progress};
 use crate::outcome::Outcome;
 use crate::synapse::preconditions;
@@ -16,7 +16,7 @@ pub struct Count {
     next: Option<i64>,
     dead: GroupSet,
     health: RoomHealth,
-    awaited: Awaited,
+    awaited: WaitingRooms,
     room_ids: Option<Vec<i64>>,
     groups: i64,
     rows: i64,

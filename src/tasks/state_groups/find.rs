@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::graph::{self, GroupSet};
-use super::other_writers::{Awaited, OtherWriters};
+use super::other_writers::{OtherWriters, WaitingRooms};
 use crate::contract::Batch;
 use crate::outcome::Outcome;
 use crate::synapse::Synapse;
@@ -12,18 +12,18 @@ use crate::tasks::state_groups::room_health::RoomHealth;
 
 /// Until a vacuum, the gaps that a sweep leaves are full of dead index entries. So a page spans only so many ids.
 const IDS_PER_GROUP: i64 = 4;
-/// Bounds memory: of groups in a page, and again of leftovers.
-const MOST_IDS: i64 = 50_000;
+/// Bounds memory: the limit on a page's groups, and separately on its leftovers.
+const MAX_IDS: i64 = 50_000;
 
-pub struct Dead {
+pub struct DeadGroup {
     pub id: i64,
-    /// Otherwise only its rows, edges or mark are left.
+    /// False for a *leftover*: a deleted group whose rows, edges or mark remain.
     pub exists: bool,
 }
 
 pub struct Page {
     /// Highest first.
-    pub dead: Vec<Dead>,
+    pub dead: Vec<DeadGroup>,
     /// The highest id that is still to be looked at.
     pub next: Option<i64>,
     pub skipped_for_purge: bool,
@@ -37,7 +37,7 @@ pub struct Search<'a> {
     /// The ids of the request's room that are still to be looked at, if it names one and they have been listed.
     pub room_ids: &'a mut Option<Vec<i64>>,
     pub purging: HashSet<String>,
-    pub awaited: &'a mut Awaited,
+    pub awaited: &'a mut WaitingRooms,
     /// Existing groups above this count as live.
     pub newest_used_group: i64,
 }
@@ -70,11 +70,11 @@ impl Search<'_> {
         let mut dead = dead_among(&ids);
         let must_wait = |id: &i64| rooms.get(id).is_some_and(|room| writers.may_use(*id, room));
         if dead.iter().any(must_wait) {
-            dead.iter().filter(|id| must_wait(id)).for_each(|id| writers.note(*id, &rooms[id], self.awaited));
+            dead.iter().filter(|id| must_wait(id)).for_each(|id| writers.record_wait(*id, &rooms[id], self.awaited));
             ids.retain(|id| !must_wait(id));
             dead = dead_among(&ids);
         }
-        let dead = dead.into_iter().map(|id| Dead { id, exists: rooms.contains_key(&id) }).collect();
+        let dead = dead.into_iter().map(|id| DeadGroup { id, exists: rooms.contains_key(&id) }).collect();
         Ok(Page { dead, next: (end > lowest).then(|| end - 1), skipped_for_purge })
     }
 
@@ -91,25 +91,25 @@ impl Search<'_> {
         (page, end)
     }
 
-    /// The same, with the ids of groups that are gone but have left something behind.
+    /// Like [`Self::ids_in_room`], but for all rooms, and with leftovers.
     fn ids_in_any_room(&self, batch: &Batch, lowest: i64, highest: i64) -> (Vec<i64>, i64) {
         let (state, size) = (self.synapse.state(), page_size(batch));
         let mut ids = state.ids_between(lowest, highest, size);
         let mut end = if ids.len() as i64 == size { ids[ids.len() - 1] } else { lowest };
 
-        // A gap can also be a leap of the sequence, and is then crossed in ever longer steps.
+        // A gap can also come from a jump of the sequence, so a page spans at least 1% of it.
         let top = highest.min(state.last_id_drawn().unwrap_or(highest));
         let gap = top.saturating_sub(ids.first().copied().unwrap_or(0));
-        let reach = top.saturating_sub((size * IDS_PER_GROUP).saturating_mul(state.id_spacing()).max(gap / 100));
-        let is_cut_short = reach > end.max(0);
+        let span_end = top.saturating_sub((size * IDS_PER_GROUP).saturating_mul(state.id_spacing()).max(gap / 100));
+        let is_cut_short = span_end > end.max(0);
         if is_cut_short {
-            end = reach;
+            end = span_end;
             ids.retain(|&id| id >= end);
         }
 
         ids.reverse();
         let leftovers = state.leftovers(&ids, end, highest);
-        if let Some(excess) = leftovers.len().checked_sub(MOST_IDS as usize) {
+        if let Some(excess) = leftovers.len().checked_sub(MAX_IDS as usize) {
             end = leftovers[excess];
         }
         let ids = ascending(ids.into_iter().chain(leftovers).filter(|&id| id >= end));
@@ -119,10 +119,10 @@ impl Search<'_> {
 }
 
 fn page_size(batch: &Batch) -> i64 {
-    batch.size("looking for unreferenced groups", 2000, MOST_IDS)
+    batch.size("looking for unreferenced groups", 2000, MAX_IDS)
 }
 
-/// How much of a walk down all ids is done when `next` is the next, from 0 to 1.
+/// The share of a full pass that is done when it has reached the id `next`, from 0 to 1.
 pub fn share_done(synapse: &Synapse, next: i64) -> f64 {
     let (lowest, highest) = synapse.state().id_range().unwrap_or_default();
     // The bases of `compress` are few, and their ids far below all others.

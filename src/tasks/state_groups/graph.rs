@@ -63,8 +63,8 @@ impl FromIterator<i64> for GroupSet {
     }
 }
 
-/// Of groups that are no roots, highest first and each with its children: those whose children are all dead.
-/// `known` is what has been found dead before. A cycle of edges is never dead.
+/// Those of `unreferenced` whose children are all dead. It gives each group with its children, highest id first.
+/// `known` holds the groups found dead before. A cycle of edges is never dead.
 pub fn dead<'a>(unreferenced: impl Iterator<Item = (i64, &'a [i64])>, known: &GroupSet) -> Vec<i64> {
     let mut found: Vec<i64> = Vec::new();
     for (id, children) in unreferenced {
@@ -76,7 +76,7 @@ pub fn dead<'a>(unreferenced: impl Iterator<Item = (i64, &'a [i64])>, known: &Gr
     found
 }
 
-/// What the sweep does with a group. A group fares no better than any of its descendants.
+/// What the sweep does with a group. If a descendant is kept, the group is kept too: the greatest verdict wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Remove,
@@ -101,24 +101,24 @@ pub enum Obstacle {
 
 /// What the check under locks has seen of one group in the ledger.
 #[derive(Clone, Debug)]
-pub struct Suspect {
+pub struct CheckedGroup {
     pub id: i64,
-    /// Otherwise only its rows, edges or mark are left.
+    /// False if only its rows, edges or mark are left.
     pub exists: bool,
     pub is_root: bool,
     /// It needs no mark, or its mark is as we recorded it.
-    pub mark_holds: bool,
+    pub mark_is_valid: bool,
     /// We hold the locks on it, its mark and its parents, as far as they exist.
     pub locked: bool,
     pub obstacle: Option<Obstacle>,
     pub children: Vec<i64>,
 }
 
-impl Suspect {
+impl CheckedGroup {
     fn own_verdict(&self) -> Verdict {
         match self.obstacle {
             _ if self.is_root => Verdict::Live,
-            _ if self.exists && !self.mark_holds => Verdict::Restart,
+            _ if self.exists && !self.mark_is_valid => Verdict::Restart,
             Some(obstacle) => Verdict::Defer(obstacle),
             None if self.locked => Verdict::Remove,
             None => Verdict::Defer(Obstacle::Lock),
@@ -126,13 +126,13 @@ impl Suspect {
     }
 }
 
-/// A verdict for each suspect. A group goes only if each of its children goes with it.
-pub fn judge(suspects: &[Suspect], ledger: &GroupSet) -> Vec<Verdict> {
-    let position: FxHashMap<_, _> = suspects.iter().enumerate().map(|(at, suspect)| (suspect.id, at)).collect();
-    let mut verdicts: Vec<_> = suspects.iter().map(Suspect::own_verdict).collect();
-    let mut parents = vec![Vec::new(); suspects.len()];
-    for (at, suspect) in suspects.iter().enumerate() {
-        for &child in &suspect.children {
+/// A verdict for each group. A group is removed only if each of its children is removed with it.
+pub fn judge(checked: &[CheckedGroup], ledger: &GroupSet) -> Vec<Verdict> {
+    let position: FxHashMap<_, _> = checked.iter().enumerate().map(|(at, group)| (group.id, at)).collect();
+    let mut verdicts: Vec<_> = checked.iter().map(CheckedGroup::own_verdict).collect();
+    let mut parents = vec![Vec::new(); checked.len()];
+    for (at, group) in checked.iter().enumerate() {
+        for &child in &group.children {
             match position.get(&child) {
                 Some(&child_at) => parents[child_at].push(at),
                 None if ledger.contains(child) => verdicts[at] = verdicts[at].max(Verdict::Defer(Obstacle::Child)),
@@ -140,7 +140,7 @@ pub fn judge(suspects: &[Suspect], ledger: &GroupSet) -> Vec<Verdict> {
             }
         }
     }
-    let mut kept: Vec<_> = (0..suspects.len()).filter(|&at| verdicts[at] != Verdict::Remove).collect();
+    let mut kept: Vec<_> = (0..checked.len()).filter(|&at| verdicts[at] != Verdict::Remove).collect();
     while let Some(at) = kept.pop() {
         let inherited = match verdicts[at] {
             Verdict::Defer(_) => Verdict::Defer(Obstacle::Child),

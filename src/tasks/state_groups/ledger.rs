@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::find::Dead;
+use super::find::DeadGroup;
 use super::graph::GroupSet;
 use crate::pg::{DAY, Sql, Timestamp, hooks, server, transaction};
 use crate::settings;
@@ -17,7 +17,7 @@ const CHUNK_GROUPS: usize = 2000;
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub id: i64,
-    /// The `sequence_number` of its mark, which Synapse changes when it takes the group up again.
+    /// The `sequence_number` of its mark, which Synapse changes when it starts to use the group again.
     pub mark: Option<i64>,
 }
 
@@ -45,8 +45,8 @@ pub struct Pending {
 }
 
 impl Ledger {
-    pub fn members(self, through_chunk: i64) -> GroupSet {
-        let mut members = GroupSet::default();
+    pub fn group_ids(self, through_chunk: i64) -> GroupSet {
+        let mut ids = GroupSet::default();
         let mut after = Some(0i64);
         while let Some(from) = after.take() {
             Sql::as_extension_owner().for_each(
@@ -54,12 +54,12 @@ impl Ledger {
                  WHERE id > $1 AND id <= $2 AND ($3 OR event_position IS NOT NULL) ORDER BY id LIMIT 1000",
                 &[&from, &through_chunk, &self.offline],
                 |(id, groups): (i64, Vec<u8>)| {
-                    members.add_all(&GroupSet::from_bytes(&groups));
+                    ids.add_all(&GroupSet::from_bytes(&groups));
                     after = Some(id);
                 },
             );
         }
-        members
+        ids
     }
 
     pub fn size(self) -> i64 {
@@ -69,9 +69,9 @@ impl Ledger {
         )
     }
 
-    /// Marks `dead`, which descend, and records them. Offline it only records them. Returns those that it has recorded:
-    /// all but the groups that Synapse is at work on.
-    pub fn add(self, synapse: &Synapse, dead: &[Dead]) -> GroupSet {
+    /// Marks and records `dead`, which is sorted highest first. Offline it only records them. Returns the groups
+    /// recorded: all but those that Synapse is working on.
+    pub fn add(self, synapse: &Synapse, dead: &[DeadGroup]) -> GroupSet {
         let (sql, state, mut added) = (Sql::as_extension_owner(), synapse.state(), GroupSet::default());
         let event_position = (!self.offline).then(|| synapse.position_now()).flatten();
         let handshakes = state.handshakes().unwrap_or(0);
@@ -81,7 +81,7 @@ impl Ledger {
                 continue;
             }
             let groups: GroupSet = entries.iter().map(|entry| entry.id).collect();
-            // Ids follow the clock, so that a cycle never takes a new chunk for one that it has audited.
+            // Ids come from the clock, so that a cycle never mistakes a new chunk for one that it has audited.
             sql.execute(
                 "INSERT INTO synapse_prune.ledger
                      (id, groups, marks, size, event_position, cluster, while_off, handshakes, pins_have_dates)
@@ -92,7 +92,7 @@ impl Ledger {
                     &groups.to_bytes(),
                     &entries.iter().map(|entry| entry.mark).collect::<Vec<_>>(),
                     &event_position,
-                    &cluster(synapse),
+                    &cluster_id(synapse),
                     &!settings::task_is_on(super::NAME),
                     &handshakes,
                     &state.pins_have_dates(),
@@ -101,24 +101,24 @@ impl Ledger {
             added.add_all(&groups);
         }
         if added.len() > 0 {
-            stamp_at_commit();
+            start_grace_periods_at_commit();
         }
         added
     }
 
-    fn mark(self, synapse: &Synapse, dead: &[Dead]) -> Vec<Entry> {
-        let needs_mark = |dead: &Dead| dead.exists && !self.offline;
+    fn mark(self, synapse: &Synapse, dead: &[DeadGroup]) -> Vec<Entry> {
+        let needs_mark = |dead: &DeadGroup| dead.exists && !self.offline;
         let ids: Vec<_> = dead.iter().filter(|dead| needs_mark(dead)).map(|dead| dead.id).collect();
         let marks = if ids.is_empty() { Default::default() } else { synapse.state().mark(&ids) };
-        let held = dead.iter().filter(|dead| !needs_mark(dead) || marks.contains_key(&dead.id));
-        held.map(|dead| Entry { id: dead.id, mark: marks.get(&dead.id).copied() }).collect()
+        let recorded = dead.iter().filter(|dead| !needs_mark(dead) || marks.contains_key(&dead.id));
+        recorded.map(|dead| Entry { id: dead.id, mark: marks.get(&dead.id).copied() }).collect()
     }
 
     /// The last chunk up to which all may be swept now, and what must still wait.
     ///
-    /// Beyond the grace period, a chunk waits for proof that a Synapse with the handshake has run since the marking. One
-    /// without it can then only have started later, with empty caches, and has no way to a dead group. A count of
-    /// handshakes that has fallen has been reset, so any at all is such proof.
+    /// After the grace period, a chunk also waits for proof that a Synapse with the handshake has run since the
+    /// marking. A Synapse without it can then only have started later, with empty caches, and cannot reach a dead
+    /// group. If the count of handshakes has fallen, it was reset, so any count above zero is such proof.
     pub fn due(self, synapse: &Synapse) -> (Option<i64>, Option<Pending>) {
         let grace =
             if self.offline || !hooks::guard("grace") { Duration::ZERO } else { settings::STATE_GRACE.duration() };
@@ -146,7 +146,6 @@ impl Ledger {
         (through, pending)
     }
 
-    /// The first chunk in this range of ids.
     pub fn first_chunk(self, from: i64, through: i64) -> Option<Chunk> {
         let (id, groups, marks, event_position): (_, Vec<u8>, Vec<Option<i64>>, _) = Sql::as_extension_owner()
             .optional(
@@ -165,8 +164,7 @@ impl Ledger {
 }
 
 impl Chunk {
-    /// In ascending order.
-    fn groups(&self) -> Vec<i64> {
+    fn ascending_ids(&self) -> Vec<i64> {
         ascending(self.entries.iter().map(|entry| entry.id))
     }
 
@@ -186,13 +184,13 @@ impl Chunk {
     }
 }
 
-/// Differs after `pg_upgrade`, and when the main store has moved: positions from before then mean nothing.
-fn cluster(synapse: &Synapse) -> i64 {
+/// Changes after `pg_upgrade`, and when the main store has moved. Event positions from before then are invalid.
+fn cluster_id(synapse: &Synapse) -> i64 {
     server::system_identifier() ^ i64::from(synapse.is_split())
 }
 
-/// Pins the groups of the first chunk that an earlier release has marked, or whose pins Synapse's upgrade to schema 94
-/// has dated, so that it would delete them after a week. Returns the number of groups.
+/// Pins the groups of the first chunk that an earlier release has marked, or whose pins got a date in Synapse's upgrade
+/// to schema 94, so that Synapse would delete them after a week. Returns the number of groups.
 pub fn pin_next(synapse: &Synapse) -> Option<i64> {
     let (sql, state) = (Sql::as_extension_owner(), synapse.state());
     let id = sql.optional(
@@ -201,7 +199,7 @@ pub fn pin_next(synapse: &Synapse) -> Option<i64> {
         &[&state.pins_have_dates()],
     );
     let chunk = Ledger { offline: false }.first_chunk(id.filter(|_| hooks::guard("pin_again"))?, id?)?;
-    state.pin(&chunk.groups());
+    state.pin(&chunk.ascending_ids());
     sql.execute(
         "UPDATE synapse_prune.ledger SET pins_have_dates = $2, handshakes = coalesce(handshakes, $3) WHERE id = $1",
         &[&chunk.id, &state.pins_have_dates(), &state.handshakes().unwrap_or(0)],
@@ -210,7 +208,7 @@ pub fn pin_next(synapse: &Synapse) -> Option<i64> {
 }
 
 /// Releases some of the pins that a dump or `DROP EXTENSION` has left without a ledger, from the group `next` on.
-/// Returns their number. Nothing is marked until they are all gone, so a ledger with marks knows of every pin.
+/// Returns their number. Nothing is marked until they are all gone, so a ledger with marks records every pin.
 pub fn release_unrecorded(synapse: &Synapse, next: &mut i64) -> Option<i64> {
     let has_marks = "SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE event_position IS NOT NULL)";
     if Sql::as_extension_owner().one(has_marks, &[]) || !hooks::guard("release") {
@@ -231,37 +229,37 @@ pub enum Release {
     All,
 }
 
-/// Gives up the newest chunk if it, or one before it, has to go: parents are released before their children.
+/// Releases the newest chunk if `which` covers it or an earlier one: parents are released before their children.
 /// Returns the number of groups.
 pub fn release_newest(synapse: &Synapse, which: Release) -> Option<i64> {
     let id: Option<i64> = Sql::as_extension_owner().one(
         "SELECT CASE WHEN bool_or($1 OR $2 AND NOT while_off OR cluster <> $4) THEN max(id)
                      ELSE max(id) FILTER (WHERE marked_at < $3 AND event_position IS NULL) END
          FROM synapse_prune.ledger",
-        &[&(which == Release::All), &(which == Release::SwitchedOff), &(Timestamp::now() - DAY), &cluster(synapse)],
+        &[&(which == Release::All), &(which == Release::SwitchedOff), &(Timestamp::now() - DAY), &cluster_id(synapse)],
     );
     let chunk = Ledger { offline: true }.first_chunk(id?, id?)?;
     if chunk.event_position.is_some() {
-        synapse.state().release(&chunk.groups());
+        synapse.state().release(&chunk.ascending_ids());
     }
     chunk.drop_entries(&chunk.entries.iter().map(|entry| entry.id).collect());
     Some(chunk.entries.len() as i64)
 }
 
 /// Starts the grace period of chunks that a prepared transaction has left without one.
-pub fn stamp_strays() {
+pub fn start_missing_grace_periods() {
     if Sql::as_extension_owner().one("SELECT EXISTS (SELECT FROM synapse_prune.ledger WHERE marked_at IS NULL)", &[]) {
-        stamp_at_commit();
+        start_grace_periods_at_commit();
     }
 }
 
 /// Synapse cannot see a mark before we commit, so the grace period starts only then.
-fn stamp_at_commit() {
-    fn stamp() {
+fn start_grace_periods_at_commit() {
+    fn set_marked_at() {
         if server::extension().is_some() && !transaction::is_read_only() {
             Sql::as_extension_owner()
                 .execute("UPDATE synapse_prune.ledger SET marked_at = clock_timestamp() WHERE marked_at IS NULL", &[]);
         }
     }
-    if hooks::guard("stamp_at_commit") { transaction::before_commit(stamp) } else { stamp() }
+    if hooks::guard("stamp_at_commit") { transaction::before_commit(set_marked_at) } else { set_marked_at() }
 }

@@ -1,19 +1,19 @@
 //! The task `state_groups`: removes groups that no event needs, directly or through a chain of deltas.
 //!
-//! It works in cycles, whose place is kept in the database ([`cycle`]):
+//! It works in cycles, and stores its progress in the database ([`cycle`]):
 //!
 //! 1. [`find`] walks the ids downwards. Each dead group gets a mark in Synapse's table of pending deletions, a pin
 //!    that keeps Synapse's own deleter away, and an entry in our [`ledger`]. Synapse changes the mark of a group
-//!    that it takes up again.
-//! 2. Once the grace period is over and Synapse has stored an event since, [`crate::synapse::audit`] reads the references without
-//!    their indexes.
+//!    that it starts to use again.
+//! 2. Once the grace period is over and Synapse has stored an event since, [`crate::synapse::audit`] reads the
+//!    references without their indexes.
 //! 3. [`sweep`] locks each group and its mark without waiting, checks both again in a new snapshot, and moves
 //!    it into the [`quarantine`].
 //!
-//! Each of Synapse's steps locks the group's row or writes the mark's. If it is first, we skip the group or see the
-//! change; if we are, it retries and finds the group gone before it has written a reference. One race remains: a
-//! rejected event whose context is older than the grace period. [`restore`] answers that. Groups that a writer without
-//! that handshake may use are left alone: see [`other_writers`].
+//! Each of Synapse's steps locks the group's row or writes the mark's (the *handshake*). If Synapse is first, we skip
+//! the group or see the change; if we are, it retries and finds the group gone before it has written a reference. One
+//! race remains: a rejected event whose context is older than the grace period. [`restore`] then puts the group back.
+//! Groups that a writer without the handshake may use are left alone: see [`other_writers`].
 //!
 //! The decisions are in [`graph`], which needs no server.
 
@@ -46,7 +46,7 @@ use crate::{settings, words};
 pub const NAME: &str = "state_groups";
 
 /// What Synapse's own deleter allows for work in flight.
-const SHORTEST_SAFE_GRACE: Duration = Duration::from_secs(600);
+const MIN_SAFE_GRACE: Duration = Duration::from_secs(600);
 
 /// Rates of `CALL prune_all()` in `make bench`, rounded down.
 const ROWS_SEARCHED_PER_SECOND: f64 = 2e6;
@@ -78,7 +78,7 @@ impl Task for StateGroups {
         Box::<RemovalOrCount>::default()
     }
 
-    /// Those of the groups that are in their grace period, by a sample.
+    /// The share of state rows whose groups are in their grace period, estimated from a sample.
     fn share_about_to_go(&self, synapse: &Synapse, table: &str) -> f64 {
         const SAMPLED_ROWS: i64 = 200;
         let ledger = ledger::Ledger { offline: false };
@@ -86,7 +86,7 @@ impl Task for StateGroups {
         if table != ROWS || ledger.size() == 0 || !is_in_grace() {
             return 0.0;
         }
-        let (marked, sample) = (ledger.members(i64::MAX), synapse.state().sample_rows(SAMPLED_ROWS));
+        let (marked, sample) = (ledger.group_ids(i64::MAX), synapse.state().sample_rows(SAMPLED_ROWS));
         sample.iter().filter(|(group, _)| marked.contains(*group)).count() as f64 / sample.len().max(1) as f64
     }
 
@@ -122,7 +122,7 @@ impl Run for RemovalOrCount {
 
 fn short_grace() -> Option<Finding> {
     let grace = settings::STATE_GRACE.duration();
-    (grace < SHORTEST_SAFE_GRACE).then(|| {
+    (grace < MIN_SAFE_GRACE).then(|| {
         Finding::warning(
             "state_grace",
             format!(

@@ -1,4 +1,4 @@
-//! Writers that can take up an unused group without Synapse's handshake, and the groups that must wait for them.
+//! Writers that can start to use a group without Synapse's handshake, and the groups that must wait for them.
 
 use std::collections::HashSet;
 
@@ -17,13 +17,13 @@ pub struct OtherWriters {
 
 /// For each writer, one of the rooms whose garbage waits for it.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Awaited {
+pub struct WaitingRooms {
     resync: Option<String>,
     compressor: Option<String>,
 }
 
 impl OtherWriters {
-    /// Can answer for groups in these rooms only.
+    /// The result is valid only for groups in these rooms.
     pub fn read<'a>(
         synapse: &Synapse,
         rooms: impl Iterator<Item = &'a String>,
@@ -42,8 +42,8 @@ impl OtherWriters {
             || self.compressor.as_ref().is_some_and(|tool| tool.is_head(group) || tool.has_yet_to_reach(group, room))
     }
 
-    /// Notes whom a dead group waits for, if anyone.
-    pub fn note(&self, group: i64, room: &str, awaited: &mut Awaited) {
+    /// Records which writer a dead group waits for, if any.
+    pub fn record_wait(&self, group: i64, room: &str, awaited: &mut WaitingRooms) {
         if self.partial_state_rooms.contains(room) {
             awaited.resync.get_or_insert_with(|| room.to_owned());
         } else if self.compressor.as_ref().is_some_and(|tool| tool.has_yet_to_reach(group, room)) {
@@ -52,7 +52,7 @@ impl OtherWriters {
     }
 }
 
-impl Awaited {
+impl WaitingRooms {
     pub fn outcomes(&self) -> impl Iterator<Item = Outcome> {
         self.resync
             .iter()

@@ -1,7 +1,7 @@
-//! Removed groups, kept compressed for `synapse_prune.quarantine`. A row is a quarantine row: the groups of one batch.
+//! Removed groups, kept compressed for `synapse_prune.quarantine`. Each row holds one batch's groups.
 //!
-//! Format 1 is a `Vec<StoredGroup>` in postcard's encoding, in one zstd frame with a checksum. Its other columns
-//! follow from that payload. Damage to a quarantine row costs that row at most: no function here raises an error for it.
+//! Format 1 is a `Vec<StoredGroup>` in postcard's encoding, in one zstd frame with a checksum. The other columns are
+//! derived from that payload. A damaged row loses only its own groups: no function here raises an error for it.
 
 use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
@@ -12,10 +12,10 @@ use crate::synapse::state_store::StoredGroup;
 
 const FORMAT: i16 = 1;
 const ZSTD_LEVEL: i32 = 1;
-/// A little more than a row takes in a quarantine row: an event id is 32 random bytes.
+/// Slightly more than a state row takes in the quarantine: an event id is 32 random bytes.
 pub const BYTES_PER_ROW: i64 = 60;
 
-/// What must exist for the groups of a quarantine row to come back.
+/// What must exist before the groups of a quarantine row can be restored.
 pub struct Dependencies {
     pub rooms: Vec<String>,
     /// Those that are not in the same quarantine row.
@@ -89,8 +89,8 @@ fn read<R: Row>(query: &'static str, quarantine_row: i64) -> Option<Vec<R>> {
     }
 }
 
-/// Nothing, if the quarantine row has gone. `None` if it is damaged.
-pub fn open(quarantine_row: i64) -> Option<Vec<StoredGroup>> {
+/// Empty if the quarantine row has been deleted, and `None` if it is damaged.
+pub fn read_groups(quarantine_row: i64) -> Option<Vec<StoredGroup>> {
     match read::<(i16, Vec<u8>)>("SELECT format, payload FROM synapse_prune.quarantine WHERE id = $1", quarantine_row)?
         .pop()
     {
@@ -99,14 +99,13 @@ pub fn open(quarantine_row: i64) -> Option<Vec<StoredGroup>> {
     }
 }
 
-pub fn members(quarantine_row: i64) -> GroupSet {
+pub fn group_ids(quarantine_row: i64) -> GroupSet {
     let stored = read::<Vec<u8>>("SELECT groups FROM synapse_prune.quarantine WHERE id = $1", quarantine_row);
-    let members = stored.and_then(|rows| GroupSet::try_from_bytes(rows.first()?));
-    members.unwrap_or_else(|| ids(&open(quarantine_row).unwrap_or_default()))
+    let parsed = stored.and_then(|rows| GroupSet::try_from_bytes(rows.first()?));
+    parsed.unwrap_or_else(|| ids(&read_groups(quarantine_row).unwrap_or_default()))
 }
 
-/// Each quarantine row, with its members.
-pub fn all_members() -> impl Iterator<Item = (i64, GroupSet)> {
+pub fn all_group_ids() -> impl Iterator<Item = (i64, GroupSet)> {
     let page = |from: i64| {
         let with_groups = "SELECT id, groups FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
         let without = "SELECT id, ''::bytea FROM synapse_prune.quarantine WHERE id >= $1 ORDER BY id LIMIT 500";
@@ -115,10 +114,10 @@ pub fn all_members() -> impl Iterator<Item = (i64, GroupSet)> {
         Some(rows).filter(|rows| !rows.is_empty())
     };
     let pages = std::iter::successors(page(0), move |rows| page(rows.last()?.0 + 1));
-    pages.flatten().map(|(id, groups)| (id, GroupSet::try_from_bytes(&groups).unwrap_or_else(|| members(id))))
+    pages.flatten().map(|(id, groups)| (id, GroupSet::try_from_bytes(&groups).unwrap_or_else(|| group_ids(id))))
 }
 
-/// `None` if the quarantine row is damaged. One from before 0.3.0 lacks those columns, and gets them here.
+/// `None` if the row is damaged. Fills in `rooms` and `parents` for a row from before 0.3.0, which lacks them.
 pub fn dependencies(quarantine_row: i64) -> Option<Dependencies> {
     let query = "SELECT rooms, parents FROM synapse_prune.quarantine WHERE id = $1 AND rooms IS NOT NULL";
     let stored = read::<(Vec<String>, Vec<u8>)>(query, quarantine_row).and_then(|mut rows| rows.pop());
@@ -127,7 +126,7 @@ pub fn dependencies(quarantine_row: i64) -> Option<Dependencies> {
     {
         return Some(Dependencies { rooms, parents });
     }
-    let dependencies = Dependencies::of(&open(quarantine_row)?);
+    let dependencies = Dependencies::of(&read_groups(quarantine_row)?);
     Sql::as_extension_owner().execute(
         "UPDATE synapse_prune.quarantine SET rooms = $2, parents = $3 WHERE id = $1",
         &[&quarantine_row, &dependencies.rooms, &dependencies.parents.to_bytes()],

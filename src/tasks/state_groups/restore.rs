@@ -1,12 +1,12 @@
 //! Puts quarantined groups back: on request, or because something refers to one.
 //!
-//! A parent is removed no earlier than its children, so quarantine rows in reverse order put parents first. Where another
-//! tool has upset that order, a further pass makes up for it.
+//! A parent is removed no earlier than its children, so quarantine rows in reverse order put parents first. If another
+//! tool has broken that order, a further pass restores the remaining groups.
 
 use std::collections::{BTreeSet, HashSet};
 
 use super::graph::GroupSet;
-use super::quarantine::{self};
+use super::quarantine;
 use crate::pg::{Sql, Timestamp, report, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::state_store::{StoredGroup, ascending};
@@ -38,29 +38,29 @@ pub fn undo(synapse: &Synapse, since: Timestamp) -> Restored {
 pub(super) struct Needed {
     example: i64,
     wanted: GroupSet,
-    /// Where they are.
+    /// The rows that hold these groups.
     pub quarantine_rows: BTreeSet<i64>,
 }
 
 pub(super) fn needed(synapse: &Synapse, quarantine_row: i64) -> Option<Needed> {
-    let needed = synapse.referred_to(&ascending(quarantine::members(quarantine_row).descending()));
+    let needed = synapse.referred_to(&ascending(quarantine::group_ids(quarantine_row).descending()));
     let example = *needed.first()?;
     let mut wanted: GroupSet = needed.into_iter().collect();
     let (mut quarantine_rows, mut known) = (BTreeSet::new(), 0);
     while known < wanted.len() {
         known = wanted.len();
-        for (holder, members) in quarantine::all_members() {
-            if !members.intersects(&wanted) {
+        for (row, group_ids) in quarantine::all_group_ids() {
+            if !group_ids.intersects(&wanted) {
                 continue;
             }
-            let mut groups = quarantine::open(holder).unwrap_or_default();
+            let mut groups = quarantine::read_groups(row).unwrap_or_default();
             groups.sort_unstable_by_key(|group| std::cmp::Reverse(group.id));
             for group in groups {
                 if wanted.contains(group.id) {
                     group.parents.into_iter().for_each(|parent| wanted.insert(parent));
                 }
             }
-            quarantine_rows.insert(holder);
+            quarantine_rows.insert(row);
         }
     }
     Some(Needed { example, wanted, quarantine_rows })
@@ -110,16 +110,16 @@ fn restore_all(synapse: &Synapse, quarantine_rows: &[i64], is_wanted: impl Fn(i6
     }
 }
 
-/// What is still there of a group gives way to our copy. Another tool may have written rows or an edge for it after
-/// it had gone, and only the copy is known to be whole.
+/// Our copy replaces whatever is left of a group. Another tool may have written rows or an edge for it after its
+/// removal, and only the copy is known to be complete.
 fn restore(synapse: &Synapse, quarantine_row: i64, is_wanted: impl Fn(i64) -> bool, counts: &mut Restored) {
-    let Some(mut groups) = quarantine::open(quarantine_row) else {
+    let Some(mut groups) = quarantine::read_groups(quarantine_row) else {
         counts.damaged +=
-            quarantine::members(quarantine_row).descending().into_iter().filter(|id| is_wanted(*id)).count() as i64;
+            quarantine::group_ids(quarantine_row).descending().into_iter().filter(|id| is_wanted(*id)).count() as i64;
         return;
     };
     groups.sort_unstable_by_key(|group| group.id);
-    let wanted = in_open_rooms(synapse, groups.iter().filter(|group| is_wanted(group.id)).collect(), counts);
+    let wanted = in_unpurged_rooms(synapse, groups.iter().filter(|group| is_wanted(group.id)).collect(), counts);
 
     let state = synapse.state();
     let ids = ascending(wanted.iter().flat_map(|group| group.parents.iter().chain([&group.id])).copied());
@@ -127,30 +127,30 @@ fn restore(synapse: &Synapse, quarantine_row: i64, is_wanted: impl Fn(i64) -> bo
     let view = state.view();
     let having_content: HashSet<i64> = view.having_rows(&ids).into_iter().chain(view.having_parent(&ids)).collect();
 
-    // Synapse follows edges without looking at `state_groups`, so rows alone make a parent.
+    // Synapse follows edges without looking at `state_groups`, so a parent exists if its rows do.
     let mut available: HashSet<i64> = existing.keys().chain(&having_content).copied().collect();
-    let mut possible = Vec::new();
+    let mut restorable = Vec::new();
     for group in wanted {
         let label_now = existing.get(&group.id);
         let has_content = having_content.contains(&group.id);
         let has_parents = group.parents.iter().all(|parent| available.contains(parent));
         match &group.label {
-            // A copy of leftovers is no better than whatever is there.
+            // A copy of leftovers is incomplete, so it replaces nothing.
             None if label_now.is_some() || has_content || !has_parents => {}
             // The sequence was set back, and the id is now another group's.
             Some(label) if label_now.is_some_and(|now| now != label) => _ = available.remove(&group.id),
-            // It has come back by other means, on another parent.
+            // Something else has restored it, with another parent.
             Some(_) if !has_parents && label_now.is_some() && has_content => {}
             Some(_) if !has_parents => counts.stuck += 1,
             _ => {
                 available.insert(group.id);
-                possible.push(group);
+                restorable.push(group);
             }
         }
     }
 
-    let back = put_back(synapse, &possible);
-    for group in possible.iter().filter(|group| group.label.is_some()) {
+    let back = put_back(synapse, &restorable);
+    for group in restorable.iter().filter(|group| group.label.is_some()) {
         *(if back.contains(group.id) { &mut counts.back } else { &mut counts.stuck }) += 1;
     }
     if back.len() > 0 {
@@ -159,8 +159,8 @@ fn restore(synapse: &Synapse, quarantine_row: i64, is_wanted: impl Fn(i64) -> bo
     }
 }
 
-/// Those whose room exists and is not being purged. It cannot be deleted until we have committed.
-fn in_open_rooms<'a>(
+/// The groups whose room exists and is not being purged. Locks those rooms against deletion until we commit.
+fn in_unpurged_rooms<'a>(
     synapse: &Synapse,
     mut groups: Vec<&'a StoredGroup>,
     counts: &mut Restored,
@@ -180,7 +180,7 @@ fn in_open_rooms<'a>(
     groups
 }
 
-/// Returns those that went in. A constraint added since may refuse one, which then costs only it and its descendants.
+/// Returns the groups inserted. If a newer constraint rejects one, only that group and its descendants are left out.
 fn put_back(synapse: &Synapse, groups: &[&StoredGroup]) -> GroupSet {
     let attempt = |groups: &[&StoredGroup]| match transaction::catching(|| synapse.state().put_back(groups)) {
         Err(error) if !error.is_about_rows() => error.raise(),

@@ -1,4 +1,4 @@
-//! Remembers the head check of each room for the length of a run.
+//! Caches [`Synapse::is_damaged`] for each room during a run.
 
 use std::collections::HashSet;
 
@@ -7,18 +7,18 @@ use crate::outcome::{Item, reasons};
 use crate::pg::hooks;
 use crate::synapse::Synapse;
 
-const MOST_REMEMBERED: usize = 50_000;
+const MAX_CACHED_ROOMS: usize = 50_000;
 
 #[derive(Default)]
 pub struct RoomHealth {
-    sound: HashSet<String>,
+    healthy: HashSet<String>,
     damaged: HashSet<String>,
 }
 
 impl RoomHealth {
-    /// Checks the room if it is new to us, and reports it if it is damaged.
+    /// Reports a damaged room the first time that it is seen.
     pub fn is_damaged(&mut self, batch: &Batch, synapse: &Synapse, room: &str) -> bool {
-        if self.sound.contains(room) || !hooks::guard("head_check") {
+        if self.healthy.contains(room) || !hooks::guard("head_check") {
             return false;
         }
         if self.damaged.contains(room) {
@@ -29,10 +29,10 @@ impl RoomHealth {
             self.damaged.insert(room.to_owned());
             return true;
         }
-        if self.sound.len() >= MOST_REMEMBERED {
-            self.sound.clear();
+        if self.healthy.len() >= MAX_CACHED_ROOMS {
+            self.healthy.clear();
         }
-        self.sound.insert(room.to_owned());
+        self.healthy.insert(room.to_owned());
         false
     }
 

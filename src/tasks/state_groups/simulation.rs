@@ -8,18 +8,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
 
-use super::graph::{self, GroupSet, Suspect, Verdict};
+use super::graph::{self, CheckedGroup, GroupSet, Verdict};
 
 const GRACE: u32 = 3;
 
-/// Numbers pick among whatever there is at the time.
+/// Each number picks one of the items that exist when the action runs, or is a batch size.
 #[derive(Clone, Copy, Debug)]
 enum Action {
     NewGroup {
         parent: Option<u8>,
     },
     /// Synapse takes a group from a cache, and bumps it.
-    TakeUp(u8),
+    LookUp(u8),
     BeginPersist(u8),
     StoreEvent(u8),
     EndPersist(u8),
@@ -36,7 +36,7 @@ enum Action {
 fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         4 => prop::option::weighted(0.8, any::<u8>()).prop_map(|parent| Action::NewGroup { parent }),
-        3 => any::<u8>().prop_map(Action::TakeUp),
+        3 => any::<u8>().prop_map(Action::LookUp),
         3 => any::<u8>().prop_map(Action::BeginPersist),
         1 => any::<u8>().prop_map(Action::StoreEvent),
         1 => any::<u8>().prop_map(Action::EndPersist),
@@ -61,17 +61,17 @@ enum Guard {
 }
 
 #[derive(Default)]
-struct World {
+struct Model {
     without: Option<Guard>,
     now: u32,
     counter: i64,
     parents: BTreeMap<i64, Option<i64>>,
     references: Vec<i64>,
-    /// Each group with whether its event has been stored yet.
+    /// Each group, and whether its event has been stored yet.
     persisting: Vec<(i64, bool)>,
     marks: BTreeMap<i64, i64>,
-    /// Groups that Synapse has been told exist, and when. It uses each within the grace period or not at all.
-    in_hand: Vec<(i64, u32)>,
+    /// Groups that Synapse has looked up, and when. It uses each within the grace period or not at all.
+    looked_up: Vec<(i64, u32)>,
     /// Group, mark and time, in the order of marking.
     ledger: Vec<(i64, i64, u32)>,
     marked_down_to: Option<i64>,
@@ -83,12 +83,12 @@ fn take<T>(items: &mut Vec<T>, choice: u8) -> Option<T> {
     (!items.is_empty()).then(|| items.remove(usize::from(choice) % items.len()))
 }
 
-impl World {
+impl Model {
     fn has(&self, guard: Guard) -> bool {
         self.without != Some(guard)
     }
 
-    fn draw(&mut self) -> i64 {
+    fn next_number(&mut self) -> i64 {
         self.counter += 1;
         self.counter
     }
@@ -106,12 +106,12 @@ impl World {
             || (self.has(Guard::Persisting) && self.persisting.iter().any(|(group, _)| *group == id))
     }
 
-    fn members(&self) -> GroupSet {
+    fn ledger_groups(&self) -> GroupSet {
         self.ledger.iter().map(|entry| entry.0).collect()
     }
 
-    /// Synapse waits for the sweep's locks, and then sees whether the group is still there.
-    fn reach(&mut self, id: i64) -> bool {
+    /// Waits for the sweep's locks as Synapse would, and returns whether the group still exists.
+    fn wait_for_sweep(&mut self, id: i64) -> bool {
         if self.has(Guard::Locks) && self.verdicts.iter().any(|(locked, _)| *locked == id) {
             self.apply(Action::SweepCommit);
         }
@@ -119,7 +119,7 @@ impl World {
     }
 
     fn bump(&mut self, id: i64) -> bool {
-        let (exists, number) = (self.reach(id), self.draw());
+        let (exists, number) = (self.wait_for_sweep(id), self.next_number());
         self.marks.entry(id).and_modify(|mark| *mark = number);
         exists
     }
@@ -129,17 +129,17 @@ impl World {
             Action::NewGroup { parent } => {
                 let parent = parent.and_then(|choice| self.pick_group(choice));
                 if parent.is_none_or(|parent| self.bump(parent)) {
-                    let id = self.draw();
+                    let id = self.next_number();
                     self.parents.insert(id, parent);
-                    self.in_hand.push((id, self.now));
+                    self.looked_up.push((id, self.now));
                 }
             }
-            Action::TakeUp(choice) => {
+            Action::LookUp(choice) => {
                 let id = self.pick_group(choice).filter(|&id| self.bump(id));
-                self.in_hand.extend(id.map(|id| (id, self.now)));
+                self.looked_up.extend(id.map(|id| (id, self.now)));
             }
             Action::BeginPersist(choice) => {
-                let id = take(&mut self.in_hand, choice).map(|(id, _)| id).filter(|&id| self.reach(id));
+                let id = take(&mut self.looked_up, choice).map(|(id, _)| id).filter(|&id| self.wait_for_sweep(id));
                 self.persisting.extend(id.map(|id| (id, false)));
             }
             Action::StoreEvent(choice) => {
@@ -149,17 +149,17 @@ impl World {
                 }
             }
             Action::EndPersist(choice) => match take(&mut self.persisting, choice) {
-                Some((id, true)) if self.reach(id) => drop(self.marks.remove(&id)),
+                Some((id, true)) if self.wait_for_sweep(id) => drop(self.marks.remove(&id)),
                 Some((id, _)) => drop(self.bump(id)),
                 None => {}
             },
             Action::StoreRejectedEvent(choice) => {
-                self.references.extend(take(&mut self.in_hand, choice).map(|(id, _)| id))
+                self.references.extend(take(&mut self.looked_up, choice).map(|(id, _)| id))
             }
             Action::PurgeEvent(choice) => drop(take(&mut self.references, choice)),
             Action::Tick => {
                 self.now += 1;
-                self.in_hand.retain(|(_, since)| self.now - since < GRACE);
+                self.looked_up.retain(|(_, since)| self.now - since < GRACE);
             }
             Action::Mark(size) if self.verdicts.is_empty() => self.mark(size.into()),
             Action::SweepLock(size) if self.verdicts.is_empty() => self.lock_and_check(size.into()),
@@ -175,10 +175,10 @@ impl World {
         self.marked_down_to = page.get(size - 1).copied();
         let unreferenced: Vec<_> =
             page.into_iter().filter(|&id| !self.is_root(id)).map(|id| (id, self.children(id))).collect();
-        let known = self.members();
+        let known = self.ledger_groups();
         for id in graph::dead(unreferenced.iter().map(|(id, children)| (*id, children.as_slice())), &known) {
             if !known.contains(id) {
-                let number = self.draw();
+                let number = self.next_number();
                 self.ledger.push((id, *self.marks.entry(id).or_insert(number), self.now));
             }
         }
@@ -186,19 +186,19 @@ impl World {
 
     fn lock_and_check(&mut self, size: usize) {
         let due = self.ledger.iter().filter(|(.., at)| self.now - at >= GRACE || !self.has(Guard::Grace)).take(size);
-        let suspects: Vec<_> = due
-            .map(|&(id, mark, _)| Suspect {
+        let checked: Vec<_> = due
+            .map(|&(id, mark, _)| CheckedGroup {
                 id,
                 exists: true,
                 is_root: self.is_root(id),
-                mark_holds: self.marks.get(&id) == Some(&mark) || !self.has(Guard::SequenceNumber),
+                mark_is_valid: self.marks.get(&id) == Some(&mark) || !self.has(Guard::SequenceNumber),
                 locked: true,
                 obstacle: None,
                 children: if self.has(Guard::Children) { self.children(id) } else { Vec::new() },
             })
             .collect();
         self.verdicts =
-            suspects.iter().map(|suspect| suspect.id).zip(graph::judge(&suspects, &self.members())).collect();
+            checked.iter().map(|group| group.id).zip(graph::judge(&checked, &self.ledger_groups())).collect();
     }
 
     fn commit(&mut self) {
@@ -213,7 +213,7 @@ impl World {
         }
     }
 
-    /// The model's own answer: the groups that events need, found by following parents.
+    /// The groups that events need, found by following parents and without [`graph`].
     fn needed(&self) -> Result<BTreeSet<i64>, TestCaseError> {
         let mut needed = BTreeSet::new();
         for &reference in &self.references {
@@ -226,8 +226,8 @@ impl World {
         Ok(needed)
     }
 
-    /// With Synapse at rest, a few cycles must leave exactly the needed groups.
-    fn settle(&mut self) {
+    /// With Synapse idle, a few cycles must leave exactly the needed groups.
+    fn run_final_cycles(&mut self) {
         self.apply(Action::Crash);
         self.persisting.clear();
         self.marked_down_to = None;
@@ -250,15 +250,15 @@ fn simulate(without: Option<Guard>) -> Result<(), TestError<Vec<Action>>> {
         ..Config::default()
     };
     TestRunner::new(config).run(&prop::collection::vec(action(), 0..200), |schedule| {
-        let mut world = World { without, ..World::default() };
+        let mut model = Model { without, ..Model::default() };
         for action in schedule {
-            world.apply(action);
-            world.needed()?;
+            model.apply(action);
+            model.needed()?;
         }
         if without.is_none() {
-            world.settle();
-            prop_assert_eq!(world.needed()?, world.parents.keys().copied().collect::<BTreeSet<_>>());
-            prop_assert!(world.ledger.is_empty());
+            model.run_final_cycles();
+            prop_assert_eq!(model.needed()?, model.parents.keys().copied().collect::<BTreeSet<_>>());
+            prop_assert!(model.ledger.is_empty());
         }
         Ok(())
     })

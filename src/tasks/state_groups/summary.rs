@@ -10,9 +10,8 @@ use crate::{settings, words};
 
 const GROUP: &str = "state group";
 
-/// What the run has done so far.
 #[derive(Clone, Copy, Default)]
-pub struct Done {
+pub struct RunCounts {
     pub rows: i64,
     pub groups: i64,
     pub leftovers: i64,
@@ -21,9 +20,9 @@ pub struct Done {
     pub has_warned: bool,
 }
 
-/// That in words, and then `sentences`.
+/// Describes what the run has done so far, followed by `sentences`.
 pub fn detail(batch: &Batch, sentences: impl IntoIterator<Item = String>) -> String {
-    let Done { groups, leftovers, restored, .. } = batch.counts();
+    let RunCounts { groups, leftovers, restored, .. } = batch.counts();
     let did = |count: i64, say: fn(String) -> String| (count > 0).then(|| say(words::count(count, GROUP)));
     let done = [
         did(restored, |groups| format!("Restored {groups} that came into use after removal; restart Synapse.")),
@@ -34,20 +33,20 @@ pub fn detail(batch: &Batch, sentences: impl IntoIterator<Item = String>) -> Str
     if all.is_empty() && !batch.is_hindered() { "No state group is unreferenced.".into() } else { all.join(" ") }
 }
 
-/// The rows of so many groups: by this run's average, or else by the planner's statistics.
+/// Estimates the rows of `groups` groups, from this run's average or else from the planner's statistics.
 pub fn rows_of(batch: &Batch, synapse: &Synapse, groups: i64) -> i64 {
     if groups == 0 {
         return 0;
     }
     let [all_groups, all_rows] = synapse.state().estimated_size().map(|count| count.unwrap_or(1) as f64);
     let per_group = match batch.counts() {
-        Done { groups: 0, .. } => 2.0 + all_rows / all_groups,
-        Done { rows, groups, .. } => rows as f64 / groups as f64,
+        RunCounts { groups: 0, .. } => 2.0 + all_rows / all_groups,
+        RunCounts { rows, groups, .. } => rows as f64 / groups as f64,
     };
     (groups as f64 * per_group) as i64
 }
 
-/// What stands in the way when a cycle ends. `postponed` has the groups that are due, and when their audit is.
+/// Why groups remain when a cycle ends. `postponed` has the number that are due, and the time of their audit.
 pub fn obstacles(
     counts: Counts,
     pending: Option<Pending>,

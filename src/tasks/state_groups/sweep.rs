@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::graph::{self, GroupSet, Obstacle, Suspect, Verdict};
+use super::graph::{self, CheckedGroup, GroupSet, Obstacle, Verdict};
 use super::ledger::{Chunk, Entry, Ledger};
 use super::other_writers::OtherWriters;
 use super::{quarantine, unrestorable};
@@ -21,7 +21,7 @@ use crate::tasks::state_groups::room_health::RoomHealth;
 /// A batch is sized in state rows. The rest of the work on a group costs about as much as this many.
 const ROWS_PER_GROUP: i64 = 12;
 /// Bounds memory, unless a single group is larger.
-pub const MOST_ROWS: i64 = 50_000;
+pub const MAX_ROWS: i64 = 50_000;
 
 /// The next entry of the ledger to look at.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub struct Sweep<'a> {
     pub synapse: &'a Synapse,
     pub ledger: Ledger,
     /// All the groups in the ledger.
-    pub members: &'a mut GroupSet,
+    pub ledger_groups: &'a mut GroupSet,
     pub health: &'a mut RoomHealth,
 }
 
@@ -49,7 +49,6 @@ pub struct Swept {
     pub removed: Removed,
 }
 
-/// A ledger entry of this batch.
 struct Candidate {
     entry: Entry,
     chunk: i64,
@@ -73,7 +72,7 @@ impl Sweep<'_> {
     pub fn run(mut self, cursor: Cursor, through: i64) -> Result<Swept, Outcome> {
         self.synapse.state().keep_outside_compressor_from_starting()?;
         let (chunks, mut candidates, next) = self.choose(cursor, through);
-        self.screen(&mut candidates);
+        self.check_before_locking(&mut candidates);
         hooks::pause("sweep_chosen");
 
         let (verdicts, removed) = self.remove_dead(&mut candidates)?;
@@ -82,12 +81,12 @@ impl Sweep<'_> {
         let released =
             with_verdict(&candidates, &verdicts, |verdict| matches!(verdict, Verdict::Restart | Verdict::Live));
         self.synapse.state().release(&ids_of(released.into_iter()));
-        let settled = with_verdict(&candidates, &verdicts, |verdict| !matches!(verdict, Verdict::Defer(_)));
-        let settled: GroupSet = settled.iter().map(|candidate| candidate.entry.id).collect();
+        let finished = with_verdict(&candidates, &verdicts, |verdict| !matches!(verdict, Verdict::Defer(_)));
+        let finished: GroupSet = finished.iter().map(|candidate| candidate.entry.id).collect();
         for chunk in chunks {
-            chunk.drop_entries(&settled);
+            chunk.drop_entries(&finished);
         }
-        self.members.remove_all(&settled);
+        self.ledger_groups.remove_all(&finished);
         Ok(Swept { next, verdicts, removed })
     }
 
@@ -97,8 +96,8 @@ impl Sweep<'_> {
             let mut verdicts = Vec::new();
             let attempt = transaction::attempt(|| {
                 let locks = self.lock(candidates);
-                let suspects = self.check_again(candidates, &locks)?;
-                verdicts = graph::judge(&suspects, self.members);
+                let checked = self.check_again(candidates, &locks)?;
+                verdicts = graph::judge(&checked, self.ledger_groups);
                 hooks::pause("sweep_checked");
                 self.remove(&with_verdict(candidates, &verdicts, |verdict| verdict == Verdict::Remove))
             });
@@ -106,25 +105,25 @@ impl Sweep<'_> {
                 Ok(removed) => return Ok((verdicts, removed)),
                 Err(failure) => failure,
             };
-            let doomed = with_verdict(candidates, &verdicts, |verdict| verdict == Verdict::Remove);
-            let at_fault = if failure.is_about_rows() { self.find_faulty(doomed)? } else { FxHashSet::default() };
-            if at_fault.is_empty() {
+            let to_remove = with_verdict(candidates, &verdicts, |verdict| verdict == Verdict::Remove);
+            let failing = if failure.is_about_rows() { self.find_failing(to_remove)? } else { FxHashSet::default() };
+            if failing.is_empty() {
                 return Err(failure);
             }
-            for candidate in candidates.iter_mut().filter(|candidate| at_fault.contains(&candidate.entry.id)) {
+            for candidate in candidates.iter_mut().filter(|candidate| failing.contains(&candidate.entry.id)) {
                 candidate.obstacle = Some(Obstacle::SetAside);
             }
         }
     }
 
-    /// Tries to remove each leftover by itself, or failing that each room, and rolls every try back. Reports those that
-    /// fail, and returns their groups. Leftovers come first, since they can be what makes a room fail.
-    fn find_faulty(&self, mut doomed: Vec<&Candidate>) -> Result<FxHashSet<i64>, Outcome> {
-        doomed.sort_by_key(|candidate| &candidate.room);
-        let (mut at_fault, mut has_faulty_leftover) = (FxHashSet::default(), false);
-        for part in doomed.chunk_by(|a, b| a.room.is_some() && a.room == b.room) {
+    /// Tries to remove each leftover by itself and, if none fails, each room, and rolls every try back. Reports those
+    /// that fail, and returns their groups. Leftovers come first, since they can be what makes a room fail.
+    fn find_failing(&self, mut to_remove: Vec<&Candidate>) -> Result<FxHashSet<i64>, Outcome> {
+        to_remove.sort_by_key(|candidate| &candidate.room);
+        let (mut failing, mut has_failing_leftover) = (FxHashSet::default(), false);
+        for part in to_remove.chunk_by(|a, b| a.room.is_some() && a.room == b.room) {
             let room = part[0].room.clone();
-            if room.is_some() && has_faulty_leftover {
+            if room.is_some() && has_failing_leftover {
                 break;
             }
             let trial = transaction::rolled_back(|| self.remove(part)).unwrap_or_else(|error| Err(error.into()));
@@ -132,25 +131,25 @@ impl Sweep<'_> {
             if !failure.is_about_rows() {
                 return Err(failure);
             }
-            has_faulty_leftover = room.is_none();
+            has_failing_leftover = room.is_none();
             self.batch.report(match room {
                 Some(room) => failure.blamed_on(Item::Room(room)),
                 None => Outcome { cause: format!("Kept what is left of deleted groups. {}", failure.cause), ..failure },
             });
-            at_fault.extend(part.iter().map(|candidate| candidate.entry.id));
+            failing.extend(part.iter().map(|candidate| candidate.entry.id));
         }
-        Ok(at_fault)
+        Ok(failing)
     }
 
     /// The next entries, as many as have about a batch's worth of rows, and where the batch after them starts.
     fn choose(&self, cursor: Cursor, through: i64) -> (Vec<Chunk>, Vec<Candidate>, Option<Cursor>) {
-        let size = self.batch.size("removing groups", 4000, MOST_ROWS);
-        let most = (size / ROWS_PER_GROUP).max(1) as usize;
+        let size = self.batch.size("removing groups", 4000, MAX_ROWS);
+        let max_groups = (size / ROWS_PER_GROUP).max(1) as usize;
         let newest_event = self.synapse.newest_stored_position();
 
         let (mut chunks, mut candidates, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
         let mut from = cursor.chunk;
-        while candidates.len() <= most
+        while candidates.len() <= max_groups
             && let Some(chunk) = self.ledger.first_chunk(from, through)
         {
             let has_later_event = chunk.event_position.is_some_and(|position| position < newest_event);
@@ -158,10 +157,9 @@ impl Sweep<'_> {
                 let is_ahead = chunk.id > cursor.chunk || entry.id <= cursor.group;
                 // Offline, a group can be in two chunks: one with marks and one without.
                 if is_ahead && seen.insert(entry.id) {
-                    let chunk = chunk.id;
                     candidates.push(Candidate {
                         entry,
-                        chunk,
+                        chunk: chunk.id,
                         has_later_event,
                         room: None,
                         must_stay: false,
@@ -173,11 +171,11 @@ impl Sweep<'_> {
             chunks.push(chunk);
         }
 
-        let ids: Vec<_> = candidates.iter().take(most).map(|candidate| candidate.entry.id).collect();
+        let ids: Vec<_> = candidates.iter().take(max_groups).map(|candidate| candidate.entry.id).collect();
         let fitting = self.synapse.state().view().fitting(&ids, size);
         let taken = fitting.max(1).min(ids.len());
         if fitting == ids.len() {
-            self.batch.used(size * taken as i64 / most as i64);
+            self.batch.used(size * taken as i64 / max_groups as i64);
         }
         let next = match candidates.get(taken) {
             Some(next) => Some(Cursor { chunk: next.chunk, group: next.entry.id }),
@@ -187,8 +185,8 @@ impl Sweep<'_> {
         (chunks, candidates, next)
     }
 
-    /// Sorts out, before any lock is taken, the groups that cannot go: a lock on a live group would stall its room.
-    fn screen(&mut self, candidates: &mut [Candidate]) {
+    /// Finds the groups that must stay before any lock is taken: a lock on a live group would stall its room.
+    fn check_before_locking(&mut self, candidates: &mut [Candidate]) {
         let (view, ids) = (self.synapse.state().view(), ids_of(candidates.iter()));
         let roots = if self.ledger.offline { FxHashSet::default() } else { self.synapse.roots(&view, &ids) };
         let mut rooms = view.rooms(&ids);
@@ -222,7 +220,7 @@ impl Sweep<'_> {
         None
     }
 
-    /// Groups first and then marks, the order that Synapse uses. Whatever somebody holds is left out.
+    /// Locks groups and then marks, in the same order as Synapse. Skips rows that another transaction has locked.
     fn lock(&self, candidates: &[Candidate]) -> Locks {
         let state = self.synapse.state();
         let wanted = ids_of(candidates.iter().filter(|candidate| !candidate.must_stay && candidate.obstacle.is_none()));
@@ -236,8 +234,8 @@ impl Sweep<'_> {
         Locks { groups, marks, parents }
     }
 
-    /// Reads all that decides a removal once more, in snapshots taken after the locks.
-    fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<Suspect>, Outcome> {
+    /// Reads everything that decides a removal again, in snapshots taken after the locks.
+    fn check_again(&self, candidates: &[Candidate], locks: &Locks) -> Result<Vec<CheckedGroup>, Outcome> {
         let rooms = candidates.iter().filter_map(|candidate| candidate.room.as_ref());
         let writers = OtherWriters::read(self.synapse, rooms, self.ledger.offline)?;
         hooks::pause("sweep_read_writers");
@@ -254,7 +252,7 @@ impl Sweep<'_> {
         let with_busy_parent = with_busy_parent(&view, &ids, locks);
         let reappeared = view.existing(&ids_of(candidates.iter().filter(|candidate| candidate.room.is_none())));
 
-        let mut suspects = Vec::with_capacity(candidates.len());
+        let mut checked = Vec::with_capacity(candidates.len());
         for candidate in candidates {
             let (id, exists) = (candidate.entry.id, candidate.room.is_some());
             let mark = marks.get(&id).copied();
@@ -262,27 +260,27 @@ impl Sweep<'_> {
             let holds_group = if exists { locks.groups.contains(&id) } else { reappeared.binary_search(&id).is_err() };
             let holds_mark = mark.is_none() || locks.marks.contains(&id);
             let holds_parents = !with_busy_parent.contains(&id);
-            let is_awaited = candidate.room.as_ref().is_some_and(|room| writers.may_use(id, room));
-            suspects.push(Suspect {
+            let has_other_writer = candidate.room.as_ref().is_some_and(|room| writers.may_use(id, room));
+            checked.push(CheckedGroup {
                 id,
                 exists,
-                is_root: roots.contains(&id) || candidate.must_stay || is_awaited,
-                mark_holds: mark_is_unchanged || !needs_mark,
+                is_root: roots.contains(&id) || candidate.must_stay || has_other_writer,
+                mark_is_valid: mark_is_unchanged || !needs_mark,
                 locked: holds_group && holds_mark && holds_parents,
                 obstacle: candidate.obstacle,
                 children: children.remove(&id).unwrap_or_default(),
             });
         }
-        Ok(suspects)
+        Ok(checked)
     }
 
     /// Deletes the groups, and keeps them in quarantine.
-    fn remove(&self, doomed: &[&Candidate]) -> Result<Removed, Outcome> {
-        if doomed.is_empty() {
+    fn remove(&self, to_remove: &[&Candidate]) -> Result<Removed, Outcome> {
+        if to_remove.is_empty() {
             return Ok(Removed::default());
         }
         let mut groups: Vec<_> =
-            doomed.iter().map(|candidate| (candidate.entry.id, candidate.room.as_deref())).collect();
+            to_remove.iter().map(|candidate| (candidate.entry.id, candidate.room.as_deref())).collect();
         groups.sort_unstable();
         let keeps_copy = settings::QUARANTINE.get() > 0 && hooks::guard("quarantine");
         let mut removed = self.synapse.state().remove(&groups, keeps_copy)?;
@@ -300,7 +298,7 @@ fn with_busy_parent(view: &StateView, ids: &[i64], locks: &Locks) -> FxHashSet<i
     edges.into_iter().map(|(child, _)| child).collect()
 }
 
-/// The ids that `lock` could lock. Without the guard, a test pretends to have locked them all.
+/// The ids that `lock` could lock. If a test has switched `guard` off, all count as locked.
 fn locked(guard: &str, ids: &[i64], lock: impl FnOnce(&[i64]) -> Vec<i64>) -> FxHashSet<i64> {
     FxHashSet::from_iter(if hooks::guard(guard) { lock(ids) } else { ids.to_vec() })
 }

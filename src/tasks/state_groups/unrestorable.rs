@@ -1,5 +1,5 @@
-//! Drops from the quarantine what can never come back: the groups of a deleted room, and those whose parent Synapse has
-//! deleted since. They name users, and somebody has asked for them to go.
+//! Drops from the quarantine what can never be restored: the groups of a deleted room, and those whose parent Synapse
+//! has since deleted. They contain user ids, and somebody has asked for their deletion.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -14,14 +14,14 @@ use crate::synapse::state_store::{StoredGroup, ascending};
 /// Lasts for one batch.
 #[derive(Default)]
 pub struct Unrestorable {
-    /// All groups in quarantine, once that has been needed.
+    /// All groups in quarantine, read on first use.
     quarantined: Option<GroupSet>,
-    /// Of reading that.
+    /// The time it took to read `quarantined`.
     pub cost: Duration,
 }
 
 impl Unrestorable {
-    /// For a quarantine row none of whose groups is in use.
+    /// No group in the quarantine row may be in use.
     pub fn drop_from(&mut self, synapse: &Synapse, quarantine_row: i64) {
         let Some(Dependencies { rooms, parents }) = quarantine::dependencies(quarantine_row) else { return };
         let existing = synapse.main().existing_rooms(rooms.iter().map(String::as_str).collect());
@@ -33,7 +33,7 @@ impl Unrestorable {
         if check_rows(synapse).is_err() || !hooks::guard("drop_unrestorable") {
             return;
         }
-        let Some(mut groups) = quarantine::open(quarantine_row) else { return };
+        let Some(mut groups) = quarantine::read_groups(quarantine_row) else { return };
         groups.sort_unstable_by_key(|group| group.id);
         groups.retain(|group| {
             let stays = is_in(group, &existing) && !group.parents.iter().any(|parent| lost.contains(*parent));
@@ -56,12 +56,12 @@ impl Unrestorable {
         }
         let quarantined = self.quarantined.get_or_insert_with(|| {
             let (mut all, began) = (GroupSet::default(), Instant::now());
-            quarantine::all_members().for_each(|(_, members)| all.add_all(&members));
+            quarantine::all_group_ids().for_each(|(_, group_ids)| all.add_all(&group_ids));
             self.cost = began.elapsed();
             all
         });
         ids.retain(|id| !quarantined.contains(*id));
-        // Synapse follows edges without looking at `state_groups`, so rows alone make a parent.
+        // Synapse follows edges without looking at `state_groups`, so a parent exists if its rows do.
         let having_content = view.having_rows(&ids).into_iter().chain(view.having_parent(&ids)).collect();
         let mut lost: GroupSet = ids.into_iter().collect();
         lost.remove_all(&having_content);
@@ -76,7 +76,6 @@ fn has_groups_in_use() -> bool {
     Sql::as_extension_owner().one(query, &[])
 }
 
-/// Those of these groups, which have just been removed, whose room exists.
 pub fn in_existing_rooms(synapse: &Synapse, mut groups: Vec<StoredGroup>) -> Vec<StoredGroup> {
     let rooms = Dependencies::rooms_of(&groups);
     if !rooms.is_empty() {

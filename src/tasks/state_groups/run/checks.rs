@@ -1,6 +1,6 @@
-//! What a run repeats between its stages: the refusals and the upkeep. And how it leaves when it must not go on.
+//! The checks and the upkeep that a run repeats between batches, and how it stops after a refusal.
 
-use super::{Advanced, Step, more};
+use super::{Step, StepResult, more};
 use crate::contract::{Mode, Next};
 use crate::outcome::Outcome;
 use crate::synapse::{audit, preconditions};
@@ -9,8 +9,8 @@ use crate::tasks::state_groups::ledger::{self, Ledger, Release};
 use crate::tasks::state_groups::upkeep;
 
 impl Step<'_> {
-    /// `Some` if that took the batch, or if the run must end.
-    pub(super) fn check_and_tend(&mut self) -> Result<Option<Advanced>, Outcome> {
+    /// `Some` if this used up the batch, or if the run must end.
+    pub(super) fn run_checks_and_upkeep(&mut self) -> Result<Option<StepResult>, Outcome> {
         let (batch, synapse, request) = (self.batch, self.synapse, self.batch.request);
         if let Err(refusal) = preconditions::check_schema(synapse).and_then(|()| preconditions::check_writable(synapse))
         {
@@ -20,20 +20,20 @@ impl Step<'_> {
             return Ok(Some(self.refuse(refusal)));
         }
         let all_since = self.cycle.open.as_ref().filter(|_| !request.by_worker()).map(|open| open.began);
-        if upkeep::tend_quarantine(batch, synapse, all_since) {
+        if upkeep::check_quarantine(batch, synapse, all_since) {
             return Ok(Some(more("Checking the quarantine.")));
         }
-        if let Some(advanced) = self.tend_marks() {
+        if let Some(advanced) = self.pin_or_release_marks() {
             return Ok(Some(advanced));
         }
-        ledger::stamp_strays();
+        ledger::start_missing_grace_periods();
         match self.cycle.alarm.take().filter(|hidden| hidden.is_still_hidden(synapse)) {
-            Some(hidden) => Ok(Some(self.raise_alarm(hidden))),
+            Some(hidden) => Ok(Some(self.refuse_for_hidden_row(hidden))),
             None => Ok(None),
         }
     }
 
-    fn tend_marks(&mut self) -> Option<Advanced> {
+    fn pin_or_release_marks(&mut self) -> Option<StepResult> {
         let which = if self.batch.request.mode == Mode::StandDown { Release::SwitchedOff } else { Release::Stale };
         if upkeep::pin(self.batch, self.synapse) {
             return Some(more("Pinning the marked state groups."));
@@ -48,14 +48,14 @@ impl Step<'_> {
         if released {
             Cycle::require_full_passes();
             self.cycle.needs_full_pass = true;
-            (self.run.members, self.run.audited) = (None, None);
+            (self.run.ledger_groups, self.run.audited) = (None, None);
         }
         released
     }
 
-    /// Our pins would keep Synapse from deleting those groups after a purge, so we take them back before we stop.
-    pub(super) fn leave(&mut self) -> Advanced {
-        self.batch.report(self.run.leaving.clone().expect("set by the caller"));
+    /// Our pins would keep Synapse from deleting those groups after a purge, so we release them before we stop.
+    pub(super) fn release_and_stop(&mut self) -> StepResult {
+        self.batch.report(self.run.refusal.clone().expect("set by the caller"));
         self.cycle.open = None;
         if upkeep::pin(self.batch, self.synapse) {
             return (Next::More, Vec::new());
@@ -65,19 +65,18 @@ impl Step<'_> {
         (if is_over { Next::Done } else { Next::More }, Vec::new())
     }
 
-    fn refuse(&mut self, refusal: Outcome) -> Advanced {
-        self.run.leaving = Some(refusal);
-        self.leave()
+    fn refuse(&mut self, refusal: Outcome) -> StepResult {
+        self.run.refusal = Some(refusal);
+        self.release_and_stop()
     }
 
-    pub(super) fn raise_alarm(&mut self, hidden: audit::HiddenRow) -> Advanced {
+    pub(super) fn refuse_for_hidden_row(&mut self, hidden: audit::HiddenRow) -> StepResult {
         self.cycle.alarm = Some(hidden);
-        self.run.leaving = Some(hidden.outcome(self.synapse));
-        self.leave()
+        self.refuse(hidden.outcome(self.synapse))
     }
 
     /// Called before marking and sweeping. `Some` if the run must end.
-    pub(super) fn check_contents(&mut self) -> Option<Advanced> {
+    pub(super) fn check_contents(&mut self) -> Option<StepResult> {
         if std::mem::replace(&mut self.run.contents_checked, true) {
             return None;
         }

@@ -7,7 +7,7 @@ mod stages;
 
 use std::time::{Duration, Instant};
 
-use super::cycle::{Counts, Cycle, Open, Stage};
+use super::cycle::{Counts, Cycle, OpenCycle, Stage};
 use super::graph::GroupSet;
 use super::ledger::Ledger;
 use super::summary;
@@ -17,10 +17,10 @@ use crate::pg::Timestamp;
 use crate::synapse::Synapse;
 use crate::tasks::state_groups::room_health::RoomHealth;
 
-/// In a long run, the refusals and the upkeep are repeated this often.
+/// In a long run, the preconditions are checked and the upkeep is done this often.
 const CHECK_EVERY: Duration = Duration::from_secs(10);
-/// However long the rests are, so that the checks do not crowd out the work.
-const LEAST_BATCHES_PER_CHECK: u32 = 20;
+/// Even with long rests between batches, the checks must not take most of the time.
+const MIN_BATCHES_PER_CHECK: u32 = 20;
 
 #[derive(Default)]
 pub struct Removal {
@@ -29,9 +29,9 @@ pub struct Removal {
     contents_checked: bool,
     /// The group from which to look for pins that no ledger records.
     next_unrecorded: Option<i64>,
-    /// The run is taking back its marks, and will then end so.
-    leaving: Option<Outcome>,
-    members: Option<GroupSet>,
+    /// If set, the run is releasing its marks, and then ends with this outcome.
+    refusal: Option<Outcome>,
+    ledger_groups: Option<GroupSet>,
     audited: Option<GroupSet>,
     /// The last chunk that is due, and the grace period under which it is.
     due: Option<(Duration, Option<i64>)>,
@@ -49,10 +49,10 @@ struct Step<'a> {
     rows_removed: i64,
 }
 
-/// What comes next, and sentences that say so.
-type Advanced = (Next, Vec<String>);
+/// What comes next, and sentences for the run's `detail`.
+type StepResult = (Next, Vec<String>);
 
-fn more(sentence: impl Into<String>) -> Advanced {
+fn more(sentence: impl Into<String>) -> StepResult {
     (Next::More, vec![sentence.into()])
 }
 
@@ -68,7 +68,7 @@ impl Removal {
         }
         let remaining = match (next, &request.room) {
             (Next::Done, _) if !batch.is_hindered() => Some(0),
-            (_, None) if step.run.leaving.is_none() && step.cycle.pass.is_none() => {
+            (_, None) if step.run.refusal.is_none() && step.cycle.pass.is_none() => {
                 Some(summary::rows_of(batch, synapse, step.marked_groups()))
             }
             _ => None,
@@ -79,23 +79,24 @@ impl Removal {
 
 impl Step<'_> {
     fn marked_groups(&self) -> i64 {
-        self.run.members.as_ref().map_or_else(|| self.ledger.size(), GroupSet::len)
+        self.run.ledger_groups.as_ref().map_or_else(|| self.ledger.size(), GroupSet::len)
     }
 
-    /// Passes over stages that have nothing to do, so that an idle round is one batch and writes nothing.
-    fn advance(&mut self) -> Result<Advanced, Outcome> {
-        if self.run.leaving.is_some() {
-            return Ok(self.leave());
+    /// Skips stages that have nothing to do, so that an idle round is one batch and writes nothing.
+    fn advance(&mut self) -> Result<StepResult, Outcome> {
+        if self.run.refusal.is_some() {
+            return Ok(self.release_and_stop());
         }
         let prunes = self.batch.request.mode == Mode::Prune;
         if prunes && self.cycle.open.is_none() {
-            let open = Open { began: Timestamp::now(), stage: Stage::Find, full: false, counts: Counts::default() };
+            let open =
+                OpenCycle { began: Timestamp::now(), stage: Stage::Find, full: false, counts: Counts::default() };
             self.cycle.open = Some(open);
         }
         self.run.batches_unchecked += 1;
-        let has_worked = self.run.batches_unchecked >= LEAST_BATCHES_PER_CHECK;
+        let has_worked = self.run.batches_unchecked >= MIN_BATCHES_PER_CHECK;
         if self.run.checked_at.is_none_or(|at| has_worked && at.elapsed() > CHECK_EVERY) {
-            if let Some(report) = self.check_and_tend()? {
+            if let Some(report) = self.run_checks_and_upkeep()? {
                 return Ok(report);
             }
             (self.run.checked_at, self.run.contents_checked) = (Some(Instant::now()), false);

@@ -2,26 +2,26 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Advanced, Step, more};
+use super::{Step, StepResult, more};
 use crate::contract::{Next, Totals};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Timestamp, report};
 use crate::storage::space;
 use crate::synapse::audit::{self, Scanned};
-use crate::tasks::state_groups::cycle::{LONGEST_DELAY, Open, Pass, Stage, Timing};
+use crate::tasks::state_groups::cycle::{MAX_DELAY, OpenCycle, Pass, Stage, Timing};
 use crate::tasks::state_groups::find::{self, Search};
 use crate::tasks::state_groups::graph::{Obstacle, Verdict};
-use crate::tasks::state_groups::summary::{self, Done};
+use crate::tasks::state_groups::summary::{self, RunCounts};
 use crate::tasks::state_groups::sweep::{self, Sweep};
 use crate::tasks::state_groups::{ledger, quarantine, room_health, short_grace};
 use crate::{settings, words};
 
-/// A SQL call goes round again if the sweep has let garbage go, but not for ever.
-const MOST_CYCLES: i64 = 3;
+/// A SQL call starts another cycle if garbage may be left, up to this many in all.
+const MAX_CYCLES: i64 = 3;
 const AUDITING: &str = "Checking that no damaged index hides a state group that is in use.";
 
 impl Step<'_> {
-    fn open(&mut self) -> &mut Open {
+    fn open_cycle(&mut self) -> &mut OpenCycle {
         self.cycle.open.as_mut().expect("a stage belongs to an open cycle")
     }
 
@@ -37,7 +37,7 @@ impl Step<'_> {
         (top > self.cycle.searched_through).then(|| pass(self.cycle.searched_through + 1))
     }
 
-    pub(super) fn find(&mut self) -> Result<Advanced, Outcome> {
+    pub(super) fn find(&mut self) -> Result<StepResult, Outcome> {
         if self.cycle.pass.is_none() {
             self.cycle.pass = self.begin_pass();
         }
@@ -46,11 +46,11 @@ impl Step<'_> {
             return Ok(report);
         }
         let (batch, synapse, ledger, start) = (self.batch, self.synapse, self.ledger, Instant::now());
-        let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
+        let ledger_groups = self.run.ledger_groups.get_or_insert_with(|| ledger.group_ids(i64::MAX));
         let purging = synapse.main().rooms_under_purge();
         let search = Search {
             synapse,
-            known: members,
+            known: ledger_groups,
             health: &mut self.run.health,
             room_ids: &mut self.run.room_ids,
             purging,
@@ -59,23 +59,23 @@ impl Step<'_> {
         };
         let mut page = search.page(batch, pass.lowest, pass.next)?;
         let (found, mut locked) = (page.dead.len() as i64, 0);
-        page.dead.retain(|dead| !members.contains(dead.id));
+        page.dead.retain(|dead| !ledger_groups.contains(dead.id));
         if !page.dead.is_empty() {
             space::ensure_leaving_room_for_reclaim(0)?;
             let added = ledger.add(synapse, &page.dead);
-            members.add_all(&added);
+            ledger_groups.add_all(&added);
             locked = page.dead.len() as i64 - added.len();
             self.warn_of_short_grace();
         }
 
         self.cycle.needs_full_pass |= page.skipped_for_purge || locked > 0;
         self.cycle.damaged_room = self.cycle.damaged_room.take().or(self.run.health.example().cloned());
-        let (open, full) = (self.open(), pass.lowest == i64::MIN);
+        let (open, full) = (self.open_cycle(), pass.lowest == i64::MIN);
         open.full = full;
         open.counts.found += found - locked;
         open.counts.locked += locked;
         open.counts.met_purge |= page.skipped_for_purge;
-        let (found, is_overdue) = (open.counts.found, Timestamp::now().since(open.began) > LONGEST_DELAY);
+        let (found, is_overdue) = (open.counts.found, Timestamp::now().since(open.began) > MAX_DELAY);
         pass.cost += start.elapsed();
         self.cycle.pass = page.next.map(|next| Pass { next, ..pass });
         match page.next {
@@ -99,15 +99,15 @@ impl Step<'_> {
 
     fn warn_of_short_grace(&self) {
         if let Some(finding) = short_grace().filter(|_| !self.ledger.offline)
-            && !self.batch.counts::<Done>().has_warned
+            && !self.batch.counts::<RunCounts>().has_warned
         {
-            self.batch.count(|done: &mut Done| done.has_warned = true);
+            self.batch.count(|done: &mut RunCounts| done.has_warned = true);
             report::warn(finding.detail, finding.hint.unwrap_or_default());
         }
     }
 
-    fn after_finding(&mut self) -> Advanced {
-        let has_candidates = self.batch.request.room.is_none() || self.open().counts.found > 0;
+    fn after_finding(&mut self) -> StepResult {
+        let has_candidates = self.batch.request.room.is_none() || self.open_cycle().counts.found > 0;
         let Some(through) = self.ledger.due(self.synapse).0.filter(|_| has_candidates) else {
             return self.finish(None);
         };
@@ -115,20 +115,20 @@ impl Step<'_> {
         {
             return self.finish(Some(at));
         }
-        self.open().stage = Stage::Audit { through, cursor: audit::Cursor::START, cost: Duration::ZERO };
+        self.open_cycle().stage = Stage::Audit { through, cursor: audit::Cursor::START, cost: Duration::ZERO };
         self.run.audited = None;
         more(AUDITING)
     }
 
-    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<Advanced, Outcome> {
+    pub(super) fn audit(&mut self, through: i64, cursor: audit::Cursor, cost: Duration) -> Result<StepResult, Outcome> {
         let (ledger, start) = (self.ledger, Instant::now());
-        let due = self.run.audited.get_or_insert_with(|| ledger.members(through));
+        let due = self.run.audited.get_or_insert_with(|| ledger.group_ids(through));
         let size = self.batch.size(cursor.activity(), 256, 2048);
         let (scanned, blocks) = cursor.scan(self.synapse, size, |group| due.contains(group))?;
         self.batch.used(blocks);
         let cost = cost + start.elapsed();
-        self.open().stage = match scanned {
-            Scanned::Found(hidden) => return Ok(self.raise_alarm(hidden)),
+        self.open_cycle().stage = match scanned {
+            Scanned::Found(hidden) => return Ok(self.refuse_for_hidden_row(hidden)),
             Scanned::UpTo(cursor) => Stage::Audit { through, cursor, cost },
             Scanned::All => {
                 (self.cycle.last_audit, self.run.audited) = (Some(Timing { ended: Timestamp::now(), cost }), None);
@@ -139,46 +139,47 @@ impl Step<'_> {
         Ok(more(AUDITING))
     }
 
-    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<Advanced, Outcome> {
+    pub(super) fn sweep(&mut self, audited: i64, cursor: sweep::Cursor) -> Result<StepResult, Outcome> {
         if let Some(report) = self.check_contents() {
             return Ok(report);
         }
         let (batch, synapse, ledger) = (self.batch, self.synapse, self.ledger);
         let Some(through) = self.due_through().min(Some(audited)) else { return Ok(self.finish(None)) };
-        space::ensure_leaving_room_for_reclaim(sweep::MOST_ROWS * quarantine::BYTES_PER_ROW)?;
-        let members = self.run.members.get_or_insert_with(|| ledger.members(i64::MAX));
-        let swept = Sweep { batch, synapse, ledger, members, health: &mut self.run.health }.run(cursor, through)?;
+        space::ensure_leaving_room_for_reclaim(sweep::MAX_ROWS * quarantine::BYTES_PER_ROW)?;
+        let ledger_groups = self.run.ledger_groups.get_or_insert_with(|| ledger.group_ids(i64::MAX));
+        let swept =
+            Sweep { batch, synapse, ledger, ledger_groups, health: &mut self.run.health }.run(cursor, through)?;
 
-        let with = |verdict| swept.verdicts.iter().filter(|given| **given == verdict).count() as i64;
+        let count_of = |verdict| swept.verdicts.iter().filter(|given| **given == verdict).count() as i64;
         self.rows_removed = swept.removed.rows;
-        batch.count(|done: &mut Done| {
+        batch.count(|done: &mut RunCounts| {
             done.rows += swept.removed.rows;
             done.groups += swept.removed.groups;
             done.leftovers += swept.removed.leftovers;
         });
-        self.cycle.needs_full_pass |= with(Verdict::Restart) > 0;
+        self.cycle.needs_full_pass |= count_of(Verdict::Restart) > 0;
         self.cycle.damaged_room = self.cycle.damaged_room.take().or(self.run.health.example().cloned());
-        let counts = &mut self.open().counts;
-        counts.settled += with(Verdict::Remove) + with(Verdict::Restart) + with(Verdict::Live);
-        counts.locked += with(Verdict::Defer(Obstacle::Lock));
-        counts.newer_than_used += with(Verdict::Defer(Obstacle::NewerThanUsed));
-        counts.behind_child += with(Verdict::Defer(Obstacle::Child));
-        counts.met_purge |= with(Verdict::Defer(Obstacle::Purge)) > 0;
+        let counts = &mut self.open_cycle().counts;
+        counts.settled += count_of(Verdict::Remove) + count_of(Verdict::Restart) + count_of(Verdict::Live);
+        counts.locked += count_of(Verdict::Defer(Obstacle::Lock));
+        counts.newer_than_used += count_of(Verdict::Defer(Obstacle::NewerThanUsed));
+        counts.behind_child += count_of(Verdict::Defer(Obstacle::Child));
+        counts.met_purge |= count_of(Verdict::Defer(Obstacle::Purge)) > 0;
         let Some(cursor) = swept.next else { return Ok(self.finish(None)) };
-        self.open().stage = Stage::Sweep { through: audited, cursor };
+        self.open_cycle().stage = Stage::Sweep { through: audited, cursor };
         Ok(more(format!("{} still to check.", words::count(self.marked_groups(), "marked group"))))
     }
 
-    /// Finding it out reads the whole ledger. What is due stays so, unless the grace period is raised.
+    /// The last chunk that is due. Cached, since it reads the whole ledger; only a longer grace period can lower it.
     fn due_through(&mut self) -> Option<i64> {
         let grace = settings::STATE_GRACE.duration();
-        self.run.due.take_if(|(under, _)| *under != grace);
+        self.run.due.take_if(|(cached_grace, _)| *cached_grace != grace);
         self.run.due.get_or_insert_with(|| (grace, self.ledger.due(self.synapse).0)).1
     }
 
     /// Ends the cycle. `next_audit` is set if groups are due, but their audit is put off.
-    fn finish(&mut self, next_audit: Option<Timestamp>) -> Advanced {
-        let Open { full, counts, .. } = self.cycle.open.take().expect("only an open cycle ends");
+    fn finish(&mut self, next_audit: Option<Timestamp>) -> StepResult {
+        let OpenCycle { full, counts, .. } = self.cycle.open.take().expect("only an open cycle ends");
         self.run.due = None;
         let request = self.batch.request;
         let mut pending = self.ledger.due(self.synapse).1;
@@ -193,17 +194,20 @@ impl Step<'_> {
 
         let pass_can_go_on = self.cycle.pass.is_some();
         // A child that was marked afresh comes after its parent in the ledger, so the parent needs another sweep.
-        let overtaken =
+        let parents_need_sweep =
             waits.is_empty() && counts.behind_child > 0 && counts.newer_than_used == 0 && request.room.is_none();
         let still_purging = counts.met_purge && !self.synapse.main().rooms_under_purge().is_empty();
-        let fell_short = !full || overtaken || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
-        self.batch.count(|done: &mut Done| done.cycles += i64::from(!pass_can_go_on));
-        if pass_can_go_on || (!request.by_worker() && fell_short && self.batch.counts::<Done>().cycles < MOST_CYCLES) {
+        let is_incomplete =
+            !full || parents_need_sweep || ((self.cycle.needs_full_pass || counts.met_purge) && !still_purging);
+        self.batch.count(|done: &mut RunCounts| done.cycles += i64::from(!pass_can_go_on));
+        if pass_can_go_on
+            || (!request.by_worker() && is_incomplete && self.batch.counts::<RunCounts>().cycles < MAX_CYCLES)
+        {
             return (Next::More, sentences);
         }
         if waits.is_empty() && request.by_worker() {
-            let owed = self.cycle.full_pass_owed(self.synapse.main().references_deleted());
-            waits.extend(owed.map(|at| reasons::search_postponed(at).until(Some(at))));
+            let extra_pass = self.cycle.extra_full_pass_at(self.synapse.main().references_deleted());
+            waits.extend(extra_pass.map(|at| reasons::search_postponed(at).until(Some(at))));
         }
         waits.into_iter().chain(self.cycle.awaited.outcomes()).for_each(|wait| self.batch.report(wait));
         self.batch.count(|totals: &mut Totals| totals.has_notes |= counts.newer_than_used > 0);
