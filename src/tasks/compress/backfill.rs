@@ -1,13 +1,13 @@
-//! The groups that may get a base of our own. A room's windows note them, and its visit ends by taking them in order of
-//! size, so that most bases are added below those that are there.
+//! The groups that may get a base. Each window of a room records its candidates, and the visit ends by taking them
+//! smallest first, so that most new bases build on existing ones.
 
 use super::plan::Candidate;
 use crate::pg::Sql;
 
 const TAKEN_AT_ONCE: i64 = 1000;
 
-/// Those that gained nothing before are tried again with the new ones.
-pub fn note(room: &str, candidates: &[Candidate]) {
+/// Candidates that saved nothing before are tried again with the new ones.
+pub fn add_candidates(room: &str, candidates: &[Candidate]) {
     if candidates.is_empty() {
         return;
     }
@@ -33,7 +33,7 @@ pub fn next(room: &str) -> Vec<Candidate> {
     rows.into_iter().map(|(id, size)| Candidate { id, size: size as usize }).collect()
 }
 
-/// Forgets candidates that have been tried, but for those in `kept`, which wait for more history to arrive.
+/// Deletes the candidates that have been tried, except those in `kept`, which wait for more history to be backfilled.
 pub fn finish(room: &str, tried: &[Candidate], kept: Vec<i64>) {
     let (ids, sizes): (Vec<_>, Vec<_>) = tried.iter().map(|tried| (tried.id, tried.size as i64)).unzip();
     let sql = Sql::as_extension_owner();

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use super::adds_bases;
-use super::plan::{Candidate, Plan, Reader, Unfit};
+use super::plan::{Candidate, Plan, Reader, SkipReason};
 use super::queue::{self, ENOUGH_GROUPS, Room};
 use super::sample::Sample;
 use super::tables::Tables;
-use super::task::{FIRST_ROWS, MOST_ROWS, WINDOW_COST, describe_saving};
+use super::task::{FIRST_ROWS, MAX_ROWS, WINDOW_COST, describe_saving};
 use crate::contract::{Batch, Next, Progress};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::server;
@@ -22,7 +22,6 @@ struct Counts {
     work: i64,
 }
 
-/// One room's plans.
 struct RoomEstimate {
     room: Room,
     reader: Reader,
@@ -30,7 +29,7 @@ struct RoomEstimate {
     candidates: Vec<Candidate>,
     is_at_bases: bool,
     /// What the windows saved on each group. Bases are planned from the tables, and would count that again.
-    saved_on: HashMap<i64, i64>,
+    saved_by_group: HashMap<i64, i64>,
 }
 
 impl RoomEstimate {
@@ -38,13 +37,13 @@ impl RoomEstimate {
     fn begin(synapse: &Synapse, room: &str, is_named: bool) -> Option<Self> {
         let room = Room::load(room);
         let mut reader = room.reader();
-        let is_due = is_named || room.is_queued || reader.has_news(&Tables { synapse, room: &room }, ENOUGH_GROUPS);
-        let (is_head_checked, candidates, is_at_bases, saved_on) = Default::default();
-        is_due.then_some(Self { room, reader, is_head_checked, candidates, is_at_bases, saved_on })
+        let is_due = is_named || room.is_queued || reader.is_due(&Tables { synapse, room: &room }, ENOUGH_GROUPS);
+        let (is_head_checked, candidates, is_at_bases, saved_by_group) = Default::default();
+        is_due.then_some(Self { room, reader, is_head_checked, candidates, is_at_bases, saved_by_group })
     }
 
     /// Counts one window. Returns whether there are more.
-    fn advance(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, Unfit> {
+    fn advance(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, SkipReason> {
         server::check_for_interrupts();
         if self.is_at_bases {
             return self.count_bases(synapse, work, counts);
@@ -59,7 +58,7 @@ impl RoomEstimate {
             self.candidates.append(&mut plan.candidates);
             for rewrite in &plan.rewrites {
                 let stored = self.reader.forest.groups[&rewrite.id].rows.len() as i64;
-                *self.saved_on.entry(rewrite.id).or_default() += stored - rewrite.rows.len() as i64;
+                *self.saved_by_group.entry(rewrite.id).or_default() += stored - rewrite.rows.len() as i64;
             }
         }
         self.reader.move_past(&window, plan);
@@ -74,12 +73,12 @@ impl RoomEstimate {
         Ok(!self.candidates.is_empty())
     }
 
-    fn count_bases(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, Unfit> {
+    fn count_bases(&mut self, synapse: &Synapse, work: i64, counts: &mut Counts) -> Result<bool, SkipReason> {
         let tables = Tables { synapse, room: &self.room };
         let planned = tables.plan_bases(&mut self.reader, &self.candidates, work, <[_]>::to_vec)?;
         let Some((window, mut plan, taken)) = planned else { return Ok(false) };
         counts.work += window.work as i64;
-        plan.saving -= plan.rewrites.iter().filter_map(|rewrite| self.saved_on.remove(&rewrite.id)).sum::<i64>();
+        plan.saving -= plan.rewrites.iter().filter_map(|rewrite| self.saved_by_group.remove(&rewrite.id)).sum::<i64>();
         if !self.count(synapse, &plan, counts) {
             return Ok(false);
         }
@@ -119,18 +118,18 @@ impl Count {
         if named.is_none() {
             self.sample.get_or_insert_with(|| Sample::draw(synapse)).plan_some(synapse, batch.time);
         }
-        let (size, before) = (batch.size("planning", FIRST_ROWS, MOST_ROWS), self.counts);
+        let (size, before) = (batch.size("planning", FIRST_ROWS, MAX_ROWS), self.counts);
         let mut next = Next::More;
         while next == Next::More && self.counts.work - before.work < size {
             if let Some(estimate) = &mut self.estimate {
                 match estimate.advance(synapse, size, &mut self.counts) {
                     Ok(true) => {}
                     Ok(false) => self.estimate = None,
-                    Err(unfit) => {
+                    Err(reason) => {
                         self.estimate = None;
-                        match (named, unfit) {
-                            (Some(room), Unfit::TooLarge) => batch.report(reasons::state_too_large(room)),
-                            (Some(room), Unfit::Damaged(id)) => {
+                        match (named, reason) {
+                            (Some(room), SkipReason::TooLarge) => batch.report(reasons::state_too_large(room)),
+                            (Some(room), SkipReason::Damaged(id)) => {
                                 batch.report(reasons::damaged_group(room, id, "is damaged"))
                             }
                             (None, _) => {}

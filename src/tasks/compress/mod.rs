@@ -3,11 +3,11 @@
 //! [`queue`] surveys new groups and says which room has most to gain. [`task`] takes that room a window at a time:
 //! [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window commits
 //! with the room's position, so any backend can go on from there. [`dry_run`] makes the same plans and writes nothing.
-//! [`backfill`] keeps the groups that may get a base of our own, and [`revisit`] those that a room waits on.
+//! [`backfill`] records the groups that may get a base, and [`revisit`] those whose change queues their room again.
 //!
 //! A group's state never changes, so what we read of it needs no lock. What can change is how it is stored and whether
 //! it is still wanted; [`rewrite`] checks both under locks. One race remains: a delta that Synapse adds to an old group
-//! while we move that group deeper can lie past `max_hops` until the room's next visit. That costs time, not state.
+//! while we move that group deeper can exceed `max_hops` until the room's next visit. That only slows reads.
 
 mod backfill;
 mod dry_run;
@@ -28,7 +28,7 @@ use crate::synapse::{Store, Synapse, preconditions};
 use crate::{settings, words};
 
 const NAME: &str = "compress";
-/// Of `CALL prune_all()` in `make bench`, rounded down.
+/// The rate of `CALL prune_all()` in `make bench`, rounded down.
 const ROWS_PER_SECOND: f64 = 350e3;
 
 pub struct Compress;
@@ -76,24 +76,24 @@ impl Task for Compress {
     }
 
     fn start(&self) -> Box<dyn Run> {
-        Box::<WorkOrCount>::default()
+        Box::<CompressionOrCount>::default()
     }
 
     /// Where synapse_auto_compressor has its tables, the task is off. Only someone who names it gets a refusal.
     fn done_by_another(&self, synapse: &Synapse) -> Option<&'static str> {
-        let gives_way = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);
-        gives_way.then_some("Another tool does this job here. prune_check() says how to move over.")
+        let is_off = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);
+        is_off.then_some("Another tool does this job here. prune_check() says how to move over.")
     }
 }
 
 #[derive(Default)]
-struct WorkOrCount {
-    work: task::Work,
+struct CompressionOrCount {
+    compression: task::Compression,
     count: dry_run::Count,
     is_checked: bool,
 }
 
-impl Run for WorkOrCount {
+impl Run for CompressionOrCount {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let synapse = batch.synapse()?;
         if !std::mem::replace(&mut self.is_checked, true) {
@@ -103,7 +103,7 @@ impl Run for WorkOrCount {
         if batch.request.is_dry_run() {
             return self.count.step(batch, synapse);
         }
-        synapse.state().writing(|| self.work.step(batch, synapse))
+        synapse.state().writing(|| self.compression.step(batch, synapse))
     }
 
     fn estimate(&self, counted: &Counted) -> Estimate {

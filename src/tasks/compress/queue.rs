@@ -9,18 +9,18 @@ use crate::synapse::Synapse;
 
 /// Before any id.
 pub const START: i64 = -1;
-/// A room is due after a snapshot, or this many new groups: half of what a shallow head has room for.
+/// A room is due after a snapshot, or this many new groups: half the deltas that fit on a head after compression.
 pub const ENOUGH_GROUPS: usize = 24;
-/// Its own row, its edge, and a row of state.
-const LEAST_ROWS_PER_GROUP: i64 = 3;
-/// By default, no file is shrunk for less.
-const LEAST_PERCENT: i64 = 10;
+/// Its row in `state_groups`, its edge, and one state row.
+const MIN_ROWS_PER_GROUP: i64 = 3;
+/// By default, no table is shrunk to save less than this.
+const MIN_PERCENT: i64 = 10;
 /// The default, which is about as long as Synapse lets a chain grow.
 const USUAL_MAX_HOPS: usize = 99;
 const QUEUED_AT_ONCE: i64 = 50_000;
-const TIDIED_AT_ONCE: i64 = 100;
+const ROOMS_CHECKED_AT_ONCE: i64 = 100;
 
-/// A row of `synapse_prune.compress_rooms`.
+/// A row of `synapse_prune.compress_rooms`. `gain` estimates the rows in the room's new snapshots.
 #[derive(Clone, Default, PartialEq)]
 pub struct Room {
     pub id: String,
@@ -52,18 +52,18 @@ impl Room {
         }
     }
 
-    /// Whether the snapshots are so small that even without them the room would not shrink by enough to be worth
-    /// reading. It keeps its counts, so it is looked at again as its state grows.
+    /// Whether the snapshots are so small a share of the room's rows that reading it is not worthwhile. The room keeps
+    /// its counts, so it is considered again as its state grows.
     pub fn has_little_to_gain(&self) -> bool {
-        let least_rows = self.new_groups * LEAST_ROWS_PER_GROUP;
+        let least_rows = self.new_groups * MIN_ROWS_PER_GROUP;
         let chains_are_short_enough = max_hops() >= USUAL_MAX_HOPS;
         self.done_groups == 0
-            && (1..least_rows * LEAST_PERCENT / 100).contains(&self.gain)
+            && (1..least_rows * MIN_PERCENT / 100).contains(&self.gain)
             && chains_are_short_enough
             && hooks::guard("little_to_gain")
     }
 
-    /// One that starts where the room has got to.
+    /// A reader that starts at the room's stored position.
     pub fn reader(&self) -> Reader {
         Reader::new(self.done_through, self.recent.clone(), !adds_bases())
     }
@@ -88,8 +88,8 @@ impl Room {
     }
 }
 
-/// The queued rooms with most to gain, the best last. Beside an old snapshot, each look at the queue passes over all
-/// the rooms that have left it, so they are taken many at a time.
+/// The queued rooms with the highest gain, highest last. While an old transaction is open, each scan of the queue
+/// passes the dead entries of all rooms that have left it, so many rooms are fetched at once.
 pub fn best(except: Vec<String>) -> Vec<String> {
     let mut rooms = Sql::as_extension_owner().rows(
         "SELECT room_id FROM synapse_prune.compress_rooms
@@ -151,15 +151,15 @@ pub fn start_rooms_again(rooms: Vec<String>) {
 }
 
 /// Counts up to `limit` groups above `after` into their rooms. Returns the last id and the number of groups.
-/// One that commits late is missed here, but not by its room's next visit.
+/// A group that commits late is missed here, but not by its room's next visit.
 pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
     let (rooms, lasts, groups, snapshots, middles): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
         (new_groups(synapse, after, limit).into_iter())
-            .map(|(room, New { last, groups, snapshots })| {
+            .map(|(room, NewGroups { last, groups, snapshots })| {
                 (room, last, groups, snapshots.len() as i64, snapshots.get(snapshots.len() / 2).copied())
             })
             .collect();
-    // The snapshots are taken to be as large as the middle one.
+    // All of a room's snapshots are assumed to be as large as the middle one.
     let sizes = synapse.state().count_rows(middles);
     let sql = Sql::as_extension_owner();
     sql.execute(
@@ -182,19 +182,18 @@ pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
     (last, groups.into_iter().sum())
 }
 
-/// One room's share of a survey.
 #[derive(Default)]
-struct New {
+struct NewGroups {
     last: i64,
     groups: i64,
     snapshots: Vec<i64>,
 }
 
-fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, New> {
+fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, NewGroups> {
     let view = synapse.state().view();
     let groups = view.groups_after(after, limit as usize);
     let deltas = view.having_parent(&groups.iter().map(|(id, _)| *id).collect::<Vec<_>>());
-    let mut by_room = BTreeMap::<_, New>::new();
+    let mut by_room = BTreeMap::<_, NewGroups>::new();
     for (id, room) in groups {
         let new = by_room.entry(room).or_default();
         (new.last, new.groups) = (id, new.groups + 1);
@@ -203,16 +202,16 @@ fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, New
     by_room
 }
 
-/// Looks at a few rooms each time. Returns where to go on.
+/// Checks a few rooms in each call. Returns the room id after which the next call continues.
 fn forget_deleted_rooms(synapse: &Synapse) -> String {
     let sql = Sql::as_extension_owner();
     let rooms: Vec<String> = sql.rows(
         "SELECT room_id FROM synapse_prune.compress_rooms
          WHERE room_id > (SELECT tidied_through FROM synapse_prune.compress_survey) ORDER BY room_id LIMIT $1",
-        &[&TIDIED_AT_ONCE],
+        &[&ROOMS_CHECKED_AT_ONCE],
     );
     let gone = synapse.state().rooms_without_groups(&rooms);
     sql.execute("DELETE FROM synapse_prune.compress_rooms WHERE room_id = ANY ($1)", &[&gone]);
     sql.execute("DELETE FROM synapse_prune.compress_candidates WHERE room_id = ANY ($1)", &[&gone]);
-    rooms.get(TIDIED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
+    rooms.get(ROOMS_CHECKED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
 }

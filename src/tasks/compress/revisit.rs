@@ -1,4 +1,4 @@
-//! Groups that a room's layout waits on. When one of them changes, the room is gone over again.
+//! Groups that affected a room's plan and may still change. When one does, the room is compressed again from the start.
 
 use super::queue;
 use crate::pg::Sql;
@@ -8,11 +8,11 @@ const CHECKED_AT_ONCE: i64 = 50_000;
 
 #[derive(Clone, Copy)]
 pub enum Until {
-    /// A live group that we had to pass over. Either it loses its mark, or its children become snapshots.
+    /// A live group that was skipped for its mark. Either it loses the mark, or its children become snapshots.
     Unmarked,
     /// A snapshot that looked like garbage, or a child of one.
     Used,
-    /// A base. When Synapse's deleter takes it, the groups on it become snapshots again.
+    /// A base. When Synapse's deleter removes it, its children become snapshots again.
     Gone,
 }
 
@@ -35,7 +35,6 @@ pub fn watch(room: &str, ids: Vec<i64>, until: Until) {
     }
 }
 
-/// Queues each room in which a watched group has changed.
 pub fn queue_changed_rooms(synapse: &Synapse) {
     for until in [Until::Unmarked, Until::Used, Until::Gone] {
         let mut after = i64::MIN;
@@ -59,11 +58,11 @@ fn check(synapse: &Synapse, ids: &[i64], until: Until) {
         Until::Unmarked => all_but(view.marked(ids)),
         Until::Gone => all_but(view.existing(ids)),
         Until::Used => {
-            forget(all_but(view.existing(ids)), until);
+            unwatch(all_but(view.existing(ids)), until);
             synapse.main().referenced(ids)
         }
     };
-    let mut rooms = forget(changed, until);
+    let mut rooms = unwatch(changed, until);
     rooms.sort_unstable();
     rooms.dedup();
     if !rooms.is_empty() {
@@ -71,8 +70,8 @@ fn check(synapse: &Synapse, ids: &[i64], until: Until) {
     }
 }
 
-/// Returns their rooms.
-fn forget(ids: Vec<i64>, until: Until) -> Vec<String> {
+/// Stops watching these groups, and returns their rooms.
+fn unwatch(ids: Vec<i64>, until: Until) -> Vec<String> {
     if ids.is_empty() {
         return Vec::new();
     }

@@ -1,4 +1,4 @@
-//! Carries out one window's plan: lock, check again, write, verify.
+//! Executes one window's plan: lock, check again, write, verify.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +22,7 @@ pub enum Attempt {
     Stale,
 }
 
-pub fn carry_out(
+pub fn execute(
     tables: &Tables,
     forest: &mut Forest,
     rewrites: &[Rewrite],
@@ -31,23 +31,23 @@ pub fn carry_out(
     let synapse = tables.synapse;
     let (ids, new_bases): (Vec<_>, Vec<_>) =
         rewrites.iter().map(|rewrite| rewrite.id).partition(|id| forest.groups.contains_key(id));
-    let mut bases: BTreeSet<_> = rewrites.iter().filter_map(|rewrite| rewrite.base).collect();
-    bases.retain(|id| forest.groups.contains_key(id));
-    let changed: Vec<_> = bases.union(&ids.iter().copied().collect()).copied().collect();
+    let mut new_parents: BTreeSet<_> = rewrites.iter().filter_map(|rewrite| rewrite.parent).collect();
+    new_parents.retain(|id| forest.groups.contains_key(id));
+    let changed: Vec<_> = new_parents.union(&ids.iter().copied().collect()).copied().collect();
     let old_parents = ascending(ids.iter().filter_map(|id| forest.groups[id].parent));
 
     hooks::pause("compress_planned");
-    // Synapse's writers take FOR KEY SHARE, which passes both. Its deleter and our sweep take FOR UPDATE.
+    // Synapse's writers take FOR KEY SHARE, which neither lock blocks. Its deleter and our sweep take FOR UPDATE.
     let mode = if hooks::guard("compress_weak_lock") { Strength::NoKeyUpdate } else { Strength::Update };
     if !(lock(synapse, &changed, mode) && lock(synapse, &old_parents, Strength::KeyShare)) {
         return Ok(Attempt::Locked);
     }
-    if !(is_stored_as_read(synapse, forest, &changed) && is_wanted(tables, &changed, rewrites)) {
+    if !(is_stored_as_read(synapse, forest, &changed) && are_live_and_unmarked(tables, &changed, rewrites)) {
         return Ok(Attempt::Stale);
     }
 
     if hooks::guard("write_base") {
-        synapse.state().touch(Vec::from_iter(bases));
+        synapse.state().touch(Vec::from_iter(new_parents));
     }
     delete(tables, forest, &ids)?;
     if !new_bases.is_empty() {
@@ -59,12 +59,12 @@ pub fn carry_out(
     }
     hooks::pause("compress_written");
     let unused: Vec<_> = old_parents.into_iter().filter(|id| !forest.groups[id].is_used).collect();
-    let left_garbage = !unused.is_empty() && has_only_garbage_below(tables, forest, &unused);
+    let left_garbage = !unused.is_empty() && any_has_no_used_child(tables, forest, &unused);
     Ok(Attempt::Written { left_garbage })
 }
 
 /// Whether one of these groups, which no event uses, is left with no child that we know to be used.
-fn has_only_garbage_below(tables: &Tables, forest: &Forest, ids: &[i64]) -> bool {
+fn any_has_no_used_child(tables: &Tables, forest: &Forest, ids: &[i64]) -> bool {
     let children = tables.synapse.state().view().children(ids);
     let is_live = |child: &i64| forest.groups.get(child).is_none_or(|group| group.is_used || base_ids::is_base(*child));
     ids.iter().any(|id| !children.get(id).is_some_and(|children| children.iter().any(is_live)))
@@ -74,7 +74,7 @@ fn lock(synapse: &Synapse, ids: &[i64], strength: Strength) -> bool {
     synapse.state().lock_groups(ids, strength) == ids || !hooks::guard("compress_lock")
 }
 
-/// We read a chain in several statements. If Synapse's deleter took part of it in between, we pieced together a wrong
+/// We read a chain in several statements. If Synapse's deleter removed part of it in between, we computed a wrong
 /// state, and would verify against that. The deleter always removes an edge. Our sweep need not, since it can miss a
 /// late child and can be undone, but a group that was gone when we read it had no rows.
 fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
@@ -92,13 +92,13 @@ fn is_stored_as_read(synapse: &Synapse, forest: &Forest, ids: &[i64]) -> bool {
     (read == stored || !hooks::guard("compress_edge_check")) && (are_empty || !hooks::guard("compress_empty_check"))
 }
 
-/// Whether the groups and their bases are still live and unmarked.
-fn is_wanted(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
+fn are_live_and_unmarked(tables: &Tables, changed: &[i64], rewrites: &[Rewrite]) -> bool {
     let used_descendants: Vec<_> = rewrites.iter().flat_map(|rewrite| &rewrite.used_descendants).copied().collect();
-    let facts: BTreeMap<_, _> = tables.facts(&tables.own(&[changed, &used_descendants].concat())).into_iter().collect();
-    let is_wanted = changed.iter().all(|id| facts.get(id).is_some_and(|group| !group.is_marked))
-        && used_descendants.iter().all(|id| facts.get(id).is_some_and(|group| group.is_used));
-    is_wanted || !hooks::guard("compress_live_check")
+    let headers: BTreeMap<_, _> =
+        tables.headers(&tables.in_room(&[changed, &used_descendants].concat())).into_iter().collect();
+    let is_as_planned = changed.iter().all(|id| headers.get(id).is_some_and(|group| !group.is_marked))
+        && used_descendants.iter().all(|id| headers.get(id).is_some_and(|group| group.is_used));
+    is_as_planned || !hooks::guard("compress_live_check")
 }
 
 /// Removes the groups' rows and edges, and makes sure that those are the ones that we read.
@@ -118,7 +118,7 @@ fn delete(tables: &Tables, forest: &Forest, ids: &[i64]) -> Result<(), Outcome> 
 
 fn insert(tables: &Tables, forest: &Forest, rewrites: &[Rewrite]) {
     let state = tables.synapse.state();
-    state.insert_edges(rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.base?))));
+    state.insert_edges(rewrites.iter().filter_map(|rewrite| Some((rewrite.id, rewrite.parent?))));
     let rows = rewrites.iter().flat_map(|rewrite| rewrite.rows.iter().map(|&entry| (rewrite.id, forest.text(entry))));
     state.insert_rows(tables.room.id.as_bytes(), rows);
 }

@@ -1,19 +1,19 @@
 //! Estimates the whole saving from a sample of state rows, for a dry run that may not get to the end.
 //!
 //! A few large rooms hold most of the rows, so the rooms planned so far say little about the rest. Each sampled row
-//! instead stands for its group, which is planned with the groups just before it.
+//! instead represents its group, which is planned with the groups just before it.
 
 use std::time::{Duration, Instant};
 
 use super::adds_bases;
-use super::plan::{Reader, Unfit, bases};
+use super::plan::{Reader, SkipReason, bases};
 use super::queue::{self, Room};
 use super::tables::Tables;
 use crate::pg::server;
 use crate::synapse::Synapse;
 
 /// Below this many state rows, planning everything is about as quick.
-const LEAST_ROWS: i64 = 20_000;
+const MIN_ROWS: i64 = 20_000;
 const SAMPLED_ROWS: i64 = 200;
 const ENOUGH_PLANNED: usize = 20;
 const GROUPS_BEFORE: i64 = 250;
@@ -31,14 +31,14 @@ pub struct Sample {
 impl Sample {
     pub fn draw(synapse: &Synapse) -> Self {
         match synapse.state().estimated_size() {
-            [_, Some(state_rows @ LEAST_ROWS..)] => {
+            [_, Some(state_rows @ MIN_ROWS..)] => {
                 Self { state_rows, pending: synapse.state().sample_rows(SAMPLED_ROWS), shares: Vec::new() }
             }
             _ => Self::default(),
         }
     }
 
-    /// Takes about this `time`, or a few times that until there is an estimate.
+    /// Runs for about `time`, or a few times as long until there is an estimate.
     pub fn plan_some(&mut self, synapse: &Synapse, time: Duration) {
         let began = Instant::now();
         while let Some((group, room)) = self.pending.pop() {
@@ -51,16 +51,16 @@ impl Sample {
         }
     }
 
-    /// State rows, in the whole database.
+    /// The state rows that would be saved in the whole database.
     pub fn saving(&self) -> Option<i64> {
         let mean = self.shares.iter().sum::<f64>() / self.shares.len() as f64;
         (self.shares.len() >= ENOUGH_PLANNED).then_some((mean * self.state_rows as f64) as i64)
     }
 }
 
-fn share_saved(synapse: &Synapse, room: &Room, group: i64) -> Result<f64, Unfit> {
+fn share_saved(synapse: &Synapse, room: &Room, group: i64) -> Result<f64, SkipReason> {
     let stored = synapse.state().count_rows(vec![Some(group)])[0];
-    if group <= room.done_through || stored < bases::LEAST_ROWS as i64 {
+    if group <= room.done_through || stored < bases::MIN_ROWS as i64 {
         return Ok(0.0);
     }
     let mut ids = synapse.state().ids_in_room_before(&room.id, group, GROUPS_BEFORE);
@@ -70,12 +70,12 @@ fn share_saved(synapse: &Synapse, room: &Room, group: i64) -> Result<f64, Unfit>
     ids.retain(|&id| id >= first.max(0));
     ids.push(group);
 
-    let (tables, mut reader) = (Tables { synapse, room }, Reader::of_only(ids));
+    let (tables, mut reader) = (Tables { synapse, room }, Reader::for_ids(ids));
     let (_, plan) = tables.plan_next(&mut reader, i64::MAX)?;
     let gain = |id, rows: usize| (reader.forest.groups[&id].rows.len() as f64 - rows as f64).max(0.0);
     let gross: f64 = plan.rewrites.iter().map(|rewrite| gain(rewrite.id, rewrite.rows.len())).sum();
     let own = plan.rewrites.iter().find(|rewrite| rewrite.id == group);
-    // The groups that gain also pay for the merged deltas.
+    // The rows that merged deltas add are shared among the groups that shrink.
     let share =
         own.map_or(0.0, |own| gain(group, own.rows.len()) / stored as f64 * plan.saving as f64 / gross.max(1.0));
     if !(adds_bases() && share < 0.5 && plan.candidates.iter().any(|candidate| candidate.id == group)) {

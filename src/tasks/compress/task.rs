@@ -1,6 +1,6 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
-use super::plan::{Candidate, Plan, Reader, Unfit, Window, base_ids, bases};
+use super::plan::{Candidate, Plan, Reader, SkipReason, Window, base_ids, bases};
 use super::queue::{self, Room};
 use super::revisit::{self, Until};
 use super::rewrite::{self, Attempt};
@@ -17,16 +17,16 @@ use crate::words::{count, number};
 
 /// Batch sizes, in rows read. The largest bounds memory.
 pub const FIRST_ROWS: i64 = 10_000;
-pub const MOST_ROWS: i64 = 200_000;
+pub const MAX_ROWS: i64 = 200_000;
 /// The statements of any window cost about as much as this many rows.
 pub const WINDOW_COST: i64 = 400;
 const BYTES_PER_ROW: i64 = 400;
-const TRIES: u32 = 2;
-const MAX_PUT_OFF: usize = 100;
+const MAX_TRIES: u32 = 2;
+const MAX_POSTPONED_ROOMS: usize = 100;
 
 #[derive(Default)]
-pub struct Work {
-    /// Groups that come after the run began are left to the next run.
+pub struct Compression {
+    /// Groups created after the run began are left to the next run.
     survey_to: Option<i64>,
     is_prepared: bool,
     has_checked_watched: bool,
@@ -35,12 +35,12 @@ pub struct Work {
     has_visited: bool,
     next_rooms: Vec<String>,
     /// Rooms that stay in the queue for a later run.
-    put_off: Vec<String>,
+    postponed: Vec<String>,
 }
 
-/// Groups and rows, in the run so far.
+/// Groups rewritten and rows saved in the run so far.
 #[derive(Clone, Copy, Default)]
-struct Done {
+struct RunCounts {
     rewritten: i64,
     saved: i64,
 }
@@ -55,25 +55,24 @@ struct Visit {
     failures: u32,
 }
 
-/// How a window ended.
 enum WindowEnd {
     More,
-    /// The same window, read afresh.
-    Again,
+    /// The same window must be read again.
+    Retry,
     RoomDone,
-    PutOff(&'static str),
+    Postponed(&'static str),
     LeaveAlone(Outcome),
 }
 
-impl Work {
+impl Compression {
     pub fn step(&mut self, batch: &Batch, synapse: &Synapse) -> Result<Progress, Outcome> {
         contract::check_isolation("isolation_check")?;
         super::check_no_other_compressor(synapse)?;
-        let saved_before = batch.counts::<Done>().saved;
+        let saved_before = batch.counts::<RunCounts>().saved;
         let Some(highest) = synapse.state().highest_id() else { return Ok(self.progress(batch, 0, false)) };
-        // An id that has yet to be given out: Synapse's tables have been replaced by an older copy.
-        let is_ours = |&id: &i64| id <= highest || Some(id) <= synapse.state().last_id_drawn();
-        let surveyed = queue::surveyed_through().filter(is_ours).unwrap_or_else(|| {
+        // If the stored id has not been assigned yet, Synapse's tables have been replaced by an older copy.
+        let is_assigned = |&id: &i64| id <= highest || Some(id) <= synapse.state().last_id_drawn();
+        let surveyed = queue::surveyed_through().filter(is_assigned).unwrap_or_else(|| {
             *self = Self::default();
             queue::start_again()
         });
@@ -93,7 +92,7 @@ impl Work {
             revisit::queue_changed_rooms(synapse);
         }
 
-        let size = batch.size("compressing", FIRST_ROWS, MOST_ROWS);
+        let size = batch.size("compressing", FIRST_ROWS, MAX_ROWS);
         let (mut used, mut has_more) = (0, self.choose_room(batch));
         if has_more {
             self.prepare(synapse)?;
@@ -107,10 +106,10 @@ impl Work {
             has_more = self.choose_room(batch);
         }
         batch.used(used);
-        Ok(self.progress(batch, batch.counts::<Done>().saved - saved_before, has_more))
+        Ok(self.progress(batch, batch.counts::<RunCounts>().saved - saved_before, has_more))
     }
 
-    /// The checks that an idle round can do without.
+    /// The checks that an idle round skips.
     fn prepare(&mut self, synapse: &Synapse) -> Result<(), Outcome> {
         if !std::mem::replace(&mut self.is_prepared, true) {
             preconditions::check_writable(synapse)?;
@@ -119,22 +118,22 @@ impl Work {
         space::ensure_leaving_room_for_reclaim(0)
     }
 
-    /// Whether there is a room to work on.
+    /// Returns whether there is a room to work on.
     fn choose_room(&mut self, batch: &Batch) -> bool {
-        while self.visit.is_none() && self.put_off.len() < MAX_PUT_OFF {
+        while self.visit.is_none() && self.postponed.len() < MAX_POSTPONED_ROOMS {
             let id = match &batch.request.room {
                 Some(named) => (!self.has_visited).then(|| named.clone()),
                 None => {
                     self.remaining.get_or_insert_with(|| queue::backlog().0);
                     if self.next_rooms.is_empty() {
-                        self.next_rooms = queue::best(self.put_off.clone());
+                        self.next_rooms = queue::best(self.postponed.clone());
                     }
                     self.next_rooms.pop()
                 }
             };
             self.has_visited = true;
             match id {
-                Some(id) if batch.is_set_aside(&Item::Room(id.clone())) => self.put_off.push(id),
+                Some(id) if batch.is_set_aside(&Item::Room(id.clone())) => self.postponed.push(id),
                 Some(id) => match Room::load(&id) {
                     room if room.has_little_to_gain() && batch.request.room.is_none() => {
                         self.remaining = self.remaining.map(|remaining| remaining - room.gain);
@@ -148,7 +147,7 @@ impl Work {
         self.visit.is_some()
     }
 
-    /// Does one window of the chosen room. Returns the work that it took.
+    /// Does one window of the chosen room. Returns its cost, in rows.
     fn advance(&mut self, batch: &Batch, synapse: &Synapse, mut work: i64) -> Result<i64, Outcome> {
         let Some(mut visit) = self.visit.take() else { return Ok(0) };
         let before = visit.room.clone();
@@ -162,8 +161,8 @@ impl Work {
         let room = &mut visit.room;
         match &end {
             WindowEnd::More => room.is_queued = true,
-            WindowEnd::Again => {}
-            WindowEnd::PutOff(why) => {
+            WindowEnd::Retry => {}
+            WindowEnd::Postponed(why) => {
                 batch.report(reasons::room_busy(&room.id, why).about(item));
                 room.is_queued |= visit.is_at_bases;
             }
@@ -177,13 +176,13 @@ impl Work {
             room.save();
         }
         self.remaining = self.remaining.map(|remaining| remaining - (before.gain - room.gain));
-        self.visit = matches!(end, WindowEnd::More | WindowEnd::Again).then_some(visit);
+        self.visit = matches!(end, WindowEnd::More | WindowEnd::Retry).then_some(visit);
         Ok(work + WINDOW_COST)
     }
 
     fn progress(&self, batch: &Batch, rows_removed: i64, has_more: bool) -> Progress {
         let is_done = !has_more && !batch.is_hindered();
-        let Done { rewritten, saved } = batch.counts();
+        let RunCounts { rewritten, saved } = batch.counts();
         let detail = match (rewritten, saved) {
             (0, _) if is_done => "No state group needs rewriting.".to_owned(),
             (0, _) => "No state group has been rewritten so far.".to_owned(),
@@ -217,17 +216,17 @@ impl Visit {
     fn window(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<WindowEnd, Outcome> {
         let (window, mut plan) = match (Tables { synapse, room: &self.room }).plan_next(&mut self.reader, *work) {
             Ok(planned) => planned,
-            Err(unfit) => return Ok(self.leave_alone(unfit)),
+            Err(reason) => return Ok(self.leave_alone(reason)),
         };
         *work = window.work as i64;
         if let Some(end) = self.write(batch, synapse, &window, &plan)? {
             return Ok(end);
         }
         if adds_bases() {
-            // Any candidate has the bases laid out again.
+            // Adding any candidate makes the planner lay out all bases again.
             let too_deep = bases::too_deep(&self.reader.forest, max_hops());
             plan.candidates.extend(too_deep.map(|id| Candidate { id, size: base_ids::size(id) }));
-            backfill::note(&self.room.id, &plan.candidates);
+            backfill::add_candidates(&self.room.id, &plan.candidates);
             self.watch_bases();
         }
         revisit::watch(&self.room.id, std::mem::take(&mut plan.marked), Until::Unmarked);
@@ -251,7 +250,6 @@ impl Visit {
         Ok(if self.is_at_bases { WindowEnd::More } else { WindowEnd::RoomDone })
     }
 
-    /// Gives bases to the next of the room's candidates.
     fn add_bases(&mut self, batch: &Batch, synapse: &Synapse, work: &mut i64) -> Result<WindowEnd, Outcome> {
         let candidates = backfill::next(&self.room.id);
         if candidates.is_empty() || !adds_bases() {
@@ -263,9 +261,9 @@ impl Visit {
         let (window, plan, taken) = match tables.plan_bases(&mut self.reader, &candidates, *work, numbers) {
             Ok(Some(planned)) => planned,
             Ok(None) => {
-                return Ok(WindowEnd::PutOff("state groups that compress_backfill added are marked for deletion"));
+                return Ok(WindowEnd::Postponed("state groups that compress_backfill added are marked for deletion"));
             }
-            Err(unfit) => return Ok(self.leave_alone(unfit)),
+            Err(reason) => return Ok(self.leave_alone(reason)),
         };
         *work = window.work as i64;
         if let Some(end) = self.write(batch, synapse, &window, &plan)? {
@@ -281,7 +279,7 @@ impl Visit {
         Ok(WindowEnd::More)
     }
 
-    /// Carries out a plan. Says how the window ends if that cannot be done.
+    /// Executes a plan. If it cannot, returns how the window ends.
     fn write(
         &mut self,
         batch: &Batch,
@@ -292,14 +290,14 @@ impl Visit {
         let room = &self.room.id;
         if !plan.rewrites.is_empty() {
             if synapse.main().rooms_under_purge().contains(room) {
-                return Ok(Some(WindowEnd::PutOff("Synapse is purging it")));
+                return Ok(Some(WindowEnd::Postponed("Synapse is purging it")));
             }
             let was_checked = std::mem::replace(&mut self.is_head_checked, true);
             if !was_checked && hooks::guard("head_check") && synapse.is_damaged(room) {
                 return Ok(Some(WindowEnd::LeaveAlone(reasons::damaged_room(room))));
             }
-            // The row of the highest group wins, so a descendant with a lower id would see our rewrite.
-            if let Some(child) = window.older_child
+            // Synapse takes each key from the highest id in a chain, so a rewrite could change such a child's state.
+            if let Some(child) = window.child_with_lower_id
                 && hooks::guard("compress_order")
             {
                 let fault = "has a parent there whose id is not lower, which Synapse never writes";
@@ -309,18 +307,18 @@ impl Visit {
                 BYTES_PER_ROW * plan.rewrites.iter().map(|rewrite| rewrite.rows.len() as i64).sum::<i64>(),
             )?;
             let tables = Tables { synapse, room: &self.room };
-            match rewrite::carry_out(&tables, &mut self.reader.forest, &plan.rewrites, &mut self.read_back)? {
+            match rewrite::execute(&tables, &mut self.reader.forest, &plan.rewrites, &mut self.read_back)? {
                 Attempt::Written { left_garbage } => {
                     if left_garbage {
                         batch.leave_garbage_in(GROUPS);
                     }
                 }
                 Attempt::Locked => {
-                    return Ok(Some(self.retry(WindowEnd::PutOff("another transaction has locked its groups"))));
+                    return Ok(Some(self.retry(WindowEnd::Postponed("another transaction has locked its groups"))));
                 }
-                Attempt::Stale => return Ok(Some(self.retry(WindowEnd::PutOff("its groups keep changing")))),
+                Attempt::Stale => return Ok(Some(self.retry(WindowEnd::Postponed("its groups keep changing")))),
             }
-            batch.count(|done: &mut Done| {
+            batch.count(|done: &mut RunCounts| {
                 done.rewritten += plan.rewrites.len() as i64;
                 done.saved += plan.saving;
             });
@@ -329,27 +327,27 @@ impl Visit {
         Ok(None)
     }
 
-    /// A history purge takes all the bases that hang together, so it is enough to watch those at the top.
+    /// A history purge deletes a whole tree of bases, so it is enough to watch those without a parent.
     fn watch_bases(&self) {
         let groups = self.reader.forest.groups.range(..base_ids::ID_BOUND);
-        let tops = groups.filter(|(_, group)| group.parent.is_none()).map(|(id, _)| *id);
-        revisit::watch(&self.room.id, tops.collect(), Until::Gone);
+        let roots = groups.filter(|(_, group)| group.parent.is_none()).map(|(id, _)| *id);
+        revisit::watch(&self.room.id, roots.collect(), Until::Gone);
     }
 
-    fn leave_alone(&mut self, unfit: Unfit) -> WindowEnd {
-        match unfit {
-            Unfit::TooLarge => WindowEnd::LeaveAlone(reasons::state_too_large(&self.room.id)),
+    fn leave_alone(&mut self, reason: SkipReason) -> WindowEnd {
+        match reason {
+            SkipReason::TooLarge => WindowEnd::LeaveAlone(reasons::state_too_large(&self.room.id)),
             // A chain that is deleted while we read it looks damaged too.
-            Unfit::Damaged(id) => {
+            SkipReason::Damaged(id) => {
                 self.retry(WindowEnd::LeaveAlone(reasons::damaged_group(&self.room.id, id, "is damaged")))
             }
         }
     }
 
-    /// Forgets what was read, so that the window is planned afresh.
-    fn retry(&mut self, in_the_end: WindowEnd) -> WindowEnd {
+    /// Discards what was read, so that the window is planned again.
+    fn retry(&mut self, after_last_try: WindowEnd) -> WindowEnd {
         (self.reader, self.read_back) = (self.room.reader(), ReadBack::default());
         self.failures += 1;
-        if self.failures < TRIES { WindowEnd::Again } else { in_the_end }
+        if self.failures < MAX_TRIES { WindowEnd::Retry } else { after_last_try }
     }
 }

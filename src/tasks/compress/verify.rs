@@ -6,13 +6,13 @@ use super::plan::{Forest, Group, checksums};
 use super::tables::Tables;
 use crate::outcome::{Outcome, reasons};
 
-/// A group that had this many rows is worth remembering.
-const MANY_ROWS: usize = 500;
+/// A group is cached only if it had at least this many rows.
+const MIN_ROWS_TO_CACHE: usize = 500;
 /// Bounds memory, at about 200 bytes each.
-const MOST_REMEMBERED_ROWS: usize = 50_000;
+const MAX_CACHED_ROWS: usize = 50_000;
 
-/// Former snapshots, as the tables had them when they were read back. Until a vacuum, reading one again would pass
-/// over the index entries of all its old rows, and a chain can have a hundred of them.
+/// A cache of former snapshots, as they were read back. Until a vacuum, reading one again would scan the index entries
+/// of all its old rows, and a chain can have a hundred such groups.
 #[derive(Default)]
 pub struct ReadBack(BTreeMap<i64, Stored>);
 
@@ -30,8 +30,8 @@ impl ReadBack {
             stored.entry(id).or_default();
         }
         // Nobody changes a group's state, so with the same parent it has the same rows.
-        let is_unchanged = |id: &i64, was: &Stored| stored.get(id).is_some_and(|group| group.parent == was.parent);
-        self.0.retain(|id, was| is_unchanged(id, was) && ids.binary_search(id).is_err());
+        let is_unchanged = |id: &i64, old: &Stored| stored.get(id).is_some_and(|group| group.parent == old.parent);
+        self.0.retain(|id, old| is_unchanged(id, old) && ids.binary_search(id).is_err());
 
         let mut add_row = |id: i64, row: [&[u8]; 3]| {
             match forest.known_entry(row) {
@@ -40,8 +40,8 @@ impl ReadBack {
             }
             unknown.is_none()
         };
-        for (&id, was) in &self.0 {
-            was.rows.iter().all(|row| add_row(id, row.each_ref().map(Vec::as_slice)));
+        for (&id, old) in &self.0 {
+            old.rows.iter().all(|row| add_row(id, row.each_ref().map(Vec::as_slice)));
         }
         let unread: Vec<_> = chains.into_iter().filter(|id| !self.0.contains_key(id)).collect();
         view.for_each_row(&unread, |id, row| add_row(id, row.entry().each_ref().map(AsRef::as_ref)));
@@ -51,15 +51,15 @@ impl ReadBack {
         if let Some(id) = unknown.or(differs.map(|at| ids[at])) {
             return Err(reasons::state_read_back_wrong(&tables.room.id, id).about(tables.item()));
         }
-        self.remember(forest, &stored, ids);
+        self.add_to_cache(forest, &stored, ids);
         Ok(())
     }
 
-    fn remember(&mut self, forest: &Forest, stored: &BTreeMap<i64, Group>, ids: &[i64]) {
+    fn add_to_cache(&mut self, forest: &Forest, stored: &BTreeMap<i64, Group>, ids: &[i64]) {
         let mut rows: usize = self.0.values().map(|group| group.rows.len()).sum();
         for id in ids {
             let (old_rows, group) = (forest.groups[id].rows.len(), &stored[id]);
-            if old_rows >= MANY_ROWS.max(2 * group.rows.len()) && rows + group.rows.len() <= MOST_REMEMBERED_ROWS {
+            if old_rows >= MIN_ROWS_TO_CACHE.max(2 * group.rows.len()) && rows + group.rows.len() <= MAX_CACHED_ROWS {
                 rows += group.rows.len();
                 let rows = group.rows.iter().map(|&entry| forest.text(entry).map(<[u8]>::to_vec)).collect();
                 self.0.insert(*id, Stored { parent: group.parent, rows });

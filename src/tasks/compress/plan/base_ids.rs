@@ -1,18 +1,18 @@
-//! The ids of our bases, which rise with the size of their state, and how deep a base may lie.
+//! The ids of our bases, which rise with the size of their state, and the greatest depth of a base.
 
 /// Synapse's processes pass ids to each other in JSON, where larger numbers are not portable.
 pub const LOWEST_ID: i64 = -(1 << 52);
 const NUMBER_BITS: u32 = 32;
 /// Every base has a lower id.
 pub const ID_BOUND: i64 = -(1 << NUMBER_BITS);
-const MOST_KEYS: usize = (1 << 20) - 2;
+const MAX_KEYS: usize = (1 << 20) - 2;
 
 pub fn is_base(id: i64) -> bool {
     (LOWEST_ID..ID_BOUND).contains(&id)
 }
 
 pub fn base_id(size: usize, number: i64) -> i64 {
-    LOWEST_ID + ((size.min(MOST_KEYS) as i64) << NUMBER_BITS) + number.rem_euclid(1 << NUMBER_BITS)
+    LOWEST_ID + ((size.min(MAX_KEYS) as i64) << NUMBER_BITS) + number.rem_euclid(1 << NUMBER_BITS)
 }
 
 /// The number of keys in the state of this base.

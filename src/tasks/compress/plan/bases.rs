@@ -1,24 +1,24 @@
-//! Bases of our own, for history that arrived from new to old.
+//! Adds bases, for history that was backfilled from new to old.
 //!
 //! Synapse takes each key from the highest group in a chain, so a parent needs a lower id than its child. Backfilled
-//! snapshots have the opposite order. Such a snapshot therefore hands its state to a new group with a negative id, and
-//! becomes an empty delta on it.
+//! snapshots have the opposite order. The state of such a snapshot is therefore moved to a new group with a negative
+//! id, and the snapshot becomes an empty delta on it.
 //!
-//! The id of a base rises with the number of keys in its state. A delta cannot remove a key, so that is an order in
-//! which bases can build on each other, however they arrive. They are laid out as any room is, but within
-//! [`max_depth`]. All other groups take every base to lie that deep, so bases can move without a look at them.
+//! The id of a base rises with the number of keys in its state. A delta cannot remove a key, so in that order bases can
+//! build on each other, however they arrive. They are laid out like any room, but within [`max_depth`]. All other
+//! groups assume that every base is that deep, so a base can be moved without reading its descendants.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::base_ids::{ID_BOUND, LOWEST_ID, base_id, is_base, max_depth};
 use super::lineage::{self, ABSENT, Node};
 use super::live::{self, LiveGroup};
-use super::{Entry, Forest, Group, Plan, Rewrite, Unfit, Window, layout};
+use super::{Entry, Forest, Group, Plan, Rewrite, SkipReason, Window, layout};
 
-/// A group that is nearer than this to an earlier one needs no base.
-pub const LEAST_ROWS: usize = 8;
+/// A group that differs from an earlier one by fewer rows than this needs no base.
+pub const MIN_ROWS: usize = 8;
 
-/// A group that no earlier group is near to.
+/// A group that differs from every earlier group by at least [`MIN_ROWS`] rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Candidate {
     pub id: i64,
@@ -26,7 +26,7 @@ pub struct Candidate {
     pub size: usize,
 }
 
-/// A base in the forest that lies too deep, since `max_hops` has been lowered.
+/// A base that is too deep because `max_hops` has been lowered.
 pub fn too_deep(forest: &Forest, max_hops: usize) -> Option<i64> {
     let mut depths = BTreeMap::new();
     for (&id, group) in forest.groups.range(LOWEST_ID..ID_BOUND) {
@@ -39,7 +39,7 @@ pub fn too_deep(forest: &Forest, max_hops: usize) -> Option<i64> {
     None
 }
 
-/// Gives bases to those of `window.range` that gain by it. `numbers` has an unused number for each.
+/// Gives bases to those of `window.range` for which that saves rows. `numbers` has an unused number for each.
 /// The forest holds all the room's bases, none of them marked, and is left as it was.
 pub fn plan(
     forest: &mut Forest,
@@ -47,7 +47,7 @@ pub fn plan(
     numbers: &[i64],
     heads: &[i64],
     max_hops: usize,
-) -> Result<Plan, Unfit> {
+) -> Result<Plan, SkipReason> {
     let numbers: BTreeMap<_, _> = window.range.iter().copied().zip(numbers.iter().copied()).collect();
     let mut live = live::groups(forest, &live::depths(forest, max_hops), window, heads, max_hops);
     let mut chosen = BTreeMap::new();
@@ -61,7 +61,7 @@ pub fn plan(
         group.may_change = false;
     }
     // Only for its checks: a new base would hide damage to the groups that it replaces.
-    lineage::trace(forest, live)?;
+    lineage::find_parents(forest, live)?;
     chosen.retain(|base, _| !forest.groups.contains_key(base));
 
     let must_move = too_deep(forest, max_hops).is_some();
@@ -71,7 +71,7 @@ pub fn plan(
         forest.groups.clone_from(&stored);
         match attempt? {
             Arranged::Done(rewrites) => break rewrites,
-            Arranged::Without(bases) => chosen.retain(|base, _| !bases.contains(base)),
+            Arranged::RetryWithout(bases) => chosen.retain(|base, _| !bases.contains(base)),
         }
     };
     let plan = Plan::of(forest, rewrites);
@@ -87,8 +87,8 @@ struct Chosen {
 
 enum Arranged {
     Done(Vec<Rewrite>),
-    /// These new bases are of no use.
-    Without(BTreeSet<i64>),
+    /// Try again without these new bases, which save nothing or have lost their group.
+    RetryWithout(BTreeSet<i64>),
 }
 
 /// Lays out the bases, and then the groups below the new ones. It changes the forest as it goes.
@@ -98,7 +98,7 @@ fn arrange(
     chosen: &BTreeMap<i64, Chosen>,
     heads: &[i64],
     max_hops: usize,
-) -> Result<Arranged, Unfit> {
+) -> Result<Arranged, SkipReason> {
     let depths = live::depths(forest, max_hops);
     for (&base, Chosen { state, .. }) in chosen {
         forest.groups.insert(base, Group { rows: state.clone(), ..Group::default() });
@@ -111,46 +111,46 @@ fn arrange(
         max_depth: limit,
         ..LiveGroup::default()
     };
-    let nodes = lineage::trace(forest, forest.groups.keys().filter(|id| is_base(**id)).map(as_live).collect())?;
-    let unprofitable = unprofitable(forest, &nodes, chosen);
-    if !unprofitable.is_empty() {
-        return Ok(Arranged::Without(unprofitable));
+    let nodes = lineage::find_parents(forest, forest.groups.keys().filter(|id| is_base(**id)).map(as_live).collect())?;
+    let without_saving = without_saving(forest, &nodes, chosen);
+    if !without_saving.is_empty() {
+        return Ok(Arranged::RetryWithout(without_saving));
     }
 
-    // Each changed group, with the used groups that keep it alive. A base needs none.
+    // Each changed group, with the used groups that keep it live. A base needs none.
     let mut changed: BTreeMap<_, _> = chosen.keys().map(|&base| (base, Vec::new())).collect();
     let among_bases =
-        Window { is_of_bases: true, is_backlog: true, groups_ahead: window.groups_ahead, ..Window::default() };
+        Window { is_bases_only: true, is_backlog: true, groups_ahead: window.groups_ahead, ..Window::default() };
     let rewrites = layout::arrange(&nodes, forest.key_count(), &among_bases, limit);
     changed.extend(rewrites.iter().map(|rewrite| (rewrite.id, Vec::new())));
     forest.apply(rewrites);
     for (&base, &Chosen { id, used_descendant, .. }) in chosen {
-        forest.apply(vec![Rewrite { id, base: Some(base), rows: Vec::new(), used_descendants: Vec::new() }]);
+        forest.apply(vec![Rewrite { id, parent: Some(base), rows: Vec::new(), used_descendants: Vec::new() }]);
         changed.insert(id, vec![used_descendant]);
     }
 
-    let nodes = lineage::trace(forest, live::groups(forest, &depths, window, heads, max_hops))?;
+    let nodes = lineage::find_parents(forest, live::groups(forest, &depths, window, heads, max_hops))?;
     let rewrites = layout::arrange(&nodes, forest.key_count(), window, max_hops);
     changed.extend(rewrites.iter().map(|rewrite| (rewrite.id, rewrite.used_descendants.clone())));
     forest.apply(rewrites);
-    // A group whose descendants cannot be moved may have no depth to spare.
-    let is_left = |base: &i64| forest.groups[&chosen[base].id].parent != Some(*base);
-    let left: BTreeSet<_> = chosen.keys().copied().filter(is_left).collect();
-    if !left.is_empty() {
-        return Ok(Arranged::Without(left));
+    // A group whose descendants cannot be moved may be too deep on its base, and then gets another parent.
+    let is_childless = |base: &i64| forest.groups[&chosen[base].id].parent != Some(*base);
+    let childless: BTreeSet<_> = chosen.keys().copied().filter(is_childless).collect();
+    if !childless.is_empty() {
+        return Ok(Arranged::RetryWithout(childless));
     }
 
     let as_rewrite = |(id, used_descendants)| {
         let Group { parent, rows, .. } = &forest.groups[&id];
-        Rewrite { id, base: *parent, rows: rows.clone(), used_descendants }
+        Rewrite { id, parent: *parent, rows: rows.clone(), used_descendants }
     };
     Ok(Arranged::Done(changed.into_iter().map(as_rewrite).collect()))
 }
 
 /// The new bases that save no rows, even with those that build on them.
-fn unprofitable(forest: &Forest, nodes: &[Node], chosen: &BTreeMap<i64, Chosen>) -> BTreeSet<i64> {
+fn without_saving(forest: &Forest, nodes: &[Node], chosen: &BTreeMap<i64, Chosen>) -> BTreeSet<i64> {
     let mut gains = vec![0; nodes.len()];
-    let mut unprofitable = BTreeSet::new();
+    let mut without_saving = BTreeSet::new();
     for (at, node) in nodes.iter().enumerate().skip(1).rev() {
         let new = chosen.get(&node.live.id);
         let replaced = &forest.groups[&new.map_or(node.live.id, |chosen| chosen.id)];
@@ -159,10 +159,10 @@ fn unprofitable(forest: &Forest, nodes: &[Node], chosen: &BTreeMap<i64, Chosen>)
         if gain > 0 {
             gains[node.parent] += gain;
         } else if new.is_some() {
-            unprofitable.insert(node.live.id);
+            without_saving.insert(node.live.id);
         }
     }
-    unprofitable
+    without_saving
 }
 
 fn state_of(forest: &Forest, id: i64) -> Vec<Entry> {

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::Rewrite;
-use super::names::Names;
+use super::names::Interner;
 
-/// For the forest and for planning it.
+/// The memory limit for the forest and for planning it.
 const MAX_BYTES: usize = 96 << 20;
 const BYTES_PER_GROUP: usize = 400;
 const BYTES_PER_ROW: usize = 32;
-/// The events of a snapshot lie scattered in memory, so each is fetched this long before it is likely to come.
+/// A snapshot's event ids are scattered in memory, so each is prefetched this many rows before it is expected.
 const ROWS_AHEAD: u32 = 8;
 
 /// One row of state, by the numbers that a [`Forest`] gave to its strings.
@@ -25,16 +25,16 @@ pub struct Entry {
 pub struct Group {
     pub parent: Option<i64>,
     pub rows: Vec<Entry>,
-    /// By an event.
+    /// An event refers to it.
     pub is_used: bool,
-    /// For deletion, by us or by Synapse.
+    /// It is marked for deletion, by us or by Synapse.
     pub is_marked: bool,
     /// It has several parents, or one whose id is not lower.
     pub has_bad_edge: bool,
 }
 
 impl Group {
-    /// Takes note of an edge from this group, whose id is `id`.
+    /// `id` is this group's own.
     pub fn add_parent(&mut self, id: i64, parent: i64) {
         self.has_bad_edge |= *self.parent.get_or_insert(parent) != parent || parent >= id;
     }
@@ -42,7 +42,7 @@ impl Group {
 
 /// Why a room cannot be compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unfit {
+pub enum SkipReason {
     TooLarge,
     /// The state of this group is not well defined.
     Damaged(i64),
@@ -52,8 +52,8 @@ pub enum Unfit {
 pub struct Forest {
     pub groups: BTreeMap<i64, Group>,
     /// A type and a state key, with a NUL between: PostgreSQL's text holds none.
-    keys: Names,
-    events: Names,
+    keys: Interner,
+    events: Interner,
     scratch: Vec<u8>,
     guesses: Guesses,
     rows_read: usize,
@@ -79,13 +79,13 @@ impl Guesses {
 }
 
 impl Forest {
-    pub fn entry(&mut self, [kind, state_key, event]: [&[u8]; 3]) -> Result<Entry, Unfit> {
+    pub fn entry(&mut self, [kind, state_key, event]: [&[u8]; 3]) -> Result<Entry, SkipReason> {
         self.rows_read += 1;
         let names = self.keys.bytes() + self.events.bytes();
         if names + self.rows_read * BYTES_PER_ROW + self.groups.len() * BYTES_PER_GROUP > MAX_BYTES {
-            return Err(Unfit::TooLarge);
+            return Err(SkipReason::TooLarge);
         }
-        self.spell_key(kind, state_key);
+        self.build_key(kind, state_key);
         let key = self.keys.number(&self.scratch, self.guesses.key);
         self.events.prefetch(self.guesses.event(key + ROWS_AHEAD));
         Ok(self.guesses.learn(Entry { key, event: self.events.number(event, self.guesses.event(key)) }))
@@ -93,13 +93,13 @@ impl Forest {
 
     /// `None` for a row that is in no group here.
     pub fn known_entry(&mut self, [kind, state_key, event]: [&[u8]; 3]) -> Option<Entry> {
-        self.spell_key(kind, state_key);
+        self.build_key(kind, state_key);
         let key = self.keys.find(&self.scratch, self.guesses.key).ok()?;
         self.events.prefetch(self.guesses.event(key + ROWS_AHEAD));
         Some(self.guesses.learn(Entry { key, event: self.events.find(event, self.guesses.event(key)).ok()? }))
     }
 
-    fn spell_key(&mut self, kind: &[u8], state_key: &[u8]) {
+    fn build_key(&mut self, kind: &[u8], state_key: &[u8]) {
         self.scratch.clear();
         [kind, b"\0", state_key].into_iter().for_each(|part| self.scratch.extend_from_slice(part));
     }
@@ -120,9 +120,9 @@ impl Forest {
     }
 
     pub fn apply(&mut self, rewrites: Vec<Rewrite>) {
-        for Rewrite { id, base, rows, .. } in rewrites {
+        for Rewrite { id, parent, rows, .. } in rewrites {
             let group = self.groups.entry(id).or_default();
-            (group.parent, group.rows) = (base, rows);
+            (group.parent, group.rows) = (parent, rows);
         }
     }
 
@@ -151,7 +151,7 @@ impl Forest {
     }
 }
 
-/// A checksum of the resolved state of each of `wanted`; `None` where its chain is not whole in `groups`.
+/// A checksum of the resolved state of each of `wanted`; `None` where its chain is incomplete in `groups`.
 /// This is what a plan is checked with, so it shares no code with the planner.
 pub fn checksums(groups: &BTreeMap<i64, Group>, wanted: &[i64]) -> Vec<Option<u128>> {
     enum Step {
@@ -181,7 +181,7 @@ pub fn checksums(groups: &BTreeMap<i64, Group>, wanted: &[i64]) -> Vec<Option<u1
                 for &Entry { key, event } in &groups[&id].rows {
                     state.resize(state.len().max(key as usize + 1), None);
                     let old = state[key as usize].replace(event);
-                    sum ^= old.map_or(0, |old| scramble(key, old)) ^ scramble(key, event);
+                    sum ^= old.map_or(0, |old| hash_entry(key, old)) ^ hash_entry(key, event);
                     undo.push((key, old));
                 }
                 sums.insert(id, Some(sum));
@@ -194,7 +194,7 @@ pub fn checksums(groups: &BTreeMap<i64, Group>, wanted: &[i64]) -> Vec<Option<u1
 }
 
 /// One to one, and never zero.
-fn scramble(key: u32, event: u32) -> u128 {
+fn hash_entry(key: u32, event: u32) -> u128 {
     const ODD: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
     let start = 1 << 64 | u128::from(key) << 32 | u128::from(event);
     (0..3).fold(start, |bits, _| (bits ^ bits >> 61).wrapping_mul(ODD))

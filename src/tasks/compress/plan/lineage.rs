@@ -1,12 +1,12 @@
-//! Finds the earlier group that each group differs least from.
+//! Finds the earlier group that each group differs least from. These parents form a tree, the *lineage*.
 //!
-//! Synapse forgets where a snapshot came from. The search recovers it from the rows alone, so it follows forks, finds
-//! the place of backfilled state, and undoes the merged deltas of another tool.
+//! Synapse does not record which group a snapshot was made from. The search finds it from the rows alone, so it follows
+//! forks, places backfilled state, and undoes the merged deltas of another tool.
 
 use rustc_hash::FxHashMap;
 
 use super::live::LiveGroup;
-use super::{Forest, Unfit};
+use super::{Forest, SkipReason};
 
 /// The node of the empty state. A snapshot is a delta on it.
 pub const EMPTY: usize = 0;
@@ -14,10 +14,10 @@ pub const EMPTY: usize = 0;
 pub const ABSENT: u32 = u32::MAX;
 
 /// A new parent must save this many rows, and a quarter of the group's.
-const LEAST_GAIN: usize = 4;
-/// A search looks at this many rows for each that it could save, which keeps time in step with rows.
+const MIN_GAIN: usize = 4;
+/// A search looks at this many rows for each that it could save, so time is linear in rows.
 const EFFORT_PER_ROW: usize = 16;
-const LEAST_EFFORT: usize = 8192;
+const MIN_EFFORT: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Change {
@@ -26,7 +26,7 @@ pub struct Change {
     pub new: u32,
 }
 
-/// A live group. Nodes are in order of ids, and name each other by position.
+/// A live group. Nodes are in order of ids, and refer to each other by position.
 #[derive(Default)]
 pub struct Node {
     pub live: LiveGroup,
@@ -39,12 +39,12 @@ pub struct Node {
     pub size: usize,
 }
 
-pub fn trace(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, Unfit> {
+pub fn find_parents(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, SkipReason> {
     let mut nodes = vec![Node::default()];
     let mut positions = FxHashMap::default();
-    let (mut target, mut base) = (Walker::new(forest.key_count()), Walker::new(forest.key_count()));
+    let (mut target, mut of_nearest) = (Walker::new(forest.key_count()), Walker::new(forest.key_count()));
     for live in live_groups {
-        let (group, damaged) = (&forest.groups[&live.id], Unfit::Damaged(live.id));
+        let (group, damaged) = (&forest.groups[&live.id], SkipReason::Damaged(live.id));
         let stored_parent = group.parent.map_or(Some(EMPTY), |id| positions.get(&id).copied()).ok_or(damaged)?;
         target.go_to(&nodes, stored_parent);
         let mut changes = Vec::new();
@@ -55,8 +55,8 @@ pub fn trace(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, 
             }
         }
         target.at = nodes.len();
-        let has_rival_rows = group.rows.iter().any(|row| target.state[row.key as usize] != row.event);
-        if group.has_bad_edge || has_rival_rows {
+        let has_conflicting_rows = group.rows.iter().any(|row| target.state[row.key as usize] != row.event);
+        if group.has_bad_edge || has_conflicting_rows {
             return Err(damaged);
         }
 
@@ -70,14 +70,14 @@ pub fn trace(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, 
         if live.may_change
             && let Some(nearest) = search(&nodes, parent, changes.len(), &target.state)
         {
-            base.go_to(&nodes, nearest);
+            of_nearest.go_to(&nodes, nearest);
             let between = std::iter::successors(Some(nearest), |&at| Some(nodes[at].parent))
                 .take_while(|&at| at != parent)
                 .flat_map(|at| &nodes[at].changes);
             changes = (changes.iter().chain(between))
                 .map(|&Change { key, .. }| Change {
                     key,
-                    old: base.state[key as usize],
+                    old: of_nearest.state[key as usize],
                     new: target.state[key as usize],
                 })
                 .filter(|change| change.old != change.new)
@@ -95,8 +95,8 @@ pub fn trace(forest: &Forest, live_groups: Vec<LiveGroup>) -> Result<Vec<Node>, 
 
 /// The descendant of `top` that is nearest to `target`, if it is enough nearer than `top`'s `distance` rows.
 fn search(nodes: &[Node], top: usize, distance: usize, target: &[u32]) -> Option<usize> {
-    let mut most = distance.checked_sub(LEAST_GAIN.max(distance / 4))?;
-    let mut effort = LEAST_EFFORT + EFFORT_PER_ROW * distance;
+    let mut max_distance = distance.checked_sub(MIN_GAIN.max(distance / 4))?;
+    let mut effort = MIN_EFFORT + EFFORT_PER_ROW * distance;
     let mut nearest = None;
     let mut stack = vec![(nodes[top].children.iter().rev(), distance)];
     while let Some((children, distance)) = stack.last_mut() {
@@ -113,10 +113,10 @@ fn search(nodes: &[Node], top: usize, distance: usize, target: &[u32]) -> Option
             (wanted != ABSENT).then(|| distance + usize::from(change.old == wanted) - usize::from(change.new == wanted))
         });
         if let Some(distance) = distance {
-            if distance <= most && node.live.used_descendant.is_some() {
+            if distance <= max_distance && node.live.used_descendant.is_some() {
                 nearest = Some(at);
                 let Some(less) = distance.checked_sub(1) else { break };
-                most = less;
+                max_distance = less;
             }
             stack.push((node.children.iter().rev(), distance));
         }
@@ -136,14 +136,14 @@ impl Walker {
     }
 
     fn go_to(&mut self, nodes: &[Node], goal: usize) {
-        let (mut meeting, mut descent) = (goal, Vec::new());
-        while self.at != meeting {
-            if self.at > meeting {
+        let (mut common_ancestor, mut descent) = (goal, Vec::new());
+        while self.at != common_ancestor {
+            if self.at > common_ancestor {
                 nodes[self.at].changes.iter().for_each(|change| self.state[change.key as usize] = change.old);
                 self.at = nodes[self.at].parent;
             } else {
-                descent.push(meeting);
-                meeting = nodes[meeting].parent;
+                descent.push(common_ancestor);
+                common_ancestor = nodes[common_ancestor].parent;
             }
         }
         for change in descent.into_iter().rev().flat_map(|at| &nodes[at].changes) {

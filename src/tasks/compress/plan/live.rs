@@ -1,4 +1,4 @@
-//! Which groups are live, which of them may be changed, and how deep each may lie.
+//! Which groups are live, which of them may be changed, and the greatest depth of each.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -8,14 +8,14 @@ use super::{Forest, Window, base_ids, head_depth};
 pub struct LiveGroup {
     pub id: i64,
     pub may_change: bool,
-    /// It is a head, or the room goes on from it after this window.
+    /// It is a head, or groups after this window may build on it.
     pub is_continued: bool,
     pub is_head: bool,
-    /// If it may become a base: a group at or below it that an event uses.
+    /// If it may become a parent: itself or a descendant, whichever an event uses.
     pub used_descendant: Option<i64>,
-    /// It is one of our bases, which all count as lying this deep.
+    /// Set for a base: all bases are assumed to be this deep.
     pub assumed_depth: Option<usize>,
-    /// Its parent is one of our bases, and those are to go.
+    /// Its parent is a base, and bases are being removed.
     pub must_leave_base: bool,
     pub old_depth: usize,
     /// Leaves room for the descendants that cannot be moved.
@@ -40,7 +40,7 @@ pub fn depths(forest: &Forest, max_hops: usize) -> Depths {
 /// The live groups, in order of ids. `depths` are those in the tables, which lack a new base.
 pub fn groups(forest: &Forest, depths: &Depths, window: &Window, heads: &[i64], max_hops: usize) -> Vec<LiveGroup> {
     let heads: FxHashSet<_> = heads.iter().collect();
-    // Children come first, and pass up to their parent that it is live, and how deep it may lie.
+    // Children come first, and pass up to their parent that it is live, and its greatest depth.
     let mut used_descendants: FxHashMap<i64, i64> = FxHashMap::default();
     let mut limits: FxHashMap<i64, usize> = FxHashMap::default();
     let mut live = Vec::new();
@@ -62,7 +62,7 @@ pub fn groups(forest: &Forest, depths: &Depths, window: &Window, heads: &[i64], 
             if let Some(used) = used_descendant {
                 used_descendants.entry(parent).or_insert(used);
             }
-            // A group that keeps its parent moves with it. Marked garbage may go deep: nobody will read it.
+            // A group that keeps its parent moves with it. Marked garbage may get deeper: nobody will read it.
             let may_be_read = is_live || !group.is_marked || has_unread_descendants || limits.contains_key(&id);
             if !may_change && may_be_read {
                 let limit = max_depth.max(old_depth).saturating_sub(1);
@@ -72,13 +72,13 @@ pub fn groups(forest: &Forest, depths: &Depths, window: &Window, heads: &[i64], 
         if is_live {
             let leads_to_next_window = live.is_empty() && window.groups_ahead > 0;
             let is_continued = is_head || has_unread_descendants || leads_to_next_window;
-            let is_leaving = group.is_marked || (window.removes_bases && base_ids::is_base(id));
+            let will_be_deleted = group.is_marked || (window.removes_bases && base_ids::is_base(id));
             live.push(LiveGroup {
                 id,
                 may_change,
                 is_continued,
                 is_head,
-                used_descendant: used_descendant.filter(|_| !is_leaving),
+                used_descendant: used_descendant.filter(|_| !will_be_deleted),
                 assumed_depth: assumed_depth(id, max_hops),
                 must_leave_base: may_change && window.removes_bases && group.parent.is_some_and(base_ids::is_base),
                 old_depth,

@@ -1,4 +1,4 @@
-//! Numbers for strings of bytes, at about 25 bytes each beyond the text.
+//! Interns strings of bytes as numbers, at about 25 bytes each beyond the text.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -6,7 +6,7 @@ use prefetch_index::prefetch_index;
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
-pub struct Names {
+pub struct Interner {
     text: Vec<u8>,
     ends: Vec<u32>,
     /// From a hash to a number. Of two strings with one hash, the second takes the next free value.
@@ -15,7 +15,7 @@ pub struct Names {
     hasher: RandomState,
 }
 
-impl Names {
+impl Interner {
     pub fn number(&mut self, name: &[u8], guess: u32) -> u32 {
         self.find(name, guess).unwrap_or_else(|free| {
             let number = self.ends.len() as u32;
@@ -46,7 +46,7 @@ impl Names {
         &self.text[start as usize..self.ends[number as usize] as usize]
     }
 
-    /// Asks the processor to bring a name into its cache. Any number will do.
+    /// Asks the processor to bring a name into its cache. The number need not be in use.
     pub fn prefetch(&self, number: u32) {
         if let Some(&[start, end]) = self.ends.get(number.saturating_sub(1) as usize..).and_then(<[_]>::first_chunk) {
             prefetch_index(&self.text, start as usize);

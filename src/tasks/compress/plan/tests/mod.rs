@@ -6,11 +6,11 @@ mod tables;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Forest, Group, Reader, Unfit, checksums, head_depth};
-use rooms::{grow, line, moves};
+use super::{Forest, Group, Reader, SkipReason, checksums, head_depth};
+use rooms::{build_room, history, linear_room};
 use tables::{Stored, Tables};
 
-fn compress(tables: &mut Tables, max_hops: usize) -> Result<(), Unfit> {
+fn compress(tables: &mut Tables, max_hops: usize) -> Result<(), SkipReason> {
     let mut reader = Reader::new(-1, Vec::new(), true);
     while tables.step(&mut reader, 2000, max_hops)? {}
     Ok(())
@@ -24,8 +24,8 @@ fn check_commit(before: &Tables, after: &Tables, max_hops: usize) {
         if group != old {
             assert_eq!(after.state(id), before.state(id), "the state of {id}");
             assert!(live.contains(&id) && !old.is_marked, "{id} is garbage or marked");
-            let is_fit = |base| base < id && live.contains(&base) && !before.groups[&base].is_marked;
-            assert!(group.parent.is_none_or(is_fit), "the base of {id}");
+            let is_valid_parent = |base| base < id && live.contains(&base) && !before.groups[&base].is_marked;
+            assert!(group.parent.is_none_or(is_valid_parent), "the parent of {id}");
         }
         if live.contains(&id) || !group.is_marked {
             assert!(after.depth(id) <= max_hops.max(before.depth(id)), "{id} was pushed too deep");
@@ -41,15 +41,15 @@ proptest! {
 
     #[test]
     fn every_commit_is_valid(
-        moves in moves(true), max_hops in 1..=99_usize, work in 1..3000_usize, forgets in any::<bool>()
+        history in history(true), max_hops in 1..=99_usize, work in 1..3000_usize, restarts in any::<bool>()
     ) {
-        let mut tables = grow(&moves);
+        let mut tables = build_room(&history);
         let (mut reader, mut has_more) = (Reader::new(-1, Vec::new(), true), true);
         while has_more {
             let before = tables.clone();
             has_more = tables.step(&mut reader, work, max_hops).unwrap();
             check_commit(&before, &tables, max_hops);
-            if forgets {
+            if restarts {
                 reader = Reader::new(reader.done_through, reader.recent, true);
             }
         }
@@ -59,16 +59,16 @@ proptest! {
     }
 
     #[test]
-    fn chains_end_up_short(moves in moves(false), max_hops in 1..=99_usize) {
-        let mut tables = grow(&moves);
+    fn chains_end_up_short(history in history(false), max_hops in 1..=99_usize) {
+        let mut tables = build_room(&history);
         compress(&mut tables, max_hops).unwrap();
         prop_assert!(tables.live().into_iter().all(|id| tables.depth(id) <= max_hops));
     }
 
     #[test]
-    fn bases_keep_every_state_and_can_be_taken_out(moves in moves(true), max_hops in 1..=99_usize) {
+    fn bases_keep_every_state_and_can_be_taken_out(history in history(true), max_hops in 1..=99_usize) {
         // The same states from new to old, in runs of a few groups.
-        let (forwards, mut tables) = (grow(&moves), Tables::default());
+        let (forwards, mut tables) = (build_room(&history), Tables::default());
         for (id, (&old_id, old)) in (1..).zip(forwards.groups.iter().rev()) {
             let (rows, parent) = match id % 3 {
                 1 => (forwards.state(old_id).into_iter().collect(), None),
@@ -96,8 +96,8 @@ proptest! {
     }
 
     #[test]
-    fn checksums_tell_states_apart(moves in moves(false)) {
-        let tables = grow(&moves);
+    fn checksums_tell_states_apart(history in history(false)) {
+        let tables = build_room(&history);
         let ids: Vec<_> = tables.groups.keys().copied().collect();
         let sums = checksums(&tables.forest().groups, &ids);
         let states: Vec<_> = ids.iter().map(|&id| tables.state(id)).collect();
@@ -109,7 +109,7 @@ proptest! {
 
 #[test]
 fn a_long_room_takes_few_rows_and_has_a_shallow_head() {
-    let mut tables = line(3000, 100);
+    let mut tables = linear_room(3000, 100);
     let (state, rows) = (tables.state(3000), tables.row_count());
     compress(&mut tables, 99).unwrap();
     assert_eq!((tables.state(3000), rows), (state, 46_500));
@@ -119,7 +119,7 @@ fn a_long_room_takes_few_rows_and_has_a_shallow_head() {
 
 #[test]
 fn a_chain_longer_than_a_window_is_shortened_and_never_deepened() {
-    let mut tables = line(6000, 3000);
+    let mut tables = linear_room(6000, 3000);
     let (mut reader, mut has_more) = (Reader::new(-1, Vec::new(), true), true);
     while has_more {
         let deepest = [3000, 6000].map(|id| tables.depth(id));
@@ -131,7 +131,7 @@ fn a_chain_longer_than_a_window_is_shortened_and_never_deepened() {
 
 #[test]
 fn backfill_is_based_on_the_state_that_it_repeats() {
-    let mut tables = line(300, 100);
+    let mut tables = linear_room(300, 100);
     let rows = tables.state(140).into_iter().collect();
     tables.groups.insert(301, Stored { rows, is_used: true, ..Stored::default() });
     compress(&mut tables, 99).unwrap();
@@ -159,9 +159,9 @@ fn two_thousand_bases_hold_each_row_about_three_times() {
 
 #[test]
 fn a_room_with_nothing_to_gain_is_not_rewritten() {
-    let mut tables = line(40, 100);
+    let mut tables = linear_room(40, 100);
     compress(&mut tables, 99).unwrap();
-    assert_eq!(tables, line(40, 100));
+    assert_eq!(tables, linear_room(40, 100));
 }
 
 #[test]
@@ -172,10 +172,10 @@ fn a_state_that_is_not_well_defined_is_left_alone() {
         |group| group.parent = Some(155),
     ];
     for damage in damages {
-        let mut tables = line(200, 100);
+        let mut tables = linear_room(200, 100);
         damage(tables.groups.get_mut(&150).unwrap());
         tables.groups.get_mut(&155).unwrap().parent = Some(149);
-        assert_eq!(compress(&mut tables, 99), Err(Unfit::Damaged(150)));
+        assert_eq!(compress(&mut tables, 99), Err(SkipReason::Damaged(150)));
     }
 }
 
@@ -184,5 +184,5 @@ fn a_forest_refuses_to_outgrow_its_memory() {
     let (mut forest, long) = (Forest::default(), "x".repeat(1 << 20));
     forest.groups.insert(1, Group::default());
     let refusal = (0..200).find_map(|n| forest.entry(["type", "", &format!("{n}{long}")].map(str::as_bytes)).err());
-    assert_eq!(refusal, Some(Unfit::TooLarge));
+    assert_eq!(refusal, Some(SkipReason::TooLarge));
 }

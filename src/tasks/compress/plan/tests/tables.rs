@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::super::{Candidate, Facts, Forest, Group, Reader, Rewrite, Source, Unfit, bases, plan};
+use super::super::{Candidate, Forest, Group, GroupHeader, Reader, Rewrite, SkipReason, Source, bases, plan};
 
 pub type State = BTreeMap<String, String>;
 
@@ -47,13 +47,13 @@ impl Tables {
     pub fn forest(&self) -> Forest {
         let ids: Vec<_> = self.groups.keys().copied().collect();
         let mut forest = Forest::default();
-        forest.groups.extend(self.facts(&ids));
+        forest.groups.extend(self.headers(&ids));
         self.read_rows(&ids, &mut forest).unwrap();
         forest
     }
 
     /// Compresses one window. Returns whether there are more.
-    pub fn step(&mut self, reader: &mut Reader, work: usize, max_hops: usize) -> Result<bool, Unfit> {
+    pub fn step(&mut self, reader: &mut Reader, work: usize, max_hops: usize) -> Result<bool, SkipReason> {
         let window = reader.read(self, work)?;
         let plan = plan(&reader.forest, &window, &self.heads, max_hops)?;
         self.write(&reader.forest, &plan.rewrites);
@@ -74,7 +74,7 @@ impl Tables {
     fn write(&mut self, forest: &Forest, rewrites: &[Rewrite]) {
         for rewrite in rewrites {
             let group = self.groups.entry(rewrite.id).or_default();
-            group.parent = rewrite.base;
+            group.parent = rewrite.parent;
             let rows = rewrite.rows.iter().map(|&entry| forest.text(entry).map(|text| str::from_utf8(text).unwrap()));
             group.rows = rows.map(|[_, key, event]| (key.to_owned(), event.to_owned())).collect();
         }
@@ -90,14 +90,14 @@ impl Source for Tables {
         self.groups.range(..0).map(|(&id, _)| id).collect()
     }
 
-    fn own(&self, ids: &[i64]) -> Vec<i64> {
+    fn in_room(&self, ids: &[i64]) -> Vec<i64> {
         ids.iter().copied().filter(|id| self.groups.contains_key(id)).collect()
     }
 
-    fn facts(&self, ids: &[i64]) -> Vec<Facts> {
-        let facts =
+    fn headers(&self, ids: &[i64]) -> Vec<GroupHeader> {
+        let headers =
             |&Stored { parent, is_used, is_marked, .. }| Group { parent, is_used, is_marked, ..Group::default() };
-        ids.iter().map(|id| (*id, self.groups.get(id).map(facts).unwrap_or_default())).collect()
+        ids.iter().map(|id| (*id, self.groups.get(id).map(headers).unwrap_or_default())).collect()
     }
 
     fn children(&self, parents: &[i64], above: i64, limit: usize) -> Vec<(i64, i64)> {
@@ -123,7 +123,7 @@ impl Source for Tables {
         ids.iter().flat_map(|&id| self.chain(id)).collect::<BTreeSet<_>>().into_iter().take(limit).collect()
     }
 
-    fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), Unfit> {
+    fn read_rows(&self, ids: &[i64], forest: &mut Forest) -> Result<(), SkipReason> {
         for id in ids {
             let rows = self.groups.get(id).into_iter().flat_map(|group| &group.rows);
             let rows = rows.map(|(key, event)| forest.entry(["type", key, event].map(str::as_bytes)));
