@@ -1,5 +1,5 @@
-//! What a table carries beyond its rows: columns, keys, triggers, rules and constraints, Synapse's own or an
-//! administrator's. They are read here alone, for every task, for undo and for the doctor.
+//! A table's columns, keys, triggers, rules and constraints, whether Synapse or an administrator added them. The tasks,
+//! undo and `prune_check()` all read them through this module.
 
 use super::Table;
 use crate::pg::{Oid, Sql};
@@ -11,12 +11,12 @@ const ON_UPDATE: i32 = 1 << 4;
 /// Names are quoted where SQL needs it.
 #[derive(Default)]
 pub struct Additions {
-    /// Columns that would not get a value of their own kind again if a row were deleted and put back: all but those
-    /// that are generated, or filled by a sequence or a function.
+    /// Columns whose values are lost if a row is deleted and inserted again without them: all but those that are
+    /// generated, or filled by a sequence or a function.
     pub data_columns: Vec<String>,
     /// Triggers, other than those of keys, and rules. Each with its kind, as `trigger audit`.
     pub on_insert: Vec<String>,
-    /// Old rows may break these.
+    /// NOT VALID constraints, which existing rows may violate.
     pub not_valid: Vec<String>,
     /// The columns of other tables that have a foreign key to this one, as `table.column`.
     pub referring_columns: Vec<String>,
@@ -31,7 +31,6 @@ impl Table {
 }
 
 impl Additions {
-    /// Of these tables together.
     pub(super) fn of(tables: &[Oid]) -> Self {
         let found: Vec<(String, String)> = Sql::as_extension_owner().rows(
             "SELECT kind, name FROM unnest($1) t(id), LATERAL (
@@ -72,13 +71,13 @@ impl Additions {
         additions
     }
 
-    /// Whether a row that is in the table now might not be let in again.
+    /// Whether a row that is in the table now might be rejected if inserted again.
     pub fn may_refuse_old_rows(&self) -> bool {
         !self.on_insert.is_empty() || !self.not_valid.is_empty()
     }
 }
 
-/// What an UPDATE sets off, whichever values it writes. Each name is one example, quoted where SQL needs it.
+/// What an UPDATE fires or evaluates, whichever values it writes. Each name is one example, quoted where SQL needs it.
 pub struct UpdateEffects {
     /// Triggers, those of keys included, or rules.
     pub has_triggers: bool,
@@ -87,15 +86,15 @@ pub struct UpdateEffects {
     pub generated_column: Option<String>,
     pub publication: Option<String>,
     /// A check constraint or index that evaluates anything but immutable built-in functions, as `index by_name`.
-    pub calls_own_code: Option<String>,
+    pub calls_user_code: Option<String>,
 }
 
 impl UpdateEffects {
     pub fn of(table: Oid) -> Self {
-        /// `FirstNormalObjectId`: all below it came with the server.
+        /// `FirstNormalObjectId`: lower OIDs are built in.
         const FIRST_USER_OID: i64 = 16384;
-        let (has_triggers, fires_on_replica, generated_column, publication, calls_own_code) = Sql::as_extension_owner()
-            .one(
+        let (has_triggers, fires_on_replica, generated_column, publication, calls_user_code) =
+            Sql::as_extension_owner().one(
                 r"WITH triggers(name, enabled) AS (
                   SELECT format('trigger %I', tgname), tgenabled FROM pg_trigger
                   WHERE tgrelid = $1 AND tgenabled <> 'D' AND tgtype & $2 <> 0
@@ -121,6 +120,6 @@ impl UpdateEffects {
                              OR (SELECT provolatile FROM pg_proc WHERE oid = called[1]::oid) <> 'i'))",
                 &[&table, &ON_UPDATE, &FIRST_USER_OID],
             );
-        Self { has_triggers, fires_on_replica, generated_column, publication, calls_own_code }
+        Self { has_triggers, fires_on_replica, generated_column, publication, calls_user_code }
     }
 }

@@ -21,20 +21,18 @@ enum Source {
 
 impl Source {
     /// The table, its column that keeps a group alive, and the column that tells such rows apart.
-    fn names(self) -> (&'static str, &'static str, &'static str) {
+    fn table_and_columns(self) -> (&'static str, &'static str, &'static str) {
         match self {
             Self::References => (REFERENCES, "state_group", "state_group"),
             Self::Edges => (EDGES, "prev_state_group", "state_group"),
         }
     }
 
-    /// The database that has the table.
-    fn home(self, synapse: &Synapse) -> &Synapse {
+    fn database(self, synapse: &Synapse) -> &Synapse {
         if self == Self::References { synapse.main().synapse } else { synapse }
     }
 }
 
-/// How far the scan has come.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
     source: Source,
@@ -66,12 +64,13 @@ impl Cursor {
         }
     }
 
-    /// Scans up to `size` blocks for rows that keep a group alive unseen. Also returns how many blocks there were.
+    /// Scans up to `size` blocks for rows that need a group but are not in the index. Also returns how many blocks
+    /// there were.
     pub fn scan(self, synapse: &Synapse, size: i64, is_due: impl Fn(i64) -> bool) -> Result<(Scanned, i64), Outcome> {
         if !hooks::guard("audit") {
             return Ok((Scanned::All, 0));
         }
-        let length = self.source.home(synapse).require(self.source.names().0)?.blocks();
+        let length = self.source.database(synapse).require(self.source.table_and_columns().0)?.blocks();
         let blocks = (self.block, self.block + size);
         let mut rows = self.source.in_table(synapse, blocks);
         rows.retain(|&(group, _)| is_due(group));
@@ -95,8 +94,8 @@ impl Cursor {
 impl Source {
     /// The rows of these blocks, each as the group that it keeps alive and what tells it from others.
     fn in_table(self, synapse: &Synapse, (from, to): (i64, i64)) -> Vec<(i64, i64)> {
-        let (table, group, row) = self.names();
-        let (groups, rows): (Option<Vec<i64>>, Option<Vec<i64>>) = self.home(synapse).sql.one(
+        let (table, group, row) = self.table_and_columns();
+        let (groups, rows): (Option<Vec<i64>>, Option<Vec<i64>>) = self.database(synapse).sql.one(
             &format!(
                 "SELECT array_agg({group}), array_agg({row}) FROM $schema.{table} WHERE ctid >= $1::tid AND ctid < $2::tid"
             ),
@@ -105,7 +104,7 @@ impl Source {
         std::iter::zip(groups.unwrap_or_default(), rows.unwrap_or_default()).collect()
     }
 
-    /// Asks by the very calls that the sweep relies on, and so through the same indexes.
+    /// Uses the same calls as the sweep, and so the same indexes.
     fn missed_by_index(self, synapse: &Synapse, mut rows: Vec<(i64, i64)>) -> Vec<(i64, i64)> {
         let ids = ascending(rows.iter().map(|(group, _)| *group));
         match self {
@@ -133,15 +132,15 @@ impl HiddenRow {
     }
 
     pub fn outcome(&self, synapse: &Synapse) -> Outcome {
-        let (table, column, _) = self.source.names();
+        let (table, column, _) = self.source.table_and_columns();
         let evidence = format!("that on ({column}) hides a row that needs state group {}", self.group);
-        reasons::damaged_index(self.source.home(synapse).qualified(table), evidence)
+        reasons::damaged_index(self.source.database(synapse).qualified(table), evidence)
     }
 }
 
 impl Synapse {
     /// Compares the indexes by which groups are read with each other, from this id up. With `against_table` it also
-    /// reads the whole tables, and so finds a damaged index that has no twin.
+    /// reads the whole tables, and so finds damage where a column has only one index.
     pub fn damaged_index(&self, lowest: i64, against_table: bool) -> Option<Outcome> {
         let keys = [
             (GROUPS, "id"),

@@ -10,7 +10,7 @@ use crate::pg::{RawText, Timestamp, server};
 use crate::words;
 
 /// Bounds memory, at about 100 bytes a group.
-const MOST_GROUPS: i64 = 5_000_000;
+const MAX_GROUPS: i64 = 5_000_000;
 
 enum Visit {
     Enter {
@@ -41,12 +41,12 @@ fn in_active_snapshot(synapse: &Synapse, room: &str, before: Option<Timestamp>) 
     let sql = synapse.sql.in_one_snapshot();
     let size: i64 = sql.one(
         "SELECT count(*) FROM (SELECT FROM $schema.state_groups WHERE room_id = $1 LIMIT $2 + 1) g",
-        &[&room, &MOST_GROUPS],
+        &[&room, &MAX_GROUPS],
     );
-    if size > MOST_GROUPS {
-        return Err(reasons::room_too_large(words::count(MOST_GROUPS, "state group")));
+    if size > MAX_GROUPS {
+        return Err(reasons::room_too_large(words::count(MAX_GROUPS, "state group")));
     }
-    let (mut groups, mut parent_of, mut forked) = (Vec::new(), HashMap::new(), None);
+    let (mut groups, mut parent_of, mut with_two_parents) = (Vec::new(), HashMap::new(), None);
     sql.for_each(
         "SELECT g.id, e.prev_state_group FROM $schema.state_groups g
          LEFT JOIN LATERAL (SELECT DISTINCT prev_state_group FROM $schema.state_group_edges WHERE state_group = g.id) e ON true
@@ -55,7 +55,7 @@ fn in_active_snapshot(synapse: &Synapse, room: &str, before: Option<Timestamp>) 
         |(group, parent): (i64, Option<i64>)| {
             groups.push(group);
             if parent.is_some_and(|parent| parent_of.insert(group, parent).is_some()) {
-                forked = Some(group);
+                with_two_parents = Some(group);
             }
         },
     );
@@ -107,7 +107,7 @@ fn in_active_snapshot(synapse: &Synapse, room: &str, before: Option<Timestamp>) 
             }
         }
     }
-    if let Some(group) = forked.or_else(|| used.iter().copied().find(|group| !sums.contains_key(group))) {
+    if let Some(group) = with_two_parents.or_else(|| used.iter().copied().find(|group| !sums.contains_key(group))) {
         return Err(reasons::damaged_group(room, group, "has two parents, or lies on a cycle"));
     }
     let mut digest = blake3::Hasher::new();

@@ -1,4 +1,4 @@
-//! Looks for what is wrong in the state tables, for the doctor. These statements may read whole tables.
+//! Finds faults in the state tables, for `prune_check()`. These statements may read whole tables.
 
 use super::Synapse;
 use super::state_store::{PIN, ascending};
@@ -48,7 +48,7 @@ pub fn count_missing_groups(synapse: &Synapse, lowest: i64) -> (i64, Option<i64>
         let query = "SELECT id FROM unnest($1) used(id)
                      WHERE NOT EXISTS (SELECT FROM $schema.state_groups g WHERE g.id = used.id OFFSET 0)";
         used = synapse.sql.rows(query, &[&used]);
-        // A purge may have taken both since.
+        // A purge may have deleted both the group and its references since.
         let missing = ascending(synapse.main().referenced_by_any_index(&used));
         count += missing.len() as i64;
         highest = missing.last().copied().or(highest);
@@ -93,7 +93,7 @@ pub fn oldest_mark(synapse: &Synapse, cutoff: Timestamp) -> Option<Timestamp> {
 
 /// The number of Synapse's rows in `state_groups_persisting` that seem to be from before `cutoff`, and who left them.
 pub fn stale_persisting(synapse: &Synapse, cutoff: Timestamp) -> (i64, Option<String>) {
-    // Unlike <>, this can pass over millions of pins by the index.
+    // Unlike <>, this can skip millions of pins by the index.
     let rows = "$schema.state_groups_persisting WHERE (instance_name < $2 OR instance_name > $2)";
     let is_stale = match synapse.state().pins_have_dates() {
         true => "inserted_ts < $1".to_owned(),

@@ -7,7 +7,6 @@ pub const MARKS: &str = "state_groups_pending_deletion";
 pub const PERSISTING: &str = "state_groups_persisting";
 pub const REFERENCES: &str = "event_to_state_groups";
 
-/// The tables that store state groups.
 pub const STATE_TABLES: [&str; 3] = [ROWS, GROUPS, EDGES];
 
 pub const GROUP_COLUMNS: [&str; 3] = ["id", "room_id", "event_id"];

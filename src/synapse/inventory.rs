@@ -11,7 +11,6 @@ pub const SAMPLED_PAGES: f64 = 10_000.0;
 /// A tuple's header and its line pointer.
 const ROW_OVERHEAD: i32 = 28;
 
-/// One room's rows in a sample of a table.
 pub struct RoomSample {
     pub room: Option<String>,
     pub rows: i64,
@@ -21,10 +20,10 @@ pub struct RoomSample {
 /// A table or materialized view of this database.
 pub struct Relation {
     pub oid: Oid,
-    /// Bare in Synapse's schema, and otherwise with its own.
+    /// Schema-qualified unless it is in Synapse's schema.
     pub name: String,
     pub is_in_schema: bool,
-    /// It is a table, and is stored as the server does by default.
+    /// It is a table with the access method `heap`.
     pub is_heap: bool,
     pub is_unlogged: bool,
 }
@@ -33,11 +32,11 @@ pub struct InvalidIndex {
     /// With its schema, and quoted, as is the table.
     pub name: String,
     pub table: String,
-    /// It is what a `REINDEX CONCURRENTLY` has left, beside the index that is in use.
+    /// It was left by a `REINDEX CONCURRENTLY`, beside the index that is in use.
     pub is_leftover: bool,
 }
 
-/// The table without a column for the room whose rows go with those of this one.
+/// The table that has no `room_id`, and whose rows belong to those of `table`.
 pub fn dependent_table(table: &str) -> Option<&'static str> {
     match table {
         GROUPS => Some(EDGES),
@@ -51,7 +50,7 @@ impl Synapse {
         STATE_TABLES.iter().filter_map(|name| self.table(name)).map(|table| table.oid).collect()
     }
 
-    /// All but the server's own, and those of sessions.
+    /// All but system and temporary relations.
     pub fn relations(&self) -> Vec<Relation> {
         let rows = Sql::as_extension_owner().planned_freely().rows(
             "SELECT oid, CASE WHEN relnamespace = $1 THEN relname::text ELSE oid::regclass::text END, relnamespace = $1,
@@ -69,7 +68,7 @@ impl Synapse {
         rows.into_iter().map(relation).collect()
     }
 
-    /// Of the tables and their long values, unless an index of the table is being built right now.
+    /// Of the tables and their TOAST tables, unless an index of the table is being built right now.
     pub fn invalid_indexes(&self) -> Vec<InvalidIndex> {
         let rows = activity::sql().planned_freely().rows(
             "SELECT i.oid::regclass::text, t.oid::regclass::text, i.relname ~ '_cc(new|old)[0-9]*$'
@@ -83,7 +82,7 @@ impl Synapse {
         rows.into_iter().map(|(name, table, is_leftover)| InvalidIndex { name, table, is_leftover }).collect()
     }
 
-    /// Reads a fraction of the table's pages; a larger fraction includes a smaller. Long values are not fetched.
+    /// Reads a fraction of the table's pages; a larger fraction includes a smaller. Nothing is detoasted.
     pub fn sample_rooms(&self, table: &Table, fraction: f64) -> Vec<RoomSample> {
         let width = |column: &String| format!(" + coalesce(pg_column_size({}), 0)", quote_identifier(column));
         let (name, widths) = (&table.name, table.columns().iter().map(width).collect::<String>());
@@ -110,7 +109,7 @@ impl Synapse {
     /// Whether the room has neither a row in `rooms` nor a state group.
     pub fn is_room_gone(&self, room: &str) -> Result<bool, Outcome> {
         for (store, table) in [(Store::State, GROUPS), (Store::Main, "rooms")] {
-            let database = self.home_of(store)?;
+            let database = self.database_of(store)?;
             let query = format!("SELECT EXISTS (SELECT FROM $schema.{table} WHERE room_id = $1)");
             if !database.is_elsewhere(store) && database.require(table).map(|_| database.sql.one(&query, &[&room]))? {
                 return Ok(false);
@@ -141,22 +140,22 @@ impl Synapse {
     pub fn room_name(&self, room: &str) -> Option<String> {
         let text =
             "SELECT coalesce(nullif(name, ''), canonical_alias) FROM $schema.room_stats_state WHERE room_id = $1";
-        self.by_room("room_stats_state")?.optional(text, &[&room]).flatten()
+        self.sql_by_room("room_stats_state")?.optional(text, &[&room]).flatten()
     }
 
-    /// The room that has this alias on this homeserver or, failing that, a few that call it their main one. Any room
-    /// can claim that. Case matters only where it tells two aliases apart.
+    /// The room that has this alias on this homeserver or, failing that, a few that have it as canonical alias. Any
+    /// room can claim that. Case matters only where it tells two aliases apart.
     pub fn rooms_with_alias(&self, alias: &str) -> Vec<String> {
-        let places = [("room_aliases", "room_alias"), ("room_stats_state", "canonical_alias")];
-        let find = |(table, column): (&str, &str), form: &str| {
+        let sources = [("room_aliases", "room_alias"), ("room_stats_state", "canonical_alias")];
+        let find = |(table, column): (&str, &str), wrap: &str| {
             let text = format!(
-                "SELECT DISTINCT room_id FROM $schema.{table} WHERE {form}({column}) = {form}($1) ORDER BY 1 LIMIT 5"
+                "SELECT DISTINCT room_id FROM $schema.{table} WHERE {wrap}({column}) = {wrap}($1) ORDER BY 1 LIMIT 5"
             );
-            Some(self.in_main(table, &[])?.planned_freely().rows(&text, &[&alias])).filter(|rooms| !rooms.is_empty())
+            Some(self.main_sql(table, &[])?.planned_freely().rows(&text, &[&alias])).filter(|rooms| !rooms.is_empty())
         };
         ["", "lower"]
             .into_iter()
-            .find_map(|form| places.into_iter().find_map(|place| find(place, form)))
+            .find_map(|wrap| sources.into_iter().find_map(|source| find(source, wrap)))
             .unwrap_or_default()
     }
 
@@ -165,16 +164,16 @@ impl Synapse {
         let text = "SELECT EXISTS (SELECT FROM $schema.local_current_membership
                                    WHERE room_id = $1 AND membership = 'join')
                     FROM $schema.rooms WHERE room_id = $1";
-        self.by_room("rooms").and(self.by_room("local_current_membership"))?.optional(text, &[&room])
+        self.sql_by_room("rooms").and(self.sql_by_room("local_current_membership"))?.optional(text, &[&room])
     }
 
-    fn by_room(&self, name: &str) -> Option<&Sql> {
-        self.in_main(name, &["room_id"])
+    fn sql_by_room(&self, name: &str) -> Option<&Sql> {
+        self.main_sql(name, &["room_id"])
     }
 
-    /// For this table of the main store, if it may be read and has an index on these columns.
-    fn in_main(&self, name: &str, indexed: &[&str]) -> Option<&Sql> {
-        let main = self.home_of(Store::Main).ok()?;
+    /// `None` unless this table of the main store is readable and has an index on these columns.
+    fn main_sql(&self, name: &str, indexed: &[&str]) -> Option<&Sql> {
+        let main = self.database_of(Store::Main).ok()?;
         let table = main.require(name).ok().filter(|table| indexed.is_empty() || table.has_index(indexed))?;
         main.sql.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]).then_some(&main.sql)
     }
@@ -183,6 +182,6 @@ impl Synapse {
     pub fn count_local_members(&self, room: &str) -> Option<(i64, i64)> {
         let text = "SELECT count(*) FILTER (WHERE membership NOT IN ('leave', 'ban')), count(*)
                     FROM $schema.local_current_membership WHERE room_id = $1";
-        Some(self.by_room("local_current_membership")?.one(text, &[&room]))
+        Some(self.sql_by_room("local_current_membership")?.one(text, &[&room]))
     }
 }

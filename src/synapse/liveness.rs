@@ -1,4 +1,4 @@
-//! Questions that need both stores: which groups are in use, and whether a room's latest state is whole.
+//! Questions that need both stores: which groups are in use, and whether a room's latest state is complete.
 
 use rustc_hash::FxHashSet;
 
@@ -9,7 +9,7 @@ use super::state_store::StateView;
 use crate::pg::{hooks, server};
 
 impl Synapse {
-    /// Those of `ids`, which ascend, that are needed for their own sake.
+    /// Those of `ids`, which ascend, that an event uses or is being stored on.
     ///
     /// The references are read after `view` was taken. Synapse commits a reference before it deletes its row in
     /// `state_groups_persisting`, so in this order one of the two is always seen.
@@ -32,8 +32,8 @@ impl Synapse {
         self.used_groups_downwards().find(exists).unwrap_or(i64::MIN)
     }
 
-    /// How far Synapse has got, counting what has not committed yet. Once [`Self::newest_stored_position`] is past
-    /// that, the references that we read are those that Synapse has written since.
+    /// Synapse's current position, including uncommitted work. Once [`Self::newest_stored_position`] is past that, the
+    /// references that we read are those that Synapse has written since.
     ///
     /// It is a position in the stream of events. A copy of another database could have later events of its own, so there
     /// it is the id of a state group.
@@ -51,8 +51,8 @@ impl Synapse {
         [self.main().referenced_by_any_index(ids), parents].concat()
     }
 
-    /// A count that changes when references or edges are written, as far as the statistics have heard of it.
-    /// If the server keeps none, it always changes.
+    /// A count that changes when references or edges are written, once the statistics report them. With `track_counts`
+    /// off, it always changes.
     pub fn references_written(&self) -> i64 {
         self.main().synapse.rows_written(REFERENCES) + self.rows_written(EDGES)
     }
@@ -71,16 +71,15 @@ impl Synapse {
         std::iter::successors(main.referenced_below(i64::MAX), move |id| main.referenced_below(*id))
     }
 
-    /// The head check: whether a forward extremity has no state group, or one whose chain has a missing link, or whose
-    /// state lacks `m.room.create`.
+    /// Whether a forward extremity has no state group, a missing group in its chain of deltas, or no `m.room.create`.
     pub fn is_damaged(&self, room: &str) -> bool {
-        let is_whole = |head: Option<i64>| {
+        let is_complete = |head: Option<i64>| {
             server::check_for_interrupts();
             let Some(head) = head else { return false };
             let view = self.state().view();
             let chain = view.ancestors(&[head], usize::MAX, |_, _| {});
             view.existing(&chain) == chain && self.state().has_create_event(&chain)
         };
-        !self.main().heads(room).into_iter().all(is_whole)
+        !self.main().heads(room).into_iter().all(is_complete)
     }
 }

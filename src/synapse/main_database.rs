@@ -1,8 +1,8 @@
-//! Synapse's `main` store in another database, which `synapse_prune.main_server` leads to.
+//! Synapse's `main` store in another database, reached through `synapse_prune.main_server`.
 //!
-//! The protocol stays the same: Synapse's handshake is all in the state database, and each question to the main one is
-//! answered in a new snapshot. What is new is that the link can lead to the wrong database, or to a copy. So we trust
-//! it only as far as [`Synapse::newest_confirmed_group`].
+//! The protocol stays the same: Synapse's handshake is all in the state database, and each query on the main one runs
+//! in a new snapshot. But the link can lead to the wrong database, or to a copy. So we trust it only as far as
+//! [`Synapse::newest_confirmed_group`].
 
 use super::groups::{GROUPS, REFERENCES};
 use super::preconditions::NEEDS;
@@ -15,9 +15,9 @@ use crate::settings;
 
 /// Among this many groups that are in use, at least one was made for an event that uses it.
 const GROUPS_COMPARED: i64 = 100;
-/// With more groups than this that it knows nothing of, and no event for [`SILENCE`], it is taken for an old copy.
-const MOST_UNKNOWN_GROUPS: i64 = 100;
-const SILENCE: std::time::Duration = std::time::Duration::from_secs(600);
+/// A main database counts as a stale copy if more groups than this are unknown to it, after [`MAX_IDLE`] with no event.
+const MAX_UNKNOWN_GROUPS: i64 = 100;
+const MAX_IDLE: std::time::Duration = std::time::Duration::from_secs(600);
 
 impl Synapse {
     /// Whether the main store is read through a link.
@@ -38,8 +38,7 @@ impl Synapse {
         }
     }
 
-    /// The database that has this store.
-    pub(super) fn home_of(&self, store: Store) -> Result<&Self, Outcome> {
+    pub(super) fn database_of(&self, store: Store) -> Result<&Self, Outcome> {
         if store == Store::State || !self.is_split() {
             return Ok(self);
         }
@@ -52,9 +51,9 @@ impl Synapse {
         Ok(self.main_database.get_or_init(|| Box::new(main)))
     }
 
-    /// Whether the main database can answer for the main store. Reads only its catalogue.
+    /// Whether the main database is usable as the main store. Reads only its catalogue.
     pub(super) fn check_main_database(&self) -> Result<(), Outcome> {
-        let main = self.home_of(Store::Main)?;
+        let main = self.database_of(Store::Main)?;
         let tables = NEEDS.iter().filter(|need| need.store == Store::Main).map(|need| need.table);
         let names: Vec<_> = tables.chain(["schema_version", "events_stream_seq"]).collect();
         let (is_standby, role, unreadable, has_events, indexes): (bool, String, Option<String>, bool, i64) =
@@ -76,7 +75,7 @@ impl Synapse {
         } else if let Some(tables) = unreadable {
             Err(reasons::main_lacks_rights(role, tables))
         } else if indexes > 1 {
-            // The audit could vouch for one, and the planner there choose the other.
+            // The audit could check one index, and the planner there choose the other.
             Err(reasons::main_has_twin_indexes(main.qualified(REFERENCES)))
         } else {
             Ok(())
@@ -104,17 +103,17 @@ impl Synapse {
         let Some(confirmed) = self.newest_confirmed_group() else {
             return Err(reasons::wrong_main_database("Its newest events do not fit the state groups here"));
         };
-        let unknown = self.state().ids_between(confirmed + 1, i64::MAX, MOST_UNKNOWN_GROUPS + 1).len() as i64;
-        if unknown > MOST_UNKNOWN_GROUPS && self.main().last_event_time() < Some(Timestamp::now() - SILENCE) {
-            return Err(reasons::stale_main_database(MOST_UNKNOWN_GROUPS));
+        let unknown = self.state().ids_between(confirmed + 1, i64::MAX, MAX_UNKNOWN_GROUPS + 1).len() as i64;
+        if unknown > MAX_UNKNOWN_GROUPS && self.main().last_event_time() < Some(Timestamp::now() - MAX_IDLE) {
+            return Err(reasons::stale_main_database(MAX_UNKNOWN_GROUPS));
         }
         Ok(())
     }
 
-    /// The clients of the main database, each as a few words that identify it. Our own processes are none.
+    /// The clients of the main database, each as a few words that identify it. Our own are left out.
     pub fn clients_of_main_database(&self) -> Result<Vec<String>, Outcome> {
         // To a role that may only read, the type of another role's process is hidden.
-        Ok(self.home_of(Store::Main)?.sql.rows(
+        Ok(self.database_of(Store::Main)?.sql.rows(
             "SELECT format('process %s of the main database (user %s)', pid, usename) FROM pg_stat_activity
              WHERE datname = current_database() AND usesysid IS NOT NULL AND application_name <> $1
                AND coalesce(backend_type, 'client backend') = 'client backend'",

@@ -1,8 +1,7 @@
-//! The only code that reaches Synapse's tables: all that we assume about them, the checks of it, and every statement on them.
+//! All access to Synapse's tables: what we assume about them, the checks of that, and every statement on them.
 //!
-//! A task asks [`StateStore`], [`MainStore`] or [`streams`] for facts and changes in Synapse's terms. It cannot do
-//! otherwise: its own statements must be literals, what runs statements as the tables' owner is private, and
-//! `clippy.toml` forbids making another.
+//! Tasks must go through [`StateStore`], [`MainStore`] or [`streams`]: their own statements must be literals, the `Sql`
+//! that runs as the tables' owner is private, and `clippy.toml` forbids making another.
 
 #![allow(clippy::disallowed_methods, reason = "they are reserved for this module")]
 
@@ -77,7 +76,7 @@ impl Synapse {
              ORDER BY 1",
             &[&wanted],
         );
-        // A stranger's tables of the same names must not draw us away from the real ones.
+        // Any role can create tables of the same names, so prefer those of a superuser or of the database's owner.
         if found.iter().any(|&(.., trusted)| trusted) {
             found.retain(|&(.., trusted)| trusted);
         }
@@ -106,9 +105,9 @@ impl Synapse {
         StateStore { synapse: self }
     }
 
-    /// Raises an error if there is no way to it.
+    /// Raises an error if the main database cannot be reached.
     pub fn main(&self) -> MainStore<'_> {
-        MainStore { synapse: self.home_of(Store::Main).or_raise() }
+        MainStore { synapse: self.database_of(Store::Main).or_raise() }
     }
 
     fn table_id(&self, name: &str) -> Option<Oid> {
@@ -123,7 +122,7 @@ impl Synapse {
         Err(reasons::lacks_rights(caller, owner, "Synapse's tables"))
     }
 
-    /// A table's name as an administrator would type it.
+    /// With its schema, and quoted.
     pub fn qualified(&self, name: &str) -> String {
         format!("{}.{}", quote_identifier(&self.schema), quote_identifier(name))
     }

@@ -4,8 +4,8 @@
 //! version to the new: a READ COMMITTED writer follows it, `FOR KEY SHARE` neither waits nor fails, and no foreign key
 //! acts. Rows are found by TID, never through an index.
 //!
-//! Since no value changes, a trigger, rule or foreign key has nothing to learn from a move. They are kept from firing
-//! as logical replication does it, with `session_replication_role = replica`.
+//! Since no value changes, triggers, rules and foreign keys need not fire. As in logical replication,
+//! `session_replication_role = replica` switches them off.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -24,7 +24,7 @@ const READ_WITH_SKIP_LOCKED: [&str; 2] = ["worker_read_write_locks", "worker_rea
 pub struct MovableTable {
     sql: Sql,
     oid: Oid,
-    /// An UPDATE that changes nothing, up to its WHERE.
+    /// An UPDATE that changes nothing, without its WHERE clause.
     update: String,
     /// With its schema, and quoted.
     name: String,
@@ -42,14 +42,14 @@ impl Synapse {
     }
 
     pub fn can_see_purges(&self) -> bool {
-        self.home_of(Store::Main).and_then(|main| main.require("worker_read_write_locks")).is_ok()
+        self.database_of(Store::Main).and_then(|main| main.require("worker_read_write_locks")).is_ok()
     }
 
     pub fn lock_for_moves(&self, name: &str) -> Result<MovableTable, Outcome> {
         self.sql.planned_freely().execute(&format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", self.qualified(name)), &[]);
         let table = self.require(name)?;
         let effects = UpdateEffects::of(table.oid);
-        if let Some(obstacle) = obstacle_among(name, &effects) {
+        if let Some(obstacle) = obstacle_in(name, &effects) {
             return Err(reasons::move_gave_way(name, format!("now {obstacle}")));
         }
         let column: String = Sql::as_extension_owner().one(
@@ -70,10 +70,10 @@ impl Synapse {
 
 /// Why the rows of this table must not be moved.
 pub fn obstacle(table: Oid, name: &str) -> Option<String> {
-    obstacle_among(name, &UpdateEffects::of(table))
+    obstacle_in(name, &UpdateEffects::of(table))
 }
 
-fn obstacle_among(name: &str, effects: &UpdateEffects) -> Option<String> {
+fn obstacle_in(name: &str, effects: &UpdateEffects) -> Option<String> {
     if READ_WITH_SKIP_LOCKED.contains(&name) && hooks::guard("lock_tables_stay") {
         return Some("Synapse would overlook a lock whose row is being moved".into());
     }
@@ -91,7 +91,7 @@ fn obstacle_among(name: &str, effects: &UpdateEffects) -> Option<String> {
     }
     // Only a superuser may switch triggers off, so code that could write elsewhere must not run while they are.
     if effects.has_triggers
-        && let Some(caller) = &effects.calls_own_code
+        && let Some(caller) = &effects.calls_user_code
     {
         return Some(format!("{caller} calls a function that must not run while triggers are off"));
     }
@@ -105,7 +105,7 @@ impl MovableTable {
         placement::with_settings_for_moves(as_replica, work)
     }
 
-    /// Writes a new version of each row in these pages, and says where each went.
+    /// Writes a new version of each row in these pages. Returns the new TIDs.
     pub fn rewrite_pages(&self, pages: &Range<u32>) -> Vec<Tid> {
         self.sql.rows(
             &format!("{} WHERE ctid >= $1 AND ctid < $2 RETURNING ctid", self.update),
@@ -115,8 +115,8 @@ impl MovableTable {
 
     /// Gives these rows fresh copies of their values in these columns. Returns how many of the rows were found.
     ///
-    /// An UPDATE keeps a long value where it is if it is handed the old pointer. Putting a value into an array and
-    /// taking it out again fetches it, byte for byte, whatever its type. Any UPDATE drops a dropped column's value.
+    /// An UPDATE leaves a TOASTed value in place if it gets the old pointer. Putting a value into an array and taking
+    /// it out again detoasts it, byte for byte, whatever its type. Any UPDATE drops a dropped column's value.
     pub fn copy_long_values(&self, rows: &[Tid], columns: &BTreeSet<i16>) -> usize {
         let assignments: Option<String> = Sql::as_extension_owner().one(
             "SELECT string_agg(format(CASE WHEN typtype = 'b' AND typcategory = 'A' THEN '%1$I = array_cat(%1$I, NULL)'
@@ -129,7 +129,7 @@ impl MovableTable {
         self.sql.execute(&update, &[&rows.to_vec()]) as usize
     }
 
-    /// Writes a new version of each of these rows, and says where each went.
+    /// Writes a new version of each of these rows. Returns the new TIDs.
     pub fn rewrite_rows(&self, rows: &[Tid]) -> Vec<Tid> {
         self.sql.rows(&format!("{} WHERE ctid = ANY ($1) RETURNING ctid", self.update), &[&rows.to_vec()])
     }

@@ -1,4 +1,4 @@
-//! Tables that belong to another role than the rest of Synapse's, and how to put that right without locking anybody out.
+//! Tables that belong to another role than the rest of Synapse's, and how to fix that without locking anybody out.
 //!
 //! The catalogue does not say which role Synapse connects as. We work as the owner of `applied_schema_deltas`, but after
 //! a restore by hand that can be a superuser, while Synapse's role has grants and owns only its newest tables.
@@ -27,7 +27,7 @@ impl Synapse {
     }
 
     pub(super) fn foreign_owner(&self, table: Oid, owner: Oid) -> Outcome {
-        let (name, is_ours_superuser, is_like_synapse, has_code): (String, bool, bool, bool) =
+        let (name, ours_is_superuser, may_be_synapse, has_code): (String, bool, bool, bool) =
             Sql::as_extension_owner().planned_freely().one(
                 "SELECT $1::regclass::text, (SELECT rolsuper FROM pg_roles WHERE oid = $3),
                         has_table_privilege($2, $4, 'INSERT') IS TRUE,
@@ -41,7 +41,7 @@ impl Synapse {
         let (theirs, ours) = (server::role_name(owner), server::role_name(self.owner));
         let remedy = if server::has_rights_of(owner, self.owner) {
             format!("As a superuser, run ALTER TABLE {name} OWNER TO {ours}.")
-        } else if is_like_synapse && is_ours_superuser {
+        } else if may_be_synapse && ours_is_superuser {
             // By ids, which need no quoting. A superuser loses nothing, and the other role gets no new rows to write.
             let [schema, from, to] = [self.namespace, self.owner, owner].map(u32::from);
             format!(
@@ -51,7 +51,7 @@ impl Synapse {
                  AND relkind IN ('r', 'S') AND has_table_privilege({to}::oid, oid, 'UPDATE') ORDER BY relkind DESC \
                  LOOP EXECUTE format('ALTER TABLE %s OWNER TO %s', t, {to}::regrole); END LOOP; END $$."
             )
-        } else if is_like_synapse {
+        } else if may_be_synapse {
             "Give all of Synapse's tables to the role that homeserver.yaml names.".into()
         } else if has_code {
             format!("Its triggers, rules or functions would run as {ours}. Take them off, or drop the table.")

@@ -1,4 +1,4 @@
-//! Whether this database's state tables are fit to be changed.
+//! Whether this database's state tables are safe to change.
 
 use super::groups::{MARKS, PERSISTING};
 use super::state_store::ascending;
@@ -21,7 +21,7 @@ pub struct Need {
     pub written: bool,
 }
 
-const fn need(table: &'static str, columns: &'static [&'static str], indexed: &'static [&'static str]) -> Need {
+const fn in_state(table: &'static str, columns: &'static [&'static str], indexed: &'static [&'static str]) -> Need {
     Need { table, store: Store::State, columns, indexed, written: true }
 }
 
@@ -30,15 +30,15 @@ const fn in_main(table: &'static str, columns: &'static [&'static str], indexed:
 }
 
 pub static NEEDS: [Need; 11] = [
-    need("state_groups", &["id", "room_id", "event_id"], &["id"]),
-    need("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"]),
-    need("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"]),
-    need(
+    in_state("state_groups", &["id", "room_id", "event_id"], &["id"]),
+    in_state("state_groups_state", &["state_group", "room_id", "type", "state_key", "event_id"], &["state_group"]),
+    in_state("state_group_edges", &["state_group", "prev_state_group"], &["state_group", "prev_state_group"]),
+    in_state(
         "state_groups_pending_deletion",
         &["sequence_number", "state_group", "insertion_ts"],
         &["state_group", "insertion_ts"],
     ),
-    need(PERSISTING, &["state_group", "instance_name"], &["state_group"]),
+    in_state(PERSISTING, &["state_group", "instance_name"], &["state_group"]),
     in_main("event_to_state_groups", &["event_id", "state_group"], &["event_id", "state_group"]),
     in_main("events", &["event_id", "stream_ordering", "outlier"], &["event_id", "stream_ordering"]),
     in_main("event_forward_extremities", &["event_id", "room_id"], &["room_id"]),
@@ -64,7 +64,7 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
         return Err(reasons::old_synapse(version));
     }
     for need in &NEEDS {
-        let table = synapse.home_of(need.store)?.require(need.table)?;
+        let table = synapse.database_of(need.store)?.require(need.table)?;
         if let Some(column) = need.columns.iter().find(|column| !table.has_column(column)) {
             return Err(reasons::missing_column(&table.name, column));
         }
@@ -73,12 +73,12 @@ pub fn check_schema(synapse: &Synapse) -> Result<(), Outcome> {
     Ok(())
 }
 
-/// Whether the tables that we change can take it, in this transaction.
+/// Whether the tables that we change allow DELETE and UPDATE, in this transaction.
 pub fn check_writable(synapse: &Synapse) -> Result<(), Outcome> {
     NEEDS.iter().filter(|need| need.written).try_for_each(|need| synapse.require(need.table)?.writable())
 }
 
-/// What work on one room needs besides.
+/// Needed only for work on a single room.
 pub fn check_room_index(synapse: &Synapse) -> Result<(), Outcome> {
     synapse.require("state_groups")?.require_index(&["room_id"])
 }
@@ -91,7 +91,7 @@ pub fn check_marks(synapse: &Synapse) -> Result<(), Outcome> {
     })
 }
 
-/// Whether we can get at both stores.
+/// Whether we can reach both stores.
 pub fn check_stores(synapse: &Synapse) -> Result<(), Outcome> {
     if synapse.is_split() && synapse.table("state_groups").is_some() {
         return synapse.check_main_database();
@@ -121,7 +121,7 @@ fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
             return Err(reasons::unknown_reference(column));
         }
     }
-    // Synapse goes on adding to a schema version for months, so the newest one that we know is not known whole.
+    // Synapse goes on adding to a schema version for months, so even the newest one that we know may have new columns.
     if synapse.schema_version()? >= NEWEST_KNOWN_SCHEMA && hooks::guard("unknown_reference") {
         known.push("ex_outlier_stream.state_group".to_owned());
         let databases = std::iter::once(synapse).chain(synapse.is_split().then(|| synapse.main().synapse));
@@ -132,7 +132,7 @@ fn check_additions(synapse: &Synapse) -> Result<(), Outcome> {
     Ok(())
 }
 
-/// Leaves out keys that fill themselves, and the outside compressor's notes of how far it has got.
+/// Ignores serial and identity columns, and the tables of `synapse_auto_compressor`.
 fn column_named_like_a_group(synapse: &Synapse, known: &[String]) -> Option<String> {
     synapse.catalogue.optional(
         "SELECT c.relname || '.' || a.attname

@@ -10,7 +10,7 @@ const OTHERS: [(&str, &str, &str); 3] = [
     ("event_auth_chain_id", "event_auth_chains", "chain_id"),
     ("application_services_txn_id_seq", "application_services_txns", "txn_id"),
 ];
-/// No table of its stream, but checked like one.
+/// Not a table of its stream, but Synapse checks it like one.
 const DEVICE_LIST_SENDER: (&str, &str) = ("device_lists_changes_converted_stream_position", "stream_id");
 
 pub struct Sequence {
@@ -25,7 +25,7 @@ pub enum Verdict {
     Unused,
     Missing,
     Ahead,
-    /// `highest` is in `table`. Synapse moves a sequence on by itself unless it `stops_synapse` from starting.
+    /// `highest` is in `table`. Synapse advances the sequence itself unless it `stops_synapse` from starting.
     Behind {
         last_value: i64,
         highest: i64,
@@ -71,7 +71,7 @@ impl Sequence {
             position = synapse.sql.one(&text, &[&stream.name]);
         }
 
-        // The sequence last: it may move on between the reads.
+        // The sequence last: it may advance between the reads.
         let Some(last_value) = synapse.sequence_value(self.name) else { return Ok(Verdict::Missing) };
         let (highest, table) = in_table.max((position, "stream_positions"));
         if highest <= last_value {

@@ -9,9 +9,9 @@ pub struct Table {
     /// With its schema, and quoted: for messages.
     pub name: String,
     columns: Vec<String>,
-    /// The key columns of each valid, whole, ascending B-tree index, with commas between.
+    /// The key columns of each valid, non-partial, ascending B-tree index, with commas between.
     indexes: Vec<String>,
-    /// A stranger owns it, whose triggers and index expressions would run with the rights of Synapse's role.
+    /// Its owner lacks the rights of Synapse's role, yet its triggers and index expressions would run with them.
     foreign_owner: Option<Outcome>,
     row_security: bool,
     has_children: bool,
@@ -22,7 +22,7 @@ pub struct Table {
 impl Synapse {
     /// `None` if this version of Synapse has no such table. Call [`Table::readable`] before any statement on it.
     pub fn table(&self, name: &str) -> Option<Table> {
-        let (oid, owner, escalates, row_security, has_children, subscribed, columns, indexes): (
+        let (oid, owner, is_foreign, row_security, has_children, subscribed, columns, indexes): (
             _,
             Oid,
             bool,
@@ -48,7 +48,7 @@ impl Synapse {
                  FROM pg_class c WHERE c.relname = $1::name AND c.relnamespace = $2 AND c.relkind = 'r'",
             &[&name, &self.namespace, &self.owner],
         )?;
-        let foreign_owner = (escalates && !self.is_remote()).then(|| self.foreign_owner(oid, owner));
+        let foreign_owner = (is_foreign && !self.is_remote()).then(|| self.foreign_owner(oid, owner));
         Some(Table {
             oid,
             name: self.qualified(name),
@@ -92,7 +92,7 @@ impl Table {
         Err(reasons::missing_index(name, columns))
     }
 
-    /// Whether what we read in it is the whole truth, and safe to read.
+    /// Whether it is safe to read, and a read returns all of its rows.
     pub fn readable(&self) -> Result<(), Outcome> {
         let name = &self.name;
         if let Some(refusal) = &self.foreign_owner {
@@ -121,12 +121,11 @@ impl Table {
         publication.map_or(Ok(()), |publication| Err(reasons::published_without_key(publication, name)))
     }
 
-    /// The length of the table's file, in blocks.
     pub fn blocks(&self) -> i64 {
         self.catalogue.one("SELECT pg_relation_size($1) / current_setting('block_size')::int", &[&self.oid])
     }
 
-    /// With its indexes and long values.
+    /// With its indexes and TOAST table.
     pub fn total_bytes(&self) -> i64 {
         Sql::as_extension_owner().one("SELECT pg_total_relation_size($1)", &[&self.oid])
     }

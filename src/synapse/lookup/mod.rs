@@ -8,7 +8,7 @@ mod walk;
 
 use rustc_hash::FxHashSet;
 pub use walk::Keys;
-use walk::{MANY, NEAR, Then, walk_keys, walk_others, walk_runs};
+use walk::{MANY_IDS, MAX_GAP, Then, walk_except, walk_keys, walk_runs};
 
 use super::Synapse;
 use crate::outcome::{Outcome, reasons};
@@ -47,34 +47,34 @@ impl<'a> Lookup<'a> {
         answers.swap_remove(0).1
     }
 
-    /// The same, for when a damaged index must not stop us: one index's word is enough.
+    /// The same, for when a damaged index must not stop us: a match in any index counts.
     pub fn present_in_any_index(&self, table: &str, column: &str, ids: &[i64]) -> Vec<i64> {
         self.present_by_index(table, column, ids).into_iter().flat_map(|(_, found)| found).collect()
     }
 
     fn present_by_index(&self, table: &str, column: &str, ids: &[i64]) -> Vec<(Oid, Vec<i64>)> {
-        let near = self.near(ids);
+        let max_gap = self.max_gap(ids);
         self.with_indexes(table, column, |id, indexes| {
             self.ask_each(id, indexes, column, |scan| {
                 let mut found = Vec::new();
-                walk_runs(scan, ids, near, &mut collect_keys(&mut found));
+                walk_runs(scan, ids, max_gap, &mut collect_keys(&mut found));
                 found
             })
         })
     }
 
     /// The keys from `low` to `high` that the table has, other than `except`.
-    pub fn others(&self, table: &str, column: &str, except: &[i64], low: i64, high: i64) -> Vec<i64> {
+    pub fn keys_except(&self, table: &str, column: &str, except: &[i64], low: i64, high: i64) -> Vec<i64> {
         let mut found = Vec::new();
-        self.scanning(table, &[column], Access::Read, None, |scan| {
-            walk_others(scan, except, low, high, &mut collect_keys(&mut found));
+        self.with_scan(table, &[column], Access::Read, None, |scan| {
+            walk_except(scan, except, low, high, &mut collect_keys(&mut found));
         });
         found
     }
 
     /// The key of the `count`th index entry from `low`, unless it is past `high`.
     pub fn nth_key(&self, table: &str, column: &str, low: i64, high: i64, count: i64) -> Option<i64> {
-        self.scanning(table, &[column], Access::Read, None, |scan| {
+        self.with_scan(table, &[column], Access::Read, None, |scan| {
             scan.seek(low, high);
             std::iter::from_fn(|| scan.next_key())
                 .nth(count.max(1) as usize - 1)
@@ -83,10 +83,10 @@ impl<'a> Lookup<'a> {
     }
 
     /// How far apart these ids of groups may be and share a descent. For a few, that is not worth finding out.
-    fn near(&self, ids: &[i64]) -> i64 {
-        let wide_gaps = ids.windows(2).filter(|pair| pair[1].saturating_sub(pair[0]) > NEAR).count();
-        let are_far_apart = wide_gaps >= (MANY / 4).max(ids.len() / 2);
-        if are_far_apart { NEAR.saturating_mul(self.synapse.state().id_spacing()) } else { NEAR }
+    fn max_gap(&self, ids: &[i64]) -> i64 {
+        let wide_gaps = ids.windows(2).filter(|pair| pair[1].saturating_sub(pair[0]) > MAX_GAP).count();
+        let are_far_apart = wide_gaps >= (MANY_IDS / 4).max(ids.len() / 2);
+        if are_far_apart { MAX_GAP.saturating_mul(self.synapse.state().id_spacing()) } else { MAX_GAP }
     }
 
     /// Reads all rows from `lowest` up through each index, and if `against_table` without one. Returns the damage.
@@ -113,12 +113,12 @@ impl<'a> Lookup<'a> {
 
     /// How many of `ids`, which may be in any order, have at most `entries` index entries together.
     pub fn fitting(&self, table: &str, column: &str, ids: &[i64], entries: i64) -> usize {
-        self.scanning(table, &[column], Access::Read, None, |scan| {
+        self.with_scan(table, &[column], Access::Read, None, |scan| {
             let mut left = entries;
             let mut fit = |ids: &[i64]| {
                 let (mut ids, mut count) = (ids.to_vec(), 0);
                 ids.sort_unstable();
-                let fits = walk_runs(scan, &ids, self.near(&ids), &mut |_, _| {
+                let fits = walk_runs(scan, &ids, self.max_gap(&ids), &mut |_, _| {
                     count += 1;
                     if count > left { Then::Stop } else { Then::NextEntry }
                 });
@@ -162,7 +162,7 @@ impl<'a> Lookup<'a> {
     ) -> Vec<i64> {
         let mut seen = FxHashSet::default();
         let mut reached: Vec<_> = ids.iter().copied().filter(|id| seen.insert(*id)).collect();
-        self.scanning(table, &columns, Access::Read, None, |scan| {
+        self.with_scan(table, &columns, Access::Read, None, |scan| {
             let mut done = 0;
             while done < reached.len() && reached.len() < limit {
                 let from = reached[done];
@@ -178,7 +178,7 @@ impl<'a> Lookup<'a> {
         });
         reached.sort_unstable();
         self.with_indexes(table, columns[0], |id, indexes| {
-            self.compare_twins(table, id, indexes, columns[0], &reached)
+            self.require_same_rows(table, id, indexes, columns[0], &reached)
         });
         reached
     }
@@ -196,13 +196,13 @@ impl<'a> Lookup<'a> {
     }
 
     /// Deletes the rows of these keys, and returns their number. The error is the key of the first row that
-    /// `is_meant` rejects: the caller must then roll back.
+    /// `is_expected` rejects: the caller must then roll back.
     pub fn delete(
         &self,
         table: &str,
         columns: &[&str],
         keys: Keys,
-        mut is_meant: impl FnMut(i64, Fields) -> bool,
+        mut is_expected: impl FnMut(i64, Fields) -> bool,
     ) -> Result<i64, i64> {
         let (mut deleted, mut for_sql, mut rejected) = (0, Vec::new(), None);
         let checks_key = hooks::guard("returning_check");
@@ -211,7 +211,7 @@ impl<'a> Lookup<'a> {
                 if checks_key {
                     self.check_key(table, id, row);
                 }
-                is_meant(id, row)
+                is_expected(id, row)
             });
             match verdict {
                 Some(false) => {
@@ -263,7 +263,7 @@ impl<'a> Lookup<'a> {
         indexes.iter().map(|&index| (index, ask(&mut open(index)))).collect()
     }
 
-    fn compare_twins(&self, name: &str, table: Oid, indexes: &[Oid], column: &str, ids: &[i64]) {
+    fn require_same_rows(&self, name: &str, table: Oid, indexes: &[Oid], column: &str, ids: &[i64]) {
         if indexes.len() > 1 {
             self.require_agreement(
                 name,
@@ -285,7 +285,7 @@ impl<'a> Lookup<'a> {
     }
 
     /// Scans by the first index, once all have agreed on `compared`.
-    fn scanning<T>(
+    fn with_scan<T>(
         &self,
         table: &str,
         columns: &[&str],
@@ -295,7 +295,7 @@ impl<'a> Lookup<'a> {
     ) -> T {
         self.with_indexes(table, columns[0], |id, indexes| {
             if let Some(ids) = compared {
-                self.compare_twins(table, id, indexes, columns[0], ids);
+                self.require_same_rows(table, id, indexes, columns[0], ids);
             }
             work(&mut Scan::open(id, indexes[0], columns, access, &self.snapshot))
         })
@@ -310,13 +310,13 @@ impl<'a> Lookup<'a> {
         keys: Keys,
         mut visit: impl FnMut(&mut Scan, i64) -> Then,
     ) -> bool {
-        // Whoever asks for a range acts only on the rows that it gets, and not on the absence of others.
+        // A caller that reads a range acts only on the rows returned, never on the absence of others.
         let compared = match keys {
-            Keys::Each(ids) | Keys::Bulky(ids) => Some(ids),
+            Keys::Each(ids) | Keys::InHeapOrder(ids) => Some(ids),
             Keys::Between(..) => None,
         };
-        let near = self.near(compared.unwrap_or_default());
-        self.scanning(table, columns, access, compared, |scan| walk_keys(scan, keys, near, &mut visit))
+        let max_gap = self.max_gap(compared.unwrap_or_default());
+        self.with_scan(table, columns, access, compared, |scan| walk_keys(scan, keys, max_gap, &mut visit))
     }
 }
 
@@ -338,7 +338,7 @@ fn index_name(index: Oid) -> String {
 /// The number of rows that the index leads to, and a sum of their keys.
 fn checksum(scan: &mut Scan, keys: Keys) -> (i64, i64) {
     let (mut rows, mut sum) = (0, 0);
-    walk_keys(scan, keys, NEAR, &mut |scan, key| {
+    walk_keys(scan, keys, MAX_GAP, &mut |scan, key| {
         if scan.is_visible() {
             rows += 1;
             sum += key & CHECKSUM_MASK;

@@ -1,21 +1,21 @@
-//! Takes a scan to the index entries of many keys, in as few descents of the tree as pay.
+//! Visits the index entries of many keys, sharing a descent of the B-tree where that is cheaper.
 
 use crate::pg::scan::{HeapTid, Scan};
 
 /// Ids with up to about this many others between them share a descent of the tree.
-pub const NEAR: i64 = 16;
-/// After passing over this many entries, a new descent is cheaper.
-const MOST_SKIPPED: u32 = 48;
-/// Beside this many ids, one more descent costs little.
-pub const MANY: usize = 128;
+pub const MAX_GAP: i64 = 16;
+/// After skipping this many entries, a new descent is cheaper.
+const MAX_SKIPPED: u32 = 48;
+/// With this many ids, one more descent costs little by comparison.
+pub const MANY_IDS: usize = 128;
 /// With this many dead index entries, an id is worth a second pass that marks them.
 const MANY_DEAD: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub enum Keys<'a> {
     Each(&'a [i64]),
-    /// Where an id can have thousands of rows. They are visited in the table's order, so each page once.
-    Bulky(&'a [i64]),
+    /// For ids that can have thousands of rows. Heap order reads each page once.
+    InHeapOrder(&'a [i64]),
     Between(i64, i64),
 }
 
@@ -25,8 +25,7 @@ pub enum Then {
     Stop,
 }
 
-/// Ids that differ by up to `near` share a descent.
-pub fn walk_keys(scan: &mut Scan, keys: Keys, near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+pub fn walk_keys(scan: &mut Scan, keys: Keys, max_gap: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     match keys {
         Keys::Between(low, high) => {
             scan.seek(low, high);
@@ -37,44 +36,44 @@ pub fn walk_keys(scan: &mut Scan, keys: Keys, near: i64, visit: &mut impl FnMut(
             }
             true
         }
-        Keys::Each(ids) => walk_runs(scan, ids, near, visit),
-        Keys::Bulky(ids) => walk_bulky(scan, ids, near, visit),
+        Keys::Each(ids) => walk_runs(scan, ids, max_gap, visit),
+        Keys::InHeapOrder(ids) => walk_by_page(scan, ids, max_gap, visit),
     }
 }
 
-fn walk_bulky(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
-    let (mut key, mut places, mut littered) = (0, Vec::new(), Vec::new());
+fn walk_by_page(scan: &mut Scan, ids: &[i64], max_gap: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+    let (mut key, mut places, mut keys_with_many_dead_entries) = (0, Vec::new(), Vec::new());
     let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<HeapTid>| {
         let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
-        littered.extend((dead >= Some(MANY_DEAD)).then_some(key));
+        keys_with_many_dead_entries.extend((dead >= Some(MANY_DEAD)).then_some(key));
         places.clear();
         dead.is_some()
     };
     let mut gather = |scan: &mut Scan, next| {
         let (place, last) = (scan.entry(), std::mem::replace(&mut key, next));
-        let goes_on = last == next || visit_all(scan, last, &mut places);
+        let continues = last == next || visit_all(scan, last, &mut places);
         places.push(place);
-        if goes_on { Then::NextEntry } else { Then::Stop }
+        if continues { Then::NextEntry } else { Then::Stop }
     };
-    let is_whole = walk_runs(scan, ids, near, &mut gather) && visit_all(scan, key, &mut places);
+    let is_complete = walk_runs(scan, ids, max_gap, &mut gather) && visit_all(scan, key, &mut places);
     // Only a scan that goes from each entry straight to its row marks the dead ones, which later scans then skip.
-    walk_runs(scan, &littered, near, &mut |scan, _| {
+    walk_runs(scan, &keys_with_many_dead_entries, max_gap, &mut |scan, _| {
         scan.is_visible();
         Then::NextEntry
     });
-    is_whole
+    is_complete
 }
 
-pub fn walk_runs(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
+pub fn walk_runs(scan: &mut Scan, ids: &[i64], max_gap: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     assert!(ids.is_sorted());
     // A small table, such as that of the marks, often has nothing in the whole span.
-    if ids.len() >= MANY {
+    if ids.len() >= MANY_IDS {
         scan.seek(ids[0], ids[ids.len() - 1]);
         if scan.next_key().is_none() {
             return true;
         }
     }
-    ids.chunk_by(|a, b| b.saturating_sub(*a) <= near).all(|run| walk_run(scan, run, visit))
+    ids.chunk_by(|a, b| b.saturating_sub(*a) <= max_gap).all(|run| walk_run(scan, run, visit))
 }
 
 fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
@@ -94,7 +93,7 @@ fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Sca
                     Then::Stop => return false,
                 }
             }
-            Some(&id) if skipped == MOST_SKIPPED => {
+            Some(&id) if skipped == MAX_SKIPPED => {
                 skipped = 0;
                 scan.seek(id, last);
             }
@@ -105,7 +104,7 @@ fn walk_run(scan: &mut Scan, mut wanted: &[i64], visit: &mut impl FnMut(&mut Sca
 }
 
 /// Visits the entries from `low` to `high` whose keys are not among `except`, which ascend.
-pub fn walk_others(
+pub fn walk_except(
     scan: &mut Scan,
     except: &[i64],
     low: i64,
@@ -113,7 +112,7 @@ pub fn walk_others(
     visit: &mut impl FnMut(&mut Scan, i64) -> Then,
 ) {
     let gaps = gaps(except, low, high);
-    for mut run in gaps.chunk_by(|(_, end), (start, _)| start.saturating_sub(*end) <= NEAR / 4) {
+    for mut run in gaps.chunk_by(|(_, end), (start, _)| start.saturating_sub(*end) <= MAX_GAP / 4) {
         let (mut from, last, mut skipped) = (run[0].0, run[run.len() - 1].1, 0);
         scan.seek(from, last);
         while let Some(key) = scan.next_key() {
@@ -126,7 +125,7 @@ pub fn walk_others(
                     let Some(next) = key.checked_add(1) else { return };
                     from = next;
                 }
-            } else if skipped == MOST_SKIPPED {
+            } else if skipped == MAX_SKIPPED {
                 skipped = 0;
                 scan.seek(from, last);
             } else {

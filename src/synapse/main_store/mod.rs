@@ -38,7 +38,7 @@ impl MainStore<'_> {
         groups.chunks(IDS_SENT_AT_ONCE).flat_map(|ids| self.sql().one::<Vec<i64>>(query, &[&ids.to_vec()])).collect()
     }
 
-    /// The same, for when a damaged index must not stop us: one index's word is enough.
+    /// The same, for when a damaged index must not stop us: a match in any index counts.
     pub fn referenced_by_any_index(&self, groups: &[i64]) -> Vec<i64> {
         if self.synapse.is_remote() {
             return self.referenced(groups);
@@ -46,7 +46,7 @@ impl MainStore<'_> {
         Lookup::new(self.synapse, &[REFERENCES]).present_in_any_index(REFERENCES, "state_group", groups)
     }
 
-    /// Those of `groups` that an event uses; with `before`, one received before then. Here, in the active snapshot.
+    /// Those of `groups` that an event uses; with `before`, one received before then. Locally, in the active snapshot.
     pub fn referenced_before(&self, groups: &[i64], before: Option<Timestamp>) -> Vec<i64> {
         let query = "SELECT id FROM unnest($1) wanted(id) WHERE EXISTS (
                          SELECT FROM $schema.event_to_state_groups r WHERE r.state_group = wanted.id AND ($2 IS NULL OR EXISTS (
@@ -63,7 +63,8 @@ impl MainStore<'_> {
         self.sql().one(query, &[&lowest, &limit])
     }
 
-    /// The highest `limit` groups that an event uses. One group can have millions of events, so it leaps over them.
+    /// The highest `limit` groups that an event uses. One group can have millions of events, hence the loose index
+    /// scan.
     pub fn highest_referenced(&self, limit: i64) -> Vec<i64> {
         self.sql().rows(
             "WITH RECURSIVE used(id) AS (
@@ -94,7 +95,7 @@ impl MainStore<'_> {
         self.sql().optional(query, &[&bound])
     }
 
-    /// A count that changes when a purge deletes references, as far as the statistics have heard of it.
+    /// A count that changes when a purge deletes references, once the statistics report it.
     pub fn references_deleted(&self) -> i64 {
         let query = "SELECT coalesce(pg_stat_get_tuples_deleted($1) + pg_stat_get_tuples_updated($1), 0)";
         self.synapse.catalogue.one(query, &[&self.synapse.table_id(REFERENCES)])
@@ -153,7 +154,7 @@ impl MainStore<'_> {
         rooms.into_iter().collect()
     }
 
-    /// Rooms that Synapse has joined fast, and whose full state it has yet to work out.
+    /// Rooms that Synapse has joined with partial state, and whose full state it has yet to fetch.
     pub fn partial_state_rooms(&self) -> HashSet<String> {
         if !hooks::guard("partial_state_rooms") {
             return HashSet::new();
@@ -166,8 +167,8 @@ impl MainStore<'_> {
         rooms.chunks(ROOMS_SENT_AT_ONCE).flat_map(|rooms| self.sql().rows(query, &[&rooms.to_vec()])).collect()
     }
 
-    /// Those of `rooms` that exist. In this database none of them can be deleted until this transaction ends. In another
-    /// we only read; if one goes meanwhile, what we add to its state is garbage like any other.
+    /// Those of `rooms` that exist. In this database none of them can be deleted until this transaction ends. In
+    /// another we only read; if one is deleted meanwhile, what we add to its state is garbage like any other.
     pub fn lock_rooms(&self, rooms: Vec<&str>) -> HashSet<String> {
         let lock = if self.synapse.is_remote() { "" } else { "FOR KEY SHARE" };
         let query = &format!("SELECT room_id FROM $schema.rooms WHERE room_id = ANY ($1) {lock}");

@@ -18,7 +18,7 @@ pub const NEEDS: [(&str, &[&str]); 7] = [
     ("scheduled_tasks", &["id"]),
 ];
 
-/// The scheduler begins each look by reading the active tasks. Only the statement after this one reads those that are
+/// The scheduler begins each poll by reading the active tasks. Only the statement after this one reads those that are
 /// due, and it has a condition on the time.
 const SCHEDULERS_FIRST_READ: &str = r"FROM scheduled_tasks WHERE status = ANY ?\([^)]*\) ORDER BY timestamp LIMIT";
 
@@ -53,7 +53,6 @@ impl<'a> Purges<'a> {
         Ok(Self { synapse })
     }
 
-    /// The next `limit` rooms by id.
     pub fn rooms_after(&self, room: &str, limit: i64) -> Vec<String> {
         let text = "SELECT room_id FROM $schema.rooms WHERE room_id > $1 ORDER BY room_id LIMIT $2";
         self.synapse.sql.rows(text, &[&room, &limit])
@@ -68,7 +67,7 @@ impl<'a> Purges<'a> {
     }
 
     /// When the last local user left the room, or its last event came if that is later. `None` if a local user is
-    /// joined, invited or knocking, if none ever was, if a fast join is under way, or if a time is unknown.
+    /// joined, invited or knocking, if none ever was, if a partial-state join is under way, or if a time is unknown.
     pub fn left_at(&self, room: &str) -> Option<Timestamp> {
         let sql = &self.synapse.sql;
         let (has_member, is_joining): (bool, bool) = sql.one(

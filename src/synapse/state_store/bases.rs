@@ -3,10 +3,9 @@
 use super::StateStore;
 
 /// In `state_groups.event_id`, which Synapse never reads.
-const LABEL: &str = "$synapse_prune_base";
+const BASE_EVENT_ID: &str = "$synapse_prune_base";
 
 impl StateStore<'_> {
-    /// The room's groups below this id, in order.
     pub fn ids_in_room_below(&self, room: &str, bound: i64) -> Vec<i64> {
         self.sql().one(
             "SELECT ARRAY(SELECT id FROM $schema.state_groups WHERE room_id = $1 AND id < $2 ORDER BY id)",
@@ -23,11 +22,11 @@ impl StateStore<'_> {
         )
     }
 
-    /// Their rows and edges are still to come.
+    /// The caller inserts their rows and edges.
     pub fn insert_bases(&self, room: &str, ids: &[i64]) {
         self.sql().execute(
             "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), $2, $3",
-            &[&ids.to_vec(), &room, &LABEL],
+            &[&ids.to_vec(), &room, &BASE_EVENT_ID],
         );
     }
 }

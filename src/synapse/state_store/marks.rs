@@ -1,8 +1,8 @@
 //! Our rows in Synapse's tables `state_groups_pending_deletion` (marks) and `state_groups_persisting` (pins).
 //!
-//! Synapse changes the number of a group's mark whenever it takes the group up, which is how we learn of that. But its
-//! own deleter takes any group whose mark is ten minutes old, keeps no copy, and turns the children into snapshots. It
-//! leaves alone a group with a row in `state_groups_persisting`, so each group that we mark gets one.
+//! Synapse bumps a group's mark whenever it starts to use the group, which is how we learn of that. But its own deleter
+//! removes any group whose mark is ten minutes old, keeps no copy, and turns the children into snapshots. It leaves
+//! alone a group with a row in `state_groups_persisting`, so each group that we mark gets one.
 //!
 //! The marks are also dated far ahead, or the deleter's poll would read through all of them every minute.
 
@@ -17,18 +17,18 @@ use crate::synapse::lookup::Keys;
 /// The `instance_name` of a pin.
 pub const PIN: &str = "synapse_prune";
 /// The date of our own marks, and of pins: as it starts, Synapse deletes rows of `state_groups_persisting` that are old.
-pub(super) const NEVER: i64 = i64::MAX;
+pub(super) const FAR_FUTURE: i64 = i64::MAX;
 /// Added to the date of a mark of Synapse's own while we hold it, so that we can give it back as it was.
-const TAKEN_OVER: i64 = 1 << 62;
+const TAKEOVER_OFFSET: i64 = 1 << 62;
 
 impl StateStore<'_> {
     /// Marks and pins these groups, which may be in any order. Returns the `sequence_number` of the mark of each that
-    /// we now hold: all but those that Synapse is deleting or taking up at this moment.
+    /// we now hold: all but those that Synapse is deleting or bumping at this moment.
     pub fn mark(&self, ids: &[i64]) -> FxHashMap<i64, i64> {
         let new: Vec<(i64, i64)> = self.sql().rows(
             "INSERT INTO $schema.state_groups_pending_deletion (state_group, insertion_ts)
              SELECT unnest($1), $2 ON CONFLICT (state_group) DO NOTHING RETURNING state_group, sequence_number",
-            &[&ids.to_vec(), &NEVER],
+            &[&ids.to_vec(), &FAR_FUTURE],
         );
         let mut marks = FxHashMap::from_iter(new);
         marks.extend(self.take_over(&ascending(ids.iter().copied().filter(|id| !marks.contains_key(id)))));
@@ -45,7 +45,7 @@ impl StateStore<'_> {
     }
 
     /// Dates the existing marks of these groups ahead, and returns their numbers. It leaves out groups that the deleter
-    /// has locked. A deleter that has yet to lock one would not see our pin, but the write makes it start again.
+    /// has locked. A deleter that has yet to lock one would not see our pin, but the write makes it retry.
     fn take_over(&self, ids: &[i64]) -> Vec<(i64, i64)> {
         if ids.is_empty() {
             return Vec::new();
@@ -60,7 +60,7 @@ impl StateStore<'_> {
              SET insertion_ts = CASE WHEN insertion_ts BETWEEN 0 AND $2 THEN insertion_ts + $3
                                      WHEN insertion_ts >= $3 THEN insertion_ts ELSE $4 END
              WHERE state_group = ANY ($1) RETURNING state_group, sequence_number",
-            &[&locked, &Timestamp::now().unix_ms(), &TAKEN_OVER, &NEVER],
+            &[&locked, &Timestamp::now().unix_ms(), &TAKEOVER_OFFSET, &FAR_FUTURE],
         )
     }
 
@@ -69,7 +69,7 @@ impl StateStore<'_> {
             return;
         }
         let (column, date) =
-            if self.pins_have_dates() { (", inserted_ts", format!(", {NEVER}")) } else { ("", String::new()) };
+            if self.pins_have_dates() { (", inserted_ts", format!(", {FAR_FUTURE}")) } else { ("", String::new()) };
         let statement = format!(
             "INSERT INTO $schema.state_groups_persisting (state_group, instance_name{column})
              SELECT unnest($1), $2{date} ON CONFLICT DO NOTHING"
@@ -79,7 +79,7 @@ impl StateStore<'_> {
         guc::with_settings(uncounted, || self.sql().execute(&statement, &[&ids, &PIN]));
     }
 
-    /// From Synapse's schema 94 on. That upgrade gives the pins of the day its own date.
+    /// From Synapse's schema 94 on. That upgrade dates existing pins with the time of the upgrade.
     pub fn pins_have_dates(&self) -> bool {
         let has_column = || self.synapse.table(PERSISTING).is_some_and(|table| table.has_column("inserted_ts"));
         *self.synapse.pins_have_dates.get_or_init(has_column)
@@ -111,14 +111,14 @@ impl StateStore<'_> {
         // A bump gives a mark today's date, so only the pin shows that it is ours.
         self.sql().execute(
             "DELETE FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1) AND insertion_ts + 0 < $2",
-            &[&self.unpin(ids), &TAKEN_OVER],
+            &[&self.unpin(ids), &TAKEOVER_OFFSET],
         );
         self.sql().execute(
             "WITH own AS (DELETE FROM $schema.state_groups_pending_deletion
                           WHERE state_group = ANY ($1) AND insertion_ts + 0 = $3)
              UPDATE $schema.state_groups_pending_deletion SET insertion_ts = insertion_ts - $2
              WHERE state_group = ANY ($1) AND insertion_ts + 0 BETWEEN $2 AND $3 - 1",
-            &[&ids.to_vec(), &TAKEN_OVER, &NEVER],
+            &[&ids.to_vec(), &TAKEOVER_OFFSET, &FAR_FUTURE],
         );
     }
 

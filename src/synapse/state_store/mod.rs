@@ -42,7 +42,7 @@ impl StateStore<'_> {
     }
 
     /// Every write goes inside this. The server allows no deferred check in a statement that runs as another role, so
-    /// meanwhile each is made at the end of its statement. After an error, the rollback puts that right.
+    /// the constraints are IMMEDIATE meanwhile. After an error, the rollback resets them.
     pub fn writing<T>(&self, work: impl FnOnce() -> T) -> T {
         let constraints = &self.additions().deferrable;
         let set = |name: &str, mode: &str| {

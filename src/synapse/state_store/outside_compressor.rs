@@ -20,7 +20,7 @@ use crate::synapse::groups::EDGES;
 const HEADS: &str = "state_compressor_state";
 const PROGRESS: &str = "state_compressor_progress";
 
-/// Where the tool stands in some rooms. Edges must be read after this: it may have added one just before it moved on.
+/// The tool's progress in some rooms. Edges must be read after this: it may have added one just before it moved on.
 #[derive(Default)]
 pub struct CompressorProgress {
     last_compressed: FxHashMap<String, i64>,
@@ -42,7 +42,7 @@ impl StateStore<'_> {
         self.synapse.table_id(HEADS).is_some() || self.outside_compressor_table_elsewhere().is_some()
     }
 
-    /// Those that there are, with their schemas and quoted.
+    /// Those that exist, with their schemas and quoted.
     pub fn outside_compressor_tables(&self) -> Vec<String> {
         let heads = self.outside_compressor_table_elsewhere().filter(|_| self.synapse.table_id(HEADS).is_none());
         Sql::as_superuser().rows(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::marks::NEVER;
+use super::marks::FAR_FUTURE;
 use super::{StateRow, StateStore};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::report::{Code, fail};
@@ -14,7 +14,7 @@ use crate::pg::{Fields, RawText, hooks, transaction};
 use crate::synapse::groups::{EDGES, GROUP_COLUMNS, GROUPS, MARKS, ROW_COLUMNS, ROWS, UPWARDS};
 use crate::synapse::lookup::Keys;
 
-/// Longer than usual, since giving up helps nobody here; still below the default `deadlock_timeout`.
+/// Longer than usual, since a restore should not give up early; still below the default `deadlock_timeout`.
 pub const RESTORE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// All that the store holds of one group. The quarantine keeps it, so its fields and their order are a stored format.
@@ -30,7 +30,6 @@ pub struct StoredGroup {
 }
 
 impl StoredGroup {
-    /// To look the room up by.
     pub fn room_id(&self) -> Option<Cow<'_, str>> {
         self.room.as_ref().map(|room| String::from_utf8_lossy(&room.0))
     }
@@ -50,68 +49,68 @@ pub struct Removed {
 impl StateStore<'_> {
     /// Deletes groups that the caller has locked and checked, each given with its room. After `Err` it must roll back.
     /// The order suits any foreign key between these tables.
-    pub fn remove(&self, doomed: &[(i64, Option<&str>)], keeps_copy: bool) -> Result<Removed, Outcome> {
-        let ids: Vec<_> = doomed.iter().map(|(id, _)| *id).collect();
+    pub fn remove(&self, targets: &[(i64, Option<&str>)], keeps_copy: bool) -> Result<Removed, Outcome> {
+        let ids: Vec<_> = targets.iter().map(|(id, _)| *id).collect();
         let new = |&(id, room): &(i64, Option<&str>)| StoredGroup {
             id,
             room: room.map(|room| RawText(room.into())),
             ..Default::default()
         };
-        let mut groups: Vec<_> = doomed.iter().map(new).collect();
-        let mut was_met = vec![false; ids.len()];
+        let mut groups: Vec<_> = targets.iter().map(new).collect();
+        let mut found = vec![false; ids.len()];
         let lookup = self.view().0;
         // `take` keeps what it needs of a row, and says whether the row is of the group's room.
         let mut delete = |table, columns: &[&str], keys, take: &mut dyn FnMut(&mut StoredGroup, Fields) -> bool| {
-            let mut place = 0;
+            let mut index = 0;
             let deleted = lookup.delete(table, columns, keys, |id, row| {
-                while ids[place] < id {
-                    place += 1;
+                while ids[index] < id {
+                    index += 1;
                 }
-                was_met[place] = true;
-                take(&mut groups[place], row)
+                found[index] = true;
+                take(&mut groups[index], row)
             });
             deleted.map_err(|id| reasons::odd_state_row(id, self.synapse.qualified(table)))
         };
 
         let checks_room = hooks::guard("returning_check");
-        let rows =
-            delete(ROWS, &ROW_COLUMNS[..if keeps_copy { 5 } else { 2 }], Keys::Bulky(&ids), &mut |group, row| {
-                let row = StateRow(row);
-                if keeps_copy {
-                    group.rows.push(row.entry().map(|value| RawText(value.into())));
-                }
-                // Of a group that no longer exists, only its rows tell the room.
-                let room = row.room();
-                group.room.get_or_insert_with(|| RawText(room.to_vec())).0 == *room || !checks_room
-            })?;
+        let columns = &ROW_COLUMNS[..if keeps_copy { 5 } else { 2 }];
+        let rows = delete(ROWS, columns, Keys::InHeapOrder(&ids), &mut |group, row| {
+            let row = StateRow(row);
+            if keeps_copy {
+                group.rows.push(row.entry().map(|value| RawText(value.into())));
+            }
+            // Of a group that no longer exists, only its rows tell the room.
+            let room = row.room();
+            group.room.get_or_insert_with(|| RawText(room.to_vec())).0 == *room || !checks_room
+        })?;
         let edges = delete(EDGES, &UPWARDS, Keys::Each(&ids), &mut |group, row| {
             group.parents.push(row.get(1));
             true
         })?;
         self.unpin(&ids);
-        let mut synapses_marks = 0;
+        let mut marks_of_synapse = 0;
         delete(MARKS, &["state_group", "insertion_ts"], Keys::Each(&ids), &mut |_, row| {
-            synapses_marks += i64::from(row.get::<i64>(1) != NEVER);
+            marks_of_synapse += i64::from(row.get::<i64>(1) != FAR_FUTURE);
             true
         })?;
-        let own_rows = delete(GROUPS, &GROUP_COLUMNS, Keys::Each(&ids), &mut |group, row| {
+        let group_rows = delete(GROUPS, &GROUP_COLUMNS, Keys::Each(&ids), &mut |group, row| {
             group.label = Some(RawText(row.bytes(2).into()));
             group.room.as_ref().is_some_and(|room| room.0 == *row.bytes(1))
         })?;
 
-        let leftovers = groups.iter().zip(was_met).filter(|(group, was_met)| *was_met && group.label.is_none()).count();
+        let leftovers = groups.iter().zip(found).filter(|(group, found)| *found && group.label.is_none()).count();
         groups.retain(|group| {
             keeps_copy && (group.label.is_some() || !group.parents.is_empty() || !group.rows.is_empty())
         });
         if self.additions().may_refuse_old_rows() && hooks::guard("rehearse_undo") {
-            self.rehearse(&groups)?;
+            self.check_can_put_back(&groups)?;
         }
-        let rows = rows + edges + own_rows + synapses_marks;
-        Ok(Removed { groups: own_rows, leftovers: leftovers as i64, rows, copy: groups })
+        let rows = rows + edges + group_rows + marks_of_synapse;
+        Ok(Removed { groups: group_rows, leftovers: leftovers as i64, rows, copy: groups })
     }
 
-    /// Never remove what we could not put back.
-    fn rehearse(&self, groups: &[StoredGroup]) -> Result<(), Outcome> {
+    /// Tries the restore and rolls it back, so that nothing is removed that could not be put back.
+    fn check_can_put_back(&self, groups: &[StoredGroup]) -> Result<(), Outcome> {
         match transaction::rolled_back(|| self.put_back(&Vec::from_iter(groups))) {
             Ok(()) => Ok(()),
             Err(error) if error.is_contention() => Err(error.into()),
@@ -119,23 +118,23 @@ impl StateStore<'_> {
         }
     }
 
-    /// Writes the rows of these groups, in any order, without changing them. Unlike a lock, that makes Synapse's
-    /// deleter start again, and so see a child that we add. Returns the label of each that exists.
+    /// Updates the rows of these groups, in any order, without changing a value. Unlike a lock, that makes Synapse's
+    /// deleter retry, and so see a child that we add. Returns the `event_id` of each that exists.
     pub fn touch(&self, ids: Vec<i64>) -> FxHashMap<i64, RawText> {
         let query = "UPDATE $schema.state_groups SET room_id = room_id WHERE id = ANY ($1) RETURNING id, event_id";
         self.sql().with_lock_timeout(RESTORE_LOCK_TIMEOUT).rows(query, &[&ids]).into_iter().collect()
     }
 
-    /// Puts these groups, whose ids ascend, in the place of whatever is there of them. Raises an error unless every
-    /// row goes in. The order suits any foreign key between these tables.
+    /// Inserts these groups, whose ids ascend, replacing any rows and edges that they have. Raises an error unless
+    /// every row is inserted. The order suits any foreign key between these tables.
     pub fn put_back(&self, groups: &[&StoredGroup]) {
         let ids: Vec<_> = groups.iter().map(|group| group.id).collect();
         self.clear(&ids);
         let existing = self.view().existing(&ids);
         let missing = groups.iter().filter(|group| existing.binary_search(&group.id).is_err());
-        let own_rows = missing
+        let group_rows = missing
             .filter_map(|group| Some((group.id, group.room.as_ref()?.borrowed(), group.label.as_ref()?.borrowed())));
-        let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = own_rows.collect();
+        let (ids, rooms, labels): (Vec<_>, Vec<_>, Vec<_>) = group_rows.collect();
         let mut inserted = self.sql().execute(
             "INSERT INTO $schema.state_groups (id, room_id, event_id) SELECT unnest($1), unnest($2), unnest($3)",
             &[&ids, &rooms, &labels],

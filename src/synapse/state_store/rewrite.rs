@@ -7,7 +7,7 @@ use crate::synapse::lookup::Keys;
 
 const ROWS_PER_INSERT: usize = 10_000;
 
-/// What [`StateStore::clear`] has met.
+/// What [`StateStore::clear`] has found.
 pub struct Cleared {
     /// Each group that had rows, with their number.
     pub rows: Vec<(i64, usize)>,
@@ -21,7 +21,7 @@ impl StateStore<'_> {
     /// Deletes the rows of these groups, and their edges to their parents.
     pub fn clear(&self, ids: &[i64]) -> Cleared {
         let (lookup, mut rows, mut edges) = (self.view().0, Vec::<(i64, usize)>::new(), Vec::new());
-        let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::Bulky(ids), |id, _| {
+        let deleted_rows = lookup.delete(ROWS, &ROW_COLUMNS[..1], Keys::InHeapOrder(ids), |id, _| {
             match rows.last_mut() {
                 Some((group, count)) if *group == id => *count += 1,
                 _ => rows.push((id, 1)),
@@ -32,12 +32,12 @@ impl StateStore<'_> {
             edges.push((id, row.get(1)));
             true
         });
-        let rows_met: usize = rows.iter().map(|(_, count)| count).sum();
-        let deleted_all = deleted_rows == Ok(rows_met as i64) && deleted_edges == Ok(edges.len() as i64);
+        let rows_found: usize = rows.iter().map(|(_, count)| count).sum();
+        let deleted_all = deleted_rows == Ok(rows_found as i64) && deleted_edges == Ok(edges.len() as i64);
         Cleared { rows, edges, deleted_all }
     }
 
-    /// Each as child and parent. Returns how many went in.
+    /// Each as child and parent. Returns how many were inserted.
     pub fn insert_edges(&self, edges: impl Iterator<Item = (i64, i64)>) -> i64 {
         let (children, parents): (Vec<_>, Vec<_>) = edges.unzip();
         self.sql().execute(
@@ -46,15 +46,15 @@ impl StateStore<'_> {
         )
     }
 
-    /// Each as its group, with its type, state key and event id. Returns how many went in.
+    /// Each as its group, with its type, state key and event id. Returns how many were inserted.
     pub fn insert_rows<'r>(&self, room: &[u8], rows: impl Iterator<Item = (i64, [&'r [u8]; 3])>) -> i64 {
         let (mut rows, mut inserted) = (rows.peekable(), 0);
         while rows.peek().is_some() {
-            let some = rows
+            let chunk = rows
                 .by_ref()
                 .take(ROWS_PER_INSERT)
                 .map(|(id, [kind, key, event])| (id, RawText(kind), RawText(key), RawText(event)));
-            let (ids, kinds, state_keys, events): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = some.collect();
+            let (ids, kinds, state_keys, events): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = chunk.collect();
             inserted += self.sql().execute(
                 "INSERT INTO $schema.state_groups_state (room_id, state_group, type, state_key, event_id)
                  SELECT $1, * FROM unnest($2, $3, $4, $5)",

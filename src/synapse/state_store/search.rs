@@ -1,12 +1,11 @@
 //! Lists and counts groups. Nothing is removed or rewritten on these answers alone.
 
-use super::marks::NEVER;
+use super::marks::FAR_FUTURE;
 use super::{StateStore, ascending};
 use crate::pg::Sql;
 use crate::synapse::groups::{EDGES, GROUPS, MARKS, ROWS};
 
 impl StateStore<'_> {
-    /// The lowest and the highest id of a group.
     pub fn id_range(&self) -> Option<(i64, i64)> {
         let lowest = self.sql().optional("SELECT id FROM $schema.state_groups ORDER BY id LIMIT 1", &[]);
         lowest.zip(self.highest_id())
@@ -80,10 +79,8 @@ impl StateStore<'_> {
 
     /// The ids from `low` to `high` that are not among `existing`, which ascend, but still have rows, edges or a mark.
     pub fn leftovers(&self, existing: &[i64], low: i64, high: i64) -> Vec<i64> {
-        let lookup = self.view().0;
-        ascending(
-            [ROWS, EDGES, MARKS].into_iter().flat_map(|table| lookup.others(table, "state_group", existing, low, high)),
-        )
+        let (lookup, tables) = (self.view().0, [ROWS, EDGES, MARKS]);
+        ascending(tables.into_iter().flat_map(|table| lookup.keys_except(table, "state_group", existing, low, high)))
     }
 
     /// The room with groups that comes next by its id.
@@ -120,7 +117,7 @@ impl StateStore<'_> {
                   + (SELECT count(*) FROM $schema.state_group_edges WHERE state_group = ANY ($1))
                   + (SELECT count(*) FILTER (WHERE insertion_ts <> $2)
                      FROM $schema.state_groups_pending_deletion WHERE state_group = ANY ($1))",
-            &[&ids.to_vec(), &NEVER],
+            &[&ids.to_vec(), &FAR_FUTURE],
         )
     }
 

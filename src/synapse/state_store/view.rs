@@ -11,7 +11,7 @@ use crate::synapse::lookup::{Keys, Lookup};
 
 pub struct StateView<'a>(pub(super) Lookup<'a>);
 
-/// One row of a group's state, read where it lies.
+/// One row of a group's state, read in place.
 #[derive(Clone, Copy)]
 pub struct StateRow<'a>(pub(super) Fields<'a>);
 
@@ -60,7 +60,6 @@ impl StateView<'_> {
         found
     }
 
-    /// Visits each of these groups that exists, with its room.
     pub fn for_each_room(&self, ids: &[i64], mut visit: impl FnMut(i64, &str)) {
         self.0.rows(GROUPS, &["id", "room_id"], Keys::Each(ids), |id, row| {
             visit(id, &row.text(1));
@@ -129,7 +128,7 @@ impl StateView<'_> {
 
     /// Visits the rows of these groups until `visit` returns false.
     pub fn for_each_row(&self, ids: &[i64], mut visit: impl FnMut(i64, StateRow) -> bool) {
-        self.0.rows(ROWS, &ROW_COLUMNS, Keys::Bulky(ids), |id, row| visit(id, StateRow(row)));
+        self.0.rows(ROWS, &ROW_COLUMNS, Keys::InHeapOrder(ids), |id, row| visit(id, StateRow(row)));
     }
 
     /// How many of the first of these groups, in any order, have at most about `rows` rows together.
