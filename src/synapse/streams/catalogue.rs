@@ -1,4 +1,4 @@
-//! The one table of descriptions. A table that a release of Synapse lacks is passed over.
+//! The list of streams and their tables. A table that a release of Synapse lacks is skipped.
 
 use std::time::Duration;
 
@@ -21,8 +21,8 @@ streams! {
     CACHES = Stream { has_positions: false, ..stream("caches", "cache_invalidation_stream_seq") };
     EVENTS = stream("events", "events_stream_seq");
     BACKFILL = Stream { downward: true, ..stream("backfill", "events_backfill_stream_seq") };
-    FULL_EVENTS = stream("un_partial_stated_event_stream", "un_partial_stated_event_stream_sequence");
-    FULL_ROOMS = stream("un_partial_stated_room_stream", "un_partial_stated_room_stream_sequence");
+    UN_PARTIAL_STATED_EVENTS = stream("un_partial_stated_event_stream", "un_partial_stated_event_stream_sequence");
+    UN_PARTIAL_STATED_ROOMS = stream("un_partial_stated_room_stream", "un_partial_stated_room_stream_sequence");
     PUSHERS = stream("pushers", "pushers_sequence");
     PUSH_RULES = stream("push_rules_stream", "push_rules_stream_sequence");
     PRESENCE = stream("presence_stream", "presence_stream_sequence");
@@ -47,7 +47,7 @@ const fn with_id(id: &'static str, table: StreamTable) -> StreamTable {
 }
 
 const fn rule(task: &'static str, dating: Dating) -> Rule {
-    Rule { task, on_by_default: true, dating, superseded_per: &[], least_retention: Duration::ZERO }
+    Rule { task, on_by_default: true, dating, superseded_per: &[], min_retention: Duration::ZERO }
 }
 
 const fn superseded(task: &'static str, dating: Dating, per: &'static [&'static str]) -> Rule {
@@ -75,7 +75,7 @@ pub const TABLES: &[StreamTable] = &[
         table("ex_outlier_stream", EVENTS, Prune(rule("ex_outlier", Dating::Event)), FOR_WORKERS)),
     with_id("event_stream_ordering",
         table("ex_outlier_stream", BACKFILL, Prune(rule("ex_outlier", Dating::Event)), FOR_WORKERS)),
-    table("un_partial_stated_event_stream", FULL_EVENTS,
+    table("un_partial_stated_event_stream", UN_PARTIAL_STATED_EVENTS,
         Prune(rule("un_partial_stated_events", Dating::Samples)), FOR_WORKERS),
     table("deleted_pushers", PUSHERS, Prune(rule("deleted_pushers", Dating::Samples)), FOR_WORKERS),
     table("push_rules_stream", PUSH_RULES,
@@ -83,7 +83,7 @@ pub const TABLES: &[StreamTable] = &[
         "/sync asks only whether a user has a row after its token, which the user's newest row answers."),
     table("current_state_delta_stream", EVENTS,
         // Sliding sync keeps a connection for seven idle days.
-        Prune(Rule { least_retention: DAY.saturating_mul(8), ..opt_in(rule("current_state_deltas", Dating::Event)) }),
+        Prune(Rule { min_retention: DAY.saturating_mul(8), ..opt_in(rule("current_state_deltas", Dating::Event)) }),
         "Background jobs and /sync read it. A client whose token is older than the retention misses changes."),
     table("presence_stream", PRESENCE,
         Prune(opt_in(superseded("superseded_presence", Dating::Samples, &["user_id"]))),
@@ -94,7 +94,7 @@ pub const TABLES: &[StreamTable] = &[
 
     with_id("stream_ordering", table("events", EVENTS, Never, HISTORY)),
     with_id("stream_ordering", table("events", BACKFILL, Never, HISTORY)),
-    table("un_partial_stated_room_stream", FULL_ROOMS, Never, FROM_TOKEN),
+    table("un_partial_stated_room_stream", UN_PARTIAL_STATED_ROOMS, Never, FROM_TOKEN),
     with_id("id", table("pushers", PUSHERS, Never, "It holds the pushers that are in use.")),
     table("receipts_linearized", RECEIPTS, Never, "It is the only copy of read receipts."),
     table("account_data", ACCOUNT_DATA, Never, ACCOUNT),
@@ -114,19 +114,19 @@ pub const TABLES: &[StreamTable] = &[
     table("quarantined_media_changes", QUARANTINED_MEDIA, Never, "The admin API pages through all of it."),
 ];
 
-/// The least retentions are those of Synapse's own jobs in its newest release.
+/// The minimum retentions are those of Synapse's own jobs in its newest release.
 pub const INBOUND_LOGS: &[InboundLog] = &[
     InboundLog {
         name: "device_federation_inbox",
         time: "received_ts",
-        least_retention: DAY.saturating_mul(7),
+        min_retention: DAY.saturating_mul(7),
         reason: "It only keeps a to-device message that is sent again from arriving twice. \
                  Synapse prunes it after 7 days since 1.133, and before that never.",
     },
     InboundLog {
         name: "received_transactions",
         time: "ts",
-        least_retention: DAY,
+        min_retention: DAY,
         reason: "It only answers a federation transaction that is sent again. \
                  Synapse prunes it after a day since 1.132, and before that after 30.",
     },

@@ -14,12 +14,12 @@ use std::time::Duration;
 
 pub use catalogue::{CACHE_TABLE, INBOUND_LOGS, STREAMS, TABLES};
 pub use inbound_logs::LogRows;
-pub use rows::{Page, Row, Rows};
+pub use rows::{Fetched, Row, Rows};
 
 use crate::pg::DAY;
 use crate::settings;
 
-/// Synapse's own job removes cache invalidations of this age, whatever we hold.
+/// Synapse's own job removes cache invalidations of this age, regardless of our holds.
 pub const SYNAPSE_CACHE_RETENTION: Duration = DAY.saturating_mul(7);
 
 /// A regular expression for the statements of Synapse's own clean-up job on this table.
@@ -102,15 +102,15 @@ pub struct Rule {
     pub task: &'static str,
     pub on_by_default: bool,
     pub dating: Dating,
-    /// If there are any, a row goes only when a later one has the same values in these columns.
+    /// If there are any, a row is removed only when a later one has the same values in these columns.
     pub superseded_per: &'static [&'static str],
     /// A lower `stream_retention` does not apply.
-    least_retention: Duration,
+    min_retention: Duration,
 }
 
 impl Rule {
     pub fn retention(&self) -> Duration {
-        settings::STREAM_RETENTION.duration().max(self.least_retention)
+        settings::STREAM_RETENTION.duration().max(self.min_retention)
     }
 }
 
@@ -126,11 +126,11 @@ pub enum Dating {
     Samples,
 }
 
-/// No stream, but a table of what other servers have sent, by which Synapse knows a retry.
+/// Not a stream: a table of what other servers have sent, by which Synapse recognises a retry.
 pub struct InboundLog {
     /// Also the name of its task.
     pub name: &'static str,
     time: &'static str,
-    pub least_retention: Duration,
+    pub min_retention: Duration,
     pub reason: &'static str,
 }

@@ -22,14 +22,14 @@ pub fn read(synapse: &Synapse, stream: &Stream) -> Result<Positions, Outcome> {
     let mut positions = Positions::new();
     for entry in stream.tables() {
         if let Some(rows) = Rows::open(synapse, entry)? {
-            positions.extend(rows.newest_by_index().unwrap_or_else(|| rows.newest_at_the_end()));
+            positions.extend(rows.newest_by_index().unwrap_or_else(|| rows.newest_in_last_rows()));
         }
     }
     Ok(positions)
 }
 
 impl Rows<'_> {
-    /// One probe for each writer, if there is an index for it. Going down meets no dead entries of pruned rows.
+    /// One probe for each writer, if there is an index for it. A backward scan avoids the dead entries of pruned rows.
     pub fn newest_by_index(&self) -> Option<Positions> {
         let text = self.sql(
             "WITH RECURSIVE hop (writer, id) AS (
@@ -45,7 +45,7 @@ impl Rows<'_> {
         has_index.then(|| self.synapse.sql.rows(&text, &[&(MAX_WRITERS as i64)]).into_iter().collect())
     }
 
-    fn newest_at_the_end(&self) -> Positions {
+    fn newest_in_last_rows(&self) -> Positions {
         let text = self.sql(
             "SELECT writer, max(id)::bigint
              FROM (SELECT $writer AS writer, $id AS id FROM $table WHERE $id IS NOT NULL ORDER BY $id DESC LIMIT $1) last

@@ -9,7 +9,7 @@ use crate::pg::maintenance::rewrite::NewHeap;
 use crate::pg::maintenance::statistics;
 use crate::pg::{Sql, hooks};
 
-/// Long enough for an autovacuum to give way.
+/// Long enough for an autovacuum to be cancelled.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Few enough that they are still in memory when they are read for the copy.
 const PAGES_AT_ONCE: u32 = 4096;
@@ -17,7 +17,7 @@ const PAGES_AT_ONCE: u32 = 4096;
 const CHECKSUM: &str = "hashtextextended(t::text, 0) & 16777215";
 
 impl Rows<'_> {
-    /// Not if somebody must hear of each deleted row, or the table is not of the plain kind. A key is a trigger.
+    /// Only a heap without identity or generated columns, and no trigger, key, rule or replication that sees a DELETE.
     pub fn can_be_rewritten(&self) -> bool {
         Sql::as_extension_owner().one(
             "SELECT relam = (SELECT oid FROM pg_am WHERE amname = 'heap')

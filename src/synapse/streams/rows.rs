@@ -21,9 +21,9 @@ pub struct Row {
     pub time: Option<i64>,
 }
 
-/// Rows in order. All the rows of an id are in the same page.
+/// Rows in order. The rows of one id are never split between two fetches.
 #[derive(Default)]
-pub struct Page {
+pub struct Fetched {
     pub rows: Vec<Row>,
     pub is_last: bool,
 }
@@ -116,7 +116,7 @@ impl<'a> Rows<'a> {
     }
 
     /// `size` rows, and the rest of the last one's id.
-    pub fn page(&self, after: i64, size: i64) -> Result<Page, Outcome> {
+    pub fn fetch(&self, after: i64, size: i64) -> Result<Fetched, Outcome> {
         let (low, high) = self.bounds(after, i64::MAX);
         let text = self.sql("SELECT $id::bigint FROM $table WHERE $range ORDER BY $id $order OFFSET $3 - 1 LIMIT 1");
         let end = self.synapse.sql.optional(&text, &[&low, &high, &size]).map(|id| self.entry.stream.ordinal(id));
@@ -127,7 +127,7 @@ impl<'a> Rows<'a> {
         self.synapse.sql.for_each(&text, &[&low, &high], |row| rows.push(self.row(row)));
         self.check_index(*range.end() > after && rows.is_sorted_by_key(|row| row.ordinal))?;
         self.check_index(rows.iter().all(|row| row.ordinal > after && range.contains(&row.ordinal)))?;
-        Ok(Page { rows, is_last: end.is_none() })
+        Ok(Fetched { rows, is_last: end.is_none() })
     }
 
     /// The ordinal that has about `count` rows from `after` up to it, or `end` if there are fewer. Reads only the index.
@@ -143,16 +143,16 @@ impl<'a> Rows<'a> {
         if ordinals.is_empty() {
             return Ok(Vec::new());
         }
-        self.listed("SELECT $id::bigint, $writer, $time FROM $table WHERE $id = ANY($1) ORDER BY $id $order", ordinals)
+        self.run_on("SELECT $id::bigint, $writer, $time FROM $table WHERE $id = ANY($1) ORDER BY $id $order", ordinals)
     }
 
-    /// Deletes the rows of these ordinals, which are in order. Only a time in the row itself comes back.
+    /// Deletes the rows of these ordinals, which are in order. They come back with a time only if they store one.
     pub fn delete(&self, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let time = if matches!(self.dating, Dating::Column(_)) { "$time" } else { "NULL::bigint" };
-        self.listed(&format!("DELETE FROM $table WHERE $id = ANY($1) RETURNING $id::bigint, $writer, {time}"), ordinals)
+        self.run_on(&format!("DELETE FROM $table WHERE $id = ANY($1) RETURNING $id::bigint, $writer, {time}"), ordinals)
     }
 
-    fn listed(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
+    fn run_on(&self, text: &str, ordinals: &[i64]) -> Result<Vec<Row>, Outcome> {
         let mut rows = Vec::new();
         self.synapse.sql.for_each(&self.sql(text), &[&self.ids(ordinals)], |row| rows.push(self.row(row)));
         self.check_index(rows.iter().all(|row| ordinals.binary_search(&row.ordinal).is_ok()))?;
@@ -187,7 +187,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Whether the last few rows up to `end` were all written by `cutoff`.
-    pub fn ends_old(&self, after: i64, end: i64, cutoff: i64) -> bool {
+    pub fn last_rows_are_old(&self, after: i64, end: i64, cutoff: i64) -> bool {
         let (low, high) = self.bounds(after, end);
         let text = self.sql(
             "SELECT bool_and((time <= $3) IS TRUE) IS TRUE
@@ -210,13 +210,13 @@ impl<'a> Rows<'a> {
         let (low, high) = self.bounds(after, end);
         let checks_time = hooks::guard("range_delete_check");
         let (table, columns, keys) = (self.entry.name, [self.entry.id, time], Keys::Between(low, high));
-        let mut met = 0;
+        let mut count = 0;
         let mut is_expected = |_, row: Fields| {
-            met += 1;
+            count += 1;
             !checks_time || row.get::<Option<i64>>(1).is_some_and(|time| time <= cutoff)
         };
         if only_count {
-            lookup.rows(table, &columns, keys, &mut is_expected).then_some(met)
+            lookup.rows(table, &columns, keys, &mut is_expected).then_some(count)
         } else {
             lookup.delete(table, &columns, keys, is_expected).ok()
         }

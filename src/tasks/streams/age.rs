@@ -69,7 +69,7 @@ impl Age {
                 Verdict::Young | Verdict::FromTheFuture => break,
             }
         }
-        // An id goes whole or not at all.
+        // The rows of one id are removed together or not at all.
         match rows.get(length) {
             Some(next) => rows[..length].partition_point(|row| row.ordinal < next.ordinal),
             None => length,

@@ -11,13 +11,13 @@ pub struct Bookmark {
     pub carried: Vec<i64>,
     /// The rows from `passed` to here have no time.
     pub undated_to: i64,
-    /// When the walk last began at the bottom, and the sequence's value then.
+    /// When the walk last began at the lowest id, and the sequence's value then.
     pub began_at: Timestamp,
     pub began_head: i64,
 }
 
 impl Bookmark {
-    pub fn at_the_bottom(last_value: i64) -> Self {
+    pub fn at_start(last_value: i64) -> Self {
         Self { began_at: Timestamp::now(), began_head: last_value, ..Self::default() }
     }
 

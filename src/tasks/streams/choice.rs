@@ -1,7 +1,7 @@
-//! Which of the old rows go: all but each writer's newest.
+//! Which of the old rows are removed: all but each writer's newest.
 //!
-//! Most stream tables have no index on the writer. So the last row passed of each writer is carried along, and goes
-//! once a later row of that writer turns up.
+//! Most stream tables have no index on the writer. So the last row passed of each writer is *carried*: kept in the
+//! bookmark, and removed once a later row of that writer is found.
 
 use std::collections::HashSet;
 
@@ -15,8 +15,8 @@ pub struct Choice {
     pub carry: Vec<i64>,
 }
 
-/// `rows` are in order, and `later_writers` have a row after them all. An id that fails `may_go` stays for good.
-pub fn choose(rows: &[Row], later_writers: &[String], may_go: impl Fn(i64) -> bool) -> Choice {
+/// `rows` are in order, and `later_writers` have a row after them all. An id that fails `is_removable` stays for good.
+pub fn choose(rows: &[Row], later_writers: &[String], is_removable: impl Fn(i64) -> bool) -> Choice {
     let mut has_later_row: HashSet<&str> = later_writers.iter().map(String::as_str).collect();
     let mut choice = Choice::default();
     for same_id in rows.chunk_by(|a, b| a.ordinal == b.ordinal).rev() {
@@ -25,7 +25,7 @@ pub fn choose(rows: &[Row], later_writers: &[String], may_go: impl Fn(i64) -> bo
         if is_newest {
             has_later_row.extend(same_id.iter().map(|row| row.writer.as_str()));
         }
-        if !may_go(ordinal) {
+        if !is_removable(ordinal) {
             continue;
         }
         if is_newest && hooks::guard("newest_row") {

@@ -1,4 +1,4 @@
-//! What holds for one batch of a walk, and the choosing and removing of a page's rows.
+//! The inputs of one batch of a walk, and the choice and removal of the rows that it has fetched.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub struct WalkContext<'a> {
 }
 
 impl WalkContext<'_> {
-    /// The rest to take first, if any.
+    /// How long to sleep first, if at all.
     pub fn before_deleting(&self) -> Result<Option<Duration>, Outcome> {
         if self.batch.request.is_dry_run() {
             return Ok(None);

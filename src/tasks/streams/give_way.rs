@@ -1,8 +1,8 @@
-//! Makes way for Synapse's own clean-up jobs.
+//! Avoids conflicts with Synapse's own clean-up jobs.
 //!
 //! They work on the same rows at REPEATABLE READ, and fail whenever we commit the removal of one. The job for the cache
 //! table retries at once, and after five failures in a row it stops until Synapse restarts. So we start no batch while
-//! it is in a transaction, and rest after one that it, or anyone who waited for our rows, has run into.
+//! it is in a transaction, and sleep after a batch that overlapped with it or blocked anyone.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -14,8 +14,8 @@ const REST: Duration = Duration::from_secs(1);
 pub const DETAIL: &str = "Making way for another transaction on the same rows, such as Synapse's own clean-up.";
 
 thread_local! {
-    /// Outlasts a run, so that calls of `prune_now()` in a loop rest too.
-    static LAST_MET: Cell<Option<(&'static str, Instant)>> = const { Cell::new(None) };
+    /// Outlasts a run, so that calls of `prune_now()` in a loop sleep too.
+    static LAST_CONFLICT: Cell<Option<(&'static str, Instant)>> = const { Cell::new(None) };
 }
 
 /// How long to leave the table alone, if at all. Ask before a batch deletes, and after.
@@ -23,21 +23,21 @@ pub fn rest_needed(table: &'static str) -> Option<Duration> {
     if !hooks::guard("make_way") {
         return None;
     }
-    if let Some((met_in, met_at)) = LAST_MET.get()
-        && met_in == table
-        && let Some(rest_left) = REST.checked_sub(met_at.elapsed())
+    if let Some((last_table, last_time)) = LAST_CONFLICT.get()
+        && last_table == table
+        && let Some(rest_left) = REST.checked_sub(last_time.elapsed())
     {
         return Some(rest_left);
     }
     if !is_in_use(table) {
         return None;
     }
-    LAST_MET.set(Some((table, Instant::now())));
+    LAST_CONFLICT.set(Some((table, Instant::now())));
     Some(REST)
 }
 
 fn is_in_use(table: &str) -> bool {
-    // The job may fail without ever waiting for us, so it is also known by its statements.
+    // The job may fail without ever waiting for us, so it is also recognised by its statements.
     let statements = streams::cleanup_statements(table);
     activity::sql().one(
         "SELECT EXISTS (

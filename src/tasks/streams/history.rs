@@ -6,7 +6,7 @@ use crate::pg::{DAY, Sql, Timestamp, hooks};
 use crate::synapse::Synapse;
 use crate::synapse::streams::Stream;
 
-/// Thinning delays a removal by no more than the retention divided by this.
+/// Dropping old samples delays a removal by no more than the retention divided by this.
 const SAMPLES_PER_DOUBLING_OF_AGE: u32 = 8;
 
 /// Every ordinal up to `ordinal` had been drawn by the time `at`.
@@ -64,7 +64,7 @@ impl SequenceHistory {
     }
 
     /// After the sequence has gone backward, drops what we knew of the ids that will be drawn again.
-    pub fn forget_if_contradicted(&mut self) {
+    pub fn reset_if_went_backward(&mut self) {
         if !std::mem::take(&mut self.went_backward) {
             return;
         }
@@ -76,12 +76,11 @@ impl SequenceHistory {
         );
     }
 
-    /// Takes a sample if the sequence has moved, and the last sample is at least `spacing` old.
-    pub fn sample(&mut self, spacing: Duration) {
-        self.forget_if_contradicted();
+    /// Takes a sample if the sequence has moved.
+    pub fn sample(&mut self) {
+        self.reset_if_went_backward();
         let sample = Sample { at: Timestamp::now(), ordinal: self.last_value };
-        let is_needless = |last: &Sample| last.ordinal == self.last_value || sample.at.since(last.at) < spacing;
-        if self.samples.last().is_some_and(is_needless) {
+        if self.samples.last().is_some_and(|last| last.ordinal == self.last_value) {
             return;
         }
         self.samples.push(sample);
@@ -94,23 +93,19 @@ impl SequenceHistory {
             "DELETE FROM synapse_prune.stream_samples WHERE stream = $1 AND observed_at = ANY(ARRAY(
                  SELECT observed_at FROM synapse_prune.stream_samples WHERE stream = $1 AND observed_at = ANY($2)
                  FOR UPDATE SKIP LOCKED))",
-            &[&self.stream.name, &surplus(&self.samples, sample.at)],
+            &[&self.stream.name, &samples_to_drop(&self.samples, sample.at)],
         );
-    }
-
-    pub fn spacing_for(retention: Duration) -> Duration {
-        retention / SAMPLES_PER_DOUBLING_OF_AGE
     }
 }
 
-/// The times of the samples to drop. Time is cut into slots that widen with age, and each keeps its last sample. The
-/// first sample of all stays too, so that the date that a waiting task has given holds.
-fn surplus(samples: &[Sample], now: Timestamp) -> Vec<Timestamp> {
-    let shares_slot = |pair: &&[Sample]| {
-        let widest = SequenceHistory::spacing_for(now.since(pair[0].at)).as_millis().max(128);
+/// The times of the samples to drop. Time is cut into buckets that widen with age, and each keeps its last sample. The
+/// first sample of all stays too, so that a date which a waiting task has reported stays true.
+fn samples_to_drop(samples: &[Sample], now: Timestamp) -> Vec<Timestamp> {
+    let shares_bucket = |pair: &&[Sample]| {
+        let widest = (now.since(pair[0].at) / SAMPLES_PER_DOUBLING_OF_AGE).as_millis().max(128);
         pair[0].at.unix_ms() >> widest.ilog2() == pair[1].at.unix_ms() >> widest.ilog2()
     };
-    samples.windows(2).skip(1).filter(shares_slot).map(|pair| pair[0].at).collect()
+    samples.windows(2).skip(1).filter(shares_bucket).map(|pair| pair[0].at).collect()
 }
 
 #[cfg(test)]
@@ -124,7 +119,7 @@ mod tests {
             let at = Timestamp::from_unix_ms(1_800_000_000_000 + ordinal * step);
             samples.push(Sample { at, ordinal });
             if ordinal % 10 == 9 {
-                let dropped = surplus(&samples, at);
+                let dropped = samples_to_drop(&samples, at);
                 samples.retain(|sample| !dropped.contains(&sample.at));
             }
         }

@@ -25,7 +25,7 @@ pub fn require_fresh_snapshots() -> Result<(), Outcome> {
 }
 
 /// Keeps new holds out until this transaction ends.
-pub(super) fn freeze() -> Result<(), Outcome> {
+pub(super) fn lock_table() -> Result<(), Outcome> {
     require_fresh_snapshots()?;
     if hooks::guard("hold_lock") {
         Sql::as_extension_owner().execute("LOCK synapse_prune.stream_holds IN SHARE MODE", &[]);
@@ -55,7 +55,7 @@ pub fn take(stream: &Stream, hold: &Hold) -> i64 {
     sql.one("SELECT count(*) FROM synapse_prune.stream_holds", &[])
 }
 
-/// While any row is left, dumps have rows of ours. If a batch is in the way, the next round does it.
+/// Otherwise expired holds would appear in dumps. If a batch has the lock, the next round does it.
 pub(super) fn forget_expired() {
     let sql = Sql::as_extension_owner();
     if sql.one("SELECT EXISTS (SELECT FROM synapse_prune.stream_holds WHERE expires_at < now())", &[]) {

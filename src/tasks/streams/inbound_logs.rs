@@ -58,7 +58,7 @@ impl Run for Pass {
             return done(0, format!("Passed over {name}: this Synapse lacks it."));
         };
         rows.table.writable()?;
-        let least = if hooks::guard("least_retention") { self.log.least_retention } else { Default::default() };
+        let least = if hooks::guard("least_retention") { self.log.min_retention } else { Default::default() };
         let retention = settings::STREAM_RETENTION.duration().max(least);
         let (cutoff, age) = ((Timestamp::now() - retention).unix_ms(), words::duration(retention));
         let (blocks, all_young) = (rows.table.blocks(), format!("The rows left are younger than {age}."));

@@ -1,4 +1,4 @@
-//! The highest ordinal that may go: nothing that a hold keeps, or that a consumer has yet to read.
+//! The highest ordinal that may be removed: nothing that a hold keeps, or that a consumer has yet to read.
 
 use super::holds;
 use crate::outcome::{Outcome, reasons};
@@ -10,7 +10,7 @@ use crate::synapse::streams::consumers::{CONSUMERS, Reader};
 #[derive(Clone)]
 pub struct Limit {
     pub ordinal: i64,
-    /// Who sets it.
+    /// Names the hold or consumer that sets it.
     pub outcome: Option<Outcome>,
 }
 

@@ -24,7 +24,7 @@ use crate::contract::{Counted, Estimate, Task};
 use crate::settings;
 use crate::synapse::streams::{INBOUND_LOGS, TABLES};
 
-/// Of `CALL prune_all()` in `make bench`, rounded down.
+/// The rate of `CALL prune_all()` in `make bench`, rounded down.
 const ROWS_PER_SECOND: f64 = 800e3;
 
 /// `positions`, then a task for each rule and each inbound log in the catalogue.

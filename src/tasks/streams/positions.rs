@@ -1,7 +1,5 @@
 //! The task `positions`: samples each stream's sequence and each writer's position, and writes only what has moved.
 
-use std::time::Duration;
-
 use super::history::SequenceHistory;
 use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task, Timing};
 use crate::outcome::{Finding, Item, Outcome};
@@ -52,7 +50,7 @@ impl Run for Sampler {
                 continue;
             };
             if writes {
-                history.sample(Duration::ZERO);
+                history.sample();
             }
             if let Some(now) = attempt(batch, stream, || positions::read(synapse, stream)) {
                 writers += now.len() as i64;
@@ -74,7 +72,7 @@ impl Run for Sampler {
     }
 }
 
-/// One stream's trouble must not keep the others from being sampled.
+/// An error in one stream must not keep the others from being sampled.
 fn attempt<T>(batch: &Batch, stream: &Stream, read: impl FnOnce() -> Result<T, Outcome>) -> Option<T> {
     match transaction::attempt(read) {
         Ok(value) => return Some(value),

@@ -50,7 +50,7 @@ pub fn highest(synapse: &Synapse, stream: &Stream, writer: Option<&str>) -> Resu
     Ok(on_record)
 }
 
-/// How far Synapse's own job may have got in the cache table, going by the rows that we left and that are gone.
+/// How far Synapse's own job may have got in the cache table, judging by which of the rows that we left are gone.
 pub(super) fn by_synapse(rows: &Rows, bookmark: &Bookmark, last_value: i64) -> Result<Option<i64>, Outcome> {
     let before_next = rows.first_after(bookmark.passed)?.map_or(last_value, |next| next.ordinal - 1);
     if before_next > bookmark.passed && before_next >= FIRST_ID {

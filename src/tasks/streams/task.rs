@@ -1,4 +1,4 @@
-//! The task that walks the stream tables described under its name, and says where each walk stopped.
+//! The task that walks the stream tables that the catalogue assigns to it, and says where each walk stopped.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ struct Walks {
     /// The last is the one being walked.
     tables: Vec<&'static StreamTable>,
     walk: Option<Walk>,
-    /// What the walks that have ended had to say.
+    /// Sentences for the `detail`, from the walks that have ended.
     notes: Vec<String>,
 }
 
@@ -78,7 +78,7 @@ impl Run for Walks {
             }
             self.tables.pop();
             self.walk = None;
-            // Trouble in the next stream must not undo the end of a long walk.
+            // An error in the next stream must not undo the end of a long walk.
             if is_resumed && !self.tables.is_empty() {
                 return Ok(Progress {
                     rows_removed: removed,
@@ -111,7 +111,7 @@ impl Walks {
         rows.table.writable()?;
         let is_dry_run = batch.request.is_dry_run();
         if !is_dry_run {
-            history.forget_if_contradicted();
+            history.reset_if_went_backward();
         }
         let retention = rule.retention();
         let mut age = Age::new(rule.dating, retention, &history);
@@ -146,12 +146,12 @@ impl Walks {
             Stop::Held(limit) => limit.outcome.into_iter().for_each(|outcome| batch.report(outcome)),
             Stop::At(row, verdict @ (Verdict::Undated | Verdict::FromTheFuture)) => {
                 if !is_dry_run && history.first_covering(row.ordinal).is_none() {
-                    history.sample(Duration::ZERO);
+                    history.sample();
                 }
                 let wait = describe_undated(table, &row, verdict, &history, retention);
                 if awaits_sample || has_times { batch.report(wait) } else { self.notes.push(wait.sentence()) }
             }
-            Stop::At(..) | Stop::End => self.notes.push(describe_rest(table, retention)),
+            Stop::At(..) | Stop::End => self.notes.push(describe_rows_left(table, retention)),
         }
         if table.name == CACHE_TABLE.name && retention > SYNAPSE_CACHE_RETENTION {
             self.notes.push("Synapse itself removes these rows after 7d, whatever the retention.".into());
@@ -160,7 +160,7 @@ impl Walks {
     }
 }
 
-fn describe_rest(table: &StreamTable, retention: Duration) -> String {
+fn describe_rows_left(table: &StreamTable, retention: Duration) -> String {
     let keys = table.rule().map_or(&[][..], |rule| rule.superseded_per);
     let per_key = if keys.is_empty() { String::new() } else { format!(" or for their {}", keys.join(" and ")) };
     format!(

@@ -13,21 +13,20 @@ use super::{give_way, holds};
 use crate::outcome::Outcome;
 use crate::pg::{DAY, hooks, transaction};
 use crate::synapse::streams::positions::MAX_WRITERS;
-use crate::synapse::streams::{CACHE_TABLE, Dating, Page, Row, Rows};
+use crate::synapse::streams::{CACHE_TABLE, Dating, Fetched, Row, Rows};
 
-/// When a batch's fixed cost alone exceeds `batch_time`, smaller batches than these would only crawl.
-const SMALLEST_PAGE: i64 = 200;
-const NARROWEST_RANGE: i64 = 2000;
-const FIRST_PAGE: i64 = 2000;
-const LARGEST_PAGE: i64 = 50_000;
+/// When a batch's fixed cost alone exceeds `batch_time`, smaller batches than these would only be slower.
+const MIN_FETCH: i64 = 200;
+const MIN_RANGE: i64 = 2000;
+const FIRST_FETCH: i64 = 2000;
+const MAX_FETCH: i64 = 50_000;
 const FIRST_RANGE: i64 = 20_000;
-const WIDEST_RANGE: i64 = 1_000_000;
-/// Up to this many ids to a row, a range is sized by its ids.
-const DENSE: i64 = 2;
-/// A table of up to this many blocks is read in one page.
-const SMALL_TABLE: i64 = 64;
+const MAX_RANGE: i64 = 1_000_000;
+/// Up to this many ids per row, a range is sized by its ids.
+const DENSE_IDS_PER_ROW: i64 = 2;
+/// A table of up to this many blocks is read in one fetch.
+const SMALL_TABLE_BLOCKS: i64 = 64;
 
-/// Why a walk goes no further.
 pub enum Stop {
     End,
     Held(Limit),
@@ -56,20 +55,20 @@ pub struct Walk {
     rewrite: Stage,
     costly_consumers: Option<Limit>,
     /// What Synapse had removed when the walk began, until it is recorded.
-    lost_before: Option<i64>,
-    /// For the estimate: the first row met, the rows removed since, and about where the old rows end.
-    origin: Option<i64>,
+    removed_by_synapse: Option<i64>,
+    /// For the estimate: where the walk started, the rows removed since, and about where the old rows end.
+    start: Option<i64>,
     removed: i64,
-    goal: Option<i64>,
+    old_end: Option<i64>,
 }
 
 impl Walk {
-    /// Goes on from the bookmark, but now and then from the bottom: a row can commit late, or be superseded later.
+    /// Resumes at the bookmark, but now and then at the lowest id: a row can commit late, or be superseded later.
     pub fn begin(WalkContext { batch, rows, history, .. }: &WalkContext) -> Result<Self, Outcome> {
         let table = rows.entry;
         let stored = Bookmark::load(table.stream.name, table.name).unwrap_or_default();
-        let fresh = Bookmark::at_the_bottom(history.last_value);
-        let is_small = rows.table.blocks() <= SMALL_TABLE;
+        let fresh = Bookmark::at_start(history.last_value);
+        let is_small = rows.table.blocks() <= SMALL_TABLE_BLOCKS;
         let has_moved = history.last_value != stored.began_head;
         let went_backward = history.last_value < stored.began_head;
         let is_due = fresh.began_at.since(stored.began_at) > DAY;
@@ -79,7 +78,7 @@ impl Walk {
         };
         let is_cache = table.name == CACHE_TABLE.name;
         Ok(Self {
-            lost_before: if is_cache { pruned::by_synapse(rows, &stored, history.last_value)? } else { None },
+            removed_by_synapse: if is_cache { pruned::by_synapse(rows, &stored, history.last_value)? } else { None },
             bookmark: if rewinds { fresh } else { stored.clone() },
             stored,
             first_unsampled: None,
@@ -89,9 +88,9 @@ impl Walk {
             is_dense: true,
             rewrite: Stage::Undecided,
             costly_consumers: None,
-            origin: None,
+            start: None,
             removed: 0,
-            goal: None,
+            old_end: None,
         })
     }
 
@@ -105,38 +104,38 @@ impl Walk {
             self.save(context, PrunedUpTo::new());
             return Ok(Step::default());
         }
-        self.origin = self.origin.or(first.as_ref().map(|row| row.ordinal - 1));
+        self.start = self.start.or(first.as_ref().map(|row| row.ordinal - 1));
         let starts_old = first.as_ref().is_some_and(|row| context.age.of(row) == Verdict::Old);
         let limit = if starts_old || !self.bookmark.carried.is_empty() { self.limit(context)? } else { Limit::NONE };
-        let page = match first {
+        let fetched = match first {
             Some(row) if starts_old && row.ordinal <= limit.ordinal => {
                 if let Some(step) = self.delete_range(context, row.ordinal - 1, &limit)? {
                     return Ok(step);
                 }
-                let size = context.batch.size("reading rows", FIRST_PAGE, LARGEST_PAGE).max(SMALLEST_PAGE);
-                let page = context.rows.page(self.bookmark.passed, if self.is_small { LARGEST_PAGE } else { size })?;
-                context.batch.used(page.rows.len() as i64);
-                page
+                let size = context.batch.size("reading rows", FIRST_FETCH, MAX_FETCH).max(MIN_FETCH);
+                let fetched = context.rows.fetch(self.bookmark.passed, if self.is_small { MAX_FETCH } else { size })?;
+                context.batch.used(fetched.rows.len() as i64);
+                fetched
             }
-            first => Page { rows: Vec::from_iter(first), is_last: true },
+            first => Fetched { rows: Vec::from_iter(first), is_last: true },
         };
-        self.take_page(context, page, limit)
+        self.prune_fetched(context, fetched, limit)
     }
 
     /// Looks past a run of rows that have no time. False if it needs another batch.
     fn find_next_date(&mut self, context: &mut WalkContext) -> Result<bool, Outcome> {
         let after = self.bookmark.passed.max(self.bookmark.undated_to);
-        let mut page = Page { rows: Vec::from_iter(context.rows.first_after(after)?), is_last: true };
-        if page.rows.iter().any(|row| row.time.is_none()) {
-            let size = context.batch.size("looking for a date", 10 * FIRST_PAGE, LARGEST_PAGE).max(SMALLEST_PAGE);
-            page = context.rows.page(after, size)?;
+        let mut fetched = Fetched { rows: Vec::from_iter(context.rows.first_after(after)?), is_last: true };
+        if fetched.rows.iter().any(|row| row.time.is_none()) {
+            let size = context.batch.size("looking for a date", 10 * FIRST_FETCH, MAX_FETCH).max(MIN_FETCH);
+            fetched = context.rows.fetch(after, size)?;
         }
-        let (undated, dated) = page.rows.split_at(page.rows.iter().take_while(|row| row.time.is_none()).count());
+        let (undated, dated) = fetched.rows.split_at(fetched.rows.iter().take_while(|row| row.time.is_none()).count());
         self.bookmark.undated_to = undated.last().map_or(after, |row| row.ordinal);
         if dated.first().is_some_and(|row| context.age.of(row) == Verdict::Old) {
             (self.undated_old_to, context.age.undated_old_to) = (self.bookmark.undated_to, self.bookmark.undated_to);
         }
-        Ok(page.is_last || !dated.is_empty())
+        Ok(fetched.is_last || !dated.is_empty())
     }
 
     fn limit(&mut self, WalkContext { batch, rows, .. }: &WalkContext) -> Result<Limit, Outcome> {
@@ -147,7 +146,7 @@ impl Walk {
         };
         self.costly_consumers = Some(costly.clone());
         if !batch.request.is_dry_run() {
-            holds::freeze()?;
+            holds::lock_table()?;
         }
         let limit = Limit::of_holds(table).lower(Limit::of_consumers(synapse, table, false)?).lower(costly);
         hooks::pause("stream_limit");
@@ -161,7 +160,7 @@ impl Walk {
         if let Some(step) = self.rewrite_without_range(context, after, limit)? {
             return Ok(Some(step));
         }
-        let size = context.batch.size("removing a range", FIRST_RANGE, WIDEST_RANGE).max(NARROWEST_RANGE);
+        let size = context.batch.size("removing a range", FIRST_RANGE, MAX_RANGE).max(MIN_RANGE);
         let plan = RangeDelete::plan(context.rows, after, size, self.is_dense, limit.ordinal, context.age.cutoff);
         let Some(range) = plan else {
             return Ok(None);
@@ -175,7 +174,7 @@ impl Walk {
             return Ok(None);
         };
         context.batch.used(if self.is_dense { range.end - after } else { removed });
-        self.is_dense = removed >= (range.end - after) / DENSE;
+        self.is_dense = removed >= (range.end - after) / DENSE_IDS_PER_ROW;
         self.move_past(context.rows, range.end)?;
         Ok(Some(self.finish(context, removed, pruned_up_to, None)))
     }
@@ -187,19 +186,20 @@ impl Walk {
         after: i64,
         limit: &Limit,
     ) -> Result<Option<Step>, Outcome> {
-        let (WalkContext { batch, rows, age, history, .. }, Some(goal)) = (context, self.goal) else { return Ok(None) };
-        if matches!(self.rewrite, Stage::Rewritten | Stage::Over) {
+        let WalkContext { batch, rows, age, history, .. } = context;
+        let Some(old_end) = self.old_end else { return Ok(None) };
+        if matches!(self.rewrite, Stage::Rewritten | Stage::Skipped) {
             return Ok(None);
         }
-        let stage = std::mem::replace(&mut self.rewrite, Stage::Over);
-        let size = (goal - after) - (goal - after) / 1000;
+        let stage = std::mem::replace(&mut self.rewrite, Stage::Skipped);
+        let size = (old_end - after) - (old_end - after) / 1000;
         let Some(range) = RangeDelete::plan(rows, after, size, true, limit.ordinal, age.cutoff) else {
             return Ok(None);
         };
-        let Stage::Announced(expected) = stage else {
+        let Stage::Planned(expected) = stage else {
             let share = (range.end - after) as f64 / (history.last_value.max(range.end) - after) as f64;
             self.rewrite = offline_rewrite::decide(batch, rows, share);
-            return Ok((self.rewrite != Stage::Over).then(Step::default));
+            return Ok((self.rewrite != Stage::Skipped).then(Step::default));
         };
         // This commits with the rewrite, or not at all.
         expected.has_ended();
@@ -209,23 +209,23 @@ impl Walk {
         Ok(Some(self.finish(context, removed, pruned_up_to, None)))
     }
 
-    fn take_page(&mut self, context: &WalkContext, page: Page, limit: Limit) -> Result<Step, Outcome> {
+    fn prune_fetched(&mut self, context: &WalkContext, fetched: Fetched, limit: Limit) -> Result<Step, Outcome> {
         let WalkContext { rows, age, .. } = context;
         let has_own_times = matches!(age.dating, Dating::Column(_));
 
         // Pass the first rows, as far as they are old and nobody needs them.
-        let old = age.old_prefix(&page.rows);
-        let free = page.rows[..old].partition_point(|row| row.ordinal <= limit.ordinal);
-        let stop = match page.rows.get(free) {
-            Some(_) if free < old => Some(Stop::Held(limit.clone())),
-            // The next batch looks for a date beyond this page.
-            Some(next) if free > 0 && has_own_times && age.of(next) == Verdict::Undated => None,
+        let old = age.old_prefix(&fetched.rows);
+        let unheld = fetched.rows[..old].partition_point(|row| row.ordinal <= limit.ordinal);
+        let stop = match fetched.rows.get(unheld) {
+            Some(_) if unheld < old => Some(Stop::Held(limit.clone())),
+            // The next batch looks for a date beyond these rows.
+            Some(next) if unheld > 0 && has_own_times && age.of(next) == Verdict::Undated => None,
             Some(next) => Some(Stop::At(next.clone(), age.of(next))),
-            None if page.is_last => Some(Stop::End),
+            None if fetched.is_last => Some(Stop::End),
             None => None,
         };
-        let mut passed = page.rows;
-        passed.truncate(free);
+        let mut passed = fetched.rows;
+        passed.truncate(unheld);
         let end = passed.last().map_or(self.bookmark.passed, |row| row.ordinal);
         let suits_ranges = has_own_times && !passed.is_empty() && passed.iter().all(|row| row.time.is_some());
         if self.first_unsampled.is_none() {
@@ -290,25 +290,25 @@ impl Walk {
     }
 
     fn save(&mut self, context: &WalkContext, mut pruned_up_to: PrunedUpTo) {
-        // A small table is walked from the bottom so often that this alone is not worth a write.
-        let is_news = !self.bookmark.is_at_same_place(&self.stored) || (!self.is_small && self.bookmark != self.stored);
-        if context.batch.request.is_dry_run() || (!is_news && pruned_up_to.is_empty()) {
+        // A small table is walked from the start so often that this alone is not worth a write.
+        let is_new = !self.bookmark.is_at_same_place(&self.stored) || (!self.is_small && self.bookmark != self.stored);
+        if context.batch.request.is_dry_run() || (!is_new && pruned_up_to.is_empty()) {
             return;
         }
         let table = context.rows.entry;
-        pruned_up_to.extend(self.lost_before.take().map(|ordinal| (pruned::ANY_WRITER.to_owned(), ordinal)));
+        pruned_up_to.extend(self.removed_by_synapse.take().map(|ordinal| (pruned::ANY_WRITER.to_owned(), ordinal)));
         pruned::record(table, pruned_up_to);
         self.bookmark.save(table.stream.name, table.name);
         self.stored = self.bookmark.clone();
     }
 
-    /// The old ids that are left, found by bisection, at the density met so far.
+    /// The old ids that are left, found by bisection, at the density seen so far.
     pub fn remaining(&mut self, WalkContext { rows, age, history, .. }: &WalkContext) -> Result<Option<i64>, Outcome> {
-        let walked = self.origin.map_or(0, |origin| self.bookmark.passed - origin);
+        let walked = self.start.map_or(0, |start| self.bookmark.passed - start);
         if walked <= 0 {
             return Ok(None);
         }
-        let (mut low, mut high) = self.goal.map_or((self.bookmark.passed, history.last_value), |goal| (goal, goal));
+        let (mut low, mut high) = self.old_end.map_or((self.bookmark.passed, history.last_value), |end| (end, end));
         while low < high {
             let middle = low + (high - low) / 2;
             match rows.first_after(middle)? {
@@ -316,9 +316,9 @@ impl Walk {
                 _ => high = middle,
             }
         }
-        self.goal = Some(low);
-        let goal = low.min(Limit::of_holds(rows.entry).ordinal);
-        let ids_left = goal.saturating_sub(self.bookmark.passed).max(0);
+        self.old_end = Some(low);
+        let old_end = low.min(Limit::of_holds(rows.entry).ordinal);
+        let ids_left = old_end.saturating_sub(self.bookmark.passed).max(0);
         Ok(Some((ids_left as f64 * self.removed as f64 / walked as f64) as i64))
     }
 }
