@@ -7,7 +7,7 @@ use pgrx::prelude::*;
 use crate::pg::publishing::SERVER_MAJOR;
 use crate::pg::report::{bad_argument, notice, required};
 use crate::pg::{Oid, Timestamp, quote_identifier};
-use crate::tasks::publications::publication::MOST_FILTERS;
+use crate::tasks::publications::publication::MAX_FILTERS;
 use crate::tasks::publications::shape::{MAX_COLUMNS, Request};
 use crate::tasks::publications::{handover, overview, widen};
 use crate::{settings, words};
@@ -41,8 +41,8 @@ fn prune_publication_manage(
     let filters = required("filters", filters, "Give true or false.");
     let hint = "Each filter is evaluated for each changed row, so a few dozen is plenty.";
     let max_filters = required("max_filters", max_filters, hint);
-    if !(1..=MOST_FILTERS).contains(&max_filters) {
-        bad_argument(format!("max_filters must be from 1 to {MOST_FILTERS}"), hint);
+    if !(1..=MAX_FILTERS).contains(&max_filters) {
+        bad_argument(format!("max_filters must be from 1 to {MAX_FILTERS}"), hint);
     }
     let unused = handover::manage(name, columns, if filters { max_filters } else { 0 });
     if unused > 0 {

@@ -2,24 +2,24 @@
 
 use std::time::{Duration, Instant};
 
-use super::cover::Cover;
+use super::subset::Subset;
 use super::table::Table;
 use crate::pg::publishing::{self, locks};
 use crate::pg::report::{Code, fail};
 use crate::pg::{hooks, quote_identifier};
 
 impl Table<'_> {
-    /// Keeps names, columns and replica identities as they are, and returns the table as it is then.
-    pub fn pin(&self, patience: Duration) -> Option<Self> {
+    /// Keeps names, columns and replica identities from changing, and reloads the table.
+    pub fn lock_definition(&self, lock_timeout: Duration) -> Option<Self> {
         for relation in self.tree() {
-            locks::table_definition(relation.oid, patience);
+            locks::table_definition(relation.oid, lock_timeout);
         }
         Self::load(self.publication, self.relation.oid)
     }
 
     /// A change is judged by the publication as it stood when the change was written. So before widening, wait for the
     /// writers in progress, and keep new ones out until we commit.
-    pub fn raise_barrier(&self, deadline: Instant) {
+    pub fn lock_out_writers(&self, deadline: Instant) {
         if !hooks::guard("barrier") {
             return;
         }
@@ -28,26 +28,26 @@ impl Table<'_> {
         }
     }
 
-    /// `cover` must come from [`Table::fit`] of a pinned table; `None` takes the table out.
+    /// `subset` must come from [`Table::safe_superset`] of a locked table; `None` drops the table from the publication.
     /// SET TABLE would lock every other table of the publication, whereas DROP and ADD touch one and leave no gap.
-    pub fn publish(&self, is_member: bool, cover: Option<&Cover>) {
+    pub fn publish(&self, is_member: bool, subset: Option<&Subset>) {
         let (sql, publication, table) = (self.publication.as_owner(), self.publication.quoted(), &self.relation.name);
         if is_member {
             sql.execute(&format!("ALTER PUBLICATION {publication} DROP TABLE ONLY {table}"), &[]);
         }
-        if let Some(cover) = cover {
+        if let Some(subset) = subset {
             let mut statement = format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {table}");
-            if let Some(columns) = &cover.columns {
+            if let Some(columns) = &subset.columns {
                 let names: Vec<_> = columns.iter().map(|name| quote_identifier(name)).collect();
                 statement += &format!(" ({})", names.join(", "));
             }
-            if let Some(filter) = cover.filter() {
+            if let Some(filter) = subset.filter() {
                 statement += &format!(" WHERE ({filter})");
             }
             publishing::in_canonical_form(|| sql.execute(&statement, &[]));
         }
         // DDL goes by names, and no lock of ours keeps a schema from being renamed.
-        if self.published().is_some() != cover.is_some() {
+        if self.published().is_some() != subset.is_some() {
             let message = format!("{table} or publication {publication} was renamed meanwhile");
             fail(Code::ERRCODE_T_R_SERIALIZATION_FAILURE, message, "Try again.");
         }

@@ -1,4 +1,4 @@
-//! This module's rows of `prune_check()`: publications that need a person, and slots that hold WAL back.
+//! This module's rows of `prune_check()`: publications that need an administrator, and slots that hold WAL back.
 
 use super::overview::{self, State};
 use super::publication::{self, Publication};

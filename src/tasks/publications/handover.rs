@@ -1,6 +1,6 @@
-//! Handing a publication over, and taking it back.
+//! Starts and ends the management of a publication.
 
-use super::publication::{Publication, bind, check_isolation, check_kind_of, lock_as_owner, orphans};
+use super::publication::{Publication, check_isolation, check_kind_of, lock_as_owner, orphans, record_oid};
 use super::store;
 use crate::outcome::OrRaise;
 use crate::pg::publishing::input;
@@ -12,13 +12,13 @@ pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
     check_isolation().or_raise();
     let (sql, oid) = (Sql::as_extension_owner(), lock_as_owner(name, Access::Exclusive));
     check_kind_of(oid, name).or_raise();
-    let id = Publication::find(oid).map_or_else(|| start_afresh(name, oid), |publication| publication.id);
+    let id = Publication::find(oid).map_or_else(|| allocate_id(name, oid), |publication| publication.id);
     sql.execute(
         "INSERT INTO synapse_prune.publications VALUES ($1, $2, $3, $4)
          ON CONFLICT (id) DO UPDATE SET narrow_columns = $3, max_filters = $4, restored_by = NULL",
         &[&id, &name, &narrow_columns, &max_filters],
     );
-    bind(id, oid, name);
+    record_oid(id, oid, name);
     sql.one(
         "SELECT count(*) FROM pg_publication_rel WHERE prpubid = $2
          AND NOT EXISTS (SELECT FROM synapse_prune.shapes WHERE publication = $1 AND relation = prrelid)",
@@ -27,7 +27,7 @@ pub fn manage(name: &str, narrow_columns: bool, max_filters: i32) -> i64 {
 }
 
 /// Forgets earlier publications of this name, and returns a free id. Counting up from the OID keeps two calls apart.
-fn start_afresh(name: &str, oid: Oid) -> i64 {
+fn allocate_id(name: &str, oid: Oid) -> i64 {
     forget_orphans_named(name);
     let is_free = |id: &i64| {
         Sql::as_extension_owner().one("SELECT NOT EXISTS (SELECT FROM synapse_prune.publications WHERE id = $1)", &[id])

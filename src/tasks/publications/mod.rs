@@ -1,7 +1,7 @@
-//! Keeps the publications that were handed over down to what their shapes use.
+//! Limits each managed publication to what its shapes use. A *shape* is one reader's table, columns and row filter.
 //!
-//! Callers widen, at once ([`widen`]); the task narrows, after a linger ([`task`]). Both go by the same rules of what
-//! is safe to publish ([`table`]), and alter a publication as its owner.
+//! Callers widen, at once ([`widen`]); the task narrows, after `publication_linger` ([`task`]). Both follow the same
+//! rules of what is safe to publish ([`table`]), and alter a publication as its owner.
 //!
 //! There is a row per shape and no counter, so adds do not wait for one another. Locks, in the order of taking:
 //!
@@ -15,15 +15,15 @@
 //! decision is taken again under the locks, with a new snapshot: hence READ COMMITTED only.
 
 mod alter;
-mod cover;
 mod findings;
 pub mod handover;
-mod notes;
+mod history;
 pub mod overview;
 mod plan;
 pub mod publication;
 pub mod shape;
 mod store;
+mod subset;
 mod summary;
 mod table;
 mod task;

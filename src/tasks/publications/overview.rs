@@ -1,9 +1,9 @@
 //! The rows of `prune_publications`.
 
-use super::cover::Cover;
 use super::plan::{Plan, Verdict};
 use super::publication::Publication;
 use super::store;
+use super::subset::Subset;
 use super::table::Table;
 use crate::pg::{Oid, Sql, Timestamp, transaction};
 
@@ -85,9 +85,9 @@ fn rows_of(publication: &Publication) -> Vec<Row> {
 
 fn row_of(table: &Table) -> Option<Row> {
     let (id, oid, plan) = (table.publication.id, table.relation.oid, Plan::make(table));
-    let (state, outlook) = match &plan.verdict {
-        Verdict::Settled if !plan.is_used => return None,
-        Verdict::Settled => (State::Published, None),
+    let (state, next_step) = match &plan.verdict {
+        Verdict::UpToDate if !plan.is_used => return None,
+        Verdict::UpToDate => (State::Published, None),
         Verdict::Shrink { to: None } => {
             (State::Dropping, Some("It has no shape, and goes after synapse_prune.publication_linger.".into()))
         }
@@ -95,13 +95,13 @@ fn row_of(table: &Table) -> Option<Row> {
             (State::Narrowing, Some(format!("After synapse_prune.publication_linger it narrows to {}.", describe(to))))
         }
         Verdict::Widen { to, .. } => (State::Widening, Some(format!("The next run publishes {}.", describe(to)))),
-        Verdict::Withdraw(_) => (State::Broken, Some("The next run takes it out of the publication.".into())),
+        Verdict::DropNow(_) => (State::Broken, Some("The next run takes it out of the publication.".into())),
         Verdict::Blocked(refusal) if plan.published.is_some() => (State::Blocked, Some(refusal.sentence())),
         Verdict::Blocked(refusal) => (State::Blocked, Some(format!("It is not published. {}", refusal.sentence()))),
     };
     let shrinks_at = plan.shrinks_at();
-    let sentences: Vec<String> = plan.notes.into_iter().chain(outlook).collect();
-    let published = plan.published.unwrap_or_else(Cover::nothing);
+    let sentences: Vec<String> = plan.notes.into_iter().chain(next_step).collect();
+    let published = plan.published.unwrap_or_else(Subset::nothing);
     Some(Row {
         publication: table.publication.name.clone(),
         table: Some(oid),
@@ -111,13 +111,13 @@ fn row_of(table: &Table) -> Option<Row> {
         filter: published.filter(),
         columns: published.columns.map(Vec::from_iter),
         shrinks_at,
-        gap_closed_at: table.notes().gap_closed_at(),
+        gap_closed_at: table.history().gap_closed_at(),
         detail: (!sentences.is_empty()).then(|| sentences.join(" ")),
     })
 }
 
-fn describe(cover: &Cover) -> String {
-    let columns = cover.columns.clone().map(|columns| format!("the columns {}", Vec::from_iter(columns).join(", ")));
-    let rows = cover.filter().map(|filter| format!("rows where {filter}"));
+fn describe(subset: &Subset) -> String {
+    let columns = subset.columns.clone().map(|columns| format!("the columns {}", Vec::from_iter(columns).join(", ")));
+    let rows = subset.filter().map(|filter| format!("rows where {filter}"));
     format!("{} of {}", columns.as_deref().unwrap_or("all columns"), rows.as_deref().unwrap_or("all rows"))
 }

@@ -12,11 +12,11 @@ use crate::pg::{Oid, Sql, hooks, quote_identifier, quote_literal, server};
 use crate::{contract, words};
 
 /// Each filter is evaluated for each changed row.
-pub const MOST_FILTERS: i32 = 256;
+pub const MAX_FILTERS: i32 = 256;
 
 /// How long a call waits for a lock while no writer waits for the call. Longer than the default `deadlock_timeout`,
-/// after which an autovacuum gives way.
-pub fn patience() -> Duration {
+/// after which an autovacuum is cancelled.
+pub fn lock_timeout() -> Duration {
     locks::session_timeout().unwrap_or(Duration::from_secs(5))
 }
 
@@ -33,12 +33,12 @@ pub struct Publication {
     pub via_root: bool,
     pub sends_stored_generated: bool,
     /// We know its OID and its present name. Not so after a restore, `pg_upgrade` or a rename.
-    pub is_bound: bool,
-    takes_tables_wholesale: bool,
+    pub is_oid_recorded: bool,
+    publishes_all: bool,
 }
 
 /// Whether `p` publishes relations without naming them.
-const WHOLESALE: &str = match SERVER_MAJOR {
+const ALL_TABLES: &str = match SERVER_MAJOR {
     14 => "p.puballtables",
     15..=18 => "(p.puballtables OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid))",
     _ => "(p.puballtables OR p.puballsequences OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid))",
@@ -48,7 +48,7 @@ fn managed_query(condition: &str) -> String {
     let stored_generated = if SERVER_MAJOR >= 18 { "p.pubgencols = 's'" } else { "false" };
     format!(
         "SELECT m.id, p.oid, p.pubname::text, p.pubowner, m.narrow_columns, m.max_filters, p.pubupdate OR p.pubdelete,
-                p.pubviaroot, {stored_generated}, o.oid IS NOT NULL AND m.name = p.pubname, {WHOLESALE}, m.restored_by
+                p.pubviaroot, {stored_generated}, o.oid IS NOT NULL AND m.name = p.pubname, {ALL_TABLES}, m.restored_by
          FROM synapse_prune.publications m
          LEFT JOIN synapse_prune.publication_oids o ON o.publication = m.id AND o.cluster = $1
          JOIN pg_publication p ON coalesce(p.oid = o.oid, p.pubname = m.name)
@@ -77,22 +77,22 @@ impl Publication {
                 name: row.2,
                 owner: row.3,
                 narrow_columns: row.4,
-                max_filters: row.5.clamp(0, MOST_FILTERS) as usize,
+                max_filters: row.5.clamp(0, MAX_FILTERS) as usize,
                 needs_identity: row.6,
                 via_root: row.7,
                 sends_stored_generated: row.8,
-                is_bound: row.9,
-                takes_tables_wholesale: row.10,
+                is_oid_recorded: row.9,
+                publishes_all: row.10,
             };
             row.11.is_none_or(|role| publication.trusts(&role)).then_some(publication)
         };
         let (mut found, mut seen): (Vec<_>, _) = (rows.into_iter().filter_map(read).collect(), HashSet::new());
-        found.sort_by_key(|publication| (publication.oid.to_u32(), !publication.is_bound, publication.id));
+        found.sort_by_key(|publication| (publication.oid.to_u32(), !publication.is_oid_recorded, publication.id));
         found.retain(|publication| seen.insert(publication.oid));
         found
     }
 
-    /// Whether rows that this role wrote straight into our tables count.
+    /// Whether to accept rows that this role wrote directly into our tables, as a restore does.
     pub fn trusts(&self, role: &str) -> bool {
         let role = Sql::as_extension_owner().optional("SELECT oid FROM pg_roles WHERE rolname = $1::name", &[&role]);
         !hooks::guard("restored_rows") || role.is_some_and(|role| server::has_rights_of(role, self.owner))
@@ -114,17 +114,13 @@ impl Publication {
     }
 
     pub fn check_kind(&self) -> Result<(), Outcome> {
-        if self.takes_tables_wholesale { Err(wholesale(&self.name)) } else { Ok(()) }
+        if self.publishes_all { Err(refusal(&self.name)) } else { Ok(()) }
     }
 
     /// For a SQL call: checks the caller's rights, and locks the registry.
     pub fn open(name: &str, access: Access) -> Self {
         Self::find(lock_as_owner(name, access))
             .unwrap_or_else(|| reasons::not_managed(quote_identifier(name), quote_literal(name)).raise())
-    }
-
-    pub fn bind(&self) {
-        bind(self.id, self.oid, &self.name);
     }
 }
 
@@ -135,11 +131,11 @@ pub(super) fn check_isolation() -> Result<(), Outcome> {
 /// [`Publication::check_kind`], for one that may not be managed yet.
 pub(super) fn check_kind_of(oid: Oid, name: &str) -> Result<(), Outcome> {
     static QUERY: LazyLock<String> =
-        LazyLock::new(|| format!("SELECT {WHOLESALE} FROM pg_publication p WHERE oid = $1"));
-    if Sql::as_extension_owner().optional(&QUERY, &[&oid]) == Some(true) { Err(wholesale(name)) } else { Ok(()) }
+        LazyLock::new(|| format!("SELECT {ALL_TABLES} FROM pg_publication p WHERE oid = $1"));
+    if Sql::as_extension_owner().optional(&QUERY, &[&oid]) == Some(true) { Err(refusal(name)) } else { Ok(()) }
 }
 
-fn wholesale(name: &str) -> Outcome {
+fn refusal(name: &str) -> Outcome {
     reasons::publishes_all_tables(quote_identifier(name))
 }
 
@@ -154,11 +150,11 @@ pub(super) fn lock_as_owner(name: &str, access: Access) -> Oid {
         let publication = format!("publication {}", quote_identifier(name));
         reasons::lacks_rights(caller, owner, publication).raise_as(Code::ERRCODE_INSUFFICIENT_PRIVILEGE);
     }
-    locks::registry(oid, access, patience());
+    locks::registry(oid, access, lock_timeout());
     oid
 }
 
-pub(super) fn bind(id: i64, oid: Oid, name: &str) {
+pub(super) fn record_oid(id: i64, oid: Oid, name: &str) {
     Sql::as_extension_owner().execute(
         "WITH named AS (UPDATE synapse_prune.publications SET name = $3 WHERE id = $1 AND name <> $3)
          INSERT INTO synapse_prune.publication_oids VALUES ($1, $2, $4)
@@ -167,7 +163,7 @@ pub(super) fn bind(id: i64, oid: Oid, name: &str) {
     );
 }
 
-/// A row of ours that stands for no publication that we may alter.
+/// A row of `synapse_prune.publications` without a publication that we may alter.
 pub struct Orphan {
     pub id: i64,
     pub name: String,
@@ -176,7 +172,7 @@ pub struct Orphan {
 }
 
 pub fn orphans() -> Vec<Orphan> {
-    // Read first, so that a publication which is handed over meanwhile is not taken for one.
+    // Read first, so that a publication which becomes managed meanwhile is not taken for an orphan.
     let rows: Vec<(i64, String, bool)> = Sql::as_extension_owner().rows(
         "SELECT id, name, EXISTS (SELECT FROM synapse_prune.publication_oids o WHERE publication = id AND cluster = $1
                                   AND NOT EXISTS (SELECT FROM pg_publication p WHERE p.oid = o.oid))

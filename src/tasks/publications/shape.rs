@@ -1,10 +1,10 @@
-//! Shapes as callers give them, and the checks that make them fit to be stored. All of it runs as the caller.
+//! Shapes as callers give them, and the checks before they are stored. All of it runs as the caller.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use super::cover::{Cover, Selection};
+use super::subset::{Selection, Subset};
 use super::table::Table;
 use crate::outcome::{OrRaise, reasons};
 use crate::pg::publishing::{self, Filter};
@@ -29,7 +29,7 @@ pub struct Request<'a> {
 pub struct Shape<'a> {
     pub request: &'a Request<'a>,
     pub table_name: &'a str,
-    pub cover: Cover,
+    pub subset: Subset,
     pub hazard: Option<&'static str>,
 }
 
@@ -63,25 +63,25 @@ pub(super) fn check<'a>(table: &'a Table, requests: &[&'a Request<'a>]) -> Vec<S
     if table.relation.is_partition && table.publication.via_root {
         reasons::partition_via_root(&table.relation.name).raise();
     }
-    let (mut places, mut texts, mut ids) = (FxHashMap::default(), Vec::new(), Vec::new());
+    let (mut indexes, mut texts, mut ids) = (FxHashMap::default(), Vec::new(), Vec::new());
     for (id, text) in requests.iter().filter_map(|request| Some((request.id, request.filter?))) {
-        places.entry(text).or_insert_with(|| {
+        indexes.entry(text).or_insert_with(|| {
             texts.push(text);
             ids.push(id);
             texts.len() - 1
         });
     }
-    let filters = publishing::inspect_filters(table.relation.oid, &texts).unwrap_or_else(|(place, error)| {
-        let message = format!("the filter of shape \"{}\" cannot be used: {}", ids[place], error.message);
+    let filters = publishing::inspect_filters(table.relation.oid, &texts).unwrap_or_else(|(index, error)| {
+        let message = format!("the filter of shape \"{}\" cannot be used: {}", ids[index], error.message);
         let hint = format!("Give one condition on the columns of {}, without the word WHERE.", table.relation.name);
         Caught { message, hint: error.hint.or(Some(hint)), ..error }.raise()
     });
     let shape = |request: &&'a Request<'a>| {
         server::check_for_interrupts();
-        let filter = request.filter.map(|text| &filters[places[text]]);
+        let filter = request.filter.map(|text| &filters[indexes[text]]);
         let terms = filter.and_then(|filter| filter.terms.clone());
-        let cover = Cover { columns: columns(table, request, filter), terms };
-        Shape { request, table_name: &table.relation.name, cover, hazard: filter.and_then(|filter| filter.hazard) }
+        let subset = Subset { columns: columns(table, request, filter), terms };
+        Shape { request, table_name: &table.relation.name, subset, hazard: filter.and_then(|filter| filter.hazard) }
     };
     requests.iter().map(shape).collect()
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cover::{Cover, Selection};
 use super::publication::Publication;
 use super::shape::Shape;
+use super::subset::{Selection, Subset};
 use crate::pg::{Oid, Sql, Timestamp};
 
 const ROWS_AT_ONCE: usize = 5000;
@@ -37,9 +37,9 @@ pub fn put(publication: i64, shape: &Shape) {
             &request.id,
             &request.table,
             &shape.table_name,
-            &list(&shape.cover.columns),
+            &list(&shape.subset.columns),
             &request.filter,
-            &list(&shape.cover.terms),
+            &list(&shape.subset.terms),
             &shape.hazard,
             &request.expires_at,
         ],
@@ -65,7 +65,7 @@ pub fn replace_all(publication: i64, shapes: &[Shape]) -> Replaced {
     type Names = Option<Vec<Option<String>>>;
     type Row = (String, Option<Oid>, Names, Option<String>, Names, Option<Timestamp>, bool);
     let (sql, now, mut replaced) = (Sql::as_extension_owner(), Timestamp::now(), Replaced::default());
-    let places: FxHashMap<_, _> = shapes.iter().enumerate().map(|(place, shape)| (shape.request.id, place)).collect();
+    let indexes: FxHashMap<_, _> = shapes.iter().enumerate().map(|(index, shape)| (shape.request.id, index)).collect();
     let (mut is_stored, mut after) = (vec![false; shapes.len()], None::<String>);
     replaced.added = shapes.len() as i64;
     loop {
@@ -78,21 +78,21 @@ pub fn replace_all(publication: i64, shapes: &[Shape]) -> Replaced {
         let Some(last) = rows.last() else { break };
         after = Some(last.0.clone());
         let mut stale = Vec::new();
-        for (id, table, columns, filter, terms, expires_at, is_ours) in rows {
-            let Some(&place) = places.get(id.as_str()) else {
+        for (id, table, columns, filter, terms, expires_at, is_from_call) in rows {
+            let Some(&index) = indexes.get(id.as_str()) else {
                 replaced.removed += 1;
                 stale.push(id);
                 continue;
             };
             replaced.added -= 1;
-            let (Shape { request, cover, .. }, set) = (&shapes[place], |names: Names| names.map(without_nulls));
+            let (Shape { request, subset, .. }, set) = (&shapes[index], |names: Names| names.map(without_nulls));
             let is_same = (table, filter.as_deref()) == (Some(request.table), request.filter)
-                && *cover == Cover { columns: set(columns), terms: set(terms) };
+                && *subset == Subset { columns: set(columns), terms: set(terms) };
             if is_same && expires_at.is_none_or(|at| at > now) {
                 replaced.still_read.insert(request.table);
             }
-            is_stored[place] = is_same && is_ours && expires_at == request.expires_at;
-            stale.extend((!is_stored[place]).then_some(id));
+            is_stored[index] = is_same && is_from_call && expires_at == request.expires_at;
+            stale.extend((!is_stored[index]).then_some(id));
         }
         let delete = "DELETE FROM synapse_prune.shapes WHERE publication = $1 AND shape_id = ANY ($2)";
         sql.execute(delete, &[&publication, &stale]);
@@ -115,9 +115,9 @@ fn insert(publication: i64, shapes: &[&Shape]) {
             &each(shapes, |shape| shape.request.id),
             &each(shapes, |shape| shape.request.table),
             &each(shapes, |shape| shape.table_name),
-            &each(shapes, |shape| shape.cover.columns.as_ref().map(array_literal)),
+            &each(shapes, |shape| shape.subset.columns.as_ref().map(array_literal)),
             &each(shapes, |shape| shape.request.filter),
-            &each(shapes, |shape| shape.cover.terms.as_ref().map(array_literal)),
+            &each(shapes, |shape| shape.subset.terms.as_ref().map(array_literal)),
             &each(shapes, |shape| shape.hazard),
             &each(shapes, |shape| shape.request.expires_at),
         ],
@@ -143,8 +143,8 @@ pub fn count(publication: i64, table: Oid) -> i64 {
     Sql::as_extension_owner().one(on_live_shapes!("SELECT count(*)", ""), &[&publication, &table])
 }
 
-/// A role that wrote shapes of this table straight into the registry, without the right to add them.
-pub fn stranger(publication: &Publication, table: Oid) -> Option<String> {
+/// A role that wrote shapes of this table directly into `synapse_prune.shapes`, without the right to add them.
+pub fn untrusted_role(publication: &Publication, table: Oid) -> Option<String> {
     let query = on_live_shapes!("SELECT DISTINCT restored_by", "AND restored_by IS NOT NULL");
     Sql::as_extension_owner()
         .rows::<String>(query, &[&publication.id, &table])
@@ -153,7 +153,7 @@ pub fn stranger(publication: &Publication, table: Oid) -> Option<String> {
 }
 
 /// The union of a table's shapes, as far as these options make use of it, and why a filter is left out.
-pub fn demand(id: i64, table: Oid, narrow_columns: bool, max_filters: usize) -> (Cover, Option<String>) {
+pub fn union_of_shapes(id: i64, table: Oid, narrow_columns: bool, max_filters: usize) -> (Subset, Option<String>) {
     let sql = Sql::as_extension_owner();
     // One more than the limit is enough to tell that it is passed.
     let union = |wants_all, distinct, limit: usize| -> Selection {
@@ -169,16 +169,16 @@ pub fn demand(id: i64, table: Oid, narrow_columns: bool, max_filters: usize) -> 
         union(on_live_shapes!("SELECT EXISTS (SELECT", "AND terms IS NULL)"), distinct, max_filters)
     };
     let has_filters = max_filters > 0;
-    let cover = Cover { columns: narrow_columns.then(columns).flatten(), terms: has_filters.then(terms).flatten() };
+    let subset = Subset { columns: narrow_columns.then(columns).flatten(), terms: has_filters.then(terms).flatten() };
     let hazard = on_live_shapes!(
         "SELECT format('the filter of shape \"%s\" %s', left(shape_id, 255), left(hazard, 255))",
         "AND hazard IS NOT NULL LIMIT 1"
     );
-    let hazard = if has_filters && cover.terms.is_none() { sql.optional(hazard, &[&id, &table]) } else { None };
-    (cover, hazard)
+    let hazard = if has_filters && subset.terms.is_none() { sql.optional(hazard, &[&id, &table]) } else { None };
+    (subset, hazard)
 }
 
-/// Every table that is in the publication, or has a shape or a note, in the order of OIDs.
+/// Every table that is in the publication, or has a shape or a history, in the order of OIDs.
 pub fn tables(publication: &Publication) -> Vec<Oid> {
     Sql::as_extension_owner().rows(
         "WITH RECURSIVE shaped (relation) AS (
@@ -218,7 +218,7 @@ pub fn count_expired(publication: i64) -> i64 {
     )
 }
 
-/// Passes over a shape that is being renewed.
+/// Skips a shape that is being renewed.
 pub fn remove_expired(publication: i64, limit: i64) -> i64 {
     Sql::as_extension_owner().execute(
         "DELETE FROM synapse_prune.shapes WHERE publication = $1 AND shape_id = ANY (ARRAY(

@@ -1,9 +1,9 @@
-//! What a run of the task has come to, for its `detail`.
+//! The totals of a run, for its `detail`.
 
 use crate::pg::Timestamp;
 use crate::words;
 
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 
 #[derive(Default)]
 pub struct Summary {
@@ -14,7 +14,7 @@ pub struct Summary {
     pub lingering: i64,
     pub first_linger_ends: Option<Timestamp>,
     pub busy: i64,
-    pub not_ours: Vec<String>,
+    pub lacking_rights: Vec<String>,
 }
 
 impl Summary {
@@ -37,9 +37,9 @@ impl Summary {
             let verb = if is_dry_run { to_do } else { done };
             sentences.extend((count > 0).then(|| format!("{verb} {}.", words::count(count, noun))));
         }
-        if !self.not_ours.is_empty() {
-            let named = self.not_ours[..self.not_ours.len().min(MOST_NAMED)].join(", ");
-            let more = if self.not_ours.len() > MOST_NAMED { " and more" } else { "" };
+        if !self.lacking_rights.is_empty() {
+            let named = self.lacking_rights[..self.lacking_rights.len().min(MAX_NAMED)].join(", ");
+            let more = if self.lacking_rights.len() > MAX_NAMED { " and more" } else { "" };
             sentences.push(format!("Left {named}{more} alone: the caller lacks the owner's rights."));
         }
         if sentences.is_empty() && !is_hindered {

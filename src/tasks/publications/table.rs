@@ -5,9 +5,9 @@
 
 use std::collections::BTreeSet;
 
-use super::cover::Cover;
-use super::notes::Notes;
+use super::history::TableHistory;
 use super::publication::Publication;
+use super::subset::Subset;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::publishing::{self, Column, Generated, Identity, Relation, SERVER_MAJOR};
 use crate::pg::{Oid, Sql, hooks, quote_identifier, server};
@@ -20,7 +20,7 @@ pub struct Table<'a> {
 }
 
 pub struct Published {
-    pub cover: Cover,
+    pub subset: Subset,
     filter_columns: BTreeSet<i16>,
 }
 
@@ -39,8 +39,8 @@ impl<'a> Table<'a> {
         })
     }
 
-    pub fn notes(&self) -> Notes {
-        Notes { publication: self.publication.id, table: self.relation.oid }
+    pub fn history(&self) -> TableHistory {
+        TableHistory { publication: self.publication.id, table: self.relation.oid }
     }
 
     /// The table and its partitions, from the top down.
@@ -49,7 +49,7 @@ impl<'a> Table<'a> {
     }
 
     /// Those whose replica identity an UPDATE or DELETE would be checked against.
-    fn guarded(&self) -> impl Iterator<Item = &Relation> {
+    fn identity_checked(&self) -> impl Iterator<Item = &Relation> {
         let applies = self.publication.needs_identity && hooks::guard("replica_identity");
         self.tree().filter(move |relation| applies && relation.is_publishable && !relation.is_partitioned)
     }
@@ -68,7 +68,7 @@ impl<'a> Table<'a> {
         };
         let (terms, filter_columns) =
             tree.map(inspect).map(|filter| (filter.terms, filter.columns)).unwrap_or_default();
-        Some(Published { cover: Cover { columns, terms }, filter_columns })
+        Some(Published { subset: Subset { columns, terms }, filter_columns })
     }
 
     /// Whether a reader of the whole table gets this column.
@@ -83,9 +83,9 @@ impl<'a> Table<'a> {
             .map_or(Ok(()), |relation| Err(reasons::not_publishable(&relation.name)))
     }
 
-    /// Whether writes go on when the whole table is published.
+    /// Whether writes still succeed when the whole table is published.
     pub fn check_identity(&self) -> Result<(), Outcome> {
-        for relation in self.guarded() {
+        for relation in self.identity_checked() {
             let name = &relation.name;
             if matches!(relation.identity, Identity::Missing) {
                 return Err(reasons::no_replica_identity(name));
@@ -114,32 +114,32 @@ impl<'a> Table<'a> {
         };
         let suits = |relation: &Relation| {
             self.relation.numbered(&published.filter_columns).all(|column| is_in_identity(relation, &column.name))
-                && published.cover.columns.as_ref().is_none_or(|list| suits_list(list, relation))
+                && published.subset.columns.as_ref().is_none_or(|list| suits_list(list, relation))
         };
-        self.check_identity().is_err() || !self.guarded().all(suits)
+        self.check_identity().is_err() || !self.identity_checked().all(suits)
     }
 
     /// The least that can be published and includes `wanted`, with a sentence for each place where it is more.
-    pub fn fit(&self, wanted: &Cover) -> (Cover, Vec<String>) {
-        let (mut cover, mut notes) = (Cover::default(), Vec::new());
+    pub fn safe_superset(&self, wanted: &Subset) -> (Subset, Vec<String>) {
+        let (mut subset, mut notes) = (Subset::default(), Vec::new());
         if let Some(reason) = self.why_whole() {
             let was_asked = self.publication.narrow_columns || self.publication.max_filters > 0;
             notes.extend(was_asked.then(|| format!("Published whole: {reason}.")));
-            return (cover, notes);
+            return (subset, notes);
         }
         if let Some(columns) = wanted.columns.as_ref().filter(|_| self.publication.narrow_columns) {
-            match self.fit_columns(columns) {
-                Ok(columns) => cover.columns = Some(columns),
+            match self.safe_columns(columns) {
+                Ok(columns) => subset.columns = Some(columns),
                 Err(reason) => notes.push(format!("All columns are published: {reason}.")),
             }
         }
         if let Some(terms) = wanted.terms.as_ref().filter(|_| self.publication.max_filters > 0) {
-            match self.fit_terms(terms) {
-                Ok(terms) => cover.terms = terms,
+            match self.safe_terms(terms) {
+                Ok(terms) => subset.terms = terms,
                 Err(reason) => notes.push(format!("All rows are published: {reason}.")),
             }
         }
-        (cover, notes)
+        (subset, notes)
     }
 
     fn why_whole(&self) -> Option<&'static str> {
@@ -169,13 +169,13 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// With a partitioned table itself, which stands for partitions to come.
+    /// Also a partitioned table itself, whose replica identity future partitions will get.
     fn identities(&self) -> impl Iterator<Item = &Relation> {
         let root = Some(&self.relation).filter(|root| root.is_partitioned && self.publication.needs_identity);
-        self.guarded().chain(root)
+        self.identity_checked().chain(root)
     }
 
-    fn fit_columns(&self, wanted: &BTreeSet<String>) -> Result<BTreeSet<String>, String> {
+    fn safe_columns(&self, wanted: &BTreeSet<String>) -> Result<BTreeSet<String>, String> {
         let mut columns = wanted.clone();
         for relation in self.identities() {
             let Identity::Key(key) = &relation.identity else {
@@ -191,7 +191,7 @@ impl<'a> Table<'a> {
     }
 
     /// No stored text reaches DDL: each term is parsed and judged again, and the server writes what is returned.
-    fn fit_terms(&self, wanted: &BTreeSet<String>) -> Result<Option<BTreeSet<String>>, String> {
+    fn safe_terms(&self, wanted: &BTreeSet<String>) -> Result<Option<BTreeSet<String>>, String> {
         if wanted.len() > self.publication.max_filters {
             return Err(format!("the shapes have more than {} different filters", self.publication.max_filters));
         }
@@ -205,7 +205,7 @@ impl<'a> Table<'a> {
             Err((_, error)) if error.is_contention() => error.raise(),
             Err((_, error)) => return Err(format!("a filter is no longer valid ({})", error.message)),
         };
-        let mut union = Cover::nothing();
+        let mut union = Subset::nothing();
         for filter in filters {
             if let Some(hazard) = filter.hazard {
                 return Err(format!("a filter {hazard}"));
@@ -222,7 +222,7 @@ impl<'a> Table<'a> {
                     ));
                 }
             }
-            union.extend(&Cover { columns: None, terms: filter.terms });
+            union.extend(&Subset { columns: None, terms: filter.terms });
         }
         Ok(union.terms)
     }

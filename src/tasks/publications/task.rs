@@ -1,5 +1,5 @@
-//! The task: removes expired shapes, then brings each table of each managed publication in line with its shapes.
-//! A batch alters at most one table, and a busy table is passed over.
+//! The task: removes expired shapes, then brings each table of each managed publication in line with its shapes. A
+//! batch alters at most one table, and a busy table is skipped.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::publication::{self, Publication};
 use super::store;
 use super::summary::Summary;
-use super::visit::{self, Visit, relock};
+use super::visit::{self, Visit, lock_and_reload};
 use crate::contract::{Batch, Counted, Estimate, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::{Oid, Sql, Timestamp, server, transaction};
@@ -33,7 +33,7 @@ impl Run for Reconcile {
         let before = self.summary.rows_removed();
         let mut jobs = match self.jobs.take() {
             Some(jobs) => jobs,
-            None => self.survey(batch)?,
+            None => self.list_jobs(batch)?,
         };
         let mut size = None;
         for done in 0.. {
@@ -69,7 +69,7 @@ impl Run for Reconcile {
 }
 
 impl Reconcile {
-    fn survey(&mut self, batch: &Batch) -> Result<VecDeque<Job>, Outcome> {
+    fn list_jobs(&mut self, batch: &Batch) -> Result<VecDeque<Job>, Outcome> {
         let (request, mut expiries, mut visits) = (batch.request, VecDeque::new(), VecDeque::new());
         for orphan in publication::orphans().iter().filter(|orphan| orphan.was_dropped && !request.is_dry_run()) {
             space::ensure(0)?;
@@ -77,7 +77,7 @@ impl Reconcile {
         }
         for publication in Publication::all() {
             if !server::has_rights_of(request.caller, publication.owner) {
-                self.summary.not_ours.push(publication.quoted());
+                self.summary.lacking_rights.push(publication.quoted());
                 continue;
             }
             if let Err(refusal) = publication.check_kind() {
@@ -86,8 +86,8 @@ impl Reconcile {
             }
             if !request.is_dry_run() {
                 publication::check_isolation()?;
-                if !publication.is_bound && relock(&publication).is_some() {
-                    publication.bind();
+                if !publication.is_oid_recorded && lock_and_reload(&publication).is_some() {
+                    publication::record_oid(publication.id, publication.oid, &publication.name);
                     // A restore creates a publication first and adds its tables later: leave it time to.
                     if request.by_worker() {
                         let until = Timestamp::now() + settings::PUBLICATION_LINGER.duration();
@@ -113,8 +113,8 @@ impl Reconcile {
         }
         space::ensure(0)?;
         let size = batch.size("expired shapes", 1000, 50_000);
-        let remove = || relock(&publication).map_or(0, |_| store::remove_expired(publication.id, size));
-        // Expired shapes count for nothing, so they can wait for the next run.
+        let remove = || lock_and_reload(&publication).map_or(0, |_| store::remove_expired(publication.id, size));
+        // Expired shapes are ignored, so they can wait for the next run.
         let removed = match transaction::catching(remove) {
             Err(error) if error.is_contention() => 0,
             other => other?,
@@ -142,14 +142,14 @@ impl Reconcile {
         let visit = transaction::attempt(|| Sql::as_role(batch.request.caller).in_frame(work));
         let name = || -> String { Sql::as_extension_owner().one("SELECT $1::regclass::text", &[&oid]) };
         match visit {
-            Ok(Visit::Left) => {}
+            Ok(Visit::Unchanged) => {}
             Ok(Visit::Lingers(until)) => {
                 self.summary.lingering += 1;
                 let first = self.summary.first_linger_ends.get_or_insert(until);
                 *first = until.min(*first);
             }
             Ok(Visit::Dropped) => self.summary.dropped += 1,
-            Ok(Visit::Withdrawn(reason)) => {
+            Ok(Visit::DroppedInUse(reason)) => {
                 self.summary.dropped += 1;
                 batch.report(reason);
             }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::cover::Cover;
-use super::publication::{MOST_FILTERS, Publication, check_isolation, patience};
+use super::publication::{MAX_FILTERS, Publication, check_isolation, lock_timeout};
 use super::shape::{self, Request, Shape};
 use super::store;
+use super::subset::Subset;
 use super::table::Table;
 use crate::outcome::OrRaise;
 use crate::pg::publishing::locks::{self, Access};
@@ -17,7 +17,7 @@ use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, hooks, lock_wait};
 
 /// For all the tables of one call. Short, because new writers queue behind us meanwhile.
-const BARRIER_TIMEOUT: Duration = Duration::from_millis(500);
+const WRITERS_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Synced {
     pub added: i64,
@@ -28,16 +28,16 @@ pub struct Synced {
 /// A table of which too little is published.
 struct Shortfall<'a> {
     table: &'a Table<'a>,
-    needed: Cover,
+    needed: Subset,
     /// It had readers before this call, though it is not in the publication.
     has_gap: bool,
 }
 
-/// What to publish of a table that has been pinned.
+/// What to publish of a table whose definition is locked.
 struct Change<'a> {
     table: Table<'a>,
     is_member: bool,
-    cover: Cover,
+    subset: Subset,
     has_gap: bool,
 }
 
@@ -48,16 +48,16 @@ pub fn add(publication: &str, request: &Request) -> bool {
     let table = load(&publication, request.table);
     let shape = check_shapes(&table, &[request]).pop().expect("a shape for each request");
     if hooks::guard("membership_lock") {
-        locks::membership(publication.oid, request.table, Access::Shared, patience());
+        locks::membership(publication.oid, request.table, Access::Shared, lock_timeout());
     }
     let published = table.published();
     let has_gap = published.is_none() && store::has_shapes(publication.id, request.table);
     store::put(publication.id, &shape);
-    note_use(&table);
-    if published.is_some_and(|published| published.cover.includes(&shape.cover)) {
+    restart_linger(&table);
+    if published.is_some_and(|published| published.subset.includes(&shape.subset)) {
         return false;
     }
-    widen(&publication, &[Shortfall { table: &table, needed: shape.cover, has_gap }]) > 0
+    widen(&publication, &[Shortfall { table: &table, needed: shape.subset, has_gap }]) > 0
 }
 
 pub fn remove(publication: &str, id: &str) -> bool {
@@ -78,10 +78,10 @@ pub fn sync(publication: &str, requests: &[Request]) -> Synced {
     let tables: Vec<_> = by_table.keys().map(|oid| load(&publication, Oid::from(*oid))).collect();
     let (mut shapes, mut needs) = (Vec::with_capacity(requests.len()), Vec::new());
     for (table, requests) in tables.iter().zip(by_table.values()) {
-        let (checked, mut needed) = (check_shapes(table, requests), Cover::nothing());
+        let (checked, mut needed) = (check_shapes(table, requests), Subset::nothing());
         for shape in &checked {
-            needed.extend(&shape.cover);
-            needed.terms.take_if(|terms| terms.len() > MOST_FILTERS as usize);
+            needed.extend(&shape.subset);
+            needed.terms.take_if(|terms| terms.len() > MAX_FILTERS as usize);
         }
         needs.push((table, needed));
         shapes.extend(checked);
@@ -89,10 +89,10 @@ pub fn sync(publication: &str, requests: &[Request]) -> Synced {
     let replaced = store::replace_all(publication.id, &shapes);
     let mut shortfalls = Vec::new();
     for (table, needed) in needs {
-        note_use(table);
+        restart_linger(table);
         let published = table.published();
         let has_gap = published.is_none() && replaced.still_read.contains(&table.relation.oid);
-        if !published.is_some_and(|published| published.cover.includes(&needed)) {
+        if !published.is_some_and(|published| published.subset.includes(&needed)) {
             shortfalls.push(Shortfall { table, needed, has_gap });
         }
     }
@@ -109,12 +109,12 @@ fn open(name: &str, access: Access) -> Publication {
 }
 
 fn load(publication: &Publication, oid: Oid) -> Table<'_> {
-    lock_wait::up_to(patience(), || Table::load(publication, oid)).unwrap_or_else(|| no_table(oid))
+    lock_wait::up_to(lock_timeout(), || Table::load(publication, oid)).unwrap_or_else(|| no_table(oid))
 }
 
 /// Reading a filter opens the table again, which may wait for DDL.
 fn check_shapes<'a>(table: &'a Table, requests: &[&'a Request<'a>]) -> Vec<Shape<'a>> {
-    lock_wait::up_to(patience(), || shape::check(table, requests))
+    lock_wait::up_to(lock_timeout(), || shape::check(table, requests))
 }
 
 fn no_table(oid: Oid) -> ! {
@@ -122,46 +122,46 @@ fn no_table(oid: Oid) -> ! {
 }
 
 /// A shape that comes and goes between two runs of the task still starts the linger anew.
-fn note_use(table: &Table) {
-    let notes = table.notes();
-    if notes.lingering().is_some_and(|(_, is_unused)| is_unused) {
-        notes.end_linger();
+fn restart_linger(table: &Table) {
+    let history = table.history();
+    if history.lingering().is_some_and(|(_, is_unused)| is_unused) {
+        history.end_linger();
     }
 }
 
 /// Widens from what is published, not from the shapes, because others' uncommitted shapes rely on it too.
 fn widen(publication: &Publication, shortfalls: &[Shortfall]) -> i64 {
     explaining_timeouts(&format!("publication {}", publication.quoted()), || {
-        locks::definition(publication.oid, patience());
+        locks::definition(publication.oid, lock_timeout());
     });
     let mut changes = Vec::new();
     for Shortfall { table, needed, has_gap } in shortfalls {
-        // Before locking the table, which is not for everybody.
+        // First, since not every role should be able to lock the table.
         table.check_owner().unwrap_or_else(|refusal| {
             fail(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, refusal.cause, refusal.remedy);
         });
-        let pinned = explaining_timeouts(&table.relation.name, || table.pin(patience()));
-        let table = pinned.unwrap_or_else(|| no_table(table.relation.oid));
+        let locked = explaining_timeouts(&table.relation.name, || table.lock_definition(lock_timeout()));
+        let table = locked.unwrap_or_else(|| no_table(table.relation.oid));
         table.check_kind().and_then(|()| table.check_identity()).or_raise();
-        let mut wanted = if *has_gap { Cover::default() } else { needed.clone() };
-        let published = table.published().map(|published| published.cover);
+        let mut wanted = if *has_gap { Subset::default() } else { needed.clone() };
+        let published = table.published().map(|published| published.subset);
         if published.as_ref().is_some_and(|published| published.includes(needed)) {
             continue;
         }
         if let Some(published) = &published {
             wanted.extend(published);
         }
-        let (cover, _) = table.fit(&wanted);
-        changes.push(Change { table, is_member: published.is_some(), cover, has_gap: *has_gap });
+        let (subset, _) = table.safe_superset(&wanted);
+        changes.push(Change { table, is_member: published.is_some(), subset, has_gap: *has_gap });
     }
-    let deadline = Instant::now() + locks::session_timeout().unwrap_or(BARRIER_TIMEOUT);
+    let deadline = Instant::now() + locks::session_timeout().unwrap_or(WRITERS_TIMEOUT);
     for Change { table, .. } in &changes {
-        explaining_timeouts(&table.relation.name, || table.raise_barrier(deadline));
+        explaining_timeouts(&table.relation.name, || table.lock_out_writers(deadline));
     }
-    for Change { table, is_member, cover, has_gap } in &changes {
-        table.publish(*is_member, Some(cover));
+    for Change { table, is_member, subset, has_gap } in &changes {
+        table.publish(*is_member, Some(subset));
         if *has_gap {
-            table.notes().close_gap();
+            table.history().close_gap();
         }
     }
     changes.len() as i64

@@ -7,13 +7,13 @@ pub type Selection = Option<BTreeSet<String>>;
 
 /// The default is the whole table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Cover {
+pub struct Subset {
     pub columns: Selection,
-    /// A row is in if any of these conditions holds. They are compared as text, which errs towards publishing more.
+    /// A row is included if any of these holds. They are compared as text, which errs towards publishing more.
     pub terms: Selection,
 }
 
-impl Cover {
+impl Subset {
     pub fn nothing() -> Self {
         Self { columns: Some(BTreeSet::new()), terms: Some(BTreeSet::new()) }
     }
@@ -48,12 +48,12 @@ mod tests {
 
     use super::*;
 
-    fn covers() -> impl Strategy<Value = Cover> {
+    fn subsets() -> impl Strategy<Value = Subset> {
         let selection = || {
             let name = (0..4u8).prop_map(|number| number.to_string());
             proptest::option::of(proptest::collection::btree_set(name, 0..4))
         };
-        (selection(), selection()).prop_map(|(columns, terms)| Cover { columns, terms })
+        (selection(), selection()).prop_map(|(columns, terms)| Subset { columns, terms })
     }
 
     proptest! {
@@ -62,7 +62,7 @@ mod tests {
         })]
 
         #[test]
-        fn a_union_is_the_least_that_includes_both(first in covers(), second in covers(), other in covers()) {
+        fn a_union_is_the_least_that_includes_both(first in subsets(), second in subsets(), other in subsets()) {
             let mut union = first.clone();
             union.extend(&second);
             prop_assert!(union.includes(&first) && union.includes(&second));

@@ -3,12 +3,12 @@
 use crate::pg::{Oid, Sql, Timestamp};
 
 #[derive(Clone, Copy)]
-pub struct Notes {
+pub struct TableHistory {
     pub publication: i64,
     pub table: Oid,
 }
 
-impl Notes {
+impl TableHistory {
     /// Since when, and whether it had no shape at all then.
     pub fn lingering(self) -> Option<(Timestamp, bool)> {
         Sql::as_extension_owner().optional(
@@ -50,8 +50,8 @@ impl Notes {
         );
     }
 
-    /// Once nothing is left to shrink. A table without shapes needs no notes at all.
-    pub fn settle(self, is_used: bool) {
+    /// Once nothing is left to shrink. A table without shapes needs no history at all.
+    pub fn clear_unneeded(self, is_used: bool) {
         if is_used { self.end_linger() } else { self.forget() }
     }
 
