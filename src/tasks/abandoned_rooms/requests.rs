@@ -21,7 +21,7 @@ pub fn add(task: &str, room: &Room, name: Option<String>) {
     );
 }
 
-pub fn unsettled() -> Vec<Request> {
+pub fn unfinished() -> Vec<Request> {
     let mut requests = Vec::new();
     Sql::as_extension_owner().for_each(
         "SELECT task_id, room_id, requested_at, status = 'withdrawn', events, bytes FROM synapse_prune.room_purges

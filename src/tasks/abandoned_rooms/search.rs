@@ -10,9 +10,9 @@ use crate::synapse::Synapse;
 use crate::synapse::purges::Purges;
 use crate::{settings, words};
 
-/// A purge cannot be undone, so less is taken for a mistake.
-const LEAST_AGE: Duration = DAY;
-const MOST_ROOMS: usize = 100_000;
+/// A purge cannot be undone, so a shorter age is refused as a mistake.
+const MIN_AGE: Duration = DAY;
+const MAX_ROOMS: usize = 100_000;
 const ROOMS_AT_ONCE: i64 = 1000;
 /// A room with more events than this is large enough for a sample to count them.
 const EVENTS_COUNTED: i64 = 2000;
@@ -33,7 +33,7 @@ pub struct Criteria {
 impl Criteria {
     pub fn read(purges: &Purges) -> Result<Self, Outcome> {
         let (age, exempt) = (settings::ABANDONED_ROOM_AGE.duration(), settings::exempt_rooms());
-        if age < LEAST_AGE {
+        if age < MIN_AGE {
             return Err(reasons::room_age_too_short(words::duration(age)));
         }
         if let Some(unknown) = purges.unknown(&exempt).first()
@@ -69,7 +69,6 @@ impl Criteria {
     }
 }
 
-/// Goes through the rooms by id.
 #[derive(Default)]
 pub struct Search {
     after: String,
@@ -81,7 +80,7 @@ impl Search {
     pub fn advance(&mut self, purges: &Purges, criteria: &Criteria, rooms: i64) {
         let page = purges.rooms_after(&self.after, rooms);
         page.iter().for_each(|room| self.consider(purges, criteria, room));
-        self.is_done = (page.len() as i64) < rooms || self.found.len() >= MOST_ROOMS;
+        self.is_done = (page.len() as i64) < rooms || self.found.len() >= MAX_ROOMS;
         self.after = page.last().cloned().unwrap_or_default();
     }
 

@@ -1,12 +1,12 @@
-//! The order of the steps, and what the run says.
+//! The order of the steps, and the run's `detail`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::handover::{self, Handover};
 use super::requests;
 use super::search::{self, Criteria, Room, Search, Totals};
-use super::watch::{Seen, Watch};
+use super::submit::{self, Submission};
+use super::watch::{Stage, Watch};
 use crate::contract::{self, Batch, Counted, Estimate, Gain, Mode, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::transaction::Commits;
@@ -16,9 +16,9 @@ use crate::storage::space;
 use crate::synapse::purges::Purges;
 use crate::words;
 
-/// The scheduler looks once a minute, and can slip through between two of our transactions.
+/// The scheduler polls once a minute, and a poll can fall between two of our transactions.
 const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(130);
-/// It also looks 100 ms after a task has ended. Being in time for that saves a minute for each room.
+/// It also polls 100 ms after a task has ended. Being in time for that saves a minute for each room.
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 const RETRY_AFTER: Duration = DAY;
 const ROOMS_NAMED: usize = 10;
@@ -48,7 +48,7 @@ impl Run for Purging {
         let left = self.queue.as_ref().map(Totals::of);
         if batch.request.is_dry_run() && next == Next::Done {
             let rows_removed = left.map_or(0, |left| left.events);
-            return Ok(Progress { rows_removed, remaining: Some(0), detail: self.forecast(), next });
+            return Ok(Progress { rows_removed, remaining: Some(0), detail: self.describe_dry_run(), next });
         }
         let rows_removed = batch.counts::<Totals>().events - events_before;
         let detail = self.summary(batch, left.as_ref(), next);
@@ -74,7 +74,7 @@ impl Purging {
     fn advance(&mut self, batch: &Batch) -> Result<Next, Outcome> {
         let mode = batch.request.mode;
         let only_watches = matches!(mode, Mode::Upkeep | Mode::StandDown);
-        if only_watches && requests::unsettled().is_empty() {
+        if only_watches && requests::unfinished().is_empty() {
             return Ok(Next::Done);
         }
         let synapse = batch.synapse()?;
@@ -118,15 +118,15 @@ impl Purging {
             return Ok(Next::Done);
         }
         space::ensure(0)?;
-        if !handover::meet_scheduler(&purges) {
+        if !submit::lock_and_await_scheduler(&purges) {
             return Ok(Next::Poll(Duration::ZERO));
         }
         self.waiting_since = None;
         let room = queue.pop_front().expect("the queue is not empty");
-        match handover::request(synapse, &purges, &criteria, &room) {
-            Handover::Requested => self.has_requested = true,
-            Handover::RoomBusy => batch.report(reasons::room_in_use(&room.id).about(Item::Room(room.id))),
-            Handover::NoLongerAbandoned => {}
+        match submit::request(synapse, &purges, &criteria, &room) {
+            Submission::Requested => self.has_requested = true,
+            Submission::RoomBusy => batch.report(reasons::room_in_use(&room.id).about(Item::Room(room.id))),
+            Submission::NoLongerAbandoned => {}
         }
         Ok(Next::Poll(Duration::ZERO))
     }
@@ -143,11 +143,11 @@ impl Purging {
     /// What comes next, unless no request is open.
     fn follow_requests(&mut self, batch: &Batch, purges: &Purges, only_watches: bool) -> Option<Next> {
         let mut next = None;
-        for request in requests::unsettled() {
-            match self.watch.look(purges, &request) {
-                Seen::Purging if only_watches => {}
-                Seen::Starting | Seen::Purging => next = Some(Next::Poll(WATCH_EVERY)),
-                Seen::Purged => {
+        for request in requests::unfinished() {
+            match self.watch.check(purges, &request) {
+                Stage::Purging if only_watches => {}
+                Stage::Starting | Stage::Purging => next = Some(Next::Poll(WATCH_EVERY)),
+                Stage::Purged => {
                     let room = format!("{} ({})", request.room, search::size_in_words(request.events, request.bytes));
                     report::log(&format!("Synapse has purged the abandoned room {room}"));
                     if self.purged.len() < ROOMS_NAMED {
@@ -161,25 +161,25 @@ impl Purging {
                     // Unlike `Poll`, this lets the worker's other tasks have their turn.
                     next = next.or(Some(Next::More));
                 }
-                // Somebody has come back, and Synapse was right to refuse.
-                Seen::Failed(_) if purges.left_at(&request.room).is_none() => {}
-                Seen::Failed(error) => batch.report(failure(&request.room, request.made_at, &error)),
-                Seen::NotStarted if self.has_requested => {
+                // A local user has returned, and Synapse was right to refuse.
+                Stage::Failed(_) if purges.left_at(&request.room).is_none() => {}
+                Stage::Failed(error) => batch.report(failure(&request.room, request.made_at, &error)),
+                Stage::NotStarted if self.has_requested => {
                     batch.report(reasons::purge_not_started(&request.room));
                     return Some(Next::Done);
                 }
-                Seen::NotStarted | Seen::Over => {}
+                Stage::NotStarted | Stage::Ended => {}
             }
         }
         next
     }
 
-    fn none(&self) -> &str {
+    fn why_none(&self) -> &str {
         self.why_kept.as_deref().unwrap_or("No room is due to be purged.")
     }
 
-    fn forecast(&self) -> String {
-        let Some(rooms) = self.queue.as_ref().filter(|rooms| !rooms.is_empty()) else { return self.none().into() };
+    fn describe_dry_run(&self) -> String {
+        let Some(rooms) = self.queue.as_ref().filter(|rooms| !rooms.is_empty()) else { return self.why_none().into() };
         let name = |room: &Room| format!("{} ({})", room.id, search::size_in_words(room.events, room.bytes));
         let named: Vec<_> = rooms.iter().take(ROOMS_NAMED).map(name).collect();
         let (totals, list) = (Totals::of(rooms), listed(&named, rooms.len() as i64, "prune_rooms()"));
@@ -199,7 +199,7 @@ impl Purging {
         if matches!(next, Next::Poll(_)) {
             sentences.push("Waiting for Synapse, which looks for work once a minute.".into());
         } else if sentences.is_empty() && !batch.is_hindered() {
-            sentences.push(if next == Next::Done { self.none() } else { "Looking for abandoned rooms." }.into());
+            sentences.push(if next == Next::Done { self.why_none() } else { "Looking for abandoned rooms." }.into());
         }
         sentences.join(" ")
     }

@@ -10,16 +10,16 @@ use crate::synapse::purges::{Purges, TaskStatus};
 /// The scheduler was reading when we made the request, so it needs far less than this to start.
 const TIME_TO_START: Duration = Duration::from_secs(5);
 
-pub enum Seen {
+pub enum Stage {
     /// Synapse has yet to take the room's lock.
     Starting,
     Purging,
     Purged,
     Failed(String),
-    /// Withdrawn just now, because Synapse is not at work on it.
+    /// Withdrawn just now, because Synapse is not running it.
     NotStarted,
-    /// Withdrawn, or ended without a trace.
-    Over,
+    /// Withdrawn, or ended with no record of the result.
+    Ended,
 }
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn look(&mut self, purges: &Purges, request: &Request) -> Seen {
+    pub fn check(&mut self, purges: &Purges, request: &Request) -> Stage {
         let status = purges.status(&request.task);
         let is_purged = || !purges.unknown(std::slice::from_ref(&request.room)).is_empty();
         match status {
@@ -37,28 +37,28 @@ impl Watch {
                 let is_late = Timestamp::now().since(request.made_at) > TIME_TO_START;
                 let has_changed = purges.left_at(&request.room).is_none_or(|left_at| left_at > request.made_at - DAY);
                 if !(is_late || has_changed) || !withdraw(purges, request, &status) {
-                    Seen::Starting
+                    Stage::Starting
                 } else if has_changed {
-                    Seen::Over
+                    Stage::Ended
                 } else {
-                    Seen::NotStarted
+                    Stage::NotStarted
                 }
             }
             TaskStatus::Active if purges.is_locked(&request.room) => {
                 self.idle_since.remove(&request.task);
-                Seen::Purging
+                Stage::Purging
             }
             // Synapse was stopped midway, and would start again without any check of ours.
             TaskStatus::Active => {
                 let since = self.idle_since.entry(request.task.clone()).or_insert_with(Instant::now);
                 if since.elapsed() > TIME_TO_START && withdraw(purges, request, &status) {
-                    return Seen::NotStarted;
+                    return Stage::NotStarted;
                 }
-                Seen::Starting
+                Stage::Starting
             }
             TaskStatus::Failed(error) if !request.is_withdrawn => {
                 request.record_failed(&error);
-                Seen::Failed(error)
+                Stage::Failed(error)
             }
             TaskStatus::Complete => purged(request),
             TaskStatus::Forgotten if is_purged() => purged(request),
@@ -67,15 +67,15 @@ impl Watch {
                 if Timestamp::now().since(request.made_at) > DAY {
                     request.forget();
                 }
-                Seen::Over
+                Stage::Ended
             }
         }
     }
 }
 
-fn purged(request: &Request) -> Seen {
+fn purged(request: &Request) -> Stage {
     request.record_purged();
-    Seen::Purged
+    Stage::Purged
 }
 
 fn withdraw(purges: &Purges, request: &Request, seen: &TaskStatus) -> bool {
