@@ -10,13 +10,13 @@ use std::time::Duration;
 
 pub use hours::WorkHours;
 pub use task_list::TaskList;
-use time::{Bare, Time};
+use time::{NoUnit, Time};
 
 use crate::pg::guc::{self, Number, Switch, Syntax, Text, Unit};
 use crate::pg::{DAY, hooks};
 use crate::words;
 
-/// Of a setting that is a text.
+/// The limit for a string setting.
 const MAX_BYTES: usize = 32 << 10;
 
 const ZERO: Duration = Duration::ZERO;
@@ -45,14 +45,15 @@ macro_rules! numbers {
 
 /// The same for lengths of time.
 macro_rules! times {
-    ($($setting:ident: $name:literal, $bare:ident, $default:literal, $limits:expr, $about:literal;)*) => {
-        $(pub static $setting: Time = Time { text: Text::new($name, $about), bare: Bare::$bare, limits: $limits };)*
+    ($($setting:ident: $name:literal, $no_unit:ident, $default:literal, $limits:expr, $about:literal;)*) => {
+        $(pub static $setting: Time =
+            Time { text: Text::new($name, $about), no_unit: NoUnit::$no_unit, limits: $limits };)*
         static TIMES: &[&Time] = &[$(&$setting),*];
 
         fn define_times() {$({
             // The server does not tell a check hook which setting it is called for.
-            struct Own;
-            impl Syntax for Own {
+            struct ThisSetting;
+            impl Syntax for ThisSetting {
                 fn check(text: &str) -> Result<(), String> {
                     $setting.parse(text).map(drop)
                 }
@@ -61,7 +62,7 @@ macro_rules! times {
                     $setting.parse(text).ok().map(time::canonical)
                 }
             }
-            $setting.text.define_checked::<Own>($default);
+            $setting.text.define_checked::<ThisSetting>($default);
         })*}
     };
 }
@@ -151,7 +152,6 @@ fn task_setting(text: &str) -> Result<TaskList, &str> {
     TaskList::parse(items(text), default, all)
 }
 
-/// What the setting `tasks` leaves on.
 pub fn tasks() -> TaskList {
     task_setting(&TASKS.get()).expect("checked when it was set")
 }
@@ -165,7 +165,7 @@ pub fn task_is_on(name: &str) -> bool {
     tasks().contains(name)
 }
 
-/// Runs `work` as if `compress_backfill` were on.
+/// Runs `work` with the boolean setting `name` switched on.
 pub fn with_on<T>(name: &str, work: impl FnOnce() -> T) -> T {
     let name = std::ffi::CString::new(format!("synapse_prune.{name}")).expect("a name holds no NUL");
     guc::with_settings([(name.as_c_str(), c"on")], work)

@@ -1,5 +1,5 @@
-//! Finds a setting that the server has rejected. It then uses another value, and says so only in passing, so a typing
-//! error in `quarantine` or `abandoned_room_age` would remove what somebody meant to keep.
+//! Finds a setting that the server has rejected. It then uses another value, and only logs or warns, so a typing error
+//! in `quarantine` or `abandoned_room_age` would remove what somebody meant to keep.
 
 use std::ffi::{CStr, CString};
 use std::sync::OnceLock;
@@ -8,27 +8,27 @@ use crate::pg::{Sql, guc, server};
 use crate::words;
 
 /// A value that was given before this session loaded the library, and so went unchecked until then.
-pub struct Early {
+pub struct EarlyValue {
     name: &'static CStr,
     typed: CString,
 }
 
 /// Those that were dropped, each after the value that took its place.
-static DROPPED: OnceLock<Vec<(Option<CString>, Early)>> = OnceLock::new();
+static DROPPED: OnceLock<Vec<(Option<CString>, EarlyValue)>> = OnceLock::new();
 
 /// Call before the settings are defined. A background worker has no values but those that [`find`] reads afresh.
-pub fn early_values(names: impl Iterator<Item = &'static CStr>) -> Vec<Early> {
-    let early = |name| Some(Early { name, typed: guc::text_of(name).filter(|typed| !typed.is_empty())? });
+pub fn early_values(names: impl Iterator<Item = &'static CStr>) -> Vec<EarlyValue> {
+    let early = |name| Some(EarlyValue { name, typed: guc::text_of(name).filter(|typed| !typed.is_empty())? });
     names.filter(|_| server::in_transaction()).filter_map(early).collect()
 }
 
 /// Call once they are defined.
-pub fn note_dropped(mut values: Vec<Early>) {
+pub fn note_dropped(mut values: Vec<EarlyValue>) {
     values.retain(|early| !is_in_force(early));
     DROPPED.get_or_init(|| values.into_iter().map(|early| (guc::text_of(early.name), early)).collect());
 }
 
-fn is_in_force(Early { name, typed }: &Early) -> bool {
+fn is_in_force(EarlyValue { name, typed }: &EarlyValue) -> bool {
     guc::accepts(name, typed)
         && guc::with_settings([(*name, typed.as_c_str())], || guc::text_of(name)) == guc::text_of(name)
 }

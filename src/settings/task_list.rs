@@ -22,8 +22,8 @@ impl TaskList {
         Self { on: tasks.into_iter().map(|task| Listed { task, is_named: false }).collect(), excluded: Vec::new() }
     }
 
-    /// Reads from left to right. A list that begins with `+` or `-` changes `default`.
-    /// The error says which item is no task.
+    /// Reads from left to right. A list that begins with `+` or `-` changes `default`. The error says which item is not
+    /// a task.
     pub fn parse<'a>(
         items: impl IntoIterator<Item = &'a str>,
         default: &Self,
@@ -32,7 +32,7 @@ impl TaskList {
         let mut list = Self::default();
         for (position, item) in items.into_iter().enumerate() {
             let item = item.trim();
-            let name = proper_name(item.strip_prefix('+').unwrap_or(item));
+            let name = normalize(item.strip_prefix('+').unwrap_or(item));
             if position == 0 && item.starts_with(['+', '-']) {
                 list = default.clone();
             }
@@ -66,7 +66,7 @@ impl TaskList {
 }
 
 /// Lower case, with underscores for spaces and hyphens.
-fn proper_name(typed: &str) -> String {
+fn normalize(typed: &str) -> String {
     let words = typed.split(|letter: char| letter.is_whitespace() || letter == '-');
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     words.join("_").to_lowercase()

@@ -1,4 +1,4 @@
-//! Settings that are a length of time. They are texts to the server, whose own units stop at `'7d'`.
+//! Settings that are a length of time. They are strings, since the server's units accept `'7d'` but not `'7 days'`.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ const FORM: &str = "Write a length of time with its unit, as '7 days', '12h' or 
 
 /// What a number without a unit means.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Bare {
+pub enum NoUnit {
     Milliseconds,
     Seconds,
     /// Whoever writes 14 for how long something is kept does not mean seconds, and would lose it.
@@ -19,7 +19,7 @@ pub enum Bare {
 
 pub struct Time {
     pub(super) text: Text,
-    pub(super) bare: Bare,
+    pub(super) no_unit: NoUnit,
     pub(super) limits: (Duration, Duration),
 }
 
@@ -36,9 +36,9 @@ impl Time {
     /// The error says what is wrong and gives the accepted form.
     pub(super) fn parse(&self, typed: &str) -> Result<Duration, String> {
         let text = typed.trim_matches(|letter: char| letter.is_whitespace() || "'\",".contains(letter));
-        let step = if self.bare == Bare::Milliseconds { 0.001 } else { 1.0 };
+        let step = if self.no_unit == NoUnit::Milliseconds { 0.001 } else { 1.0 };
         let seconds = match text.parse::<f64>().ok().filter(|number| number.is_finite()) {
-            Some(number) if number != 0.0 && self.bare == Bare::Refused => {
+            Some(number) if number != 0.0 && self.no_unit == NoUnit::Refused => {
                 return Err(format!("A number without a unit would mean seconds. {FORM}"));
             }
             Some(number) => number * step,
@@ -56,7 +56,7 @@ impl Time {
         let mut words = text.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty()).peekable();
         let has_unit = words.peek().is_some() || text.contains(':');
         let is_iso_8601 = text.starts_with('P');
-        if self.bare == Bare::Refused && !is_iso_8601 && words.any(|word| word.eq_ignore_ascii_case("m")) {
+        if self.no_unit == NoUnit::Refused && !is_iso_8601 && words.any(|word| word.eq_ignore_ascii_case("m")) {
             return Err("The unit m would mean minutes. Write 'min' or 'months'.".into());
         }
         // How far a minus sign reaches depends on IntervalStyle.
