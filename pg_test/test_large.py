@@ -63,7 +63,7 @@ def test_a_table_is_shrunk_once_its_marked_rows_have_gone_unless_reclaim_is_aske
     for each in (db, impatient):
         each.execute("CALL prune_all()")
         status, detail = last_run(each)
-        assert (status, size(each) >= before) == ("waiting", True) and f"of {STATE} come back once" in detail
+        assert (status, size(each) >= before) == ("waiting", True) and f"of {STATE} will be given back" in detail
     impatient.execute("CALL prune_all('{reclaim}')")
     pass_grace(db)
     db.execute("CALL prune_all()")

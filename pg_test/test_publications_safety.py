@@ -76,7 +76,7 @@ def test_the_task_passes_over_a_busy_table(empty_db):
     with empty_db.connect(autocommit=False) as migration:
         migration.execute("LOCK t")
         outcome = service.prune()
-        assert outcome.status == "waiting" and "Passed over public.t in p" in outcome.detail
+        assert outcome.status == "waiting" and "Skipped public.t in p" in outcome.detail
         assert service.members() == ["t"] and service.view("t").state == "unknown"
     assert service.prune().status == "done" and service.members() == []
 

@@ -322,7 +322,7 @@ def test_marks_that_pg_upgrade_has_carried_over_start_their_grace_again(fixture_
     pass_grace(db)
     db.execute("UPDATE synapse_prune.ledger SET cluster = cluster + 1")
     outcome = db.prune(TASK)
-    assert outcome.status == "waiting" and "can go after" in outcome.detail and db.oracle() == before
+    assert outcome.status == "waiting" and "can be removed after" in outcome.detail and db.oracle() == before
 
 
 def test_after_a_dump_and_restore_the_grace_starts_again_and_old_marks_go(fixture_db, new_db):

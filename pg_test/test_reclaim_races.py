@@ -196,7 +196,7 @@ def test_a_vacuum_that_gave_nothing_back_is_repeated_ever_more_rarely(new_cluste
     tries = "SELECT max(tries) FROM synapse_prune.vain_tries"
     wait_until(lambda: db.value(tries) == 1)
     db.execute("UPDATE synapse_prune.vain_tries SET tries = 10")
-    details = "SELECT count(*) FROM prune_status WHERE status = 'waiting' AND detail ~ 'ever more rarely'"
+    details = "SELECT count(*) FROM prune_status WHERE status = 'waiting' AND detail ~ 'at growing intervals'"
     wait_until(lambda: db.value(details) or db.value(tries) > 10)
     with no_harm():
         assert db.value(tries) == 10

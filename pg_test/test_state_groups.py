@@ -43,7 +43,7 @@ def test_live_protocol_with_default_settings(cluster, new_db, source):
 
     first = db.prune(TASK, budget="1min")
     assert (first.status, first.rows_removed) == ("waiting", 0)
-    said = re.match(rf"{before.garbage:,} state groups are marked, and can go after (.*?), once", first.detail)
+    said = re.match(rf"{before.garbage:,} state groups are marked, and can be removed after (.*?), once", first.detail)
     in_an_hour = db.value("SELECT now()") + timedelta(hours=1)
     assert abs(datetime.fromisoformat(said[1]) - in_an_hour) < timedelta(seconds=10)
     assert db.prune(TASK, dry_run=True).rows_removed == dry.rows_removed  # our own marks do not count

@@ -86,7 +86,7 @@ def test_a_table_with_no_times_waits_for_its_first_sample(db):
     assert (outcome.status, outcome.rows_removed) == ("waiting", 0)
     until = db.row("SELECT waits_until - now() AS wait FROM prune_status WHERE task ~ 'pushers'")
     assert timedelta(days=6, hours=23) < until.wait <= timedelta(days=7)
-    assert "stays for 7d" in outcome.detail
+    assert "is kept for 7d" in outcome.detail
 
     age_samples(db)
     add_deleted_pushers(db, 11, 15)

@@ -26,12 +26,12 @@ reasons! {
         "This transaction is read-only",
         "Use one that may write, or dry_run => true.";
     Refused isolation_level()
-        "This transaction's isolation level would hide what others commit meanwhile",
+        "This transaction's isolation level is not READ COMMITTED, so it would not see Synapse's newest changes",
         "Use BEGIN ISOLATION LEVEL READ COMMITTED, or CALL prune_all().";
     Refused other_clients(count, clients)
         "offline => true needs this database to itself, but it has {count}: {clients}",
         "Stop Synapse and all its workers and close other sessions, or leave offline out. \
-         Idle ones may be a pooler's: in PgBouncer, SHOW SERVERS lists them by remote_pid, and RECONNECT closes them.";
+         Idle connections may belong to a pooler: in PgBouncer, SHOW SERVERS lists them by remote_pid, and RECONNECT closes them.";
 
     Refused missing_table(table)
         "Table {table} is missing, or is not a plain table",
@@ -53,7 +53,7 @@ reasons! {
         "Table {table} is filled by a logical subscription, so it may lag behind Synapse",
         "Prune on the publisher, or drop the subscription once the move is complete.";
     Refused published_without_key(publication, table)
-        "Publication {publication} has {table}, which has no replica identity and so takes no DELETE",
+        "Publication {publication} includes {table}, which has no replica identity, so DELETE on it fails",
         "Take the table out of the publication, or run ALTER TABLE {table} REPLICA IDENTITY FULL.";
 
     Waiting being_dropped()
@@ -100,7 +100,7 @@ reasons! {
          add synapse_prune to shared_preload_libraries. Or CALL prune_all() regularly.";
     Waiting worker_on_standby()
         "This server is a standby, so the background worker is idle",
-        "It takes over on promotion.";
+        "It starts work if this server is promoted.";
     Waiting worker_paused()
         "The background worker is paused",
         "Turn synapse_prune.enabled on where it was turned off, and reload.";

@@ -3,9 +3,9 @@
 reasons! {
     Refused not_managed(publication, literal)
         "publication {publication} is not managed",
-        "Its owner can hand it over with SELECT prune_publication_manage({literal}).";
+        "To have it managed, its owner can run SELECT prune_publication_manage({literal}).";
     Refused publishes_all_tables(publication)
-        "publication {publication} takes all tables, all sequences or a whole schema, so none can be left out",
+        "publication {publication} covers all tables, all sequences or a whole schema, so none can be left out",
         "Use a publication that names its tables, or an empty one.";
     Refused not_publishable(table)
         "{table} cannot be published",
@@ -22,7 +22,7 @@ reasons! {
         "Leave it out. From PostgreSQL 18, publish_generated_columns = stored sends stored ones.";
     Refused partition_via_root(table)
         "{table} is a partition, and this publication has publish_via_partition_root",
-        "Add the shape for the partitioned table at the top, under whose name and filter changes are sent.";
+        "Add the shape for the top-level partitioned table: changes are sent with that table's name and filter.";
     Refused owners_differ(publisher, owner, table)
         "{publisher}, who owns the publication, lacks the rights of {owner}, who owns {table}",
         "Publish it in a publication that belongs to {owner}.";
@@ -31,12 +31,12 @@ reasons! {
         "Replace them with prune_shapes_sync(), or remove them.";
 
     Waiting lingering(tables)
-        "{tables} will shrink or go after synapse_prune.publication_linger",
+        "{tables} will be narrowed or unpublished after synapse_prune.publication_linger",
         "";
     Waiting restored_publication(publication)
         "The restored or renamed publication {publication} is left alone for synapse_prune.publication_linger",
         "";
     Waiting published_table_busy(table, publication)
-        "Passed over {table} in {publication}: in use by another transaction",
+        "Skipped {table} in {publication}: in use by another transaction",
         "";
 }

@@ -5,17 +5,17 @@ reasons! {
         "{holder} holds an old snapshot, so vacuum cannot remove deleted rows",
         "{remedy}";
     Waiting table_in_use(table)
-        "Vacuum could not cut off the end of {table}: other transactions kept using the table",
+        "Vacuum could not shrink the file of {table}: other transactions kept using the table",
         "The worker tries again by itself; otherwise run CALL prune_all('{{reclaim}}') at a quieter time.";
     Waiting index_in_use(command, bytes)
-        "{command} was given up: long transactions kept using the index",
+        "{command} was stopped: long transactions kept using the index",
         "The worker tries again by itself; with Synapse stopped, CALL prune_all(offline => true) gives back {bytes}.";
     Waiting tried_in_vain(file, bytes)
-        "About {bytes} stay in {file} for now, because the worker's last try gave nothing back",
-        "It tries again by itself, ever more rarely; CALL prune_all('{{reclaim}}') tries now, and says what is in the way.";
+        "About {bytes} stay in {file} for now, because the worker's last attempt to shrink it freed no space",
+        "The worker tries again at growing intervals. To try now and see the cause, run CALL prune_all('{{reclaim}}').";
     Waiting rows_about_to_go(bytes, table)
-        "About {bytes} of {table} come back once the marked state groups have gone, so that it is shrunk only once",
-        "To have them sooner, run CALL prune_all('{{reclaim}}').";
+        "About {bytes} of {table} will be given back after the marked state groups are removed",
+        "To shrink the table now, run CALL prune_all('{{reclaim}}').";
     Waiting move_gave_way(table, why)
         "Stopped shrinking {table} for now: {why}",
         "The worker goes on from here by itself; otherwise run CALL prune_all('{{reclaim}}') later.";

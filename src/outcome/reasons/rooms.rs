@@ -8,17 +8,17 @@ reasons! {
         "synapse_prune.exempt_rooms names \"{room}\", which is not the id of a room here",
         "Correct it or take it out. Give ids, as '!abc:example.org', not aliases, with commas between.";
     Waiting purge_in_transaction()
-        "prune_now() cannot have a room purged, because Synapse must see the request at once",
+        "prune_now() cannot purge a room, because it cannot commit the request to Synapse",
         "Run CALL prune_all('{{abandoned_rooms, reclaim}}'). It cannot be undone.";
     Waiting scheduler_absent()
-        "Synapse's task scheduler has not looked for work, so no room was handed to it",
+        "Synapse's task scheduler has not checked for new tasks, so no purge was requested",
         "Start Synapse and the worker that runs its background tasks. \
          If they are running, see that track_activities is on, and that scheduled_tasks has under 5 active rows.";
     Waiting purge_not_started(room)
-        "Synapse is not at work on the purge of {room}, so the request was withdrawn",
+        "Synapse is not running the purge of {room}, so the request was withdrawn",
         "The next run tries again. If this repeats, look for errors of the task scheduler in Synapse's log.";
     Waiting room_in_use(room)
-        "Synapse is at work in room {room}, so it was not purged",
+        "Synapse is using room {room}, so it was not purged",
         "The next run tries again.";
     Failed purge_failed(room, error)
         "Synapse failed to purge room {room}: {error}",

@@ -35,7 +35,7 @@ reasons! {
         "Upgrade synapse_prune to a release that knows this schema. Other tasks go on meanwhile.";
     Refused extra_column(table, column)
         "Column {column} of {table} is unknown, and prune_undo() could not put its values back",
-        "If it is yours, drop it: a column that fills itself, such as a bigserial key, does no harm. \
+        "If it is yours, drop it; only automatically filled columns, such as a bigserial key, are allowed. \
          If it is Synapse's, upgrade synapse_prune.";
     Refused unknown_reference(column)
         "Column {column} is unknown, and may refer to state groups",
@@ -45,7 +45,7 @@ reasons! {
         "Synapse's role cannot read {table}, where synapse_auto_compressor names groups that must stay",
         "As a superuser, run GRANT SELECT ON {table} TO {role}, or drop that tool's tables if you no longer run it.";
     Refused compressor_table_elsewhere(table)
-        "Table {table} of synapse_auto_compressor is outside Synapse's schema, so there is no telling which groups it needs",
+        "Table {table} of synapse_auto_compressor is outside Synapse's schema, so the groups it needs are unknown",
         "If you no longer run that tool, drop its tables. Otherwise move them to Synapse's schema, \
          and put that schema first in the tool's search_path.";
     Refused two_compressors()
@@ -59,7 +59,7 @@ reasons! {
         "The main database could not be read: {message}",
         "Nothing is removed meanwhile. If this lasts, check the foreign server, its user mapping and the network.";
     Waiting grace_period(marked, due, condition)
-        "{marked}, and can go after {due}{condition}",
+        "{marked}, and can be removed after {due}{condition}",
         "";
     Waiting no_new_event(marked, event, since)
         "{marked}, but Synapse has stored no {event} since {since}",
@@ -70,18 +70,18 @@ reasons! {
          upgrade it, or stop it and use offline => true.";
     Waiting partial_state_room(room)
         "Unused state groups stay in rooms whose full state Synapse is still fetching, such as {room}",
-        "They go once it has finished, or with Synapse stopped and offline => true.";
+        "They are removed once it has finished, or with Synapse stopped and offline => true.";
     Waiting check_postponed(groups, at)
         "{groups} will be checked and removed at {at}",
         "";
     Waiting search_postponed(at)
-        "Older groups may have become garbage; the worker looks at all of them at {at}",
+        "Older state groups may have become unused; the worker checks all of them at {at}",
         "";
     Waiting groups_locked(groups)
         "Left {groups} for the next run: another transaction holds locks there",
         "";
     Waiting room_busy(room, why)
-        "Put off room {room}: {why}",
+        "Postponed room {room}: {why}",
         "The next run goes on from here.";
     Waiting purge_under_way()
         "Synapse is deleting a room or purging its history",
@@ -90,7 +90,7 @@ reasons! {
         "Another transaction is creating something in Synapse's schema, or is pruning state groups",
         "The next run goes on from here.";
     Waiting outside_compressor(room)
-        "Unused state groups stay until synapse_auto_compressor has gone over them, as in room {room}",
+        "Unused state groups stay until synapse_auto_compressor has processed them, as in room {room}",
         "If you no longer run that tool, drop its tables: see prune_check().";
 
     Done damaged_room(room)
@@ -103,7 +103,7 @@ reasons! {
         "State group {group} has a row in {table} that names another room",
         "If the group's other rows belong with it, correct that row's room_id; otherwise delete the row.";
     Done cannot_put_back(message)
-        "Its groups could not be brought back after removal: {message}",
+        "Its state groups were kept, because they could not be brought back by prune_undo(): {message}",
         "Validate or drop that constraint, or drop that trigger or rule.";
     Done state_too_large(room)
         "Left room {room} alone: its state is too large to hold in memory",

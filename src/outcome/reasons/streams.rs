@@ -8,7 +8,7 @@ reasons! {
         "The consumer \"{consumer}\" {state}",
         "See prune_consumers.";
     Waiting undated_rows(row, retention)
-        "{row}, so it stays for {retention} from when it was first seen",
+        "{row}, so it is kept for {retention} after synapse_prune first saw it",
         "";
     Waiting row_beyond_sequence(row, sequence)
         "{row}, and {sequence} has not reached it",
