@@ -161,6 +161,7 @@ pub fn show_activity(text: &str, busy: bool) {
 /// The databases that take connections and are no templates, with their names. Needs a transaction.
 pub fn databases() -> Vec<(Oid, String)> {
     const DROP_INTERRUPTED: i32 = -2;
+    assert!(super::server::in_transaction(), "no transaction is open");
     let mut found = Vec::new();
     // SAFETY: the scan of autovacuum's launcher, which needs no database. Each tuple is valid until the next.
     unsafe {

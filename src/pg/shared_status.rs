@@ -112,9 +112,8 @@ fn name() -> String {
     format!("synapse_prune {} {}", env!("CARGO_PKG_VERSION"), size_of::<SharedStatus>())
 }
 
-/// Only while preloading.
 pub fn request() {
-    IS_PRELOADED.set(true);
+    assert!(super::server::is_preloading() && !IS_PRELOADED.replace(true), "only once, and only while preloading");
     #[cfg(feature = "pg14")]
     // SAFETY: we are preloading.
     unsafe {

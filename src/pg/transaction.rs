@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, PgXactCallbackEvent, pg_sys};
 
-use super::{defaults, guc};
+use super::{defaults, guc, server};
 
 /// Who commits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,25 +28,68 @@ impl Commits {
         if !self.each_batch() {
             return work();
         }
-        // SAFETY: the frame of worker_spi. No snapshot has been taken yet, so the level may still be set.
-        unsafe {
-            if self == Self::Worker {
-                pg_sys::SetCurrentStatementStartTimestamp();
-                pg_sys::StartTransactionCommand();
-            }
-            pg_sys::XactIsoLevel = pg_sys::XACT_READ_COMMITTED as i32;
-            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-            let result = work();
-            pg_sys::PopActiveSnapshot();
-            if self == Self::Worker {
-                pg_sys::CommitTransactionCommand();
-                // Autovacuum learns of our deletes only from this.
-                pg_sys::pgstat_report_stat(false);
-            } else {
-                pg_sys::SPI_commit();
-            }
-            result
+        if self == Self::Worker {
+            let result = without_snapshot(|| at_read_committed(work));
+            // SAFETY: outside a transaction. Autovacuum learns of our deletes only from this.
+            unsafe { pg_sys::pgstat_report_stat(false) };
+            return result;
         }
+        let result = at_read_committed(work);
+        // SAFETY: raises an error where a commit is not allowed.
+        unsafe { pg_sys::SPI_commit() };
+        result
+    }
+}
+
+/// Runs `work` in a new transaction of a background worker, and commits.
+pub(super) fn without_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    assert!(!server::in_transaction(), "a transaction is open already");
+    // SAFETY: no transaction is open. Whoever catches an error aborts the new one.
+    unsafe {
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        let result = work();
+        pg_sys::CommitTransactionCommand();
+        result
+    }
+}
+
+fn at_read_committed<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the transaction has just begun. The server sets this variable anew for each.
+    unsafe { pg_sys::XactIsoLevel = pg_sys::XACT_READ_COMMITTED as i32 };
+    with_active_snapshot(work)
+}
+
+fn with_active_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: in a transaction. If `work` raises an error, the abort pops the snapshot.
+    unsafe {
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}
+
+/// Identifies a transaction or subtransaction, for a value that must not be used after it has ended.
+#[derive(Clone, Copy)]
+pub(super) struct TransactionScope(pg_sys::LocalTransactionId, pg_sys::SubTransactionId);
+
+impl TransactionScope {
+    pub fn current() -> Self {
+        assert!(server::in_transaction(), "no transaction is open");
+        // SAFETY: a process that is in a transaction has a PGPROC, and only it writes this field.
+        unsafe {
+            #[cfg(any(feature = "pg14", feature = "pg15", feature = "pg16"))]
+            let top = (*pg_sys::MyProc).lxid;
+            #[cfg(not(any(feature = "pg14", feature = "pg15", feature = "pg16")))]
+            let top = (*pg_sys::MyProc).vxid.lxid;
+            Self(top, pg_sys::GetCurrentSubTransactionId())
+        }
+    }
+
+    pub fn is_open(self) -> bool {
+        // SAFETY: takes any id.
+        server::in_transaction() && Self::current().0 == self.0 && unsafe { pg_sys::SubTransactionIsActive(self.1) }
     }
 }
 
@@ -223,14 +266,7 @@ pub fn is_read_committed() -> bool {
 
 /// Runs `work`, which may run statements, as the last thing before the top transaction commits.
 pub fn before_commit(work: fn()) {
-    pgrx::register_xact_callback(PgXactCallbackEvent::PreCommit, move || {
-        // SAFETY: the transaction is still open. If `work` fails, its abort drops the snapshot.
-        unsafe {
-            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-            work();
-            pg_sys::PopActiveSnapshot();
-        }
-    });
+    pgrx::register_xact_callback(PgXactCallbackEvent::PreCommit, move || with_active_snapshot(work));
 }
 
 /// Runs `work`, which must not fail, once the top transaction has committed.

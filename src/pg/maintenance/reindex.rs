@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use pgrx::pg_sys;
 
 use crate::pg::lock::{Lock, Until};
-use crate::pg::transaction::{self, Commits};
+use crate::pg::transaction::{self, Commits, without_snapshot};
 use crate::pg::{Oid, Sql, hooks, server};
 
 const KEEPS_DDL_OUT: i32 = pg_sys::ShareUpdateExclusiveLock as i32;
@@ -24,7 +24,7 @@ const LEAST_TIME_FOR_SWAP: Duration = Duration::from_secs(5);
 /// Those who queued behind a try have this long to catch up.
 const REST_BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
-/// Call it outside any transaction. After an error, abort, and drop the copy later.
+/// After an error, abort, and drop the copy later.
 pub(super) fn rebuild(index: Oid) {
     let began = Instant::now();
     let Some((table, copy)) = in_transaction(|| {
@@ -49,7 +49,7 @@ pub(super) fn rebuild(index: Oid) {
     unsafe { pg_sys::pgstat_progress_end_command() }
 }
 
-/// Call it outside any transaction. Does nothing if the index has gone.
+/// Does nothing if the index has gone.
 pub(super) fn drop_copy(copy: Oid) {
     if let Some(table) = in_transaction(|| lock_table_of(copy)) {
         drop_concurrently(copy);
@@ -72,16 +72,6 @@ fn show_progress(table: Oid, index: Oid) {
 
 fn in_transaction<T>(work: impl FnOnce() -> T) -> T {
     Commits::Worker.transaction(work)
-}
-
-/// For a wait, during which a snapshot would hold up vacuum and other index builds.
-fn without_snapshot(work: impl FnOnce()) {
-    // SAFETY: no transaction is open.
-    unsafe {
-        pg_sys::StartTransactionCommand();
-        work();
-        pg_sys::CommitTransactionCommand();
-    }
 }
 
 /// Until it is released. `None` if the index has gone.
@@ -128,6 +118,7 @@ fn address(relation: Oid) -> pg_sys::ObjectAddress {
     pg_sys::ObjectAddress { classId: pg_sys::RelationRelationId, objectId: relation, objectSubId: 0 }
 }
 
+/// Holds no snapshot meanwhile, which would hold up vacuum and other index builds.
 fn wait_for_lockers(relation: Oid, mode: i32) {
     without_snapshot(|| Lock::table(relation, mode).wait_for_holders());
 }
@@ -197,6 +188,7 @@ fn drop_concurrently(copy: Oid) {
     // SAFETY: what RemoveRelations does, with the table's lock held. `PortalContext` outlasts the commits, and the
     // server pops our snapshot at the first.
     without_snapshot(|| unsafe {
+        assert!(!pg_sys::PortalContext.is_null(), "not inside Utility::run");
         pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
         pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
         let flags = pg_sys::PERFORM_DELETION_CONCURRENTLY | pg_sys::PERFORM_DELETION_INTERNAL;

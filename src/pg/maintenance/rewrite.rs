@@ -6,18 +6,20 @@
 use pgrx::pg_sys;
 
 use crate::pg::Oid;
+use crate::pg::transaction::TransactionScope;
 
-/// An empty table with the columns and owner of another, which the caller has locked in ACCESS EXCLUSIVE mode.
+/// An empty table with the columns and owner of another, which stays locked until `scope` ends.
 pub struct NewHeap {
-    pub oid: Oid,
+    oid: Oid,
+    scope: TransactionScope,
     table: Oid,
     persistence: std::ffi::c_char,
 }
 
 impl NewHeap {
-    /// Unless it is swapped in, the (sub)transaction must be rolled back.
+    /// Locks `table` in ACCESS EXCLUSIVE mode. Unless the new heap is swapped in, the (sub)transaction must be rolled back.
     pub fn for_table(table: Oid) -> Self {
-        let exclusive = pg_sys::AccessExclusiveLock as i32;
+        let (scope, exclusive) = (TransactionScope::current(), pg_sys::AccessExclusiveLock as i32);
         // SAFETY: the first step of a refresh. After an error, the abort releases everything.
         unsafe {
             let old = pg_sys::table_open(table, exclusive);
@@ -29,13 +31,18 @@ impl NewHeap {
             let oid = pg_sys::make_new_heap(table, class.reltablespace, persistence, exclusive);
             #[cfg(not(feature = "pg14"))]
             let oid = pg_sys::make_new_heap(table, class.reltablespace, class.relam, persistence, exclusive);
-            Self { oid, table, persistence }
+            Self { oid, scope, table, persistence }
         }
+    }
+
+    pub fn oid(&self) -> Oid {
+        self.oid
     }
 
     /// Builds the table's indexes again.
     pub fn swap_in(self) {
-        let Self { oid, table, persistence } = self;
+        let Self { oid, scope, table, persistence } = self;
+        assert!(scope.is_open(), "the table is no longer locked");
         // SAFETY: the last step of a refresh. Only this transaction has written to the new file.
         unsafe {
             pg_sys::CommandCounterIncrement();

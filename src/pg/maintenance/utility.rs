@@ -8,7 +8,7 @@ use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
 use super::{reindex, thrifty_settings};
 use crate::pg::transaction::Caught;
-use crate::pg::{Oid, bgworker};
+use crate::pg::{Oid, bgworker, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
 const SETTINGS: [(&CStr, &CStr); 9] = [
@@ -50,8 +50,9 @@ pub struct Utility {
 }
 
 impl Utility {
-    /// Call it outside any transaction. After an error this process holds no lock, not even one for the session.
+    /// After an error this process holds no lock, not even one for the session.
     pub(super) fn run(&self) -> Result<(), Caught> {
+        assert!(!server::in_transaction(), "a transaction is open already");
         let delay = (c"vacuum_cost_delay", if matches!(self.pace, Pace::Full) { c"0" } else { c"2ms" });
         let limit = match self.pace {
             Pace::Limited(cost) => CString::new(cost.to_string()).ok(),

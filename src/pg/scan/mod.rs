@@ -86,11 +86,11 @@ impl<'a> Scan<'a> {
             assert!(usable_indexes(table, columns[0]).contains(&index), "the index cannot be used");
             let index = pg_sys::index_open(index, pg_sys::AccessShareLock as i32);
             #[cfg(not(any(feature = "pg18", feature = "pg19")))]
-            let scan = pg_sys::index_beginscan(relation, index, snapshot.0, 2, 0);
+            let scan = pg_sys::index_beginscan(relation, index, snapshot.as_ptr(), 2, 0);
             #[cfg(feature = "pg18")]
-            let scan = pg_sys::index_beginscan(relation, index, snapshot.0, null_mut(), 2, 0);
+            let scan = pg_sys::index_beginscan(relation, index, snapshot.as_ptr(), null_mut(), 2, 0);
             #[cfg(feature = "pg19")]
-            let scan = pg_sys::index_beginscan(relation, index, snapshot.0, null_mut(), 2, 0, 0);
+            let scan = pg_sys::index_beginscan(relation, index, snapshot.as_ptr(), null_mut(), 2, 0, 0);
             (*scan).xs_want_itup = true;
             Self {
                 table: relation,

@@ -47,7 +47,7 @@ impl Rows<'_> {
             return Ok(None);
         }
         let heap = sql.in_frame(|| NewHeap::for_table(self.table.oid));
-        let copy: String = sql.one("SELECT $1::regclass::text", &[&heap.oid]);
+        let copy: String = sql.one("SELECT $1::regclass::text", &[&heap.oid()]);
         let stays = self.sql("($range) IS NOT TRUE");
         let in_pages = format!("FROM ONLY {table} t WHERE ctid >= $3 AND ctid < $4");
         let count = self.sql(&format!(
