@@ -2,6 +2,8 @@
 
 use pgrx::pg_sys;
 
+pub(super) const NONE: pg_sys::Buffer = pg_sys::InvalidBuffer as _;
+
 /// # Safety
 /// The buffer must be pinned, and not locked by us.
 pub(super) unsafe fn lock_shared(buffer: pg_sys::Buffer) {

@@ -3,7 +3,7 @@
 //! SQL descends the tree once for each id, and visits a deleted row's page three times. Here nearby ids share one
 //! descent, and a row is read, judged and then locked or deleted while its page is at hand. No user's code runs.
 //!
-//! After an error, the abort of the (sub)transaction releases everything, so `Drop` does nothing while unwinding.
+//! After an error, the abort of the (sub)transaction releases everything.
 
 mod catalogue;
 mod change;
@@ -20,7 +20,7 @@ use pgrx::pg_sys;
 pub use snapshot::Snapshot;
 
 use super::values::Cell;
-use super::{Fields, Oid, hooks, server};
+use super::{Fields, Oid, buffer, hooks, server};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -29,13 +29,14 @@ pub enum Access {
     Delete,
 }
 
+/// The lifetime keeps a scan inside the closure that [`Scan::with`] calls, and so inside its (sub)transaction.
 pub struct Scan<'a> {
     table: pg_sys::Relation,
     index: pg_sys::Relation,
     scan: pg_sys::IndexScanDesc,
     slot: *mut pg_sys::TupleTableSlot,
     map_buffer: pg_sys::Buffer,
-    /// The page last revisited.
+    /// The page last revisited. It stays pinned, since the next rows are often on it too.
     page_buffer: pg_sys::Buffer,
     /// The position of each wanted column, and its value in the row last fetched.
     columns: Vec<usize>,
@@ -59,13 +60,36 @@ enum Position {
 impl<'a> Scan<'a> {
     /// The first of `columns` is the key, and `index` one of its [`usable_indexes`].
     /// Checks the current role's rights, and waits for the table's lock.
-    pub fn open(table: Oid, index: Oid, columns: &[&str], access: Access, snapshot: &'a Snapshot) -> Self {
+    pub fn with<T>(
+        table: Oid,
+        index: Oid,
+        columns: &[&str],
+        access: Access,
+        snapshot: &'a Snapshot,
+        work: impl FnOnce(&mut Scan) -> T,
+    ) -> T {
+        let mut scan = Self::open(table, index, columns, access, snapshot);
+        let result = work(&mut scan);
+        // SAFETY: each is ours, and is not used again. The locks last until the transaction ends.
+        unsafe {
+            for pin in [scan.map_buffer, scan.page_buffer].into_iter().filter(|&pin| pin != buffer::NONE) {
+                pg_sys::ReleaseBuffer(pin);
+            }
+            pg_sys::ExecDropSingleTupleTableSlot(scan.slot);
+            pg_sys::index_endscan(scan.scan);
+            pg_sys::index_close(scan.index, pg_sys::NoLock as i32);
+            pg_sys::table_close(scan.table, pg_sys::NoLock as i32);
+        }
+        result
+    }
+
+    fn open(table: Oid, index: Oid, columns: &[&str], access: Access, snapshot: &'a Snapshot) -> Self {
         let (lock, right) = match access {
             Access::Read => (pg_sys::AccessShareLock, pg_sys::ACL_SELECT),
             Access::Lock => (pg_sys::RowShareLock, pg_sys::ACL_UPDATE),
             Access::Delete => (pg_sys::RowExclusiveLock, pg_sys::ACL_DELETE),
         };
-        // SAFETY: the table is locked before its indexes and columns are looked up, and stays open until we are dropped.
+        // SAFETY: the table is locked before its indexes and columns are looked up, and stays open until the scan ends.
         unsafe {
             let relation = pg_sys::table_open(table, lock as i32);
             let (class, name) = (&*(*relation).rd_rel, pg_sys::get_rel_name(table));
@@ -97,8 +121,8 @@ impl<'a> Scan<'a> {
                 index,
                 scan,
                 slot: pg_sys::table_slot_create(relation, null_mut()),
-                map_buffer: pg_sys::InvalidBuffer as i32,
-                page_buffer: pg_sys::InvalidBuffer as i32,
+                map_buffer: buffer::NONE,
+                page_buffer: buffer::NONE,
                 columns: numbers.iter().map(|number| *number as usize - 1).collect(),
                 cells: numbers.iter().map(cell).collect(),
                 access,
@@ -146,7 +170,7 @@ impl<'a> Scan<'a> {
     /// Whether the entry has a visible row. Like an index-only scan, it reads the table only if it must.
     pub fn is_visible(&mut self) -> bool {
         assert!(self.at == Position::AtEntry);
-        // SAFETY: at an entry. The buffer is ours until we are dropped.
+        // SAFETY: at an entry. The buffer is ours until the scan ends.
         let status = unsafe {
             let block = pgrx::itemptr::item_pointer_get_block_number(&raw const (*self.scan).xs_heaptid);
             pg_sys::visibilitymap_get_status(self.table, block, &mut self.map_buffer)
@@ -181,25 +205,5 @@ impl<'a> Scan<'a> {
             }
         }
         Some(Fields(&self.cells))
-    }
-}
-
-impl Drop for Scan<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            return;
-        }
-        // SAFETY: each is ours, and is not used again. The locks last until the transaction ends.
-        unsafe {
-            for buffer in [self.map_buffer, self.page_buffer] {
-                if buffer != pg_sys::InvalidBuffer as i32 {
-                    pg_sys::ReleaseBuffer(buffer);
-                }
-            }
-            pg_sys::ExecDropSingleTupleTableSlot(self.slot);
-            pg_sys::index_endscan(self.scan);
-            pg_sys::index_close(self.index, pg_sys::NoLock as i32);
-            pg_sys::table_close(self.table, pg_sys::NoLock as i32);
-        }
     }
 }

@@ -3,6 +3,8 @@
 //! That is safe for the same reasons: a row that has taken an entry's place meanwhile is too new for our snapshot, and
 //! our lock on the table keeps the file from being cut.
 
+use std::mem;
+
 use pgrx::{itemptr, pg_sys};
 
 use super::{Position, Scan};
@@ -35,34 +37,35 @@ impl Scan<'_> {
     /// goes on from where it was.
     pub fn revisit(&mut self, places: &mut [HeapTid], mut visit: impl FnMut(&mut Self) -> bool) -> Option<usize> {
         places.sort_unstable();
-        let (mut rows, mut dead) = (Vec::new(), 0);
+        // `rows` point into the pinned page, so the pin is kept where `visit` cannot release it.
+        let (mut pin, mut rows, mut dead) = (mem::replace(&mut self.page_buffer, buffer::NONE), Vec::new(), 0);
         let goes_on = places.chunk_by(|a, b| a.block() == b.block()).all(|page| {
             server::check_for_interrupts();
-            dead += self.read_page(page, &mut rows);
+            dead += self.read_page(&mut pin, page, &mut rows);
             rows.drain(..).all(|row| {
                 // SAFETY: a heap's slot is of this kind, and has this place for the row's header. Our pin keeps the
                 // row where it is, and the slot takes one of its own.
                 unsafe {
                     let header = &raw mut (*self.slot.cast::<pg_sys::BufferHeapTupleTableSlot>()).base.tupdata;
                     header.write(row);
-                    pg_sys::ExecStoreBufferHeapTuple(header, self.slot, self.page_buffer);
+                    pg_sys::ExecStoreBufferHeapTuple(header, self.slot, pin);
                 }
                 self.at = Position::AtRow;
                 visit(self)
             })
         });
+        assert!(mem::replace(&mut self.page_buffer, pin) == buffer::NONE, "a visitor has started another visit");
         goes_on.then_some(dead)
     }
 
-    /// Pins the page of these places, and adds their visible rows. Returns the number that are dead to all.
-    fn read_page(&mut self, places: &[HeapTid], rows: &mut Vec<pg_sys::HeapTupleData>) -> usize {
+    /// Moves `pin` to the page of these places, and adds their visible rows. Returns the number that are dead to all.
+    fn read_page(&self, pin: &mut pg_sys::Buffer, places: &[HeapTid], rows: &mut Vec<pg_sys::HeapTupleData>) -> usize {
         let (table, block, mut dead) = (self.table, places[0].block(), 0);
         // SAFETY: the pin is ours until the next page, and visibility is judged under the page's lock. The search
         // checks each offset against the page.
         unsafe {
-            let (buffer, snapshot) =
-                (pg_sys::ReleaseAndReadBuffer(self.page_buffer, table, block), (*self.scan).xs_snapshot);
-            self.page_buffer = buffer;
+            let (buffer, snapshot) = (pg_sys::ReleaseAndReadBuffer(*pin, table, block), (*self.scan).xs_snapshot);
+            *pin = buffer;
             buffer::lock_shared(buffer);
             for place in places {
                 let (mut tid, mut row, mut is_dead) = Default::default();

@@ -259,8 +259,8 @@ impl<'a> Lookup<'a> {
     }
 
     fn ask_each<T>(&self, table: Oid, indexes: &[Oid], column: &str, ask: impl Fn(&mut Scan) -> T) -> Vec<(Oid, T)> {
-        let open = |index| Scan::open(table, index, &[column], Access::Read, &self.snapshot);
-        indexes.iter().map(|&index| (index, ask(&mut open(index)))).collect()
+        let answer = |index| Scan::with(table, index, &[column], Access::Read, &self.snapshot, &ask);
+        indexes.iter().map(|&index| (index, answer(index))).collect()
     }
 
     fn compare_twins(&self, name: &str, table: Oid, indexes: &[Oid], column: &str, ids: &[i64]) {
@@ -297,7 +297,7 @@ impl<'a> Lookup<'a> {
             if let Some(ids) = compared {
                 self.compare_twins(table, id, indexes, columns[0], ids);
             }
-            work(&mut Scan::open(id, indexes[0], columns, access, &self.snapshot))
+            Scan::with(id, indexes[0], columns, access, &self.snapshot, work)
         })
     }
 
