@@ -1,15 +1,13 @@
 //! Our statements are written for the server as it is shipped, whatever the user has set.
 //!
 //! Of the settings that a session can have, these are the ones that change how a statement is read, planned or answered.
-//! `search_path`, `row_security` and the timeouts are in the frame itself, and `exit_on_error` is in
-//! [`PlainErrors`]. `TimeZone` stays, since messages and `work_hours` are meant to follow it, and so does
-//! `session_replication_role`: which triggers fire is the administrator's choice.
+//! `search_path`, `row_security` and the timeouts are in the frame itself. `TimeZone` stays, since messages and
+//! `work_hours` are meant to follow it, and so does `session_replication_role`: which triggers fire is the
+//! administrator's choice.
 
 use std::ffi::{CStr, c_int};
 
 use pgrx::pg_sys;
-
-use super::hooks;
 
 type Settings = Vec<(&'static CStr, &'static CStr)>;
 
@@ -61,29 +59,10 @@ departures! {
     c"gin_fuzzy_search_limit" = c"0", pg_sys::GinFuzzySearchLimit => 0;
 }
 
-/// While this lives, a damaged page is an error also where it is read outside a statement, and an error does not end
-/// the session.
-pub struct PlainErrors([bool; 3]);
-
-impl PlainErrors {
-    pub fn begin() -> Self {
-        // SAFETY: plain variables of this backend, which `drop` puts back.
-        unsafe {
-            let usual = Self([pg_sys::ExitOnAnyError, pg_sys::zero_damaged_pages, ignore_checksum_failure]);
-            pg_sys::ExitOnAnyError = false;
-            if hooks::guard("storage_defaults") {
-                (pg_sys::zero_damaged_pages, ignore_checksum_failure) = (false, false);
-            }
-            usual
-        }
-    }
-}
-
-impl Drop for PlainErrors {
-    fn drop(&mut self) {
-        // SAFETY: as above.
-        unsafe { [pg_sys::ExitOnAnyError, pg_sys::zero_damaged_pages, ignore_checksum_failure] = self.0 }
-    }
+departures! {
+    /// An error that we catch must not end the session.
+    of_errors:
+    c"exit_on_error" = c"off", pg_sys::ExitOnAnyError => false;
 }
 
 departures! {

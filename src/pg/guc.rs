@@ -182,13 +182,16 @@ pub fn reserve_prefix() {
 pub fn with_settings<'a, T>(settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>, work: impl FnOnce() -> T) -> T {
     // SAFETY: the level is closed below or, if `work` raises an error, by the abort of the (sub)transaction.
     let level = unsafe { pg_sys::NewGUCNestLevel() };
-    for (name, value) in settings {
-        set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
-    }
+    set_for_nest_level(settings);
     let result = work();
     // SAFETY: the level that was opened above.
     unsafe { pg_sys::AtEOXact_GUC(false, level) };
     result
+}
+
+/// Until the innermost [`with_settings`] or (sub)transaction ends.
+pub(super) fn set_for_nest_level<'a>(settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>) {
+    settings.into_iter().for_each(|(name, value)| set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE));
 }
 
 /// The value as SHOW would give it. That of a setting which is not defined yet is as it was typed.

@@ -23,6 +23,8 @@ use super::{guc, hooks};
 pub const BRIEF: Duration = Duration::from_millis(50);
 /// As a `lock_timeout`, zero would mean for ever.
 const SHORTEST: Duration = Duration::from_millis(1);
+/// A wait looks for a deadlock at once, and is not logged as a long one for that.
+const EARLY_DEADLOCK_CHECK: [(&CStr, &CStr); 2] = [(c"deadlock_timeout", c"1"), (c"log_lock_waits", c"off")];
 
 /// The longest that we may wait at a stretch while we hold locks.
 pub fn longest() -> Duration {
@@ -44,8 +46,8 @@ pub(super) fn one_turn<T>(patience: Duration, work: impl FnOnce(&CStr) -> T) -> 
     if !hooks::guard("give_way") {
         return work(&as_setting(patience));
     }
-    let _check = (patience > BRIEF).then(EarlyDeadlockCheck::begin);
-    work(&as_setting(patience.min(longest())))
+    let timeout = as_setting(patience.min(longest()));
+    if patience > BRIEF { guc::with_settings(EARLY_DEADLOCK_CHECK, || work(&timeout)) } else { work(&timeout) }
 }
 
 /// As [`up_to`], for work that sets the `lock_timeout` that it is given.
@@ -53,12 +55,12 @@ pub(super) fn in_turns<T>(patience: Duration, mut work: impl FnMut(&CStr) -> T) 
     if patience <= BRIEF || patience <= longest() || !hooks::guard("give_way") {
         return one_turn(patience, work);
     }
-    let _check = EarlyDeadlockCheck::begin();
     let deadline = Instant::now() + patience;
     loop {
         let began = Instant::now();
         let timeout = longest().min(deadline.saturating_duration_since(began));
-        let error = match transaction::catching(|| work(&as_setting(timeout))) {
+        let attempt = || guc::with_settings(EARLY_DEADLOCK_CHECK, || work(&as_setting(timeout)));
+        let error = match transaction::catching(attempt) {
             Ok(result) => return result,
             Err(error) => error,
         };
@@ -86,28 +88,4 @@ fn give_way(deadlock: Caught) -> ! {
 fn as_setting(timeout: Duration) -> CString {
     let ms = timeout.max(SHORTEST).as_millis().min(i32::MAX as u128);
     CString::new(ms.to_string()).expect("digits hold no NUL")
-}
-
-/// While this lives, a wait of this backend looks for a deadlock after a millisecond, and is not logged as a long one.
-struct EarlyDeadlockCheck {
-    usual_ms: i32,
-    logs_waits: bool,
-}
-
-impl EarlyDeadlockCheck {
-    fn begin() -> Self {
-        // SAFETY: plain variables of this backend, which only a superuser could SET. An error unwinds through `drop`.
-        unsafe {
-            let usual = Self { usual_ms: pg_sys::DeadlockTimeout, logs_waits: pg_sys::log_lock_waits };
-            (pg_sys::DeadlockTimeout, pg_sys::log_lock_waits) = (1, false);
-            usual
-        }
-    }
-}
-
-impl Drop for EarlyDeadlockCheck {
-    fn drop(&mut self) {
-        // SAFETY: as above.
-        unsafe { (pg_sys::DeadlockTimeout, pg_sys::log_lock_waits) = (self.usual_ms, self.logs_waits) }
-    }
 }

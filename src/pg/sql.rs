@@ -263,14 +263,7 @@ fn explaining_search_path<T>(execute: impl FnOnce() -> T) -> T {
 
 /// Quotes only where SQL needs it, so the result also reads well in a hint, and equals the name that a statement gives.
 pub fn quote_identifier(name: &str) -> String {
-    // SAFETY: a plain variable, which is put back at once.
-    unsafe {
-        let quotes_all = pg_sys::quote_all_identifiers;
-        pg_sys::quote_all_identifiers = false;
-        let quoted = pgrx::spi::quote_identifier(name);
-        pg_sys::quote_all_identifiers = quotes_all;
-        quoted
-    }
+    guc::with_settings([(c"quote_all_identifiers", c"off")], || pgrx::spi::quote_identifier(name))
 }
 
 /// Means the same whatever `standard_conforming_strings` is.

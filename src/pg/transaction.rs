@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, PgXactCallbackEvent, pg_sys};
 
-use super::{defaults, guc, server};
+use super::{defaults, guc, hooks, server};
 
 /// Who commits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -194,10 +194,13 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         // The subtransaction's own context would last as long as the whole transaction.
         pg_sys::CurrentMemoryContext = context;
-        let plain_errors = defaults::PlainErrors::begin();
-        let result =
-            PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|error| Err(Caught::from(error))).execute();
-        drop(plain_errors);
+        let work = AssertUnwindSafe(|| {
+            // Pages are also read outside a statement, by scans. The end of the subtransaction restores these.
+            let storage = if hooks::guard("storage_defaults") { defaults::of_storage() } else { Vec::new() };
+            guc::set_for_nest_level(defaults::of_errors().into_iter().chain(storage));
+            Ok(work())
+        });
+        let result = PgTryBuilder::new(work).catch_others(|error| Err(Caught::from(error))).execute();
         if matches!(result, Ok(Ok(_))) {
             pg_sys::ReleaseCurrentSubTransaction();
         } else {
