@@ -31,8 +31,7 @@ pub fn describe(name: &str, entry_point: &str, argument: Oid) -> BackgroundWorke
 
 /// `max_worker_processes`, but at least the slot that the server's own launcher for logical replication will take.
 pub fn slots() -> i32 {
-    // SAFETY: a plain variable.
-    unsafe { pg_sys::max_worker_processes }.max(1)
+    super::guc::integer(c"max_worker_processes").max(1) as i32
 }
 
 /// For a worker that has a restart time. With any other exit code, the postmaster would forget it.
@@ -54,8 +53,9 @@ pub(super) fn wake_postmaster() {
 pub(super) fn wake(pid: i32) {
     // SAFETY: an entry stays in shared memory after its process has gone, and setting its latch does no harm.
     unsafe {
-        if let Some(process) = pg_sys::BackendPidGetProc(pid).as_mut() {
-            pg_sys::SetLatch(&raw mut process.procLatch);
+        let process = pg_sys::BackendPidGetProc(pid);
+        if !process.is_null() {
+            pg_sys::SetLatch(&raw mut (*process).procLatch);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use pgrx::pg_sys;
 
-use super::{Sql, server};
+use super::{Sql, guc, server, transaction};
 
 const WAL_DIRECTORY: &str = "pg_wal";
 
@@ -74,12 +74,12 @@ pub fn wal_bytes() -> i64 {
 }
 
 fn segment_bytes() -> i64 {
-    // SAFETY: a plain variable.
-    i64::from(unsafe { pg_sys::wal_segment_size })
+    guc::integer(c"wal_segment_size")
 }
 
 fn segment_numbers() -> Vec<i64> {
-    let number = |path: PathBuf| segment_number(path.file_name()?.to_str()?, segment_bytes());
+    let segment_bytes = segment_bytes();
+    let number = |path: PathBuf| segment_number(path.file_name()?.to_str()?, segment_bytes);
     entries(Path::new(WAL_DIRECTORY)).filter_map(number).collect()
 }
 
@@ -109,8 +109,7 @@ impl Wal {
 
     /// `max_wal_size`: how far the server lets it grow before it starts a checkpoint of its own accord.
     pub fn limit() -> i64 {
-        // SAFETY: a plain variable.
-        i64::from(unsafe { pg_sys::max_wal_size_mb }) << 20
+        guc::integer(c"max_wal_size") << 20
     }
 }
 
@@ -157,12 +156,9 @@ const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_FAST;
 
 /// Starts a checkpoint at full speed. Waits for it if `patient`, unless this transaction may hold row locks.
 pub fn checkpoint(patient: bool) {
+    let flags = AT_FULL_SPEED | if patient && !transaction::has_id() { pg_sys::CHECKPOINT_WAIT } else { 0 };
     // SAFETY: what the CHECKPOINT command does. The boundary turns the server's error into an unwind.
-    unsafe {
-        let wait = patient && pg_sys::GetTopTransactionIdIfAny() == pg_sys::InvalidTransactionId;
-        let flags = AT_FULL_SPEED | if wait { pg_sys::CHECKPOINT_WAIT } else { 0 };
-        pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int));
-    }
+    unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int)) }
 }
 
 #[cfg(test)]

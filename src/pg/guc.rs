@@ -200,6 +200,11 @@ pub fn text_of(name: &CStr) -> Option<CString> {
     unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false).as_ref().map(|text| CStr::from_ptr(text).to_owned()) }
 }
 
+/// One of the server's integer settings, in the unit that `pg_settings` shows.
+pub(super) fn integer(name: &CStr) -> i64 {
+    text_of(name).and_then(|text| text.to_str().ok()?.parse().ok()).expect("the setting is an integer")
+}
+
 /// Whether the configuration file could give the setting this value.
 pub fn accepts(name: &CStr, value: &CStr) -> bool {
     test(name, value, pg_sys::DEBUG5 as i32)

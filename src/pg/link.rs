@@ -120,9 +120,7 @@ impl Link {
             give_up("the connection is lost");
         }
 
-        // SAFETY: reads this process's transaction state.
-        let holds_locks = unsafe { pg_sys::GetTopTransactionIdIfAny() } != pg_sys::InvalidTransactionId;
-        let (began, patience) = (Instant::now(), if holds_locks { PATIENCE_UNDER_LOCKS } else { PATIENCE });
+        let (began, patience) = (Instant::now(), if transaction::has_id() { PATIENCE_UNDER_LOCKS } else { PATIENCE });
         let columns = R::types().into_iter().enumerate().map(|(at, oid)| format!("c{at} {}", type_name(oid)));
         let fetch =
             format!("SELECT * FROM {schema}.dblink_get_result($1) AS r({})", Vec::from_iter(columns).join(", "));

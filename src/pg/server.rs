@@ -35,8 +35,7 @@ pub fn database() -> Oid {
 }
 
 pub fn process_id() -> i32 {
-    // SAFETY: a plain variable.
-    unsafe { pg_sys::MyProcPid }
+    std::process::id().cast_signed()
 }
 
 pub fn current_role() -> Oid {

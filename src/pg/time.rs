@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::fmt;
 use std::ops::{Add, Sub};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use pgrx::{FromDatum, IntoDatum, pg_sys};
 use serde::{Deserialize, Serialize};
@@ -17,8 +17,7 @@ pub struct Timestamp(i64);
 
 impl Timestamp {
     pub fn now() -> Self {
-        // SAFETY: reads the clock.
-        Self(unsafe { pg_sys::GetCurrentTimestamp() })
+        Self::from_unix_ms(0) + UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 
     /// When the client sent the statement that we are part of.

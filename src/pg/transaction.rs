@@ -256,6 +256,12 @@ pub fn forbid_writes() {
     unsafe { pg_sys::XactReadOnly = true }
 }
 
+/// Whether the transaction has a transaction id, and so may hold row locks.
+pub(super) fn has_id() -> bool {
+    // SAFETY: reads this process's transaction state.
+    unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
+}
+
 pub fn is_read_only() -> bool {
     // SAFETY: a plain flag.
     unsafe { pg_sys::XactReadOnly }

@@ -217,8 +217,7 @@ pub struct NextXid(u32);
 
 impl NextXid {
     pub fn now() -> Self {
-        // SAFETY: takes the lock that it needs.
-        Self(unsafe { pg_sys::ReadNextFullTransactionId() }.value as u32)
+        Self(server::next_writer() as u32)
     }
 
     /// Whether vacuum may remove all that was deleted from this table before that instant.

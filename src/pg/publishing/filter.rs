@@ -11,7 +11,7 @@ use super::folding::{self, MAX_CONSTANT_BYTES, TOO_LONG};
 use super::safety::{self, TOO_DEEP};
 use super::tree::{self, items};
 use super::{owned, syntax};
-use crate::pg::transaction::{self, Caught};
+use crate::pg::transaction::{self, Caught, in_scratch_memory};
 use crate::pg::{Oid, guc, hooks, server};
 
 /// Parse trees are freed after this many filters, or sooner if they take this much memory.
@@ -109,20 +109,6 @@ pub fn inspect_published_filter(table: Oid, tree: &str) -> Filter {
     let filter = in_scratch_memory(|| inspect(as_it_stands));
     // One that is too long to write out is still a filter: assume that it passes nothing.
     Filter { terms: filter.terms.or(Some(BTreeSet::new())), ..filter }
-}
-
-/// Frees what `work` allocates in the server.
-fn in_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: after an error, the new context goes with its parent.
-    unsafe {
-        let outer = pg_sys::CurrentMemoryContext;
-        let scratch = pg_sys::AllocSetContextCreateInternal(outer, c"filters".as_ptr(), 0, 8 << 10, 1 << 20);
-        pg_sys::CurrentMemoryContext = scratch;
-        let result = work();
-        pg_sys::CurrentMemoryContext = outer;
-        pg_sys::MemoryContextDelete(scratch);
-        result
-    }
 }
 
 /// # Safety

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgrx::pg_sys;
 
 use crate::pg::lock::{Lock, Until};
-use crate::pg::{Oid, lock_wait, server};
+use crate::pg::{Oid, guc, lock_wait, server};
 
 const PG_PUBLICATION_REL: Oid = Oid::from_u32(6106);
 
@@ -43,9 +43,8 @@ pub fn table_writers(table: Oid, patience: Duration) {
 
 /// The session's `lock_timeout`, if it has one.
 pub fn session_timeout() -> Option<Duration> {
-    // SAFETY: a plain variable.
-    let ms = unsafe { pg_sys::LockTimeout };
-    (ms > 0).then(|| Duration::from_millis(ms.unsigned_abs().into()))
+    let ms = guc::integer(c"lock_timeout");
+    (ms > 0).then(|| Duration::from_millis(ms.unsigned_abs()))
 }
 
 fn relation(table: Oid, mode: u32, patience: Duration) {
