@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use pgrx::datum::Interval;
-use pgrx::pg_sys;
+use pgrx::datum::{AnyElement, Interval};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
@@ -36,15 +35,14 @@ pub struct Entry {
     expires_in: Option<String>,
 }
 
-pub fn argument(call: pg_sys::FunctionCallInfo, place: usize) -> String {
-    let text = match input::jsonb_argument(call, place, MAX_BYTES) {
+pub fn argument(shapes: Option<AnyElement>) -> String {
+    match input::jsonb_argument(required("shapes", shapes, FORMAT), MAX_BYTES) {
         Ok(text) => text,
         Err(Oversized::Whole) => too_large(&format!("at most {}", words::bytes(MAX_BYTES as i64))),
         Err(Oversized::Numbers) => {
             bad_argument("shapes is malformed: it has numbers, where only strings belong", FORMAT)
         }
-    };
-    required("shapes", text, FORMAT)
+    }
 }
 
 fn too_large(limit: &str) -> ! {

@@ -90,14 +90,13 @@ fn prune_shape_remove(publication: Option<&str>, shape_id: Option<&str>) -> bool
     widen::remove(publication_name(publication), required("shape_id", shape_id, "Give the id that it was added with."))
 }
 
-/// The second argument, `shapes`, is read from `fcinfo`.
 #[pg_extern(sql = false)]
 fn prune_shapes_sync(
     publication: Option<&str>,
-    fcinfo: pg_sys::FunctionCallInfo,
+    shapes: Option<pgrx::AnyElement>,
 ) -> TableIterator<'static, (name!(added, i64), name!(removed, i64), name!(tables_widened, i64))> {
     let name = publication_name(publication);
-    let text = json::argument(fcinfo, 1);
+    let text = json::argument(shapes);
     let entries = json::parse(&text);
     let synced = widen::sync(name, &json::resolve(&entries));
     TableIterator::once((synced.added, synced.removed, synced.tables_widened))

@@ -38,9 +38,11 @@ pub fn last_filenode() -> Oid {
 }
 
 /// Removes all files of this number when the transaction commits, as DROP TABLE does: from the buffers too, and on
-/// standbys. No relation may have it.
+/// standbys. Raises an error if a relation has that number.
 pub fn remove_at_commit(tablespace: Oid, filenode: Oid) {
     const NOT_TEMPORARY: i32 = -1;
+    let is_unused = "SELECT pg_filenode_relation($1, $2) IS NULL";
+    assert!(Sql::as_extension_owner().one::<bool>(is_unused, &[&tablespace, &filenode]), "file {filenode} is in use");
     let mut relation = pg_sys::RelationData { rd_backend: NOT_TEMPORARY, ..Default::default() };
     #[cfg(any(feature = "pg14", feature = "pg15"))]
     {

@@ -10,9 +10,9 @@ use pgrx::pg_sys::{self, Node, NodeTag};
 use super::folding::{self, MAX_CONSTANT_BYTES, TOO_LONG};
 use super::safety::{self, TOO_DEEP};
 use super::tree::{self, items};
-use super::{owned, syntax};
+use super::{SERVER_MAJOR, owned, syntax};
 use crate::pg::transaction::{self, Caught, in_scratch_memory};
-use crate::pg::{Oid, guc, hooks, server};
+use crate::pg::{Oid, Sql, guc, hooks, server};
 
 /// Parse trees are freed after this many filters, or sooner if they take this much memory.
 const FILTERS_AT_ONCE: usize = 256;
@@ -90,8 +90,24 @@ fn inspect_some(table: Oid, texts: &[&str], current: &Cell<usize>) -> Vec<Filter
     }
 }
 
-/// `tree` must be a `pg_publication_rel.prqual` of this table. A filter that we would not publish comes as one term.
-pub fn inspect_published_filter(table: Oid, tree: &str) -> Filter {
+/// A `pg_publication_rel.prqual`. The server trusts the text of a node tree, so only [`membership`] makes these.
+pub struct PublishedFilter {
+    table: Oid,
+    tree: String,
+}
+
+/// The column list and the row filter with which a table is in a publication. `None` if it is not in it.
+pub fn membership(table: Oid, publication: Oid) -> Option<(Option<Vec<i16>>, Option<PublishedFilter>)> {
+    let query = match SERVER_MAJOR {
+        14 => "SELECT NULL::int2[], NULL::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
+        _ => "SELECT prattrs::int2[], prqual::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
+    };
+    let (columns, tree): (_, Option<String>) = Sql::as_extension_owner().optional(query, &[&table, &publication])?;
+    Some((columns, tree.map(|tree| PublishedFilter { table, tree })))
+}
+
+/// A filter that we would not publish comes as one term.
+pub fn inspect_published_filter(PublishedFilter { table, tree }: PublishedFilter) -> Filter {
     let tree = CString::new(tree).expect("a text holds no NUL");
     // SAFETY: only the server writes that column, and it holds an expression over the table.
     let inspect = |prepare: unsafe fn(*mut Node, usize) -> Publishable| unsafe {

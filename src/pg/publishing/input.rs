@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
 
+use pgrx::AnyElement;
 use pgrx::pg_sys::{self, JsonbIteratorToken, jbvType};
 
 use super::owned;
@@ -16,16 +17,13 @@ pub enum Oversized {
     Numbers,
 }
 
-/// A `jsonb` argument as text: `Ok(None)` for NULL, and `Err` if it takes more than `max_bytes`, or far more as text.
+/// A `jsonb` argument as text. `Err` if it takes more than `max_bytes`, or far more as text.
 /// pgrx's own conversion builds a tree many times the size, and panics on deep nesting.
-pub fn jsonb_argument(
-    call: pg_sys::FunctionCallInfo,
-    place: usize,
-    max_bytes: usize,
-) -> Result<Option<String>, Oversized> {
-    // SAFETY: `call` is the running function's own, and the argument's type is checked by its declaration.
+pub fn jsonb_argument(argument: AnyElement, max_bytes: usize) -> Result<String, Oversized> {
+    assert!(argument.oid() == pg_sys::JSONBOID, "an argument of type {} is no jsonb", argument.oid());
+    let datum = argument.datum();
+    // SAFETY: the datum is a jsonb, as just checked, and not NULL.
     unsafe {
-        let Some(datum) = pgrx::pg_getarg_datum(call, place) else { return Ok(None) };
         let bytes = pg_sys::toast_raw_datum_size(datum);
         if bytes > max_bytes {
             return Err(Oversized::Whole);
@@ -38,7 +36,7 @@ pub fn jsonb_argument(
         let text = pg_sys::JsonbToCString(null_mut(), root, bytes as _);
         let copy = owned(text);
         pg_sys::pfree(text.cast());
-        Ok(Some(copy))
+        Ok(copy)
     }
 }
 

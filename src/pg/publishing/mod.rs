@@ -11,7 +11,7 @@ mod tree;
 
 use std::ffi::{CStr, c_char};
 
-pub use filter::{Filter, in_canonical_form, inspect_filters, inspect_published_filter};
+pub use filter::{Filter, in_canonical_form, inspect_filters, inspect_published_filter, membership};
 pub use relation::{Column, Generated, Identity, Relation};
 
 pub const SERVER_MAJOR: u32 = pgrx::pg_sys::PG_VERSION_NUM / 10_000;

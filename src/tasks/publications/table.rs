@@ -55,17 +55,10 @@ impl<'a> Table<'a> {
     }
 
     pub fn published(&self) -> Option<Published> {
-        let query = match SERVER_MAJOR {
-            14 => "SELECT NULL::int2[], NULL::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
-            _ => "SELECT prattrs::int2[], prqual::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
-        };
-        let (numbers, tree): (Option<Vec<i16>>, Option<String>) =
-            Sql::as_extension_owner().optional(query, &[&self.relation.oid, &self.publication.oid])?;
+        let (numbers, tree) = publishing::membership(self.relation.oid, self.publication.oid)?;
         let names = |numbers| self.relation.numbered(&numbers).map(|column| column.name.clone()).collect();
         let columns = numbers.map(BTreeSet::from_iter).map(names);
-        let inspect = |tree: String| {
-            self.publication.as_owner().in_frame(|| publishing::inspect_published_filter(self.relation.oid, &tree))
-        };
+        let inspect = |tree| self.publication.as_owner().in_frame(|| publishing::inspect_published_filter(tree));
         let (terms, filter_columns) =
             tree.map(inspect).map(|filter| (filter.terms, filter.columns)).unwrap_or_default();
         Some(Published { cover: Cover { columns, terms }, filter_columns })
