@@ -139,15 +139,20 @@ pub fn connect(database: Oid) {
 
 /// Takes up changed settings, between transactions. Returns whether there was a reload.
 pub fn reload_settings() -> bool {
-    // SAFETY: the flag is set by a signal handler, hence the volatile access.
-    unsafe {
-        let pending = (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0;
-        if pending {
+    let pending = is_reload_pending();
+    if pending {
+        // SAFETY: what the server's own main loops do.
+        unsafe {
             (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
             pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
         }
-        pending
     }
+    pending
+}
+
+pub(super) fn is_reload_pending() -> bool {
+    // SAFETY: the flag is set by a signal handler, hence the volatile access.
+    unsafe { (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0 }
 }
 
 /// What `pg_stat_activity` shows for this worker.

@@ -2,7 +2,7 @@
 //!
 //! Paths are relative to the data directory, which is every backend's working directory.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CStr, CString, c_int};
 use std::fs;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
@@ -37,12 +37,12 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 pub struct FileSystem {
     pub size: i64,
     pub used: i64,
-    free: i64,
+    pub(super) free: i64,
 }
 
 /// The one that has the data directory.
 pub fn data_file_system() -> Option<FileSystem> {
-    file_system(Path::new("base"))
+    file_system(c"base")
 }
 
 pub fn wal_is_beside_data() -> bool {
@@ -55,15 +55,15 @@ pub fn database_bytes() -> i64 {
 }
 
 fn free_bytes(path: &Path) -> Option<i64> {
-    file_system(path).map(|disk| disk.free)
+    file_system(&CString::new(path.as_os_str().as_bytes()).ok()?).map(|disk| disk.free)
 }
 
-fn file_system(path: &Path) -> Option<FileSystem> {
-    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
-    let mut stats = MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: `path` is NUL-terminated, and `stats` is read only after the call has filled it.
-    let stats = unsafe { (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
-    let bytes = |blocks| i64::try_from(u128::from(blocks) * u128::from(stats.f_frsize)).ok();
+/// A signal handler may call this: unlike `statvfs`, `statfs` is a bare system call.
+pub(super) fn file_system(path: &CStr) -> Option<FileSystem> {
+    let mut stats = MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: `stats` is read only after the call has filled it.
+    let stats = unsafe { (libc::statfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
+    let bytes = |blocks| i64::try_from(i128::from(blocks).checked_mul(stats.f_frsize.into())?).ok();
     let size = bytes(stats.f_blocks)?;
     Some(FileSystem { size, used: size - bytes(stats.f_bfree)?, free: bytes(stats.f_bavail)? })
 }

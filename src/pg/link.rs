@@ -11,9 +11,8 @@ use std::time::{Duration, Instant};
 use pgrx::{PgTryBuilder, pg_sys};
 
 use super::report::Code;
-use super::timer::{self, Timer};
 use super::transaction::{self, Caught};
-use super::{Arg, Oid, Row, Sql, server};
+use super::{Arg, Oid, Row, Sql, server, timer};
 
 /// Of the connection in dblink, and in the other server's `pg_stat_activity`.
 pub const NAME: &str = "synapse_prune";
@@ -63,7 +62,6 @@ thread_local! {
     /// A statement has been sent, and not all of its answer read.
     static IS_BUSY: Cell<bool> = const { Cell::new(false) };
     static KEEPERS: Cell<usize> = const { Cell::new(0) };
-    static CONNECT_TIMER: Timer = Timer::new(timer::cancel_statement);
 }
 
 impl Link {
@@ -148,18 +146,20 @@ fn give_up(why: &str) -> ! {
 /// Up to PostgreSQL 15 only libpq's own timeout can end an attempt to connect, and from 16 only a cancel.
 fn with_time_to_connect<T>(connect: impl FnOnce() -> T) -> T {
     const VARIABLE: &str = "PGCONNECT_TIMEOUT";
-    let (timer, earlier) = (CONNECT_TIMER.with(|timer| *timer), std::env::var_os(VARIABLE));
-    // SAFETY: a backend has one thread.
-    unsafe { std::env::set_var(VARIABLE, TIME_TO_CONNECT.as_secs().to_string()) };
-    timer.fire_after(TIME_TO_CONNECT);
-    let result =
-        PgTryBuilder::new(AssertUnwindSafe(|| Ok(connect()))).catch_others(|error| Err(Caught::from(error))).execute();
-    let is_late = timer.stop();
-    // SAFETY: as above.
-    unsafe { earlier.map_or_else(|| std::env::remove_var(VARIABLE), |value| std::env::set_var(VARIABLE, value)) };
+    let earlier = std::env::var_os(VARIABLE);
+    let connect = PgTryBuilder::new(AssertUnwindSafe(|| Ok(connect()))).catch_others(|error| Err(Caught::from(error)));
+    // SAFETY: a backend has one thread, and the timer's check does nothing.
+    let (result, timed_out) = unsafe {
+        std::env::set_var(VARIABLE, TIME_TO_CONNECT.as_secs().to_string());
+        let ended = timer::cancel_when(TIME_TO_CONNECT, || Some(()), || connect.execute());
+        earlier.map_or_else(|| std::env::remove_var(VARIABLE), |value| std::env::set_var(VARIABLE, value));
+        ended
+    };
     match result {
         Ok(result) => result,
-        Err(_) if is_late => give_up(&format!("there was no answer within {} s", TIME_TO_CONNECT.as_secs())),
+        Err(_) if timed_out.is_some() => {
+            give_up(&format!("there was no answer within {} s", TIME_TO_CONNECT.as_secs()))
+        }
         Err(error) => error.raise(),
     }
 }

@@ -1,11 +1,15 @@
-//! The server's timeouts, with handlers of our own that may cancel the running statement.
+//! Cancels the running statement from one of the server's timeouts.
 
+use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
+use std::panic::AssertUnwindSafe;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use pgrx::pg_sys;
+use pgrx::{PgTryBuilder, pg_sys};
 
 /// Any id past the server's own asks for a free one.
 const ANY_TIMEOUT: c_int = 1000;
@@ -16,45 +20,56 @@ unsafe extern "C-unwind" {
     fn disable_timeout(id: c_int, keep_indicator: bool);
 }
 
-static HAS_CANCELLED: AtomicBool = AtomicBool::new(false);
+/// Registered once, since a process has room for only a few.
+static TIMEOUT_ID: OnceLock<c_int> = OnceLock::new();
+/// Points into the frame of [`cancel_when`] while that runs.
+static HANDLER: AtomicPtr<&dyn Fn()> = AtomicPtr::new(null_mut());
 
-/// A process has room for only a few, so keep it.
-#[derive(Clone, Copy)]
-pub(super) struct Timer(c_int);
-
-impl Timer {
-    /// `handler` runs in a signal handler.
-    pub fn new(handler: extern "C" fn()) -> Self {
-        // SAFETY: the boundary turns the server's error into an unwind.
-        Self(unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| RegisterTimeout(ANY_TIMEOUT, handler)) })
-    }
-
-    /// Its handler may call this too.
-    pub fn fire_after(self, delay: Duration) {
+/// Runs `work`, and calls `check` after each `interval`. The first reason that it gives cancels `work`, and is returned.
+///
+/// # Safety
+/// `check` runs in a signal handler, at any point of `work`. It must not allocate, lock, panic, call the server, use a
+/// thread-local, or share anything mutable with `work`.
+pub(super) unsafe fn cancel_when<T, Reason: Copy>(
+    interval: Duration,
+    check: impl Fn() -> Option<Reason>,
+    work: impl FnOnce() -> T,
+) -> (T, Option<Reason>) {
+    assert!(HANDLER.load(SeqCst).is_null(), "the timeout is in use");
+    // SAFETY: the boundary turns the server's error into an unwind.
+    let register = || unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| RegisterTimeout(ANY_TIMEOUT, on_timeout)) };
+    let (id, reason) = (*TIMEOUT_ID.get_or_init(register), Cell::new(None));
+    // SAFETY: a registered timeout, which its own handler may enable again.
+    let enable = || unsafe { enable_timeout_after(id, interval.as_millis() as c_int) };
+    let handler: &dyn Fn() = &|| {
+        reason.set(check());
+        if reason.get().is_some() { set_cancel_pending(true) } else { enable() }
+    };
+    let disable = || {
+        HANDLER.store(null_mut(), SeqCst);
         // SAFETY: a registered timeout.
-        unsafe { enable_timeout_after(self.0, delay.as_millis() as c_int) }
+        unsafe { disable_timeout(id, false) }
+    };
+    HANDLER.store((&raw const handler).cast_mut().cast(), SeqCst);
+    enable();
+    let result = PgTryBuilder::new(AssertUnwindSafe(work)).finally(disable).execute();
+    if reason.get().is_some() {
+        set_cancel_pending(false); // A cancel that came too late for `work` must not hit what follows.
     }
+    (result, reason.get())
+}
 
-    /// Returns whether it has cancelled. A cancel that came too late for its statement must not hit what follows.
-    pub fn stop(self) -> bool {
-        // SAFETY: a registered timeout, and a plain flag.
-        unsafe {
-            disable_timeout(self.0, false);
-            let has_cancelled = HAS_CANCELLED.swap(false, SeqCst);
-            if has_cancelled {
-                (&raw mut pg_sys::QueryCancelPending).write_volatile(0);
-            }
-            has_cancelled
-        }
+extern "C" fn on_timeout() {
+    // SAFETY: the pointer is cleared before its target is dropped, also when an error unwinds.
+    if let Some(handler) = unsafe { HANDLER.load(SeqCst).as_ref() } {
+        handler();
     }
 }
 
-/// For a handler.
-pub(super) extern "C" fn cancel_statement() {
-    HAS_CANCELLED.store(true, SeqCst);
-    // SAFETY: the flags that the server's own handler of SIGINT sets.
+pub(super) fn set_cancel_pending(is_pending: bool) {
+    // SAFETY: the flags that the server's own handler of SIGINT sets. A needless InterruptPending does no harm.
     unsafe {
-        (&raw mut pg_sys::QueryCancelPending).write_volatile(1);
+        (&raw mut pg_sys::QueryCancelPending).write_volatile(is_pending.into());
         (&raw mut pg_sys::InterruptPending).write_volatile(1);
     }
 }

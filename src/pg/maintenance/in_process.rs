@@ -1,90 +1,56 @@
 //! Lets the background worker run a [`Utility`] itself, when no slot is free for a second process.
 //!
-//! Nobody is then left to watch it, so a timer does. Its handler interrupts the statement at any point, and so only
-//! reads memory, asks the file system, and sets the flag of a query cancel.
+//! No process is then left to watch it, and the server calls no hook during a vacuum or an index build. So a timer's
+//! signal handler makes the [`Observation`]. It may take no LWLock, which rules out `LockHasWaiters` and `pg_locks`:
+//! it reads each PGPROC with atomic loads instead. A stale value can only stop the statement early, or one check late.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, CString};
-use std::mem::MaybeUninit;
-use std::ptr::null_mut;
+use std::ffi::CString;
 use std::rc::{Rc, Weak};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::sync::atomic::{AtomicI32, AtomicI64, AtomicPtr, AtomicU32};
+use std::time::{Duration, Instant};
 
 use pgrx::pg_sys;
 
-use super::Utility;
+use super::watchdog::{self, Observation, Rules, Stop, Waiter};
+use super::{Utility, WorkerState};
 use crate::pg::lock::{Lock, Until};
-use crate::pg::timer::{self, Timer};
-use crate::pg::transaction::Caught;
-use crate::pg::{Oid, server};
+use crate::pg::{Timestamp, bgworker, disk, server, timer};
 
-const TICK: Duration = Duration::from_millis(20);
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// When the statement is stopped.
-pub struct Limits {
-    /// Somebody has waited for one of these tables, for this lock or for the database for `time_to_make_way`.
-    pub tables: Vec<Oid>,
-    pub lock: Lock,
-    pub time_to_make_way: Duration,
-    /// It has waited for a lock this long, and longer than it has worked.
-    pub least_patience: Duration,
-    /// Fewer bytes than these are free where this file is, or for WAL.
+/// What the timer looks at.
+pub struct Watched {
+    /// Whoever waits for one of these, in any mode, is taken to wait for the statement.
+    pub locks: Vec<Lock>,
+    /// Any file on the table's file system.
     pub data_file: CString,
-    pub least_free_for_data: i64,
-    pub least_free_for_wal: i64,
+    /// Bytes that must stay free there, and for WAL.
+    pub reserve: i64,
 }
 
-#[derive(Clone, Copy)]
-pub enum Stop {
-    Waiter {
-        pid: i32,
-    },
-    Blocked,
-    DataSpace,
-    WalSpace,
-    /// The settings may have changed.
-    Reload,
-}
-
-pub enum End {
-    Succeeded,
-    Failed(Caught),
-    Stopped(Stop),
-}
-
-/// A statement that [`run_scheduled`] will run, unless this is dropped first.
-pub struct Scheduled(Rc<Watch>);
-
-struct Watch {
+/// A statement that [`run_scheduled`] will run, unless it is dropped first.
+pub struct Scheduled {
     utility: Utility,
-    limits: Limits,
-    /// In ticks.
-    age: Cell<u32>,
-    blocked_for: Cell<u32>,
-    waiter: Cell<(i32, u32)>,
-    stop: Cell<Option<Stop>>,
-    end: Cell<Option<End>>,
+    rules: Rules,
+    watched: Watched,
+    end: Cell<Option<WorkerState>>,
 }
 
 thread_local! {
-    static NEXT: RefCell<Weak<Watch>> = const { RefCell::new(Weak::new()) };
-    static TIMER: Timer = Timer::new(on_tick);
+    static NEXT: RefCell<Weak<Scheduled>> = const { RefCell::new(Weak::new()) };
 }
-/// The statement that is running. Only the timer's handler touches its cells meanwhile.
-static WATCHED: AtomicPtr<Watch> = AtomicPtr::new(null_mut());
 
 impl Scheduled {
-    pub fn new(utility: Utility, limits: Limits) -> Self {
-        let (age, blocked_for, waiter, stop, end) = Default::default();
-        let watch = Rc::new(Watch { utility, limits, age, blocked_for, waiter, stop, end });
-        NEXT.set(Rc::downgrade(&watch));
-        Self(watch)
+    pub fn new(utility: Utility, rules: Rules, watched: Watched) -> Rc<Self> {
+        let scheduled = Rc::new(Self { utility, rules, watched, end: Cell::new(None) });
+        NEXT.set(Rc::downgrade(&scheduled));
+        scheduled
     }
 
-    pub fn take_end(&self) -> Option<End> {
-        self.0.end.take()
+    pub fn take_state(&self) -> WorkerState {
+        self.end.take().unwrap_or(WorkerState::Starting)
     }
 }
 
@@ -94,93 +60,73 @@ pub fn is_scheduled() -> bool {
 
 /// Call it outside any transaction. Returns false after an error, which releases the session's locks.
 pub fn run_scheduled() -> bool {
-    let Some(watch) = NEXT.take().upgrade() else { return true };
+    let Some(scheduled) = NEXT.take().upgrade() else { return true };
+    let Scheduled { utility, rules, watched, end } = &*scheduled;
     // With this lock held, DROP DATABASE waits where the timer sees it.
     if !Lock::database().try_acquire(Until::Released) {
-        watch.end.set(Some(End::Stopped(Stop::Reload)));
+        end.set(Some(WorkerState::Stopped(Stop::Reload)));
         return true;
     }
-    let timer = TIMER.with(|timer| *timer);
-    WATCHED.store(Rc::as_ptr(&watch).cast_mut(), SeqCst);
-    timer.fire_after(TICK);
-    let result = watch.utility.run();
-    WATCHED.store(null_mut(), SeqCst);
-    timer.stop();
+    let began = Instant::now();
+    let check = || watchdog::reason_to_stop(*rules, watched.observe(began));
+    // SAFETY: the check reads only immutable values, flags and atomics, and makes only bare system calls.
+    let (result, stop) = unsafe { timer::cancel_when(CHECK_INTERVAL, check, || utility.run()) };
     let has_succeeded = result.is_ok();
     if has_succeeded {
         Lock::database().release();
     }
-    watch.end.set(Some(match (result, watch.stop.get()) {
-        (Ok(()), _) => End::Succeeded,
-        (Err(_), Some(stop)) => End::Stopped(stop),
-        (Err(error), None) => End::Failed(error),
+    end.set(Some(match (result, stop) {
+        (Ok(()), _) => WorkerState::Succeeded,
+        (Err(_), Some(stop)) => WorkerState::Stopped(stop),
+        (Err(error), None) => WorkerState::Failed(error),
     }));
     has_succeeded
 }
 
-extern "C" fn on_tick() {
-    // SAFETY: the pointer is set only while `run_scheduled` holds the watch.
-    let Some(watch) = (unsafe { WATCHED.load(SeqCst).as_ref() }) else { return };
-    watch.stop.set(watch.reason_to_stop());
-    match watch.stop.get() {
-        Some(_) => timer::cancel_statement(),
-        None => TIMER.with(|timer| timer.fire_after(TICK)),
-    }
-}
-
-impl Watch {
-    fn reason_to_stop(&self) -> Option<Stop> {
-        let (limits, ticks) = (&self.limits, |time: Duration| time.div_duration_f64(TICK) as u32);
-        // SAFETY: a flag, and a field of this process's own entry.
-        let (is_reloading, is_blocked) = unsafe {
-            let awaited = (&raw const (*pg_sys::MyProc).waitLock).read_volatile();
-            ((&raw const pg_sys::ConfigReloadPending).read_volatile() != 0, !awaited.is_null())
-        };
-        self.age.set(self.age.get() + 1);
-        self.blocked_for.set(if is_blocked { self.blocked_for.get() + 1 } else { 0 });
-        let worked_for = self.age.get() - self.blocked_for.get();
-        let (last_waiter, waited_for) = self.waiter.get();
-        let waiter = self.first_waiter();
-        self.waiter.set(waiter.map_or((0, 0), |pid| (pid, if pid == last_waiter { waited_for + 1 } else { 0 })));
-
-        if let Some(pid) = waiter.filter(|_| self.waiter.get().1 >= ticks(limits.time_to_make_way)) {
-            Some(Stop::Waiter { pid })
-        } else if self.blocked_for.get() > worked_for.max(ticks(limits.least_patience)) {
-            Some(Stop::Blocked)
-        } else if has_less_free(&limits.data_file, limits.least_free_for_data) {
-            Some(Stop::DataSpace)
-        } else if has_less_free(c"pg_wal", limits.least_free_for_wal) {
-            Some(Stop::WalSpace)
-        } else {
-            is_reloading.then_some(Stop::Reload)
-        }
-    }
-
-    /// Reads the lock table without its locks. A wrong answer stops the statement early, or is put right a tick later.
-    fn first_waiter(&self) -> Option<i32> {
-        let is_watched = |tag: pg_sys::LOCKTAG| {
-            let is_table = u32::from(tag.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION
-                && tag.locktag_field1 == u32::from(server::database())
-                && self.limits.tables.contains(&tag.locktag_field2.into());
-            is_table || self.limits.lock.has_tag(tag) || Lock::database().has_tag(tag)
-        };
-        // SAFETY: every entry, and every lock that one points to, stays in shared memory as long as the server runs.
-        unsafe {
-            let all = &*pg_sys::ProcGlobal;
-            let mut others = (0..all.allProcCount as usize).map(|at| all.allProcs.add(at));
-            let waiter = others.find(|&process| {
-                let lock = (&raw const (*process).waitLock).read_volatile();
-                process != pg_sys::MyProc && !lock.is_null() && is_watched((&raw const (*lock).tag).read_volatile())
-            });
-            waiter.map(|process| (&raw const (*process).pid).read_volatile())
+impl Watched {
+    /// Runs in a signal handler.
+    fn observe(&self, began: Instant) -> Observation {
+        let headroom = |path| disk::file_system(path).map_or(i64::MAX, |disk| disk.free.saturating_sub(self.reserve));
+        let (mut blocked_for, own_pid) = (Duration::ZERO, server::process_id());
+        let waiters = lock_waits().filter_map(|(tag, waiter)| {
+            if waiter.pid == own_pid {
+                blocked_for = waiter.waited;
+                return None;
+            }
+            self.locks.iter().any(|lock| lock.has_tag(tag)).then_some(waiter)
+        });
+        let waiter = waiters.max_by_key(|waiter| (!waiter.is_behind_exclusive_lock, waiter.waited));
+        Observation {
+            running_for: began.elapsed(),
+            blocked_for,
+            waiter,
+            is_out_of_space: headroom(&self.data_file) < 0,
+            wal_headroom: headroom(c"pg_wal"),
+            is_reload_pending: bgworker::is_reload_pending(),
         }
     }
 }
 
-/// By `statfs`, which unlike `statvfs` is a bare system call.
-fn has_less_free(path: &CStr, bytes: i64) -> bool {
-    let mut stats = MaybeUninit::<libc::statfs>::uninit();
-    // SAFETY: `stats` is read only after the call has filled it.
-    let stats = unsafe { (libc::statfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) };
-    stats.is_some_and(|stats| i128::from(stats.f_bavail) * i128::from(stats.f_frsize) < i128::from(bytes))
+/// Each process that waits for a heavyweight lock, with that lock's tag.
+fn lock_waits() -> impl Iterator<Item = (pg_sys::LOCKTAG, Waiter)> {
+    // SAFETY: both fields are constant once the server has started.
+    let (processes, count) = unsafe { ((*pg_sys::ProcGlobal).allProcs, (*pg_sys::ProcGlobal).allProcCount) };
+    // SAFETY: a PGPROC or a LOCK may be reused, but its shared memory is never freed. Each field is aligned and is
+    // loaded atomically, any bytes are a valid tag, and the only pointer that is followed is `waitLock`.
+    (0..count as usize).filter_map(move |at| unsafe {
+        let process = processes.add(at);
+        let awaited = AtomicPtr::from_ptr(&raw mut (*process).waitLock);
+        let lock = std::ptr::NonNull::new(awaited.load(SeqCst))?.as_ptr();
+        let words = (*(&raw const (*lock).tag).cast::<[AtomicU32; 4]>()).each_ref().map(|word| word.load(SeqCst));
+        let [pid, mode] = [&raw mut (*process).pid, &raw mut (*process).waitLockMode]
+            .map(|field| AtomicI32::from_ptr(field).load(SeqCst));
+        // Zero for a moment after the wait has begun.
+        let start = AtomicI64::from_ptr((&raw mut (*process).waitStart.value).cast()).load(SeqCst);
+        let waited = if start == 0 { Duration::ZERO } else { Timestamp::now().since(Timestamp::from_micros(start)) };
+        // The lock that a vacuum or a rebuild holds to its end conflicts with no weaker mode.
+        let is_behind_exclusive_lock = mode < pg_sys::ShareUpdateExclusiveLock as i32;
+        let tag = std::mem::transmute::<[u32; 4], pg_sys::LOCKTAG>(words);
+        // If the wait has ended meanwhile, the LOCK may have been reused for another tag.
+        (awaited.load(SeqCst) == lock).then_some((tag, Waiter { pid, waited, is_behind_exclusive_lock }))
+    })
 }

@@ -10,6 +10,7 @@ pub mod statistics;
 mod thrift;
 mod utility;
 pub mod utility_worker;
+pub mod watchdog;
 
 use pgrx::{PgRelation, pg_sys};
 pub use thrift::thrifty_settings;

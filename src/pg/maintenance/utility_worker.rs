@@ -15,7 +15,7 @@ use pgrx::{PgSqlErrorCode, pg_guard, pg_sys};
 use super::{Action, Pace, Utility};
 use crate::pg::bgworker::{self, Child, ChildState};
 use crate::pg::transaction::Caught;
-use crate::pg::{Oid, hooks, server, shared_status};
+use crate::pg::{Oid, hooks, server, shared_status, timer};
 
 /// Room for a statement with two quoted names, or for a message.
 type Text = [u8; 1024];
@@ -70,6 +70,8 @@ pub enum WorkerState {
     },
     Succeeded,
     Failed(Caught),
+    /// By the timer of [`super::in_process`].
+    Stopped(super::watchdog::Stop),
     /// The library's file has been replaced since this process loaded it.
     OtherLibrary,
     /// Somebody ended the worker, or it could not start.
@@ -218,8 +220,8 @@ pub fn serve_order() {
     let (order, here) = (&shared_status::attach().order, u64::from(u32::from(server::database())));
     if let Ok(ticket) = order.try_update(SeqCst, SeqCst, |ticket| (ticket >> 32 == here).then_some(0)) {
         carry_out(ticket as u32, drop);
-        // SAFETY: a plain flag. A cancel that came too late for the statement must not end the launcher.
-        unsafe { (&raw mut pg_sys::QueryCancelPending).write_volatile(0) };
+        // A cancel that came too late for the statement must not end the launcher.
+        timer::set_cancel_pending(false);
     }
 }
 

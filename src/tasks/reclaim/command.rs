@@ -3,12 +3,15 @@
 //! It runs in a second process. With no slot for one, the worker runs it itself, and a SQL call hands it to the launcher.
 
 use std::ffi::CString;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::NAME;
 use super::job::{Context, Step};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::maintenance::in_process::{End, Limits, Scheduled, Stop};
+use crate::pg::lock::Lock;
+use crate::pg::maintenance::in_process::{Scheduled, Watched};
+use crate::pg::maintenance::watchdog::{self, Observation, Rules, Stop, Waiter};
 use crate::pg::maintenance::{Action, PAGE_BYTES, Pace, Utility, UtilityWorker, WorkerState, statistics};
 use crate::pg::report::Code;
 use crate::pg::transaction::Caught;
@@ -16,13 +19,8 @@ use crate::pg::{Oid, Sql, bgworker, hooks, transaction};
 use crate::tasks::{self, Next, space};
 use crate::{settings, words};
 
-/// While it cuts off a file's end, vacuum has the table to itself, and makes way within 20 ms of its own accord. A
-/// rebuild does so within 100 ms when it swaps the files.
-const TIME_TO_MAKE_WAY: Duration = Duration::from_millis(120);
-/// A large cut can take longer than that. The vacuum is then stopped, and begun again at most this often.
-const MAX_SLOW_CUTS: u32 = 3;
-/// It may wait this long for others, or as long as it has worked: that much would be lost.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+/// A vacuum that truncates much can keep a client waiting. It is then stopped, and started again at most this often.
+const MAX_SLOW_TRUNCATIONS: u32 = 3;
 /// The slot of the last command, or of a parallel query, is soon free again.
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
 /// The launcher may have to end a batch, and restart.
@@ -55,28 +53,16 @@ pub struct SupervisedCommand {
     role: Oid,
     kind: Kind,
     table: Oid,
-    /// Half the room for WAL that there was at its start.
-    least_wal_headroom: i64,
+    rules: Rules,
     began: Instant,
     has_cut: bool,
     slow_cuts: u32,
     runner: Option<Runner>,
 }
 
-/// What the command's locks show it to be doing.
-#[derive(PartialEq, Eq)]
-enum Doing {
-    Other,
-    Cutting,
-    /// And it has not let this process in.
-    CuttingSlowly {
-        waiter: i32,
-    },
-}
-
 enum Runner {
     OtherProcess(UtilityWorker),
-    ThisProcess(Scheduled),
+    ThisProcess(Rc<Scheduled>),
 }
 
 impl SupervisedCommand {
@@ -87,7 +73,7 @@ impl SupervisedCommand {
             role,
             kind,
             table,
-            least_wal_headroom: 0,
+            rules: Rules::default(),
             began: Instant::now(),
             has_cut: false,
             slow_cuts: 0,
@@ -104,35 +90,20 @@ impl SupervisedCommand {
     }
 
     fn advance(&mut self, context: &mut Context) -> Result<Step, Outcome> {
-        let statement = &self.statement;
-        match &self.runner {
-            None => self.start(context),
-            Some(Runner::OtherProcess(worker)) => match worker.state() {
-                WorkerState::Starting if *context.lacks_slot && self.began.elapsed() > WAIT_FOR_LAUNCHER => {
-                    Err(no_slot())
-                }
-                WorkerState::Starting => Ok(POLL),
-                WorkerState::Running { pid } => self.supervise(pid, context),
-                WorkerState::Succeeded => Ok(Step::Finished),
-                WorkerState::Interrupted => Err(reasons::command_interrupted(statement)),
-                WorkerState::OtherLibrary => Err(reasons::library_replaced()),
-                WorkerState::Failed(error) => self.failed(error),
-            },
-            Some(Runner::ThisProcess(scheduled)) => match scheduled.take_end() {
-                None => Ok(POLL),
-                Some(End::Succeeded) => Ok(Step::Finished),
-                Some(End::Failed(error)) => self.failed(error),
-                Some(End::Stopped(Stop::Waiter { pid })) => Err(reasons::command_gave_way(pid, statement)),
-                Some(End::Stopped(Stop::Blocked)) => Err(reasons::command_interrupted(statement)),
-                Some(End::Stopped(Stop::WalSpace)) if matches!(self.kind, Kind::Vacuum { .. }) => {
-                    Ok(self.start_again())
-                }
-                Some(End::Stopped(Stop::Reload)) if !matches!(self.kind, Kind::Reindex { .. }) => {
-                    Ok(self.start_again())
-                }
-                Some(End::Stopped(Stop::Reload)) => Err(reasons::command_interrupted(statement)),
-                Some(End::Stopped(Stop::DataSpace | Stop::WalSpace)) => Ok(self.stop_for_lack_of_room()),
-            },
+        let state = match &self.runner {
+            None => return self.start(context),
+            Some(Runner::OtherProcess(worker)) => worker.state(),
+            Some(Runner::ThisProcess(scheduled)) => scheduled.take_state(),
+        };
+        match state {
+            WorkerState::Starting if *context.lacks_slot && self.began.elapsed() > WAIT_FOR_LAUNCHER => Err(no_slot()),
+            WorkerState::Starting => Ok(POLL),
+            WorkerState::Running { pid } => self.supervise(pid, context),
+            WorkerState::Succeeded => Ok(Step::Finished),
+            WorkerState::Stopped(stop) => self.stopped(stop),
+            WorkerState::Interrupted => Err(reasons::command_interrupted(&self.statement)),
+            WorkerState::OtherLibrary => Err(reasons::library_replaced()),
+            WorkerState::Failed(error) => self.failed(error),
         }
     }
 
@@ -153,25 +124,59 @@ impl SupervisedCommand {
         Err(Outcome { error: Some(error), ..outcome })
     }
 
+    /// Looks at the other process that runs the statement.
     fn supervise(&mut self, pid: i32, context: &Context) -> Result<Step, Outcome> {
-        if self.kind != Kind::Drop && space::has_run_out() {
-            return Ok(self.stop_for_lack_of_room());
-        }
-        // It has outrun the checkpoint. WAL files are reused but seldom removed, so start again while room is left.
-        if matches!(self.kind, Kind::Vacuum { .. }) && space::wal_headroom() < self.least_wal_headroom {
-            return Ok(self.start_again());
-        }
-        let doing = self.watch_locks(pid)?;
-        if let Doing::CuttingSlowly { waiter } = doing {
-            self.slow_cuts += 1;
-            if self.slow_cuts > MAX_SLOW_CUTS {
-                return Err(reasons::command_gave_way(waiter, &self.statement));
+        let is_out_of_space = self.rules.needs_space && space::has_run_out();
+        let (exclusive, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
+            Sql::as_extension_owner().one(
+                "WITH locks AS (SELECT *, date_part('epoch', clock_timestamp() - waitstart) AS waited FROM pg_locks),
+                      waiters AS (SELECT * FROM locks
+                                  WHERE CASE WHEN NOT granted THEN $1 = ANY (pg_blocking_pids(pid)) END)
+                 SELECT (SELECT min(relation) FROM locks WHERE pid = $1 AND mode = 'AccessExclusiveLock'),
+                        (SELECT min(pid) FROM waiters), (SELECT greatest(max(waited), 0) FROM waiters),
+                        (pg_blocking_pids($1))[1], (SELECT greatest(max(waited), 0) FROM locks WHERE pid = $1)",
+                &[&pid],
+            );
+        let [waited, blocked_for] = [waited, blocked].map(Duration::from_secs_f64);
+        let seen = Observation {
+            running_for: self.began.elapsed(),
+            blocked_for,
+            waiter: waiter.map(|pid| Waiter { pid, waited, is_behind_exclusive_lock: exclusive.is_some() }),
+            is_out_of_space,
+            wal_headroom: space::wal_headroom(),
+            is_reload_pending: false, // This process can reload while the other goes on.
+        };
+        let truncating = exclusive.filter(|_| matches!(self.kind, Kind::Vacuum { .. }));
+        match (watchdog::reason_to_stop(self.rules, seen), blocker) {
+            (Some(Stop::Waiter { .. }), _) if truncating.is_some() && self.slow_cuts < MAX_SLOW_TRUNCATIONS => {
+                self.slow_cuts += 1;
+                return Ok(self.start_again());
             }
-            return Ok(self.start_again());
+            (Some(Stop::Blocked), Some(blocker)) => return Err(reasons::command_blocked(&self.statement, blocker)),
+            // With no blocker left, the wait has just ended.
+            (Some(Stop::Blocked), None) | (None, _) => {}
+            (Some(stop), _) => return self.stopped(stop),
         }
-        self.has_cut |= doing == Doing::Cutting;
+        if let Some(table) = truncating {
+            // Vacuum truncates what it has checked as soon as someone waits. Waiting ourselves keeps each truncation
+            // small: a client that came during one of many gigabytes would wait for all of it.
+            let _ =
+                transaction::catching(|| Sql::as_extension_owner().execute("SELECT pg_relation_size($1)", &[&table]));
+            self.has_cut = true;
+        }
         let may_look_seldom = context.batch.is_brief && !self.has_cut && !space::is_tight();
         Ok(if may_look_seldom { SLOW_POLL } else { POLL })
+    }
+
+    fn stopped(&mut self, stop: Stop) -> Result<Step, Outcome> {
+        match (stop, self.kind) {
+            (Stop::Waiter { pid }, _) => Err(reasons::command_gave_way(pid, &self.statement)),
+            (Stop::Blocked, _) | (Stop::Reload, Kind::Reindex { .. }) => {
+                Err(reasons::command_interrupted(&self.statement))
+            }
+            (Stop::Reload, _) | (Stop::WalHeadroom, Kind::Vacuum { .. }) => Ok(self.start_again()),
+            (Stop::OutOfSpace | Stop::WalHeadroom, _) => Ok(self.stop_for_lack_of_room()),
+        }
     }
 
     fn stop_for_lack_of_room(&mut self) -> Step {
@@ -192,7 +197,17 @@ impl SupervisedCommand {
         {
             return Ok(Step::LacksRoom(shortage));
         }
-        self.least_wal_headroom = space::wal_headroom() / 2;
+        let needs_space = self.kind != Kind::Drop && hooks::guard("free_space");
+        self.rules = Rules {
+            stops_for_waiters: hooks::guard("utility_gives_way"),
+            locks_briefly: self.kind != Kind::VacuumFull,
+            needs_space,
+            min_wal_headroom: match self.kind {
+                // WAL files are reused but seldom removed, so a vacuum that outruns the checkpoint starts again early.
+                Kind::Vacuum { .. } => Some(space::wal_headroom() / 2),
+                _ => needs_space.then_some(0),
+            },
+        };
         let by_worker = context.batch.request.by_worker();
         let pace = match self.kind {
             Kind::Vacuum { bytes } if context.batch.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
@@ -207,69 +222,22 @@ impl SupervisedCommand {
         *context.lacks_slot |= self.began.elapsed() > WAIT_FOR_SLOT;
         if *context.lacks_slot {
             self.runner = Some(match by_worker {
-                true => Runner::ThisProcess(Scheduled::new(utility, self.limits())),
+                true => Runner::ThisProcess(Scheduled::new(utility, self.rules, self.watched())),
                 false => Runner::OtherProcess(UtilityWorker::hand_to_launcher(&utility).ok_or_else(no_slot)?),
             });
         }
         Ok(POLL)
     }
 
-    /// What [`Self::supervise`] would watch for.
-    fn limits(&self) -> Limits {
+    fn watched(&self) -> Watched {
         let (toast, file): (Oid, String) = Sql::as_extension_owner()
             .one("SELECT reltoastrelid, pg_relation_filepath(oid) FROM pg_class WHERE oid = $1", &[&self.table]);
-        let reserve = if self.kind == Kind::Drop { 0 } else { space::reserve() };
-        let is_vacuum = matches!(self.kind, Kind::Vacuum { .. });
-        Limits {
-            tables: vec![self.table, toast],
-            lock: tasks::runner_lock(NAME),
-            time_to_make_way: if hooks::guard("utility_gives_way") {
-                TIME_TO_MAKE_WAY
-            } else {
-                Duration::from_secs(3600)
-            },
-            least_patience: LEAST_PATIENCE,
+        let [table, toast] = [self.table, toast].map(Lock::table_exclusive);
+        Watched {
+            locks: vec![table, toast, tasks::runner_lock(NAME), Lock::database()],
             data_file: CString::new(file).expect("a path holds no NUL"),
-            least_free_for_data: reserve,
-            least_free_for_wal: reserve + if is_vacuum { self.least_wal_headroom } else { 0 },
+            reserve: space::reserve(),
         }
-    }
-
-    fn watch_locks(&self, pid: i32) -> Result<Doing, Outcome> {
-        let statement = &self.statement;
-        let (exclusive, waiter, waited, blocker, blocked): (Option<Oid>, Option<i32>, f64, Option<i32>, f64) =
-            Sql::as_extension_owner().one(
-                "WITH locks AS (SELECT *, date_part('epoch', clock_timestamp() - waitstart) AS waited FROM pg_locks),
-                      waiters AS (SELECT * FROM locks
-                                  WHERE CASE WHEN NOT granted THEN $1 = ANY (pg_blocking_pids(pid)) END)
-                 SELECT (SELECT min(relation) FROM locks WHERE pid = $1 AND mode = 'AccessExclusiveLock'),
-                        (SELECT min(pid) FROM waiters), (SELECT coalesce(max(waited), 0) FROM waiters),
-                        (pg_blocking_pids($1))[1], (SELECT coalesce(max(waited), 0) FROM locks WHERE pid = $1)",
-                &[&pid],
-            );
-        let cutting = exclusive.filter(|_| matches!(self.kind, Kind::Vacuum { .. }));
-        let will_make_way =
-            exclusive.is_some() && self.kind != Kind::VacuumFull && waited <= TIME_TO_MAKE_WAY.as_secs_f64();
-        if let Some(waiter) = waiter
-            && !will_make_way
-            && hooks::guard("utility_gives_way")
-        {
-            if cutting.is_some() {
-                return Ok(Doing::CuttingSlowly { waiter });
-            }
-            return Err(reasons::command_gave_way(waiter, statement));
-        }
-        let worked = self.began.elapsed().as_secs_f64() - blocked;
-        if let Some(blocker) = blocker.filter(|_| blocked > worked.max(LEAST_PATIENCE.as_secs_f64())) {
-            return Err(reasons::command_blocked(statement, blocker));
-        }
-        if let Some(table) = cutting {
-            // Vacuum cuts off what it has checked as soon as someone waits. Being that someone keeps each cut small:
-            // a client that came during one cut of many gigabytes would wait for all of it.
-            let _ =
-                transaction::catching(|| Sql::as_extension_owner().execute("SELECT pg_relation_size($1)", &[&table]));
-        }
-        Ok(if cutting.is_some() { Doing::Cutting } else { Doing::Other })
     }
 }
 
