@@ -24,8 +24,24 @@ pub struct HeapPage {
 /// The length of a table in pages, and the pages that `choose` picks given that length.
 pub fn of_heap(table: Oid, choose: impl FnOnce(u32) -> Vec<u32>) -> (u32, Vec<HeapPage>) {
     let (relation, horizon) = open_heap(table);
-    // SAFETY: `read` passes a locked page of this heap.
-    read(&relation, choose, |buffer, block| unsafe { count_rows(table, buffer, block, horizon) })
+    read(&relation, choose, |buffer, block| {
+        let mut counts = HeapPage::default();
+        // SAFETY: `read` passes a locked page of this heap. Each row's header lies within that page.
+        let dead_pointers = unsafe {
+            for_each_version(table, buffer, block, horizon, |_, row, state| {
+                // The versions of a row within one page share their index entries.
+                let has_own_entries = u32::from((*row.t_data).t_infomask2) & pg_sys::HEAP_HOT_UPDATED == 0;
+                if is_live(state) {
+                    counts.live_rows += 1;
+                    counts.live_bytes += (pg_sys::MAXALIGN(row.t_len as usize) + LINE_POINTER_BYTES) as i64;
+                } else if has_own_entries {
+                    counts.dead_rows += 1;
+                    counts.recent_rows += i64::from(state != pg_sys::HTSV_Result::HEAPTUPLE_DEAD);
+                }
+            })
+        };
+        HeapPage { dead_rows: counts.dead_rows + dead_pointers, ..counts }
+    })
 }
 
 /// The heap, and the oldest transaction whose deletes vacuum must leave alone.
@@ -188,27 +204,6 @@ unsafe fn for_each_version(
         }
     }
     dead_pointers
-}
-
-/// # Safety
-/// `buffer` must hold a locked heap page.
-unsafe fn count_rows(table: Oid, buffer: pg_sys::Buffer, block: u32, horizon: pg_sys::TransactionId) -> HeapPage {
-    let mut counts = HeapPage::default();
-    // SAFETY: the caller's promise. Each row's header lies within that page.
-    let dead_pointers = unsafe {
-        for_each_version(table, buffer, block, horizon, |_, row, state| {
-            // The versions of a row within one page share their index entries.
-            let has_own_entries = u32::from((*row.t_data).t_infomask2) & pg_sys::HEAP_HOT_UPDATED == 0;
-            if is_live(state) {
-                counts.live_rows += 1;
-                counts.live_bytes += (pg_sys::MAXALIGN(row.t_len as usize) + LINE_POINTER_BYTES) as i64;
-            } else if has_own_entries {
-                counts.dead_rows += 1;
-                counts.recent_rows += i64::from(state != pg_sys::HTSV_Result::HEAPTUPLE_DEAD);
-            }
-        })
-    };
-    HeapPage { dead_rows: counts.dead_rows + dead_pointers, ..counts }
 }
 
 /// The id that the next transaction was to get, at some instant.

@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
 use super::{reindex, thrifty_settings};
-use crate::pg::transaction::Caught;
+use crate::pg::transaction::{self, Caught};
 use crate::pg::{Oid, bgworker, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
@@ -100,13 +100,11 @@ impl Utility {
 }
 
 /// # Safety
-/// No transaction may be open, and `PortalContext` must be set.
+/// `PortalContext` must be set.
 unsafe fn execute(statement: &str) {
     let statement = CString::new(statement).expect("a statement holds no NUL");
     // SAFETY: the steps of exec_simple_query for a utility statement, which may pop our snapshot.
-    unsafe {
-        pg_sys::SetCurrentStatementStartTimestamp();
-        pg_sys::StartTransactionCommand();
+    transaction::without_snapshot(|| unsafe {
         pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
         let parsed = (*(*pg_sys::pg_parse_query(statement.as_ptr())).elements).ptr_value.cast::<pg_sys::RawStmt>();
         let mut planned = pg_sys::PlannedStmt {
@@ -129,6 +127,5 @@ unsafe fn execute(statement: &str) {
         if pg_sys::ActiveSnapshotSet() {
             pg_sys::PopActiveSnapshot();
         }
-        pg_sys::CommitTransactionCommand();
-    }
+    });
 }

@@ -48,8 +48,7 @@ pub fn session_timeout() -> Option<Duration> {
 }
 
 fn relation(table: Oid, mode: u32, patience: Duration) {
-    // SAFETY: takes any id.
-    lock_wait::up_to(patience, || unsafe { pg_sys::LockRelationOid(table, mode as _) });
+    lock_wait::up_to(patience, || Lock::table(table, mode as _).acquire(Until::TransactionEnds));
 }
 
 fn object(class: Oid, object: Oid, part: u16, access: Access, patience: Duration) {

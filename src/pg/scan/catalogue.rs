@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
+use crate::pg::lock::{Lock, Until};
 use crate::pg::{Oid, Sql};
 
 /// The whole, ascending B-trees that lead with this int8 column, and that the planner too would trust now. They stay
@@ -43,11 +44,8 @@ pub fn table_id(name: &str, schema: Oid) -> Option<Oid> {
 
 /// Until the (sub)transaction ends. Waits only briefly.
 pub fn lock_for_reading(table: Oid) {
-    let mode = pg_sys::AccessShareLock as _;
-    // SAFETY: both take any id.
-    unsafe {
-        if !pg_sys::ConditionalLockRelationOid(table, mode) {
-            Sql::as_extension_owner().in_frame(|| pg_sys::LockRelationOid(table, mode));
-        }
+    let lock = Lock::table(table, pg_sys::AccessShareLock as _);
+    if !lock.try_acquire(Until::TransactionEnds) {
+        Sql::as_extension_owner().in_frame(|| lock.acquire(Until::TransactionEnds));
     }
 }
