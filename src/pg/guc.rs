@@ -30,9 +30,9 @@ impl Switch {
 
 #[derive(Clone, Copy)]
 pub enum Unit {
-    None,
-    Kilobytes,
-    Megabytes,
+    None = 1,
+    Kilobytes = 1 << 10,
+    Megabytes = 1 << 20,
 }
 
 pub struct Number {
@@ -60,12 +60,7 @@ impl Number {
 
     /// In bytes for a size.
     pub fn get(&self) -> i64 {
-        let scale = match self.unit {
-            Unit::None => 1,
-            Unit::Kilobytes => 1 << 10,
-            Unit::Megabytes => 1 << 20,
-        };
-        i64::from(self.value.get()) * scale
+        i64::from(self.value.get()) * self.unit as i64
     }
 }
 

@@ -8,17 +8,14 @@ use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
 use super::{reindex, thrifty_settings};
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Oid, bgworker, server};
+use crate::pg::{Oid, bgworker, defaults, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
-const SETTINGS: [(&CStr, &CStr); 9] = [
+const SETTINGS: [(&CStr, &CStr); 6] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"default_transaction_isolation", c"read committed"),
     (c"default_transaction_read_only", c"off"),
     (c"lock_timeout", c"0"),
-    (c"exit_on_error", c"off"),
-    (c"zero_damaged_pages", c"off"),
-    (c"ignore_checksum_failure", c"off"),
     (c"max_parallel_maintenance_workers", c"0"),
     if pg_sys::PG_MAJORVERSION_NUM >= 17 { (c"transaction_timeout", c"0") } else { (c"statement_timeout", c"0") },
 ];
@@ -59,7 +56,8 @@ impl Utility {
             Pace::Full | Pace::Gentle => None,
         };
         let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
-        let settings: Vec<_> = SETTINGS.into_iter().chain([delay]).chain(limit).chain(thrifty_settings()).collect();
+        let mut settings = [SETTINGS.to_vec(), defaults::of_errors(), defaults::of_storage(), vec![delay]].concat();
+        settings.extend(limit.into_iter().chain(thrifty_settings()));
         let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
         bgworker::show_activity(&self.statement, true);
 

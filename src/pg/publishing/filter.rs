@@ -12,7 +12,7 @@ use super::safety::{self, TOO_DEEP};
 use super::tree::{self, items};
 use super::{SERVER_MAJOR, owned, syntax};
 use crate::pg::transaction::{self, Caught, in_scratch_memory};
-use crate::pg::{Oid, Sql, guc, hooks, server};
+use crate::pg::{Oid, Sql, defaults, guc, hooks, server};
 
 /// Parse trees are freed after this many filters, or sooner if they take this much memory.
 const FILTERS_AT_ONCE: usize = 256;
@@ -22,18 +22,9 @@ const MAX_CANONICAL_BYTES: usize = 32 << 10;
 /// A publication's filter joins those of up to 256 shapes.
 const MAX_PUBLISHED_CONSTANT_BYTES: usize = 256 * MAX_CONSTANT_BYTES;
 
-/// All that decides how a constant of a publishable type, or a name, is written and read.
-const CANONICAL: [(&CStr, &CStr); 9] = [
-    (c"search_path", c"pg_catalog, pg_temp"),
-    (c"DateStyle", c"ISO, YMD"),
-    (c"IntervalStyle", c"postgres"),
-    (c"TimeZone", c"UTC"),
-    (c"extra_float_digits", c"1"),
-    (c"bytea_output", c"hex"),
-    (c"array_nulls", c"on"),
-    (c"standard_conforming_strings", c"on"),
-    (c"quote_all_identifiers", c"off"),
-];
+/// With [`defaults::of_syntax`], all that decides how a constant of a publishable type, or a name, is written and read.
+const CANONICAL: [(&CStr, &CStr); 3] =
+    [(c"search_path", c"pg_catalog, pg_temp"), (c"DateStyle", c"ISO, YMD"), (c"TimeZone", c"UTC")];
 
 /// A valid filter.
 #[derive(Clone)]
@@ -48,7 +39,7 @@ pub struct Filter {
 
 /// Runs `work` with the settings under which the terms of a [`Filter`] are written and read.
 pub fn in_canonical_form<T>(work: impl FnOnce() -> T) -> T {
-    guc::with_settings(CANONICAL, work)
+    guc::with_settings(defaults::of_syntax().into_iter().chain(CANONICAL), work)
 }
 
 /// Reads the texts as the current role, with the current settings. Reading a constant can run a domain's checks, so
