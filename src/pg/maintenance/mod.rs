@@ -7,14 +7,12 @@ pub mod placement;
 mod reindex;
 pub mod rewrite;
 pub mod statistics;
-mod thrift;
 mod utility;
 pub mod utility_worker;
 pub mod watchdog;
 
 use pgrx::{PgRelation, pg_sys};
-pub use thrift::thrifty_settings;
-pub use utility::{Action, Pace, Utility};
+pub use utility::{Action, Pace, Utility, thrifty_settings};
 pub use utility_worker::{UtilityWorker, WorkerState};
 
 use super::{Oid, Sql};

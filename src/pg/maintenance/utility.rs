@@ -6,9 +6,9 @@ use std::ptr::{null, null_mut};
 
 use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
-use super::{reindex, thrifty_settings};
+use super::reindex;
 use crate::pg::transaction::{self, Caught};
-use crate::pg::{Oid, bgworker, defaults, server};
+use crate::pg::{Oid, bgworker, defaults, guc, hooks, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
 const SETTINGS: [(&CStr, &CStr); 6] = [
@@ -19,6 +19,18 @@ const SETTINGS: [(&CStr, &CStr); 6] = [
     (c"max_parallel_maintenance_workers", c"0"),
     if pg_sys::PG_MAJORVERSION_NUM >= 17 { (c"transaction_timeout", c"0") } else { (c"statement_timeout", c"0") },
 ];
+
+/// For our own processes, where the server's settings are at their defaults. Most of our WAL is full-page images, which
+/// compress to less than half. With 40 MB, a vacuum or an index build keeps its whole process within 64 MB.
+pub fn thrifty_settings<'a>() -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
+    // Before PostgreSQL 15, and in a build without lz4, there is only the slower pglz.
+    let method = if guc::accepts(c"wal_compression", c"lz4") { c"lz4" } else { c"on" };
+    let settings = [(c"wal_compression", c"off", method), (c"maintenance_work_mem", c"65536", c"40MB")];
+    settings
+        .into_iter()
+        .filter(|(name, default, _)| guc::text_of(name).as_deref() == Some(default) && hooks::guard("thrifty_settings"))
+        .map(|(name, _, ours)| (name, ours))
+}
 
 /// Of a vacuum. The server has no way to slow a reindex.
 #[derive(Clone, Copy)]
