@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, TM_Result};
+use pgrx::pg_sys::{self, LockTupleMode, LockWaitPolicy, TM_Result};
 
 use super::{Access, Position, Scan};
 use crate::pg::disk;
@@ -13,9 +13,9 @@ const WAKE_WAL_WRITER_EVERY: u64 = 2048;
 
 #[derive(Clone, Copy)]
 pub enum Strength {
-    KeyShare,
-    NoKeyUpdate,
-    Update,
+    KeyShare = LockTupleMode::LockTupleKeyShare as _,
+    NoKeyUpdate = LockTupleMode::LockTupleNoKeyExclusive as _,
+    Update = LockTupleMode::LockTupleExclusive as _,
 }
 
 impl Scan<'_> {
@@ -40,16 +40,8 @@ impl Scan<'_> {
     /// Locks the row last read. False if somebody holds it, or has changed it since the snapshot.
     pub fn try_lock(&mut self, strength: Strength) -> bool {
         assert!(self.access == Access::Lock);
-        let mode = match strength {
-            Strength::KeyShare => pg_sys::LockTupleMode::LockTupleKeyShare,
-            Strength::NoKeyUpdate => pg_sys::LockTupleMode::LockTupleNoKeyExclusive,
-            Strength::Update => pg_sys::LockTupleMode::LockTupleExclusive,
-        };
-        let wait = if self.skips_locked {
-            pg_sys::LockWaitPolicy::LockWaitSkip
-        } else {
-            pg_sys::LockWaitPolicy::LockWaitBlock
-        };
+        let mode = strength as LockTupleMode::Type;
+        let wait = if self.skips_locked { LockWaitPolicy::LockWaitSkip } else { LockWaitPolicy::LockWaitBlock };
         let mut row = pg_sys::HeapTupleData { t_self: self.place(), ..Default::default() };
         let (mut buffer, mut failure) = (0, pg_sys::TM_FailureData::default());
         // SAFETY: our snapshot keeps the row in its place. The call returns its page pinned, whatever the result.

@@ -67,18 +67,8 @@ enum Runner {
 
 impl SupervisedCommand {
     pub fn new(kind: Kind, action: Action, statement: String, table: Oid, role: Oid) -> Self {
-        Self {
-            action,
-            statement,
-            role,
-            kind,
-            table,
-            rules: Rules::default(),
-            began: Instant::now(),
-            has_cut: false,
-            slow_cuts: 0,
-            runner: None,
-        }
+        let (rules, has_cut, slow_cuts, runner) = Default::default();
+        Self { action, statement, role, kind, table, rules, began: Instant::now(), has_cut, slow_cuts, runner }
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
