@@ -96,7 +96,7 @@ impl Run {
             let next = loop {
                 server::check_for_interrupts();
                 let batch = transaction::in_scratch_memory(|| {
-                    guc::with_settings(maintenance::thrifty_settings(), || self.batch())
+                    guc::with_settings(maintenance::low_overhead_settings(), || self.batch())
                 });
                 if let Some(next) = batch.map_or_else(|outcome| self.recover(outcome), Some) {
                     break next;

@@ -17,7 +17,7 @@ pub fn other_clients() -> Vec<String> {
 }
 
 /// For statements on what other processes are doing now, which must read only the catalogue and the server's views.
-/// The server would repeat its first answer in each transaction.
+/// Clears the server's snapshot of those views, which otherwise lasts for the whole transaction.
 pub fn sql() -> Sql {
     // SAFETY: frees the copy, which no row of a result points into.
     unsafe { pg_sys::pgstat_clear_snapshot() };

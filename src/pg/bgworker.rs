@@ -82,7 +82,7 @@ impl Child {
         }
     }
 
-    /// Lets it run on without us.
+    /// Lets it keep running after this handle is gone.
     pub fn detach(self) {
         std::mem::forget(self);
     }
@@ -137,7 +137,7 @@ pub fn connect(database: Oid) {
     }
 }
 
-/// Takes up changed settings, between transactions. Returns whether there was a reload.
+/// Reloads the configuration if a SIGHUP has come, between transactions. Returns whether there was a reload.
 pub fn reload_settings() -> bool {
     let pending = is_reload_pending();
     if pending {

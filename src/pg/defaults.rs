@@ -1,4 +1,4 @@
-//! Our statements are written for the server as it is shipped, whatever the user has set.
+//! Our statements are written for the server's default settings, whatever the user has set.
 //!
 //! Of the settings that a session can have, these are the ones that change how a statement is read, planned or answered.
 //! `search_path`, `row_security` and the timeouts are in the frame itself. `TimeZone` stays, since messages and
@@ -20,7 +20,7 @@ const BYTEA_OUTPUT_HEX: c_int = 1;
 
 /// Defines a function that gives the settings that must change, with their new values. It reads the variables, since
 /// asking for each by name would cost more than a statement.
-macro_rules! departures {
+macro_rules! overrides {
     ($(#[$about:meta])* $function:ident: $($(#[$only:meta])? $name:literal = $text:literal, $variable:path => $value:expr;)*) => {
         $(#[$about])*
         pub fn $function() -> Settings {
@@ -37,7 +37,7 @@ macro_rules! departures {
     };
 }
 
-departures! {
+overrides! {
     /// How a statement is read, and how values become text.
     of_syntax:
     #[cfg(not(feature = "pg19"))]
@@ -51,21 +51,21 @@ departures! {
     c"bytea_output" = c"hex", bytea_output => BYTEA_OUTPUT_HEX;
 }
 
-departures! {
-    /// What would hide rows: a damaged page must be an error, or the groups that it refers to would look unused.
+overrides! {
+    /// These would hide rows. A damaged page must be an error, or the groups that it refers to would look unused.
     of_storage:
     c"zero_damaged_pages" = c"off", pg_sys::zero_damaged_pages => false;
     c"ignore_checksum_failure" = c"off", ignore_checksum_failure => false;
     c"gin_fuzzy_search_limit" = c"0", pg_sys::GinFuzzySearchLimit => 0;
 }
 
-departures! {
+overrides! {
     /// An error that we catch must not end the session.
     of_errors:
     c"exit_on_error" = c"off", pg_sys::ExitOnAnyError => false;
 }
 
-departures! {
+overrides! {
     of_planner:
     c"enable_seqscan" = c"on", pg_sys::enable_seqscan => true;
     c"enable_bitmapscan" = c"on", pg_sys::enable_bitmapscan => true;

@@ -89,7 +89,7 @@ pub struct Wal {
     pub total: i64,
     /// Recycled segments, which the server fills before it takes more of the disk.
     pub spare: i64,
-    /// Full segments that only the lack of a checkpoint is sure to keep.
+    /// Full segments since the last checkpoint began, which the next one may let the server recycle.
     pub since_checkpoint: i64,
 }
 
@@ -107,7 +107,7 @@ impl Wal {
         }
     }
 
-    /// `max_wal_size`: how far the server lets it grow before it starts a checkpoint of its own accord.
+    /// `max_wal_size`: how far the server lets it grow before it starts a checkpoint by itself.
     pub fn limit() -> i64 {
         guc::integer(c"max_wal_size") << 20
     }
@@ -154,9 +154,9 @@ const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_IMMEDIATE;
 #[cfg(feature = "pg19")]
 const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_FAST;
 
-/// Starts a checkpoint at full speed. Waits for it if `patient`, unless this transaction may hold row locks.
-pub fn checkpoint(patient: bool) {
-    let flags = AT_FULL_SPEED | if patient && !transaction::has_id() { pg_sys::CHECKPOINT_WAIT } else { 0 };
+/// Starts a checkpoint at full speed. Waits for it if asked to, unless this transaction may hold row locks.
+pub fn checkpoint(wait: bool) {
+    let flags = AT_FULL_SPEED | if wait && !transaction::has_id() { pg_sys::CHECKPOINT_WAIT } else { 0 };
     // SAFETY: what the CHECKPOINT command does. The boundary turns the server's error into an unwind.
     unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int)) }
 }

@@ -205,8 +205,8 @@ pub fn accepts(name: &CStr, value: &CStr) -> bool {
     test(name, value, pg_sys::DEBUG5 as i32)
 }
 
-/// What the server says against a value that it does not accept. Needs a transaction.
-pub fn objection(name: &CStr, value: &CStr) -> Option<Caught> {
+/// The error that the server raises for a value that it does not accept. Needs a transaction.
+pub fn error_for(name: &CStr, value: &CStr) -> Option<Caught> {
     transaction::catching(|| test(name, value, pgrx::PgLogLevel::ERROR as i32)).err()
 }
 

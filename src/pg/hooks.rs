@@ -1,4 +1,4 @@
-//! Lets tests take a guard out, or stop a batch midway. Without the feature `test_hooks`, these compile to nothing.
+//! Lets tests disable a guard, or stop a batch midway. Without the feature `test_hooks`, these compile to nothing.
 
 #[cfg(feature = "test_hooks")]
 pub use active::{guard, pause, pause_in_statement, register};

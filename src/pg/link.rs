@@ -1,6 +1,6 @@
 //! Reads another database through dblink. Each statement there is a transaction of its own, with a new snapshot.
 //!
-//! Whatever goes wrong closes the connection and raises `connection_failure`, so no failure can pass for an empty
+//! Whatever goes wrong closes the connection and raises `connection_failure`, so no failure looks like an empty
 //! answer. We wait for an answer by polling, so that a cancel gets through, and only briefly while we hold row locks.
 
 use std::cell::{Cell, RefCell};
@@ -16,9 +16,9 @@ use super::{Arg, Oid, Row, Sql, server, timer};
 
 /// Of the connection in dblink, and in the other server's `pg_stat_activity`.
 pub const NAME: &str = "synapse_prune";
-const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_secs(10);
-const PATIENCE_UNDER_LOCKS: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT_UNDER_LOCKS: Duration = Duration::from_secs(1);
 
 /// The frame of our own statements, and a limit for one that we have stopped waiting for.
 const SESSION: [(&str, &str); 25] = [
@@ -61,7 +61,7 @@ thread_local! {
     static CONNECTED: RefCell<Option<Link>> = const { RefCell::new(None) };
     /// A statement has been sent, and not all of its answer read.
     static IS_BUSY: Cell<bool> = const { Cell::new(false) };
-    static KEEPERS: Cell<usize> = const { Cell::new(0) };
+    static KEEP_OPEN_COUNT: Cell<usize> = const { Cell::new(0) };
 }
 
 impl Link {
@@ -85,7 +85,7 @@ impl Link {
         template = template.replace("$schema", &schema.unwrap_or_default().replace('%', "%%"));
         let result = transaction::catching(|| {
             self.connect();
-            self.ask(&template, args)
+            self.query(&template, args)
         });
         result.unwrap_or_else(|error| {
             close();
@@ -99,26 +99,27 @@ impl Link {
         }
         close();
         let connect = format!("SELECT {}.dblink_connect($1, $2)", self.schema);
-        with_time_to_connect(|| Sql::as_extension_owner().execute(&connect, &[&NAME, &self.server]));
+        with_connect_timeout(|| Sql::as_extension_owner().execute(&connect, &[&NAME, &self.server]));
         CONNECTED.set(Some(self.clone()));
         transaction::before_commit(close_unless_kept);
         let (names, values): (Vec<_>, Vec<_>) = SESSION.into_iter().unzip();
         let set = "SELECT pg_catalog.set_config(pg_catalog.unnest(%1$L::pg_catalog.text[]),
                                                 pg_catalog.unnest(%2$L::pg_catalog.text[]), false)";
-        self.ask::<String>(set, &[&names, &values]);
+        self.query::<String>(set, &[&names, &values]);
     }
 
-    fn ask<R: Row>(&self, template: &str, args: &[&dyn Arg]) -> Vec<R> {
+    fn query<R: Row>(&self, template: &str, args: &[&dyn Arg]) -> Vec<R> {
         let (sql, schema) = (Sql::as_extension_owner(), &self.schema);
         let values: String = (1..=args.len()).map(|number| format!(", ${number}")).collect();
         let (name, format) = (args.len() + 1, args.len() + 2);
         let send = format!("SELECT {schema}.dblink_send_query(${name}, format(${format}{values}))");
         IS_BUSY.set(true);
         if sql.one::<i32>(&send, &[args, &[&NAME, &template]].concat()) != 1 {
-            give_up("the connection is lost");
+            fail_connection("the connection is lost");
         }
 
-        let (began, patience) = (Instant::now(), if transaction::has_id() { PATIENCE_UNDER_LOCKS } else { PATIENCE });
+        let began = Instant::now();
+        let max_wait = if transaction::has_id() { ANSWER_TIMEOUT_UNDER_LOCKS } else { ANSWER_TIMEOUT };
         let columns = R::types().into_iter().enumerate().map(|(at, oid)| format!("c{at} {}", type_name(oid)));
         let fetch =
             format!("SELECT * FROM {schema}.dblink_get_result($1) AS r({})", Vec::from_iter(columns).join(", "));
@@ -126,8 +127,8 @@ impl Link {
         // The result, and then the empty one that ends the answer.
         for _ in 0..2 {
             while sql.one::<i32>(&format!("SELECT {schema}.dblink_is_busy($1)"), &[&NAME]) == 1 {
-                if began.elapsed() > patience {
-                    give_up(&format!("there was no answer within {} s", patience.as_secs()));
+                if began.elapsed() > max_wait {
+                    fail_connection(&format!("there was no answer within {} s", max_wait.as_secs()));
                 }
                 std::thread::sleep((began.elapsed() / 16).clamp(Duration::from_micros(20), Duration::from_millis(10)));
                 server::check_for_interrupts();
@@ -139,26 +140,26 @@ impl Link {
     }
 }
 
-fn give_up(why: &str) -> ! {
+fn fail_connection(why: &str) -> ! {
     Caught { code: Code::ERRCODE_CONNECTION_FAILURE, message: why.into(), detail: None, hint: None }.raise()
 }
 
 /// Up to PostgreSQL 15 only libpq's own timeout can end an attempt to connect, and from 16 only a cancel.
-fn with_time_to_connect<T>(connect: impl FnOnce() -> T) -> T {
+fn with_connect_timeout<T>(connect: impl FnOnce() -> T) -> T {
     const VARIABLE: &str = "PGCONNECT_TIMEOUT";
     let earlier = std::env::var_os(VARIABLE);
     let connect = PgTryBuilder::new(AssertUnwindSafe(|| Ok(connect()))).catch_others(|error| Err(Caught::from(error)));
     // SAFETY: a backend has one thread, and the timer's check does nothing.
     let (result, timed_out) = unsafe {
-        std::env::set_var(VARIABLE, TIME_TO_CONNECT.as_secs().to_string());
-        let ended = timer::cancel_when(TIME_TO_CONNECT, || Some(()), || connect.execute());
+        std::env::set_var(VARIABLE, CONNECT_TIMEOUT.as_secs().to_string());
+        let ended = timer::cancel_when(CONNECT_TIMEOUT, || Some(()), || connect.execute());
         earlier.map_or_else(|| std::env::remove_var(VARIABLE), |value| std::env::set_var(VARIABLE, value));
         ended
     };
     match result {
         Ok(result) => result,
         Err(_) if timed_out.is_some() => {
-            give_up(&format!("there was no answer within {} s", TIME_TO_CONNECT.as_secs()))
+            fail_connection(&format!("there was no answer within {} s", CONNECT_TIMEOUT.as_secs()))
         }
         Err(error) => error.raise(),
     }
@@ -174,14 +175,14 @@ pub struct KeepOpen(());
 
 impl KeepOpen {
     pub fn new() -> Self {
-        KEEPERS.set(KEEPERS.get() + 1);
+        KEEP_OPEN_COUNT.set(KEEP_OPEN_COUNT.get() + 1);
         Self(())
     }
 }
 
 impl Drop for KeepOpen {
     fn drop(&mut self) {
-        KEEPERS.set(KEEPERS.get() - 1);
+        KEEP_OPEN_COUNT.set(KEEP_OPEN_COUNT.get() - 1);
     }
 }
 
@@ -191,7 +192,7 @@ pub fn is_open() -> bool {
 
 /// Needs a transaction.
 pub fn close_unless_kept() {
-    if KEEPERS.get() == 0 {
+    if KEEP_OPEN_COUNT.get() == 0 {
         close();
     }
 }

@@ -108,7 +108,7 @@ impl Lock {
         unsafe { pg_sys::LockRelease(&self.tag, self.mode, true) };
     }
 
-    /// Waits until the transactions that are in this lock's way now have ended. Does not queue for it.
+    /// Waits until the transactions that now hold a conflicting lock have ended. Does not queue for it.
     pub(super) fn wait_for_holders(self) {
         // SAFETY: the tag is complete.
         unsafe { pg_sys::WaitForLockers(self.tag, self.mode, false) }

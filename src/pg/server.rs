@@ -61,13 +61,13 @@ pub fn extension() -> Option<Oid> {
     Some(unsafe { pg_sys::get_extension_oid(c"synapse_prune".as_ptr(), true) }).filter(|oid| *oid != Oid::INVALID)
 }
 
-/// A number that changes whenever a transaction in any database begins to write.
-pub fn next_writer() -> u64 {
+/// Changes whenever a transaction in any database begins to write.
+pub fn next_transaction_id() -> u64 {
     // SAFETY: takes the lock that it needs.
     unsafe { pg_sys::ReadNextFullTransactionId() }.value
 }
 
-/// Lets a cancel or a shutdown through. Call it in every long loop.
+/// Acts on a pending cancel or shutdown. Call it in every long loop.
 pub fn check_for_interrupts() {
     pg_sys::check_for_interrupts!();
 }

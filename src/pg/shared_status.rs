@@ -1,6 +1,6 @@
 //! What the launcher and the workers are doing, in shared memory, so that an idle round writes nothing to disk.
 //!
-//! Without preloading it is taken from the spare room that the server keeps, as pg_prewarm does. There is no lock: each
+//! Without preloading it is taken from the server's spare shared memory, as pg_prewarm does. There is no lock: each
 //! field is atomic, and a change stores only the fields that differ.
 
 use std::cell::Cell;
@@ -14,7 +14,7 @@ use super::{Oid, Sql, Timestamp};
 
 /// The most databases that the worker can serve.
 const CAPACITY: usize = 1024;
-/// The place of `AddinShmemInitLock` among the server's own locks.
+/// The index of `AddinShmemInitLock` among the server's own locks.
 const ADDIN_SHMEM_INIT_LOCK: usize = 21;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,7 +36,7 @@ pub struct Entry {
     pub database: Oid,
     pub phase: Phase,
     pub last_round: Option<Timestamp>,
-    /// The past means at once.
+    /// A time in the past means at once.
     pub next_round: Timestamp,
 }
 
@@ -85,16 +85,16 @@ impl SharedEntry {
     }
 }
 
-/// What outlasts one process of the launcher.
+/// The launcher's state, which survives its restarts.
 pub struct Launcher {
     /// The postmaster knows of it, and starts it again whenever it exits.
     pub is_registered: AtomicBool,
-    /// Zero from when it leaves of its own accord until it is back.
+    /// Zero from when it exits on purpose until it has restarted.
     pub pid: AtomicI32,
-    /// Where it connects when it is back.
+    /// Where it connects after a restart.
     pub next_database: AtomicU32,
-    /// A statement that a SQL call wants it to run: the database in the high half, and the order's handle in the low.
-    pub order: AtomicU64,
+    /// A statement that a SQL call wants it to run: the database in the high half, and the segment's handle in the low.
+    pub request: AtomicU64,
 }
 
 struct SharedStatus {
@@ -107,7 +107,7 @@ thread_local! {
     static IS_PRELOADED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A process that has loaded another release of the library gets another piece.
+/// A process that has loaded another release of the library gets another allocation.
 fn name() -> String {
     format!("synapse_prune {} {}", env!("CARGO_PKG_VERSION"), size_of::<SharedStatus>())
 }
@@ -146,7 +146,7 @@ pub fn is_preloaded() -> bool {
 pub fn attach() -> &'static Launcher {
     let status = ATTACHED.get().unwrap_or_else(|| {
         let (name, mut is_found) = (CString::new(name()).expect("a version holds no NUL"), false);
-        // SAFETY: the piece is large enough, lasts as long as this process, and is valid once it is all zeros.
+        // SAFETY: the allocation is large enough, lasts as long as this process, and is valid once it is all zeros.
         unsafe {
             let lock = &raw mut (*pg_sys::MainLWLockArray.add(ADDIN_SHMEM_INIT_LOCK)).lock;
             pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);

@@ -97,7 +97,7 @@ impl Sql {
     }
 
     /// How long a statement waits for a lock in all. After each [`lock_wait::longest`] it is rolled back and run
-    /// again. Zero waits for ever and does not give way: only for a test's pause.
+    /// again. Zero waits for ever and may deadlock: only for a test's pause.
     pub fn with_lock_timeout(&self, lock_timeout: Duration) -> Self {
         Self { lock_timeout, ..self.clone() }
     }
@@ -140,14 +140,14 @@ impl Sql {
         if self.waits_for_ever() {
             return self.frame(c"0", work);
         }
-        lock_wait::one_turn(self.lock_timeout, |timeout| self.frame(timeout, work))
+        lock_wait::once(self.lock_timeout, |timeout| self.frame(timeout, work))
     }
 
     fn in_frame_with_retries<T>(&self, mut work: impl FnMut() -> T) -> T {
         if self.waits_for_ever() {
             return self.frame(c"0", work);
         }
-        lock_wait::in_turns(self.lock_timeout, |timeout| self.frame(timeout, &mut work))
+        lock_wait::with_retries(self.lock_timeout, |timeout| self.frame(timeout, &mut work))
     }
 
     fn waits_for_ever(&self) -> bool {

@@ -25,7 +25,7 @@ static TIMEOUT_ID: OnceLock<c_int> = OnceLock::new();
 /// Points into the frame of [`cancel_when`] while that runs.
 static HANDLER: AtomicPtr<&dyn Fn()> = AtomicPtr::new(null_mut());
 
-/// Runs `work`, and calls `check` after each `interval`. The first reason that it gives cancels `work`, and is returned.
+/// Runs `work`, and calls `check` after each `interval`. Its first `Some` cancels `work`, and is returned.
 ///
 /// # Safety
 /// `check` runs in a signal handler, at any point of `work`. It must not allocate, lock, panic, call the server, use a

@@ -133,7 +133,7 @@ pub struct Caught {
 }
 
 impl Caught {
-    /// Somebody else was in the way, and the same work may succeed later.
+    /// It conflicted with another transaction, and the same work may succeed later.
     pub fn is_contention(&self) -> bool {
         use PgSqlErrorCode::*;
         matches!(
@@ -142,7 +142,7 @@ impl Caught {
         )
     }
 
-    /// Whether other rows might have fared better.
+    /// Whether the same work might succeed on other rows.
     pub fn is_about_rows(&self) -> bool {
         use PgSqlErrorCode::*;
         !self.is_contention()

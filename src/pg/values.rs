@@ -30,7 +30,7 @@ pub struct Cell {
     pub(super) oid: Oid,
 }
 
-/// The wanted columns of a row, read where it lies.
+/// The wanted columns of a row, read without copying.
 #[derive(Clone, Copy)]
 pub struct Fields<'a>(pub(super) &'a [Cell]);
 

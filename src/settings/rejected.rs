@@ -68,7 +68,7 @@ pub fn find() -> Option<Rejected> {
 
 impl Rejected {
     fn new(name: &CStr, value: &CStr, remedy: &str) -> Self {
-        let fault = match guc::objection(name, value) {
+        let fault = match guc::error_for(name, value) {
             Some(error) => {
                 error.hint.unwrap_or_else(|| format!("PostgreSQL says: {}.", words::shortened(&error.message)))
             }

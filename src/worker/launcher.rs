@@ -46,8 +46,8 @@ pub fn main(_: Oid) {
         if server::database() != Oid::INVALID && !Lock::database().is_free() {
             start_again_in(Oid::INVALID);
         }
-        match utility_worker::awaited_in() {
-            Some(database) if database == server::database() => utility_worker::serve_order(),
+        match utility_worker::requested_database() {
+            Some(database) if database == server::database() => utility_worker::run_request(),
             Some(database) => start_again_in(database),
             None => {}
         }

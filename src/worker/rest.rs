@@ -76,9 +76,9 @@ impl Rest {
         if self.owed.is_zero() && at_least.is_zero() {
             return false;
         }
-        let (start, writes) = (Instant::now(), server::next_writer());
+        let (start, writes) = (Instant::now(), server::next_transaction_id());
         server::nap(self.owed.max(at_least).min(SLICE));
-        self.count(start.elapsed(), server::next_writer() != writes);
+        self.count(start.elapsed(), server::next_transaction_id() != writes);
         true
     }
 

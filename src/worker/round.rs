@@ -260,7 +260,7 @@ fn database_name() -> String {
 fn may_stay() -> Result<(), Leave> {
     bgworker::reload_settings();
     let is_launcher = shared_status::attach().pid.load(SeqCst) == server::process_id();
-    if is_launcher && utility_worker::awaited_in().is_some() {
+    if is_launcher && utility_worker::requested_database().is_some() {
         return Err(Phase::Resting);
     }
     if hooks::guard("leave_database") && !Lock::database().is_free() {

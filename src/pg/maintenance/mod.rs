@@ -1,4 +1,4 @@
-//! What giving space back needs from the server: a look into pages, a say in where rows go, and a second process.
+//! What reclaiming space needs from the server: page inspection, the free space map, and utility statements.
 
 pub mod files;
 pub mod in_process;
@@ -12,7 +12,7 @@ pub mod utility_worker;
 pub mod watchdog;
 
 use pgrx::{PgRelation, pg_sys};
-pub use utility::{Action, Pace, Utility, thrifty_settings};
+pub use utility::{Action, Pace, Utility, low_overhead_settings};
 pub use utility_worker::{UtilityWorker, WorkerState};
 
 use super::{Oid, Sql};

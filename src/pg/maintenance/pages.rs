@@ -71,7 +71,7 @@ pub struct ToastPointer {
     pub value: u32,
 }
 
-/// The length of a table in pages, and the long values of the live rows in these pages.
+/// The length of a table in pages, and the TOAST pointers of the live rows in these pages.
 pub fn toast_pointers(table: Oid, pages: Range<u32>) -> (u32, Vec<ToastPointer>) {
     /// A pointer starts with a byte that marks it as one, and a tag.
     const HEADER_BYTES: usize = 2;
@@ -173,7 +173,7 @@ fn is_live(state: pg_sys::HTSV_Result::Type) -> bool {
     matches!(state, pg_sys::HTSV_Result::HEAPTUPLE_LIVE | pg_sys::HTSV_Result::HEAPTUPLE_INSERT_IN_PROGRESS)
 }
 
-/// Visits each version of a row with its slot and what vacuum makes of it. Returns the number of dead line pointers.
+/// Visits each version of a row with its slot and its status for vacuum. Returns the number of dead line pointers.
 ///
 /// # Safety
 /// `buffer` must hold a locked heap page.
@@ -212,11 +212,11 @@ pub struct NextXid(u32);
 
 impl NextXid {
     pub fn now() -> Self {
-        Self(server::next_writer() as u32)
+        Self(server::next_transaction_id() as u32)
     }
 
     /// Whether vacuum may remove all that was deleted from this table before that instant.
-    pub fn is_passed(self, table: Oid) -> bool {
+    pub fn is_behind_horizon(self, table: Oid) -> bool {
         let relation = open(table);
         // SAFETY: the relation is open.
         let horizon = unsafe { pg_sys::GetOldestNonRemovableTransactionId(relation.as_ptr()) };

@@ -9,7 +9,7 @@ use super::open;
 use crate::pg::values::{Cell, Column};
 use crate::pg::{Oid, guc};
 
-/// Where a version of a row lies.
+/// The position of a row version.
 #[derive(Clone, Copy)]
 pub struct Tid {
     pub page: u32,
@@ -48,7 +48,7 @@ impl Column for Tid {
     }
 }
 
-/// From this transaction's commit, every backend forgets the page that it was filling, and takes the first with room.
+/// After our commit, every backend forgets the page that it was filling, and takes the first with free space.
 pub fn fill_from_the_front(table: Oid) {
     let relation = open(table);
     // SAFETY: the relation is open. Both calls are safe beside readers and writers.
@@ -58,8 +58,8 @@ pub fn fill_from_the_front(table: Oid) {
     }
 }
 
-/// Keeps new rows out of these pages until their room is next recorded, as by a vacuum.
-pub fn close_pages(table: Oid, pages: Range<u32>) {
+/// Keeps new rows out of these pages until their free space is next recorded, as by a vacuum.
+pub fn mark_pages_full(table: Oid, pages: Range<u32>) {
     let relation = open(table);
     for page in pages {
         // SAFETY: the relation is open, and the map takes any page number.
@@ -69,7 +69,7 @@ pub fn close_pages(table: Oid, pages: Range<u32>) {
 
 /// Runs `work`, which moves rows. `as_replica` keeps ordinary triggers, rules and foreign keys from firing.
 pub fn with_settings_for_moves<T>(as_replica: bool, work: impl FnOnce() -> T) -> T {
-    // Empty a GIN index's pending list little and often, or one batch, or one of Synapse's inserts, does it all.
+    // Keep a GIN index's pending list short, or one batch, or one of Synapse's inserts, must flush a long one.
     let pending_list = (c"gin_pending_list_limit", c"64kB");
     let role = as_replica.then_some((c"session_replication_role", c"replica"));
     guc::with_settings([pending_list].into_iter().chain(role), work)

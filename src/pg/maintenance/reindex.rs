@@ -1,4 +1,4 @@
-//! Rebuilds an index beside its users, so that none of them can tell.
+//! Rebuilds an index while the table is in use, without making any other statement fail.
 //!
 //! The steps are those of REINDEX CONCURRENTLY, but for two:
 //!
@@ -17,12 +17,12 @@ use crate::pg::lock::{Lock, Until};
 use crate::pg::transaction::{self, Commits, without_snapshot};
 use crate::pg::{Oid, Sql, hooks, server};
 
-const KEEPS_DDL_OUT: i32 = pg_sys::ShareUpdateExclusiveLock as i32;
-const EXCLUSIVE: i32 = pg_sys::AccessExclusiveLock as i32;
+const SHARE_UPDATE_EXCLUSIVE: i32 = pg_sys::ShareUpdateExclusiveLock as i32;
+const ACCESS_EXCLUSIVE: i32 = pg_sys::AccessExclusiveLock as i32;
 /// It tries to lock the two indexes for this long, or as long as it has worked.
-const LEAST_TIME_FOR_SWAP: Duration = Duration::from_secs(5);
-/// Those who queued behind a try have this long to catch up.
-const REST_BETWEEN_TRIES: Duration = Duration::from_millis(250);
+const MIN_TIME_FOR_SWAP: Duration = Duration::from_secs(5);
+/// Lets the statements that queued behind a failed try run.
+const SLEEP_BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
 /// After an error, abort, and drop the copy later.
 pub(super) fn rebuild(index: Oid) {
@@ -30,7 +30,7 @@ pub(super) fn rebuild(index: Oid) {
     let Some((table, copy)) = in_transaction(|| {
         let table = lock_table_of(index)?;
         // ALTER INDEX does not lock the table.
-        Lock::table(index, KEEPS_DDL_OUT).acquire(Until::Released);
+        Lock::table(index, SHARE_UPDATE_EXCLUSIVE).acquire(Until::Released);
         Some((table, create_copy(table, index)))
     }) else {
         return;
@@ -41,10 +41,10 @@ pub(super) fn rebuild(index: Oid) {
     wait_for_lockers(table, pg_sys::ShareLock as i32);
     add_missing_entries(table, copy);
     hooks::pause("index_copied");
-    swap_files_when_free(index, copy, began.elapsed().max(LEAST_TIME_FOR_SWAP));
-    Lock::table(index, KEEPS_DDL_OUT).release();
+    swap_files_when_free(index, copy, began.elapsed().max(MIN_TIME_FOR_SWAP));
+    Lock::table(index, SHARE_UPDATE_EXCLUSIVE).release();
     drop_concurrently(copy);
-    Lock::table(table, KEEPS_DDL_OUT).release();
+    Lock::table(table, SHARE_UPDATE_EXCLUSIVE).release();
     // SAFETY: writes this process's own entry.
     unsafe { pg_sys::pgstat_progress_end_command() }
 }
@@ -53,7 +53,7 @@ pub(super) fn rebuild(index: Oid) {
 pub(super) fn drop_copy(copy: Oid) {
     if let Some(table) = in_transaction(|| lock_table_of(copy)) {
         drop_concurrently(copy);
-        Lock::table(table, KEEPS_DDL_OUT).release();
+        Lock::table(table, SHARE_UPDATE_EXCLUSIVE).release();
     }
 }
 
@@ -74,27 +74,27 @@ fn in_transaction<T>(work: impl FnOnce() -> T) -> T {
     Commits::Worker.transaction(work)
 }
 
-/// Until it is released. `None` if the index has gone.
+/// Takes a session lock on the index's table, and returns the table. `None` if the index has gone.
 fn lock_table_of(index: Oid) -> Option<Oid> {
     // SAFETY: a catalogue lookup that takes any id.
     let table_of_index = || Some(unsafe { pg_sys::IndexGetRelation(index, true) }).filter(|id| *id != Oid::INVALID);
     let table = table_of_index()?;
-    Lock::table(table, KEEPS_DDL_OUT).acquire(Until::Released);
+    Lock::table(table, SHARE_UPDATE_EXCLUSIVE).acquire(Until::Released);
     if table_of_index() != Some(table) {
-        Lock::table(table, KEEPS_DDL_OUT).release();
+        Lock::table(table, SHARE_UPDATE_EXCLUSIVE).release();
         return None;
     }
     Some(table)
 }
 
-/// In the catalogues only.
+/// Creates the catalogue entries of the copy, and does not build it.
 fn create_copy(table: Oid, index: Oid) -> Oid {
     let extension = server::extension().filter(|id| Lock::extension(*id).try_acquire(Until::TransactionEnds));
     let extension = extension.and(server::extension()).expect("the extension is being dropped");
     // SAFETY: the first phase of ReindexRelationConcurrently, with the table's lock held. The index's expressions may
     // be evaluated, so that is done as the owner.
     unsafe {
-        let heap = pg_sys::table_open(table, KEEPS_DDL_OUT);
+        let heap = pg_sys::table_open(table, SHARE_UPDATE_EXCLUSIVE);
         let (schema, tablespace) = ((*(*heap).rd_rel).relnamespace, pg_sys::get_rel_tablespace(index));
         let original = pg_sys::get_rel_name(index);
         let name = pg_sys::ChooseRelationName(original, std::ptr::null(), c"prune_ccnew".as_ptr(), schema, false);
@@ -123,7 +123,7 @@ fn wait_for_lockers(relation: Oid, mode: i32) {
     without_snapshot(|| Lock::table(relation, mode).wait_for_holders());
 }
 
-/// The build is still that of a unique index, so it fails if a damaged original has let a key in twice. Writers fill
+/// The build is still that of a unique index, so it fails if a damaged original has admitted a duplicate. Writers fill
 /// the copy from this commit on.
 fn build(table: Oid, copy: Oid) {
     // SAFETY: the second phase, with a snapshot. The server switches to the table's owner.
@@ -133,7 +133,7 @@ fn build(table: Oid, copy: Oid) {
     }
 }
 
-/// Those of the rows that were written during the build. Then waits for the snapshots that still see older rows.
+/// Indexes the rows that were written during the build. Then waits for the snapshots that still see older rows.
 fn add_missing_entries(table: Oid, copy: Oid) {
     // SAFETY: the third phase. The transaction's snapshot is active until it ends.
     let oldest = in_transaction(|| unsafe {
@@ -148,14 +148,14 @@ fn add_missing_entries(table: Oid, copy: Oid) {
 }
 
 /// Locks only the indexes, as ALTER INDEX SET TABLESPACE does. A request for the table would fail a parallel dump.
-fn swap_files_when_free(index: Oid, copy: Oid, patience: Duration) {
+fn swap_files_when_free(index: Oid, copy: Oid, max_wait: Duration) {
     let began = Instant::now();
     loop {
-        // Nobody queues behind this wait, and the brief one below cannot outlast a transaction that is long already.
-        wait_for_lockers(index, EXCLUSIVE);
+        // Long transactions are awaited here, where nobody queues behind us. The lock request below is brief.
+        wait_for_lockers(index, ACCESS_EXCLUSIVE);
         match in_transaction(|| transaction::catching(|| swap_files(index, copy))) {
             Ok(()) => return,
-            Err(error) if error.is_contention() && began.elapsed() < patience => server::sleep(REST_BETWEEN_TRIES),
+            Err(error) if error.is_contention() && began.elapsed() < max_wait => server::sleep(SLEEP_BETWEEN_TRIES),
             Err(error) => error.raise(),
         }
     }
@@ -166,7 +166,7 @@ fn swap_files(index: Oid, copy: Oid) {
     // SAFETY: what REINDEX does before it replaces an index's file.
     sql.in_frame(|| unsafe {
         for id in [index, copy] {
-            let relation = pg_sys::index_open(id, EXCLUSIVE);
+            let relation = pg_sys::index_open(id, ACCESS_EXCLUSIVE);
             pg_sys::TransferPredicateLocksToHeapRelation(relation);
             pg_sys::index_close(relation, pg_sys::NoLock as i32);
         }

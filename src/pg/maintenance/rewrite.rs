@@ -17,7 +17,7 @@ pub struct NewHeap {
 }
 
 impl NewHeap {
-    /// Locks `table` in ACCESS EXCLUSIVE mode. Unless the new heap is swapped in, the (sub)transaction must be rolled back.
+    /// Takes ACCESS EXCLUSIVE on `table`. Unless the new heap is swapped in, the (sub)transaction must be rolled back.
     pub fn for_table(table: Oid) -> Self {
         let (scope, exclusive) = (TransactionScope::current(), pg_sys::AccessExclusiveLock as i32);
         // SAFETY: the first step of a refresh. After an error, the abort releases everything.

@@ -4,7 +4,7 @@ use super::open;
 use crate::pg::Oid;
 
 /// Call it when a vacuum or ANALYZE counts the table afresh. A backend reports what it has deleted only when its CALL
-/// has ended, and those rows would then be taken off a count that lacks them already.
+/// has ended, and those rows would then be subtracted from a count that already excludes them.
 pub fn forget_unreported_rows(table: Oid) {
     let relation = open(table);
     // SAFETY: the relation is open, and the entry is this process's own.

@@ -22,7 +22,7 @@ const SETTINGS: [(&CStr, &CStr); 6] = [
 
 /// For our own processes, where the server's settings are at their defaults. Most of our WAL is full-page images, which
 /// compress to less than half. With 40 MB, a vacuum or an index build keeps its whole process within 64 MB.
-pub fn thrifty_settings<'a>() -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
+pub fn low_overhead_settings<'a>() -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
     // Before PostgreSQL 15, and in a build without lz4, there is only the slower pglz.
     let method = if guc::accepts(c"wal_compression", c"lz4") { c"lz4" } else { c"on" };
     let settings = [(c"wal_compression", c"off", method), (c"maintenance_work_mem", c"65536", c"40MB")];
@@ -36,9 +36,9 @@ pub fn thrifty_settings<'a>() -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
 #[derive(Clone, Copy)]
 pub enum Pace {
     Full,
-    /// As autovacuum by default.
-    Gentle,
-    /// The same rests, after this `vacuum_cost_limit` of work.
+    /// With autovacuum's default `vacuum_cost_delay`.
+    LikeAutovacuum,
+    /// The same delay, with this `vacuum_cost_limit`.
     Limited(u32),
 }
 
@@ -52,7 +52,7 @@ pub enum Action {
 #[derive(Clone)]
 pub struct Utility {
     pub action: Action,
-    /// Shown in `pg_stat_activity`. An action on an index has the nearest statement here, and does not run it.
+    /// Shown in `pg_stat_activity`. An action on an index has the most similar statement here, and does not run it.
     pub statement: String,
     pub role: Oid,
     pub pace: Pace,
@@ -65,11 +65,11 @@ impl Utility {
         let delay = (c"vacuum_cost_delay", if matches!(self.pace, Pace::Full) { c"0" } else { c"2ms" });
         let limit = match self.pace {
             Pace::Limited(cost) => CString::new(cost.to_string()).ok(),
-            Pace::Full | Pace::Gentle => None,
+            Pace::Full | Pace::LikeAutovacuum => None,
         };
         let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
         let mut settings = [SETTINGS.to_vec(), defaults::of_errors(), defaults::of_storage(), vec![delay]].concat();
-        settings.extend(limit.into_iter().chain(thrifty_settings()));
+        settings.extend(limit.into_iter().chain(low_overhead_settings()));
         let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
         bgworker::show_activity(&self.statement, true);
 

@@ -1,10 +1,10 @@
 //! Runs a [`Utility`] in another process: a background worker of its own or, if no slot is free, the launcher.
 //!
-//! Parent and worker share a segment of dynamic memory, which needs no preloading: the order goes one way and the
+//! Parent and worker share a segment of dynamic memory, which needs no preloading: the request goes one way and the
 //! result the other. The server detaches the segment however the parent ends, and that stops the worker.
 //!
 //! Without preloading the worker loads the library afresh, so after a package upgrade it can be newer than its parent.
-//! It reads the order only if the [`Header`] shows that both agree on its layout.
+//! It reads the request only if the [`Header`] shows that both agree on its layout.
 
 use std::ffi::CStr;
 use std::sync::atomic::Ordering::SeqCst;
@@ -30,7 +30,7 @@ struct Header {
 }
 
 fn this_library() -> Text {
-    pack(&format!("{} {}", env!("CARGO_PKG_VERSION"), size_of::<Order>()))
+    pack(&format!("{} {}", env!("CARGO_PKG_VERSION"), size_of::<Request>()))
 }
 
 #[derive(Clone, Copy)]
@@ -42,16 +42,16 @@ struct PackedError {
 }
 
 #[repr(C)]
-struct Order {
+struct Request {
     header: Header,
     database: Oid,
     role: Oid,
     pace: Pace,
     action: Action,
     statement: Text,
-    /// Of whoever has taken it up.
+    /// Of the process that runs it.
     pid: AtomicI32,
-    is_withdrawn: AtomicBool,
+    is_cancelled: AtomicBool,
     has_ended: AtomicBool,
     /// Written by the worker, and read only once it has ended.
     result: Option<Result<(), PackedError>>,
@@ -59,7 +59,7 @@ struct Order {
 
 pub struct UtilityWorker {
     segment: *mut pg_sys::dsm_segment,
-    /// Owned by the segment's detach callback. Null if the order is with the launcher.
+    /// Owned by the segment's detach callback. Null if the launcher runs the request.
     child: *const Child,
 }
 
@@ -81,7 +81,7 @@ pub enum WorkerState {
 impl UtilityWorker {
     /// `None` when `max_worker_processes` leaves no slot.
     pub fn start(utility: &Utility) -> Option<Self> {
-        let (mut worker, handle) = Self::write_order(utility);
+        let (mut worker, handle) = Self::write_request(utility);
         let child = Child::start(bgworker::describe("synapse_prune reclaim", "synapse_prune_utility", handle.into()))?;
         worker.child = Box::into_raw(Box::new(child));
         // SAFETY: the callback takes the box over.
@@ -89,29 +89,29 @@ impl UtilityWorker {
         Some(worker)
     }
 
-    /// `None` if there is no launcher, or another order waits for it.
+    /// `None` if there is no launcher, or another request waits for it.
     pub fn hand_to_launcher(utility: &Utility) -> Option<Self> {
         let launcher = shared_status::attach_if_in_use().filter(|launcher| launcher.is_registered.load(SeqCst))?;
-        let (worker, handle) = Self::write_order(utility);
-        let ticket = u64::from(u32::from(server::database())) << 32 | u64::from(handle);
-        // SAFETY: the segment holds an order.
-        unsafe { pg_sys::on_dsm_detach(worker.segment, Some(withdraw), ticket.into()) };
-        launcher.order.compare_exchange(0, ticket, SeqCst, SeqCst).ok()?;
+        let (worker, handle) = Self::write_request(utility);
+        let request_id = u64::from(u32::from(server::database())) << 32 | u64::from(handle);
+        // SAFETY: the segment holds a request.
+        unsafe { pg_sys::on_dsm_detach(worker.segment, Some(cancel_request), request_id.into()) };
+        launcher.request.compare_exchange(0, request_id, SeqCst, SeqCst).ok()?;
         bgworker::wake(launcher.pid.load(SeqCst));
         Some(worker)
     }
 
-    fn write_order(Utility { action, statement, role, pace }: &Utility) -> (Self, pg_sys::dsm_handle) {
+    fn write_request(Utility { action, statement, role, pace }: &Utility) -> (Self, pg_sys::dsm_handle) {
         assert!(statement.len() < size_of::<Text>(), "too long a statement: {statement}");
         let library = if hooks::guard("same_library") { this_library() } else { pack("another release") };
-        let (header, (pid, is_withdrawn, has_ended)) = (Header { library, is_rejected: false }, Default::default());
+        let (header, (pid, is_cancelled, has_ended)) = (Header { library, is_rejected: false }, Default::default());
         let (database, role, pace, action, statement) = (server::database(), *role, *pace, *action, pack(statement));
-        let order =
-            Order { header, database, role, pace, action, statement, pid, is_withdrawn, has_ended, result: None };
+        let request =
+            Request { header, database, role, pace, action, statement, pid, is_cancelled, has_ended, result: None };
         // SAFETY: the segment is large enough and suitably aligned. It is pinned until we are dropped.
         unsafe {
-            let segment = pg_sys::dsm_create(size_of::<Order>(), 0);
-            pg_sys::dsm_segment_address(segment).cast::<Order>().write(order);
+            let segment = pg_sys::dsm_create(size_of::<Request>(), 0);
+            pg_sys::dsm_segment_address(segment).cast::<Request>().write(request);
             pg_sys::dsm_pin_mapping(segment);
             (Self { segment, child: std::ptr::null() }, pg_sys::dsm_segment_handle(segment))
         }
@@ -120,10 +120,10 @@ impl UtilityWorker {
     pub fn state(&self) -> WorkerState {
         // SAFETY: both live until we are dropped. Only atomics are read until the worker has ended and writes no more.
         unsafe {
-            let order = pg_sys::dsm_segment_address(self.segment).cast::<Order>();
-            let state = match (self.child.as_ref(), (*order).pid.load(SeqCst)) {
+            let request = pg_sys::dsm_segment_address(self.segment).cast::<Request>();
+            let state = match (self.child.as_ref(), (*request).pid.load(SeqCst)) {
                 (Some(child), _) => child.state(),
-                (None, _) if (*order).has_ended.load(SeqCst) => ChildState::Stopped,
+                (None, _) if (*request).has_ended.load(SeqCst) => ChildState::Stopped,
                 (None, 0) => {
                     if shared_status::attach().pid.load(SeqCst) == 0 {
                         bgworker::wake_postmaster();
@@ -135,13 +135,13 @@ impl UtilityWorker {
             match state {
                 ChildState::Starting => WorkerState::Starting,
                 ChildState::Running { pid } => WorkerState::Running { pid },
-                ChildState::Stopped => (*order).final_state(),
+                ChildState::Stopped => (*request).final_state(),
             }
         }
     }
 }
 
-impl Order {
+impl Request {
     fn final_state(&self) -> WorkerState {
         let text = |packed: Text| unpack(&packed);
         match self.result {
@@ -173,14 +173,14 @@ unsafe extern "C-unwind" fn stop_child(_segment: *mut pg_sys::dsm_segment, child
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn withdraw(segment: *mut pg_sys::dsm_segment, ticket: pg_sys::Datum) {
-    let _ = shared_status::attach().order.compare_exchange(ticket.value() as u64, 0, SeqCst, SeqCst);
+unsafe extern "C-unwind" fn cancel_request(segment: *mut pg_sys::dsm_segment, request_id: pg_sys::Datum) {
+    let _ = shared_status::attach().request.compare_exchange(request_id.value() as u64, 0, SeqCst, SeqCst);
     // SAFETY: the segment is still mapped. The signal is that of pg_cancel_backend.
     unsafe {
-        let order = pg_sys::dsm_segment_address(segment).cast::<Order>();
-        (*order).is_withdrawn.store(true, SeqCst);
-        let pid = (*order).pid.load(SeqCst);
-        if pid != 0 && !(*order).has_ended.load(SeqCst) {
+        let request = pg_sys::dsm_segment_address(segment).cast::<Request>();
+        (*request).is_cancelled.store(true, SeqCst);
+        let pid = (*request).pid.load(SeqCst);
+        if pid != 0 && !(*request).has_ended.load(SeqCst) {
             libc::kill(pid, libc::SIGINT);
         }
     }
@@ -189,7 +189,7 @@ unsafe extern "C-unwind" fn withdraw(segment: *mut pg_sys::dsm_segment, ticket: 
 #[pg_guard]
 unsafe extern "C-unwind" fn note_end(segment: *mut pg_sys::dsm_segment, _unused: pg_sys::Datum) {
     // SAFETY: the segment is still mapped.
-    unsafe { (*pg_sys::dsm_segment_address(segment).cast::<Order>()).has_ended.store(true, SeqCst) }
+    unsafe { (*pg_sys::dsm_segment_address(segment).cast::<Request>()).has_ended.store(true, SeqCst) }
 }
 
 fn pack(text: &str) -> Text {
@@ -206,44 +206,44 @@ fn unpack(text: &Text) -> String {
 bgworker::entry_point!(synapse_prune_utility, main);
 
 fn main(handle: Oid) {
-    carry_out(handle.into(), bgworker::connect);
+    run_from_segment(handle.into(), bgworker::connect);
 }
 
 /// The database in which a SQL call waits for the launcher.
-pub fn awaited_in() -> Option<Oid> {
-    let ticket = shared_status::attach().order.load(SeqCst);
-    (ticket != 0).then(|| Oid::from((ticket >> 32) as u32))
+pub fn requested_database() -> Option<Oid> {
+    let request_id = shared_status::attach().request.load(SeqCst);
+    (request_id != 0).then(|| Oid::from((request_id >> 32) as u32))
 }
 
 /// For the launcher, once it is connected to that database.
-pub fn serve_order() {
-    let (order, here) = (&shared_status::attach().order, u64::from(u32::from(server::database())));
-    if let Ok(ticket) = order.try_update(SeqCst, SeqCst, |ticket| (ticket >> 32 == here).then_some(0)) {
-        carry_out(ticket as u32, drop);
+pub fn run_request() {
+    let (request, here) = (&shared_status::attach().request, u64::from(u32::from(server::database())));
+    if let Ok(request_id) = request.try_update(SeqCst, SeqCst, |request_id| (request_id >> 32 == here).then_some(0)) {
+        run_from_segment(request_id as u32, drop);
         // A cancel that came too late for the statement must not end the launcher.
         timer::set_cancel_pending(false);
     }
 }
 
-fn carry_out(handle: pg_sys::dsm_handle, connect: fn(Oid)) {
-    // SAFETY: the segment starts with a `Header`, and holds an `Order` if that names this library. With no resource
+fn run_from_segment(handle: pg_sys::dsm_handle, connect: fn(Oid)) {
+    // SAFETY: the segment starts with a `Header`, and holds a `Request` if that names this library. With no resource
     // owner it stays mapped until we detach or exit. The parent reads `result` only after that.
     unsafe {
         let segment = pg_sys::dsm_attach(handle);
         if segment.is_null() {
             return; // the parent has gone already
         }
-        let order = pg_sys::dsm_segment_address(segment).cast::<Order>();
-        let header = &mut *order.cast::<Header>();
+        let request = pg_sys::dsm_segment_address(segment).cast::<Request>();
+        let header = &mut *request.cast::<Header>();
         header.is_rejected = header.library != this_library();
         if !header.is_rejected {
             pg_sys::on_dsm_detach(segment, Some(note_end), 0.into());
-            (*order).pid.store(server::process_id(), SeqCst);
-            connect((*order).database);
-            if !(*order).is_withdrawn.load(SeqCst) {
-                let Order { action, statement, role, pace, .. } = *order;
+            (*request).pid.store(server::process_id(), SeqCst);
+            connect((*request).database);
+            if !(*request).is_cancelled.load(SeqCst) {
+                let Request { action, statement, role, pace, .. } = *request;
                 let utility = Utility { action, statement: unpack(&statement), role, pace };
-                (*order).result = Some(utility.run().map_err(|error| {
+                (*request).result = Some(utility.run().map_err(|error| {
                     let (detail, hint) = (error.detail.as_deref().map(pack), error.hint.as_deref().map(pack));
                     PackedError { code: error.code, message: pack(&error.message), detail, hint }
                 }));

@@ -43,7 +43,7 @@ pub fn in_canonical_form<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Reads the texts as the current role, with the current settings. Reading a constant can run a domain's checks, so
-/// the role must have no more rights than whoever wrote them. `Err` gives the place of the first invalid one.
+/// the role must have no more rights than whoever wrote them. `Err` gives the position of the first invalid one.
 pub fn inspect_filters(table: Oid, texts: &[&str]) -> Result<Vec<Filter>, (usize, Caught)> {
     let mut filters = Vec::with_capacity(texts.len());
     while filters.len() < texts.len() {
@@ -63,19 +63,21 @@ fn inspect_some(table: Oid, texts: &[&str], current: &Cell<usize>) -> Vec<Filter
     unsafe {
         let relation = pg_sys::relation_open(table, pg_sys::AccessShareLock as _);
         let state = parse_state(relation);
-        let mut judged = Vec::new();
+        let mut analysed = Vec::new();
         for (at, text) in texts.iter().take(FILTERS_AT_ONCE).enumerate() {
             server::check_for_interrupts();
             current.set(at);
             let expression = analyse(state, syntax::parse(text));
-            judged
-                .push(Judged { columns: columns_of(expression), expression: simplify(expression, MAX_CONSTANT_BYTES) });
+            analysed.push(Analysed {
+                columns: columns_of(expression),
+                expression: simplify(expression, MAX_CONSTANT_BYTES),
+            });
             if pg_sys::MemoryContextMemAllocated(pg_sys::CurrentMemoryContext, true) > BYTES_AT_ONCE {
                 break;
             }
         }
         let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
-        let filters = in_canonical_form(|| judged.into_iter().map(|judged| write(judged, context)).collect());
+        let filters = in_canonical_form(|| analysed.into_iter().map(|analysed| write(analysed, context)).collect());
         pg_sys::relation_close(relation, pg_sys::AccessShareLock as _);
         filters
     }
@@ -103,17 +105,17 @@ pub fn inspect_published_filter(PublishedFilter { table, tree }: PublishedFilter
     // SAFETY: only the server writes that column, and it holds an expression over the table.
     let inspect = |prepare: unsafe fn(*mut Node, usize) -> Publishable| unsafe {
         let expression = pg_sys::stringToNode(tree.as_ptr()).cast();
-        let judged =
-            Judged { columns: columns_of(expression), expression: prepare(expression, MAX_PUBLISHED_CONSTANT_BYTES) };
+        let analysed =
+            Analysed { columns: columns_of(expression), expression: prepare(expression, MAX_PUBLISHED_CONSTANT_BYTES) };
         let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
-        in_canonical_form(|| write(judged, context))
+        in_canonical_form(|| write(analysed, context))
     };
     if let Ok(simplified) = transaction::catching(|| in_scratch_memory(|| inspect(simplify)))
         && simplified.hazard.is_none()
     {
         return simplified;
     }
-    let filter = in_scratch_memory(|| inspect(as_it_stands));
+    let filter = in_scratch_memory(|| inspect(unsimplified));
     // One that is too long to write out is still a filter: assume that it passes nothing.
     Filter { terms: filter.terms.or(Some(BTreeSet::new())), ..filter }
 }
@@ -146,12 +148,12 @@ unsafe fn analyse(state: *mut pg_sys::ParseState, raw: *mut Node) -> *mut Node {
 /// An expression to write out, or the hazard that forbids it.
 type Publishable = Result<*mut Node, &'static str>;
 
-struct Judged {
+struct Analysed {
     columns: BTreeSet<i16>,
     expression: Publishable,
 }
 
-/// Works out the constant parts, so that `n > 1 + 2` is a comparison with a constant and equal filters read alike.
+/// Evaluates the constant parts, so that `n > 1 + 2` is a comparison with a constant and equal filters read alike.
 ///
 /// # Safety
 /// `expression` must be analysed.
@@ -170,7 +172,7 @@ unsafe fn simplify(expression: *mut Node, max_constant_bytes: usize) -> Publisha
 
 /// # Safety
 /// `expression` must be analysed.
-unsafe fn as_it_stands(expression: *mut Node, max_constant_bytes: usize) -> Publishable {
+unsafe fn unsimplified(expression: *mut Node, max_constant_bytes: usize) -> Publishable {
     // SAFETY: the caller's promise.
     unsafe {
         let nodes = tree::nodes(expression).ok_or(TOO_DEEP)?;
@@ -192,7 +194,7 @@ unsafe fn columns_of(expression: *mut Node) -> BTreeSet<i16> {
 
 /// # Safety
 /// `context` must be that of the expression's table.
-unsafe fn write(Judged { columns, expression }: Judged, context: *mut pg_sys::List) -> Filter {
+unsafe fn write(Analysed { columns, expression }: Analysed, context: *mut pg_sys::List) -> Filter {
     // SAFETY: the caller's promise.
     match expression.and_then(|expression| unsafe { terms(expression, context) }) {
         Ok(terms) => Filter { columns, terms, hazard: None },

@@ -1,6 +1,6 @@
-//! Whether the constant parts of a filter may be worked out: once and for all, without running anybody's code, and in
-//! little time and memory. Short texts such as `repeat(repeat('x', 30000), 30000)` can cost any amount, so this is a
-//! list of what is known to be cheap.
+//! Whether the constant parts of a filter may be evaluated in advance: they must be immutable, run no user's code, and
+//! take little time and memory. Short texts such as `repeat(repeat('x', 30000), 30000)` can cost any amount, so this is
+//! a list of what is known to be cheap.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
@@ -9,7 +9,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Node, NodeTag};
 
 use super::input::numeric_length;
-use super::safety::{MAY_FAIL, ODD_TYPE, PLAIN_TYPES, Verdict, is_built_in, is_comparison, require};
+use super::safety::{MAY_FAIL, PLAIN_TYPES, UNSAFE_TYPE, Verdict, is_built_in, is_comparison, require};
 use super::tree::items;
 use crate::pg::{Oid, hooks};
 
@@ -58,7 +58,7 @@ pub unsafe fn check(expression: *mut Node, nodes: &[*mut Node], max_constant_byt
     // SAFETY: the caller's promise.
     unsafe {
         for &node in nodes {
-            require(!is_foreign(node), "uses COLLATE, or a function, operator or domain that is not built in")?;
+            require(!is_user_defined(node), "uses COLLATE, or a function, operator or domain that is not built in")?;
         }
         require(!pg_sys::contain_mutable_functions(expression), "depends on the time, a setting or chance")?;
         if !hooks::guard("filter_cost") {
@@ -70,7 +70,7 @@ pub unsafe fn check(expression: *mut Node, nodes: &[*mut Node], max_constant_byt
             return Err(if pg_sys::contain_var_clause(costly) { MAY_FAIL } else { COSTLY });
         }
         // Other types, such as jsonb, can hide long numbers.
-        require(constants(nodes).all(|constant| is_measurable(constant.consttype)), ODD_TYPE)
+        require(constants(nodes).all(|constant| is_measurable(constant.consttype)), UNSAFE_TYPE)
     }
 }
 
@@ -148,9 +148,9 @@ fn has_fixed_length(type_id: Oid) -> bool {
 
 /// # Safety
 /// `node` must be analysed.
-unsafe fn is_foreign(node: *mut Node) -> bool {
+unsafe fn is_user_defined(node: *mut Node) -> bool {
     #[pg_guard]
-    unsafe extern "C-unwind" fn is_foreign_function(function: Oid, _context: *mut c_void) -> bool {
+    unsafe extern "C-unwind" fn is_user_defined_function(function: Oid, _context: *mut c_void) -> bool {
         !is_built_in(function)
     }
 
@@ -158,11 +158,11 @@ unsafe fn is_foreign(node: *mut Node) -> bool {
     unsafe {
         // Simplifying turns COLLATE into a node that is written out without it.
         matches!((*node).type_, NodeTag::T_CollateExpr | NodeTag::T_CoerceToDomain)
-            || pg_sys::check_functions_in_node(node, Some(is_foreign_function), null_mut())
+            || pg_sys::check_functions_in_node(node, Some(is_user_defined_function), null_mut())
     }
 }
 
-/// Judges the node's own work, not that of its children.
+/// Checks the node's own work, not that of its children.
 ///
 /// # Safety
 /// `node` must be analysed, call only built-in functions, and have been through `check_functions_in_node`, which

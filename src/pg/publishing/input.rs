@@ -1,4 +1,4 @@
-//! Arguments and names, as the caller means them.
+//! Reads the arguments of a call, and resolves the names in them.
 
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;

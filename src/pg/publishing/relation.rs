@@ -1,4 +1,4 @@
-//! What the server's own cache says of a table. Its verdict on the replica identity is the one that UPDATE goes by.
+//! What the server's own cache says of a table. UPDATE checks the replica identity against the same cache.
 
 use std::collections::BTreeSet;
 

@@ -1,5 +1,5 @@
-//! Which filters may be published. One that raises an error stops its slot at that row for good, so this is a list of
-//! what cannot fail, and everything else is turned down.
+//! Which filters may be published. One that raises an error stops its slot at that row permanently, so this is a list
+//! of what cannot fail, and everything else is rejected.
 
 use std::ffi::CStr;
 
@@ -41,7 +41,7 @@ pub const PLAIN_TYPES: [Oid; 21] = {
 };
 
 pub const TOO_DEEP: &str = "is nested too deeply";
-pub const ODD_TYPE: &str = "compares values of a type whose comparisons are not known to be safe";
+pub const UNSAFE_TYPE: &str = "compares values of a type whose comparisons are not known to be safe";
 pub const MAY_FAIL: &str =
     "does more than compare columns with constants, so it might raise an error and stop the slot";
 
@@ -107,7 +107,7 @@ unsafe fn check_comparison(operator: Oid, column: *mut Node, constant_type: Oid)
     unsafe {
         check_column(column)?;
         let is_plain = PLAIN_TYPES.contains(&constant_type) && PLAIN_TYPES.contains(&pg_sys::exprType(column));
-        require(is_plain, ODD_TYPE)?;
+        require(is_plain, UNSAFE_TYPE)?;
         require(is_comparison(operator), MAY_FAIL)
     }
 }

@@ -8,8 +8,8 @@ use pgrx::pg_sys;
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{Oid, Sql};
 
-/// The whole, ascending B-trees that lead with this int8 column, and that the planner too would trust now. They stay
-/// locked, and so in place, until the (sub)transaction ends.
+/// The ascending B-trees that lead with this int8 column, are not partial, and that the planner could use now. They
+/// stay locked until the (sub)transaction ends.
 pub fn usable_indexes(table: Oid, column: &str) -> Vec<Oid> {
     let (mut usable, lock) = (Vec::new(), pg_sys::AccessShareLock as i32);
     // SAFETY: the table's lock keeps its indexes from being dropped, and each is read only while it is open.
@@ -20,10 +20,10 @@ pub fn usable_indexes(table: Oid, column: &str) -> Vec<Oid> {
         for cell in list.map_or(&[][..], |list| std::slice::from_raw_parts(list.elements, list.length as usize)) {
             let id = cell.oid_value;
             let index = pg_sys::index_open(id, lock);
-            let (form, born) = (&*(*index).rd_index, pg_sys::HeapTupleHeaderGetXmin((*(*index).rd_indextuple).t_data));
+            let (form, xmin) = (&*(*index).rd_index, pg_sys::HeapTupleHeaderGetXmin((*(*index).rd_indextuple).t_data));
             let is_usable = (*(*index).rd_rel).relam == pg_sys::BTREE_AM_OID
                 && form.indisvalid
-                && (!form.indcheckxmin || pg_sys::TransactionIdPrecedes(born, pg_sys::TransactionXmin))
+                && (!form.indcheckxmin || pg_sys::TransactionIdPrecedes(xmin, pg_sys::TransactionXmin))
                 && *form.indkey.values.as_ptr() == column
                 && (*(*index).rd_opfamily, *(*index).rd_opcintype) == (pg_sys::INTEGER_BTREE_FAM_OID, pg_sys::INT8OID)
                 && *(*index).rd_indoption as u32 & pg_sys::INDOPTION_DESC == 0

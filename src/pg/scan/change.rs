@@ -25,7 +25,7 @@ impl Scan<'_> {
         unsafe { !(*self.table).trigdesc.is_null() || !(*self.table).rd_rules.is_null() }
     }
 
-    fn place(&self) -> pg_sys::ItemPointerData {
+    fn tid(&self) -> pg_sys::ItemPointerData {
         assert!(self.at == Position::AtRow);
         // SAFETY: the slot holds a row.
         unsafe { (*self.slot).tts_tid }
@@ -33,7 +33,7 @@ impl Scan<'_> {
 
     /// The `ctid` of the row last read.
     pub fn ctid(&self) -> String {
-        let (block, offset) = pgrx::itemptr::item_pointer_get_both(self.place());
+        let (block, offset) = pgrx::itemptr::item_pointer_get_both(self.tid());
         format!("({block},{offset})")
     }
 
@@ -42,7 +42,7 @@ impl Scan<'_> {
         assert!(self.access == Access::Lock);
         let mode = strength as LockTupleMode::Type;
         let wait = if self.skips_locked { LockWaitPolicy::LockWaitSkip } else { LockWaitPolicy::LockWaitBlock };
-        let mut row = pg_sys::HeapTupleData { t_self: self.place(), ..Default::default() };
+        let mut row = pg_sys::HeapTupleData { t_self: self.tid(), ..Default::default() };
         let (mut buffer, mut failure) = (0, pg_sys::TM_FailureData::default());
         // SAFETY: our snapshot keeps the row in its place. The call returns its page pinned, whatever the result.
         unsafe {
@@ -57,15 +57,14 @@ impl Scan<'_> {
     /// Deletes the row last read, waiting for its lock as DELETE does. False if somebody else has deleted it.
     pub fn delete(&mut self) -> bool {
         assert!(self.access == Access::Delete && !self.has_triggers_or_rules());
-        let (mut place, mut failure) = (self.place(), pg_sys::TM_FailureData::default());
-        // SAFETY: our snapshot keeps the row in its place. This is what DELETE comes to without triggers or rules.
+        let (mut tid, mut failure) = (self.tid(), pg_sys::TM_FailureData::default());
+        // SAFETY: our snapshot keeps the row in its place. This is all that DELETE does without triggers or rules.
         let result = unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
             #[cfg(not(feature = "pg19"))]
-            let result =
-                pg_sys::heap_delete(self.table, &raw mut place, command, null_mut(), true, &mut failure, false);
+            let result = pg_sys::heap_delete(self.table, &raw mut tid, command, null_mut(), true, &mut failure, false);
             #[cfg(feature = "pg19")]
-            let result = pg_sys::heap_delete(self.table, &raw mut place, command, 0, null_mut(), true, &mut failure);
+            let result = pg_sys::heap_delete(self.table, &raw mut tid, command, 0, null_mut(), true, &mut failure);
             result
         };
         self.deleted += 1;

@@ -1,7 +1,7 @@
 //! Walks a B-tree that leads with a `bigint`, without the executor.
 //!
 //! SQL descends the tree once for each id, and visits a deleted row's page three times. Here nearby ids share one
-//! descent, and a row is read, judged and then locked or deleted while its page is at hand. No user's code runs.
+//! descent, and a row is read, checked and then locked or deleted while its page is pinned. No user's code runs.
 //!
 //! After an error, the abort of the (sub)transaction releases everything.
 
@@ -36,14 +36,14 @@ pub struct Scan<'a> {
     scan: pg_sys::IndexScanDesc,
     slot: *mut pg_sys::TupleTableSlot,
     map_buffer: pg_sys::Buffer,
-    /// The page last revisited. It stays pinned, since the next rows are often on it too.
+    /// The page last read in heap order. It stays pinned, since the next rows are often on it too.
     page_buffer: pg_sys::Buffer,
     /// The position of each wanted column, and its value in the row last fetched.
     columns: Vec<usize>,
     cells: Vec<Cell>,
     access: Access,
-    /// The index has more entries for the keys sought, as far as we know.
-    is_under_way: bool,
+    /// False once the index has returned its last entry for the keys sought.
+    has_more_entries: bool,
     at: Position,
     skips_locked: bool,
     deleted: u64,
@@ -126,7 +126,7 @@ impl<'a> Scan<'a> {
                 columns: numbers.iter().map(|number| *number as usize - 1).collect(),
                 cells: numbers.iter().map(cell).collect(),
                 access,
-                is_under_way: false,
+                has_more_entries: false,
                 at: Position::Nowhere,
                 skips_locked: hooks::guard("skip_locked"),
                 deleted: 0,
@@ -146,7 +146,7 @@ impl<'a> Scan<'a> {
             pg_sys::ScanKeyInit(&mut keys[1], 1, at_most, pg_sys::F_INT8LE.into(), high.into());
             pg_sys::index_rescan(self.scan, keys.as_mut_ptr(), 2, null_mut(), 0);
         }
-        (self.is_under_way, self.at) = (true, Position::Nowhere);
+        (self.has_more_entries, self.at) = (true, Position::Nowhere);
     }
 
     /// The key of the next index entry, whose row may be invisible. If the index is damaged, the row has another key.
@@ -154,10 +154,10 @@ impl<'a> Scan<'a> {
         // SAFETY: the scan has keys and has not ended. An entry has a header of 8 bytes, 8 more if it has a NULL, and
         // then its first column, which is not NULL since it has met the keys.
         unsafe {
-            if !self.is_under_way
+            if !self.has_more_entries
                 || pg_sys::index_getnext_tid(self.scan, pg_sys::ScanDirection::ForwardScanDirection).is_null()
             {
-                (self.is_under_way, self.at) = (false, Position::Nowhere);
+                (self.has_more_entries, self.at) = (false, Position::Nowhere);
                 return None;
             }
             self.at = Position::AtEntry;

@@ -1,7 +1,7 @@
 //! Reads the rows of index entries later and a page at a time, as a bitmap scan does.
 //!
-//! That is safe for the same reasons: a row that has taken an entry's place meanwhile is too new for our snapshot, and
-//! our lock on the table keeps the file from being cut.
+//! That is safe for the same reasons: a row that has reused an entry's TID meanwhile is too new for our snapshot, and
+//! our lock on the table keeps vacuum from truncating it.
 
 use std::mem;
 
@@ -32,14 +32,14 @@ impl Scan<'_> {
         HeapTid(u64::from(block) << 16 | u64::from(offset))
     }
 
-    /// Stops at the visible row of each earlier [`Self::entry`] of this scan, in the table's order, until `visit`
-    /// returns false. If it never did, returns the number of entries whose rows nobody can see any more. The index then
-    /// goes on from where it was.
-    pub fn revisit(&mut self, places: &mut [HeapTid], mut visit: impl FnMut(&mut Self) -> bool) -> Option<usize> {
-        places.sort_unstable();
+    /// Visits the visible row of each earlier [`Self::entry`] of this scan, in the table's order, until `visit`
+    /// returns false. If it never did, returns the number of entries whose rows nobody can see any more. The index scan
+    /// keeps its position.
+    pub fn in_heap_order(&mut self, tids: &mut [HeapTid], mut visit: impl FnMut(&mut Self) -> bool) -> Option<usize> {
+        tids.sort_unstable();
         // `rows` point into the pinned page, so the pin is kept where `visit` cannot release it.
         let (mut pin, mut rows, mut dead) = (mem::replace(&mut self.page_buffer, buffer::NONE), Vec::new(), 0);
-        let goes_on = places.chunk_by(|a, b| a.block() == b.block()).all(|page| {
+        let is_complete = tids.chunk_by(|a, b| a.block() == b.block()).all(|page| {
             server::check_for_interrupts();
             dead += self.read_page(&mut pin, page, &mut rows);
             rows.drain(..).all(|row| {
@@ -54,22 +54,22 @@ impl Scan<'_> {
                 visit(self)
             })
         });
-        assert!(mem::replace(&mut self.page_buffer, pin) == buffer::NONE, "a visitor has started another visit");
-        goes_on.then_some(dead)
+        assert!(mem::replace(&mut self.page_buffer, pin) == buffer::NONE, "`visit` has called this function again");
+        is_complete.then_some(dead)
     }
 
-    /// Moves `pin` to the page of these places, and adds their visible rows. Returns the number that are dead to all.
-    fn read_page(&self, pin: &mut pg_sys::Buffer, places: &[HeapTid], rows: &mut Vec<pg_sys::HeapTupleData>) -> usize {
-        let (table, block, mut dead) = (self.table, places[0].block(), 0);
-        // SAFETY: the pin is ours until the next page, and visibility is judged under the page's lock. The search
+    /// Moves `pin` to the page of these TIDs, and adds their visible rows. Returns the number that are dead to all.
+    fn read_page(&self, pin: &mut pg_sys::Buffer, tids: &[HeapTid], rows: &mut Vec<pg_sys::HeapTupleData>) -> usize {
+        let (table, block, mut dead) = (self.table, tids[0].block(), 0);
+        // SAFETY: the pin is ours until the next page, and visibility is checked under the page's lock. The search
         // checks each offset against the page.
         unsafe {
             let (buffer, snapshot) = (pg_sys::ReleaseAndReadBuffer(*pin, table, block), (*self.scan).xs_snapshot);
             *pin = buffer;
             buffer::lock_shared(buffer);
-            for place in places {
+            for heap_tid in tids {
                 let (mut tid, mut row, mut is_dead) = Default::default();
-                itemptr::item_pointer_set_all(&mut tid, block, place.offset());
+                itemptr::item_pointer_set_all(&mut tid, block, heap_tid.offset());
                 if pg_sys::heap_hot_search_buffer(&mut tid, table, buffer, snapshot, &mut row, &mut is_dead, true) {
                     rows.push(row);
                 }

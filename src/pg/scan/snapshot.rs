@@ -28,7 +28,7 @@ impl Snapshot {
     }
 
     /// Lets the statements of `work` see this snapshot, if they are [`crate::pg::Sql::in_one_snapshot`].
-    pub fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn while_active<T>(&self, work: impl FnOnce() -> T) -> T {
         // SAFETY: it is registered. If `work` raises an error, the abort of the (sub)transaction pops it.
         unsafe {
             pg_sys::PushActiveSnapshot(self.as_ptr());

@@ -35,9 +35,9 @@ impl<'a> Lookup<'a> {
         Self { synapse, snapshot: Snapshot::take() }
     }
 
-    /// See [`Snapshot::lend`].
+    /// See [`Snapshot::while_active`].
     pub fn lend_snapshot<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.snapshot.lend(work)
+        self.snapshot.while_active(work)
     }
 
     /// Those of `ids` that the table has.
@@ -103,7 +103,7 @@ impl<'a> Lookup<'a> {
             "SELECT count(ctid), coalesce(sum({column} & {CHECKSUM_MASK}), 0)::bigint FROM $schema.{table} WHERE {column} + 0 >= $1"
         );
         let truth: (i64, i64) =
-            self.snapshot.lend(|| self.synapse.sql.planned_freely().in_one_snapshot().one(&query, &[&lowest]));
+            self.snapshot.while_active(|| self.synapse.sql.planned_freely().in_one_snapshot().one(&query, &[&lowest]));
         let (index, _) = answers.iter().find(|(_, answer)| *answer != truth)?;
         Some(reasons::damaged_index(
             self.synapse.qualified(table),

@@ -45,7 +45,7 @@ pub fn walk_keys(scan: &mut Scan, keys: Keys, near: i64, visit: &mut impl FnMut(
 fn walk_bulky(scan: &mut Scan, ids: &[i64], near: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     let (mut key, mut places, mut littered) = (0, Vec::new(), Vec::new());
     let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<HeapTid>| {
-        let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
+        let dead = scan.in_heap_order(places, |scan| !matches!(visit(scan, key), Then::Stop));
         littered.extend((dead >= Some(MANY_DEAD)).then_some(key));
         places.clear();
         dead.is_some()

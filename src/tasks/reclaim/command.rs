@@ -1,4 +1,4 @@
-//! A vacuum, reindex or drop, watched so that it is in nobody's way and does not fill the disk.
+//! A vacuum, reindex or drop, watched so that it blocks no client and does not fill the disk.
 //!
 //! It runs in a second process. With no slot for one, the worker runs it itself, and a SQL call hands it to the launcher.
 
@@ -25,25 +25,25 @@ const MAX_SLOW_TRUNCATIONS: u32 = 3;
 const WAIT_FOR_SLOT: Duration = Duration::from_secs(1);
 /// The launcher may have to end a batch, and restart.
 const WAIT_FOR_LAUNCHER: Duration = Duration::from_secs(10);
-/// Short enough to get out of a client's way within a quarter of a second.
+/// Short enough to release a lock that a client waits for within a quarter of a second.
 const POLL: Step = Step::Again(Next::Supervise(Duration::from_millis(20)));
-/// Until it first cuts, only DDL can wait for it, and each look takes a little from other writers.
+/// Until it first truncates, only DDL can wait for it, and each read of `pg_locks` slows other writers a little.
 const SLOW_POLL: Step = Step::Again(Next::Supervise(Duration::from_millis(80)));
 /// The server's default for `vacuum_cost_page_dirty`: a page in each 2 ms, or 4 MB a second.
-const COST_OF_A_PAGE: i64 = 20;
+const DIRTY_PAGE_COST: i64 = 20;
 /// The server's default for `vacuum_cost_limit`.
-const USUAL_COST_LIMIT: i64 = 200;
-const RESTS_IN_AN_HOUR: i64 = 1_800_000;
+const DEFAULT_COST_LIMIT: i64 = 200;
+const COST_DELAYS_PER_HOUR: i64 = 1_800_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     /// Keeps what it has done when it is stopped. The size is the table's, with its indexes.
     Vacuum { bytes: i64 },
-    /// Has the table to itself throughout.
+    /// Holds ACCESS EXCLUSIVE throughout.
     VacuumFull,
-    /// With the bytes that it should give back.
+    /// With the bytes that it should free.
     Reindex { gain: i64 },
-    /// Makes room, so it must go on when there is none.
+    /// Frees space, so it must run also when the disk is full.
     Drop,
 }
 
@@ -55,8 +55,8 @@ pub struct SupervisedCommand {
     table: Oid,
     rules: Rules,
     began: Instant,
-    has_cut: bool,
-    slow_cuts: u32,
+    has_truncated: bool,
+    slow_truncations: u32,
     runner: Option<Runner>,
 }
 
@@ -67,8 +67,19 @@ enum Runner {
 
 impl SupervisedCommand {
     pub fn new(kind: Kind, action: Action, statement: String, table: Oid, role: Oid) -> Self {
-        let (rules, has_cut, slow_cuts, runner) = Default::default();
-        Self { action, statement, role, kind, table, rules, began: Instant::now(), has_cut, slow_cuts, runner }
+        let (rules, has_truncated, slow_truncations, runner) = Default::default();
+        Self {
+            action,
+            statement,
+            role,
+            kind,
+            table,
+            rules,
+            began: Instant::now(),
+            has_truncated,
+            slow_truncations,
+            runner,
+        }
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
@@ -138,8 +149,8 @@ impl SupervisedCommand {
         };
         let truncating = exclusive.filter(|_| matches!(self.kind, Kind::Vacuum { .. }));
         match (watchdog::reason_to_stop(self.rules, seen), blocker) {
-            (Some(Stop::Waiter { .. }), _) if truncating.is_some() && self.slow_cuts < MAX_SLOW_TRUNCATIONS => {
-                self.slow_cuts += 1;
+            (Some(Stop::Waiter { .. }), _) if truncating.is_some() && self.slow_truncations < MAX_SLOW_TRUNCATIONS => {
+                self.slow_truncations += 1;
                 return Ok(self.start_again());
             }
             (Some(Stop::Blocked), Some(blocker)) => return Err(reasons::command_blocked(&self.statement, blocker)),
@@ -152,10 +163,10 @@ impl SupervisedCommand {
             // small: a client that came during one of many gigabytes would wait for all of it.
             let _ =
                 transaction::catching(|| Sql::as_extension_owner().execute("SELECT pg_relation_size($1)", &[&table]));
-            self.has_cut = true;
+            self.has_truncated = true;
         }
-        let may_look_seldom = context.batch.is_brief && !self.has_cut && !space::is_tight();
-        Ok(if may_look_seldom { SLOW_POLL } else { POLL })
+        let may_poll_slowly = context.batch.is_brief && !self.has_truncated && !space::is_tight();
+        Ok(if may_poll_slowly { SLOW_POLL } else { POLL })
     }
 
     fn stopped(&mut self, stop: Stop) -> Result<Step, Outcome> {
@@ -201,7 +212,7 @@ impl SupervisedCommand {
         let by_worker = context.batch.request.by_worker();
         let pace = match self.kind {
             Kind::Vacuum { bytes } if context.batch.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
-            _ if (by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::Gentle,
+            _ if (by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::LikeAutovacuum,
             _ => Pace::Full,
         };
         let utility = Utility { action: self.action, statement: self.statement.clone(), role: self.role, pace };
@@ -235,10 +246,10 @@ fn no_slot() -> Outcome {
     reasons::no_worker_slot(bgworker::slots() + 1)
 }
 
-/// Synapse's commits flush a vacuum's WAL too, so it goes at a tenth of the usual pace. But the worker prunes nothing
-/// meanwhile, so a table whose pages would take over an hour to change is given more, up to the usual.
+/// Synapse's commits flush a vacuum's WAL too, so it gets a tenth of the default cost limit. But the worker prunes
+/// nothing meanwhile, so a table whose pages would take over an hour to change is given more, up to the default.
 fn cost_limit_beside_writers(bytes: i64) -> u32 {
-    (bytes / PAGE_BYTES * COST_OF_A_PAGE / RESTS_IN_AN_HOUR).clamp(COST_OF_A_PAGE, USUAL_COST_LIMIT) as u32
+    (bytes / PAGE_BYTES * DIRTY_PAGE_COST / COST_DELAYS_PER_HOUR).clamp(DIRTY_PAGE_COST, DEFAULT_COST_LIMIT) as u32
 }
 
 #[cfg(test)]
@@ -246,7 +257,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_large_table_is_vacuumed_faster_but_never_above_the_usual_pace() {
+    fn a_large_table_is_vacuumed_faster_but_never_above_the_default_cost_limit() {
         let gigabytes = [0, 14, 70, 191, 32_000];
         assert_eq!(gigabytes.map(|size| cost_limit_beside_writers(size << 30)), [20, 20, 101, 200, 200]);
     }

@@ -22,7 +22,7 @@ pub struct HorizonWait(Option<(NextXid, Instant)>);
 impl HorizonWait {
     pub fn step(&mut self, table: Oid, context: &mut Context) -> Result<Step, Outcome> {
         let (next_xid, began) = *self.0.get_or_insert_with(|| (NextXid::now(), Instant::now()));
-        if next_xid.is_passed(table) {
+        if next_xid.is_behind_horizon(table) {
             return Ok(Step::Finished);
         }
         if began.elapsed() < context.patience() && !*context.held_back {

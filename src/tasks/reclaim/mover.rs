@@ -166,7 +166,7 @@ impl Mover {
             // Ever fewer toward the target, which is an estimate: the subtransaction that finds no room is lost.
             let count = ((emptied_from - first_page) / 4).clamp(1, most_pages);
             let pages = emptied_from - count..emptied_from;
-            placement::close_pages(part.oid, pages.clone());
+            placement::mark_pages_full(part.oid, pages.clone());
             let empty_pages = || match &self.owners {
                 Some(owners) => owners.move_values(table, part, &pages),
                 None => move_rows(table, &pages),
