@@ -48,9 +48,7 @@ pub enum Kind {
 }
 
 pub struct SupervisedCommand {
-    action: Action,
-    statement: String,
-    role: Oid,
+    utility: Utility,
     kind: Kind,
     table: Oid,
     rules: Rules,
@@ -67,19 +65,9 @@ enum Runner {
 
 impl SupervisedCommand {
     pub fn new(kind: Kind, action: Action, statement: String, table: Oid, role: Oid) -> Self {
-        let (rules, has_truncated, slow_truncations, runner) = Default::default();
-        Self {
-            action,
-            statement,
-            role,
-            kind,
-            table,
-            rules,
-            began: Instant::now(),
-            has_truncated,
-            slow_truncations,
-            runner,
-        }
+        let utility = Utility { action, statement, role, pace: Pace::Full };
+        let (rules, began) = (Rules::default(), Instant::now());
+        Self { utility, kind, table, rules, began, has_truncated: false, slow_truncations: 0, runner: None }
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Step, Outcome> {
@@ -102,14 +90,14 @@ impl SupervisedCommand {
             WorkerState::Running { pid } => self.supervise(pid, context),
             WorkerState::Succeeded => Ok(Step::Finished),
             WorkerState::Stopped(stop) => self.stopped(stop),
-            WorkerState::Interrupted => Err(reasons::command_interrupted(&self.statement)),
+            WorkerState::Interrupted => Err(reasons::command_interrupted(&self.utility.statement)),
             WorkerState::OtherLibrary => Err(reasons::library_replaced()),
             WorkerState::Failed(error) => self.failed(error),
         }
     }
 
     fn failed(&self, error: Caught) -> Result<Step, Outcome> {
-        let statement = &self.statement;
+        let statement = &self.utility.statement;
         if error.code == Code::ERRCODE_DISK_FULL {
             let what = format!("{statement} ran out of disk space: {}", error.message);
             return Ok(Step::LacksRoom(reasons::no_room(what, "Free some; the next run goes on from here.")));
@@ -153,7 +141,7 @@ impl SupervisedCommand {
                 self.slow_truncations += 1;
                 return Ok(self.start_again());
             }
-            (Some(Stop::Blocked), Some(blocker)) => return Err(reasons::command_blocked(&self.statement, blocker)),
+            (Some(Stop::Blocked), Some(by)) => return Err(reasons::command_blocked(&self.utility.statement, by)),
             // With no blocker left, the wait has just ended.
             (Some(Stop::Blocked), None) | (None, _) => {}
             (Some(stop), _) => return self.stopped(stop),
@@ -170,11 +158,10 @@ impl SupervisedCommand {
     }
 
     fn stopped(&mut self, stop: Stop) -> Result<Step, Outcome> {
+        let statement = &self.utility.statement;
         match (stop, self.kind) {
-            (Stop::Waiter { pid }, _) => Err(reasons::command_gave_way(pid, &self.statement)),
-            (Stop::Blocked, _) | (Stop::Reload, Kind::Reindex { .. }) => {
-                Err(reasons::command_interrupted(&self.statement))
-            }
+            (Stop::Waiter { pid }, _) => Err(reasons::command_gave_way(pid, statement)),
+            (Stop::Blocked, _) | (Stop::Reload, Kind::Reindex { .. }) => Err(reasons::command_interrupted(statement)),
             (Stop::Reload, _) | (Stop::WalHeadroom, Kind::Vacuum { .. }) => Ok(self.start_again()),
             (Stop::OutOfSpace | Stop::WalHeadroom, _) => Ok(self.stop_for_lack_of_room()),
         }
@@ -182,7 +169,7 @@ impl SupervisedCommand {
 
     fn stop_for_lack_of_room(&mut self) -> Step {
         self.runner = None;
-        let what = format!("{} was stopped at synapse_prune.min_free_space", self.statement);
+        let what = format!("{} was stopped at synapse_prune.min_free_space", self.utility.statement);
         let shortage = space::ensure(0).err().map(|outcome| outcome.sentence()).unwrap_or_default();
         Step::LacksRoom(reasons::no_room(what, shortage))
     }
@@ -210,21 +197,20 @@ impl SupervisedCommand {
             },
         };
         let by_worker = context.batch.request.by_worker();
-        let pace = match self.kind {
+        self.utility.pace = match self.kind {
             Kind::Vacuum { bytes } if context.batch.is_brief => Pace::Limited(cost_limit_beside_writers(bytes)),
             _ if (by_worker && settings::DUTY_CYCLE.get() < 100) || space::is_tight() => Pace::LikeAutovacuum,
             _ => Pace::Full,
         };
-        let utility = Utility { action: self.action, statement: self.statement.clone(), role: self.role, pace };
-        self.runner = UtilityWorker::start(&utility).map(Runner::OtherProcess);
+        self.runner = UtilityWorker::start(&self.utility).map(Runner::OtherProcess);
         if self.runner.is_some() {
             return Ok(POLL);
         }
         *context.lacks_slot |= self.began.elapsed() > WAIT_FOR_SLOT;
         if *context.lacks_slot {
             self.runner = Some(match by_worker {
-                true => Runner::ThisProcess(Scheduled::new(utility, self.rules, self.watched())),
-                false => Runner::OtherProcess(UtilityWorker::hand_to_launcher(&utility).ok_or_else(no_slot)?),
+                true => Runner::ThisProcess(Scheduled::new(self.utility.clone(), self.rules, self.watched())),
+                false => Runner::OtherProcess(UtilityWorker::hand_to_launcher(&self.utility).ok_or_else(no_slot)?),
             });
         }
         Ok(POLL)
