@@ -175,6 +175,7 @@ pub fn reserve_prefix() {
 
 /// Runs `work` with these values. Afterwards, all that it has SET itself is undone too.
 pub fn with_settings<'a, T>(settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>, work: impl FnOnce() -> T) -> T {
+    assert!(super::server::in_transaction(), "no transaction is open");
     // SAFETY: the level is closed below or, if `work` raises an error, by the abort of the (sub)transaction.
     let level = unsafe { pg_sys::NewGUCNestLevel() };
     set_for_nest_level(settings);

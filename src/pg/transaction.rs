@@ -217,7 +217,8 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
     }
 }
 
-/// Frees what the server allocates for `work`, which would otherwise pile up in a long transaction.
+/// Frees what the server allocates for `work`, which would otherwise pile up in a long transaction. Put it
+/// around [`attempt`], not inside: a rollback may still need that memory.
 pub fn in_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: what outlives `work` is Rust's own, or in a context that the server chose for it.
     unsafe { pgrx::PgMemoryContexts::new("synapse_prune batch").switch_to(|_| work()) }

@@ -49,7 +49,7 @@ pub fn inspect_filters(table: Oid, texts: &[&str]) -> Result<Vec<Filter>, (usize
     while filters.len() < texts.len() {
         let done = filters.len();
         let current = Cell::new(0);
-        match transaction::catching(|| in_scratch_memory(|| inspect_some(table, &texts[done..], &current))) {
+        match in_scratch_memory(|| transaction::catching(|| inspect_some(table, &texts[done..], &current))) {
             Ok(some) => filters.extend(some),
             Err(error) => return Err((done + current.get(), error)),
         }
@@ -110,7 +110,7 @@ pub fn inspect_published_filter(PublishedFilter { table, tree }: PublishedFilter
         let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
         in_canonical_form(|| write(analysed, context))
     };
-    if let Ok(simplified) = transaction::catching(|| in_scratch_memory(|| inspect(simplify)))
+    if let Ok(simplified) = in_scratch_memory(|| transaction::catching(|| inspect(simplify)))
         && simplified.hazard.is_none()
     {
         return simplified;
