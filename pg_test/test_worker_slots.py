@@ -107,6 +107,30 @@ def test_alone_it_still_gives_way_to_a_migration(new_cluster):
     assert "you don't own" not in cluster.log
 
 
+def test_alone_it_stops_waiting_for_a_long_transaction(new_cluster):
+    cluster = new_cluster(preload=True, **ONE_FREE, prune_tasks="reclaim")
+    db = slow_to_rebuild(cluster)
+    db.execute("SELECT pg_advisory_lock(1); CREATE EXTENSION synapse_prune")
+    wait_for_rebuild(cluster)
+    with db.connect(autocommit=False) as writer:
+        writer.execute(f"LOCK {STATE} IN ROW EXCLUSIVE MODE")
+        db.execute("SELECT pg_advisory_unlock(1)")
+        waits = "SELECT count(*) FROM pg_stat_activity WHERE query ~ '^REINDEX.*gated' AND wait_event = 'virtualxid'"
+        wait_until(lambda: db.value(waits), "the rebuild to wait for the writer", timeout=60)
+        wait_until(lambda: not db.value(waits), "the rebuild to stop waiting", timeout=60)
+
+
+def test_alone_it_leaves_a_rebuild_for_drop_database(new_cluster):
+    cluster = new_cluster(preload=True, **ONE_FREE, prune_tasks="reclaim")
+    db = slow_to_rebuild(cluster)
+    cluster.admin.execute("SELECT pg_advisory_lock(1)")
+    db.execute("CREATE EXTENSION synapse_prune")
+    wait_for_rebuild(cluster)
+    db.close()
+    cluster.admin.execute("SET lock_timeout = '10s'")
+    cluster.admin.execute(f"DROP DATABASE {db.name}")
+
+
 def test_with_no_slot_the_hint_gives_the_number(new_cluster):
     cluster = new_cluster(preload=True, max_worker_processes=1)
     db = cluster.create_database(bloat.bloated(cluster))
