@@ -31,8 +31,7 @@ pub fn describe(name: &str, entry_point: &str, argument: Oid) -> BackgroundWorke
 
 /// `max_worker_processes`, but at least the slot that the server's own launcher for logical replication will take.
 pub fn slots() -> i32 {
-    // SAFETY: a plain variable.
-    unsafe { pg_sys::max_worker_processes }.max(1)
+    super::guc::integer(c"max_worker_processes").max(1) as i32
 }
 
 /// For a worker that has a restart time. With any other exit code, the postmaster would forget it.
@@ -54,8 +53,9 @@ pub(super) fn wake_postmaster() {
 pub(super) fn wake(pid: i32) {
     // SAFETY: an entry stays in shared memory after its process has gone, and setting its latch does no harm.
     unsafe {
-        if let Some(process) = pg_sys::BackendPidGetProc(pid).as_mut() {
-            pg_sys::SetLatch(&raw mut process.procLatch);
+        let process = pg_sys::BackendPidGetProc(pid);
+        if !process.is_null() {
+            pg_sys::SetLatch(&raw mut (*process).procLatch);
         }
     }
 }
@@ -82,7 +82,7 @@ impl Child {
         }
     }
 
-    /// Lets it run on without us.
+    /// Lets it keep running after this handle is gone.
     pub fn detach(self) {
         std::mem::forget(self);
     }
@@ -137,17 +137,22 @@ pub fn connect(database: Oid) {
     }
 }
 
-/// Takes up changed settings, between transactions. Returns whether there was a reload.
+/// Reloads the configuration if a SIGHUP has come, between transactions. Returns whether there was a reload.
 pub fn reload_settings() -> bool {
-    // SAFETY: the flag is set by a signal handler, hence the volatile access.
-    unsafe {
-        let pending = (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0;
-        if pending {
+    let pending = is_reload_pending();
+    if pending {
+        // SAFETY: what the server's own main loops do.
+        unsafe {
             (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
             pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
         }
-        pending
     }
+    pending
+}
+
+pub(super) fn is_reload_pending() -> bool {
+    // SAFETY: the flag is set by a signal handler, hence the volatile access.
+    unsafe { (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0 }
 }
 
 /// What `pg_stat_activity` shows for this worker.
@@ -161,6 +166,7 @@ pub fn show_activity(text: &str, busy: bool) {
 /// The databases that take connections and are no templates, with their names. Needs a transaction.
 pub fn databases() -> Vec<(Oid, String)> {
     const DROP_INTERRUPTED: i32 = -2;
+    assert!(super::server::in_transaction(), "no transaction is open");
     let mut found = Vec::new();
     // SAFETY: the scan of autovacuum's launcher, which needs no database. Each tuple is valid until the next.
     unsafe {

@@ -2,7 +2,7 @@
 //!
 //! Paths are relative to the data directory, which is every backend's working directory.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CStr, CString, c_int};
 use std::fs;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use pgrx::pg_sys;
 
-use super::{Sql, server};
+use super::{Sql, guc, server, transaction};
 
 const WAL_DIRECTORY: &str = "pg_wal";
 
@@ -37,12 +37,12 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 pub struct FileSystem {
     pub size: i64,
     pub used: i64,
-    free: i64,
+    pub(super) free: i64,
 }
 
 /// The one that has the data directory.
 pub fn data_file_system() -> Option<FileSystem> {
-    file_system(Path::new("base"))
+    file_system(c"base")
 }
 
 pub fn wal_is_beside_data() -> bool {
@@ -55,15 +55,15 @@ pub fn database_bytes() -> i64 {
 }
 
 fn free_bytes(path: &Path) -> Option<i64> {
-    file_system(path).map(|disk| disk.free)
+    file_system(&CString::new(path.as_os_str().as_bytes()).ok()?).map(|disk| disk.free)
 }
 
-fn file_system(path: &Path) -> Option<FileSystem> {
-    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
-    let mut stats = MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: `path` is NUL-terminated, and `stats` is read only after the call has filled it.
-    let stats = unsafe { (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
-    let bytes = |blocks| i64::try_from(u128::from(blocks) * u128::from(stats.f_frsize)).ok();
+/// A signal handler may call this: unlike `statvfs`, `statfs` is a bare system call.
+pub(super) fn file_system(path: &CStr) -> Option<FileSystem> {
+    let mut stats = MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: `stats` is read only after the call has filled it.
+    let stats = unsafe { (libc::statfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
+    let bytes = |blocks| i64::try_from(i128::from(blocks).checked_mul(stats.f_frsize.into())?).ok();
     let size = bytes(stats.f_blocks)?;
     Some(FileSystem { size, used: size - bytes(stats.f_bfree)?, free: bytes(stats.f_bavail)? })
 }
@@ -74,12 +74,12 @@ pub fn wal_bytes() -> i64 {
 }
 
 fn segment_bytes() -> i64 {
-    // SAFETY: a plain variable.
-    i64::from(unsafe { pg_sys::wal_segment_size })
+    guc::integer(c"wal_segment_size")
 }
 
 fn segment_numbers() -> Vec<i64> {
-    let number = |path: PathBuf| segment_number(path.file_name()?.to_str()?, segment_bytes());
+    let segment_bytes = segment_bytes();
+    let number = |path: PathBuf| segment_number(path.file_name()?.to_str()?, segment_bytes);
     entries(Path::new(WAL_DIRECTORY)).filter_map(number).collect()
 }
 
@@ -89,7 +89,7 @@ pub struct Wal {
     pub total: i64,
     /// Recycled segments, which the server fills before it takes more of the disk.
     pub spare: i64,
-    /// Full segments that only the lack of a checkpoint is sure to keep.
+    /// Full segments since the last checkpoint began, which the next one may let the server recycle.
     pub since_checkpoint: i64,
 }
 
@@ -107,10 +107,9 @@ impl Wal {
         }
     }
 
-    /// `max_wal_size`: how far the server lets it grow before it starts a checkpoint of its own accord.
+    /// `max_wal_size`: how far the server lets it grow before it starts a checkpoint by itself.
     pub fn limit() -> i64 {
-        // SAFETY: a plain variable.
-        i64::from(unsafe { pg_sys::max_wal_size_mb }) << 20
+        guc::integer(c"max_wal_size") << 20
     }
 }
 
@@ -155,14 +154,11 @@ const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_IMMEDIATE;
 #[cfg(feature = "pg19")]
 const AT_FULL_SPEED: u32 = pg_sys::CHECKPOINT_FAST;
 
-/// Starts a checkpoint at full speed. Waits for it if `patient`, unless this transaction may hold row locks.
-pub fn checkpoint(patient: bool) {
+/// Starts a checkpoint at full speed. Waits for it if asked to, unless this transaction may hold row locks.
+pub fn checkpoint(wait: bool) {
+    let flags = AT_FULL_SPEED | if wait && !transaction::has_id() { pg_sys::CHECKPOINT_WAIT } else { 0 };
     // SAFETY: what the CHECKPOINT command does. The boundary turns the server's error into an unwind.
-    unsafe {
-        let wait = patient && pg_sys::GetTopTransactionIdIfAny() == pg_sys::InvalidTransactionId;
-        let flags = AT_FULL_SPEED | if wait { pg_sys::CHECKPOINT_WAIT } else { 0 };
-        pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int));
-    }
+    unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| RequestCheckpoint(flags as c_int)) }
 }
 
 #[cfg(test)]

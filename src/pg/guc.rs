@@ -30,9 +30,9 @@ impl Switch {
 
 #[derive(Clone, Copy)]
 pub enum Unit {
-    None,
-    Kilobytes,
-    Megabytes,
+    None = 1,
+    Kilobytes = 1 << 10,
+    Megabytes = 1 << 20,
 }
 
 pub struct Number {
@@ -60,12 +60,7 @@ impl Number {
 
     /// In bytes for a size.
     pub fn get(&self) -> i64 {
-        let scale = match self.unit {
-            Unit::None => 1,
-            Unit::Kilobytes => 1 << 10,
-            Unit::Megabytes => 1 << 20,
-        };
-        i64::from(self.value.get()) * scale
+        i64::from(self.value.get()) * self.unit as i64
     }
 }
 
@@ -180,15 +175,19 @@ pub fn reserve_prefix() {
 
 /// Runs `work` with these values. Afterwards, all that it has SET itself is undone too.
 pub fn with_settings<'a, T>(settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>, work: impl FnOnce() -> T) -> T {
+    assert!(super::server::in_transaction(), "no transaction is open");
     // SAFETY: the level is closed below or, if `work` raises an error, by the abort of the (sub)transaction.
     let level = unsafe { pg_sys::NewGUCNestLevel() };
-    for (name, value) in settings {
-        set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
-    }
+    set_for_nest_level(settings);
     let result = work();
     // SAFETY: the level that was opened above.
     unsafe { pg_sys::AtEOXact_GUC(false, level) };
     result
+}
+
+/// Until the innermost [`with_settings`] or (sub)transaction ends.
+pub(super) fn set_for_nest_level<'a>(settings: impl IntoIterator<Item = (&'a CStr, &'a CStr)>) {
+    settings.into_iter().for_each(|(name, value)| set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE));
 }
 
 /// The value as SHOW would give it. That of a setting which is not defined yet is as it was typed.
@@ -197,13 +196,18 @@ pub fn text_of(name: &CStr) -> Option<CString> {
     unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false).as_ref().map(|text| CStr::from_ptr(text).to_owned()) }
 }
 
+/// One of the server's integer settings, in the unit that `pg_settings` shows.
+pub(super) fn integer(name: &CStr) -> i64 {
+    text_of(name).and_then(|text| text.to_str().ok()?.parse().ok()).expect("the setting is an integer")
+}
+
 /// Whether the configuration file could give the setting this value.
 pub fn accepts(name: &CStr, value: &CStr) -> bool {
     test(name, value, pg_sys::DEBUG5 as i32)
 }
 
-/// What the server says against a value that it does not accept. Needs a transaction.
-pub fn objection(name: &CStr, value: &CStr) -> Option<Caught> {
+/// The error that the server raises for a value that it does not accept. Needs a transaction.
+pub fn error_for(name: &CStr, value: &CStr) -> Option<Caught> {
     transaction::catching(|| test(name, value, pgrx::PgLogLevel::ERROR as i32)).err()
 }
 

@@ -79,7 +79,7 @@ impl Sql {
     }
 
     /// How long a statement waits for a lock in all. After each [`lock_wait::longest`] it is rolled back and run
-    /// again. Zero waits for ever and does not give way: only for a test's pause.
+    /// again. Zero waits for ever and may deadlock: only for a test's pause.
     pub fn with_lock_timeout(&self, lock_timeout: Duration) -> Self {
         Self { lock_timeout, ..self.clone() }
     }
@@ -122,14 +122,14 @@ impl Sql {
         if self.waits_for_ever() {
             return self.frame(c"0", work);
         }
-        lock_wait::one_turn(self.lock_timeout, |timeout| self.frame(timeout, work))
+        lock_wait::once(self.lock_timeout, |timeout| self.frame(timeout, work))
     }
 
     fn in_frame_with_retries<T>(&self, mut work: impl FnMut() -> T) -> T {
         if self.waits_for_ever() {
             return self.frame(c"0", work);
         }
-        lock_wait::in_turns(self.lock_timeout, |timeout| self.frame(timeout, &mut work))
+        lock_wait::with_retries(self.lock_timeout, |timeout| self.frame(timeout, &mut work))
     }
 
     fn waits_for_ever(&self) -> bool {
@@ -257,14 +257,7 @@ fn explaining_search_path<T>(execute: impl FnOnce() -> T) -> T {
 
 /// Quotes only where SQL needs it, so the result also reads well in a hint, and equals the name that a statement gives.
 pub fn quote_identifier(name: &str) -> String {
-    // SAFETY: a plain variable, which is put back at once.
-    unsafe {
-        let quotes_all = pg_sys::quote_all_identifiers;
-        pg_sys::quote_all_identifiers = false;
-        let quoted = pgrx::spi::quote_identifier(name);
-        pg_sys::quote_all_identifiers = quotes_all;
-        quoted
-    }
+    guc::with_settings([(c"quote_all_identifiers", c"off")], || pgrx::spi::quote_identifier(name))
 }
 
 /// Means the same whatever `standard_conforming_strings` is.

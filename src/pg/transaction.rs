@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, PgXactCallbackEvent, pg_sys};
 
-use super::{defaults, guc};
+use super::{defaults, guc, hooks, server};
 
 /// Who commits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,25 +28,68 @@ impl Commits {
         if !self.each_batch() {
             return work();
         }
-        // SAFETY: the frame of worker_spi. No snapshot has been taken yet, so the level may still be set.
-        unsafe {
-            if self == Self::Worker {
-                pg_sys::SetCurrentStatementStartTimestamp();
-                pg_sys::StartTransactionCommand();
-            }
-            pg_sys::XactIsoLevel = pg_sys::XACT_READ_COMMITTED as i32;
-            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-            let result = work();
-            pg_sys::PopActiveSnapshot();
-            if self == Self::Worker {
-                pg_sys::CommitTransactionCommand();
-                // Autovacuum learns of our deletes only from this.
-                pg_sys::pgstat_report_stat(false);
-            } else {
-                pg_sys::SPI_commit();
-            }
-            result
+        if self == Self::Worker {
+            let result = without_snapshot(|| at_read_committed(work));
+            // SAFETY: outside a transaction. Autovacuum learns of our deletes only from this.
+            unsafe { pg_sys::pgstat_report_stat(false) };
+            return result;
         }
+        let result = at_read_committed(work);
+        // SAFETY: raises an error where a commit is not allowed.
+        unsafe { pg_sys::SPI_commit() };
+        result
+    }
+}
+
+/// Runs `work` in a new transaction of a background worker, and commits.
+pub(super) fn without_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    assert!(!server::in_transaction(), "a transaction is open already");
+    // SAFETY: no transaction is open. Whoever catches an error aborts the new one.
+    unsafe {
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        let result = work();
+        pg_sys::CommitTransactionCommand();
+        result
+    }
+}
+
+fn at_read_committed<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the transaction has just begun. The server sets this variable anew for each.
+    unsafe { pg_sys::XactIsoLevel = pg_sys::XACT_READ_COMMITTED as i32 };
+    with_active_snapshot(work)
+}
+
+fn with_active_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: in a transaction. If `work` raises an error, the abort pops the snapshot.
+    unsafe {
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}
+
+/// Identifies a transaction or subtransaction, for a value that must not be used after it has ended.
+#[derive(Clone, Copy)]
+pub(super) struct TransactionScope(pg_sys::LocalTransactionId, pg_sys::SubTransactionId);
+
+impl TransactionScope {
+    pub fn current() -> Self {
+        assert!(server::in_transaction(), "no transaction is open");
+        // SAFETY: a process that is in a transaction has a PGPROC, and only it writes this field.
+        unsafe {
+            #[cfg(any(feature = "pg14", feature = "pg15", feature = "pg16"))]
+            let top = (*pg_sys::MyProc).lxid;
+            #[cfg(not(any(feature = "pg14", feature = "pg15", feature = "pg16")))]
+            let top = (*pg_sys::MyProc).vxid.lxid;
+            Self(top, pg_sys::GetCurrentSubTransactionId())
+        }
+    }
+
+    pub fn is_open(self) -> bool {
+        // SAFETY: takes any id.
+        server::in_transaction() && Self::current().0 == self.0 && unsafe { pg_sys::SubTransactionIsActive(self.1) }
     }
 }
 
@@ -90,7 +133,7 @@ pub struct Caught {
 }
 
 impl Caught {
-    /// Somebody else was in the way, and the same work may succeed later.
+    /// It conflicted with another transaction, and the same work may succeed later.
     pub fn is_contention(&self) -> bool {
         use PgSqlErrorCode::*;
         matches!(
@@ -99,7 +142,7 @@ impl Caught {
         )
     }
 
-    /// Whether other rows might have fared better.
+    /// Whether the same work might succeed on other rows.
     pub fn is_about_rows(&self) -> bool {
         use PgSqlErrorCode::*;
         !self.is_contention()
@@ -151,10 +194,13 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         // The subtransaction's own context would last as long as the whole transaction.
         pg_sys::CurrentMemoryContext = context;
-        let plain_errors = defaults::PlainErrors::begin();
-        let result =
-            PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|error| Err(Caught::from(error))).execute();
-        drop(plain_errors);
+        let work = AssertUnwindSafe(|| {
+            // Pages are also read outside a statement, by scans. The end of the subtransaction restores these.
+            let storage = if hooks::guard("storage_defaults") { defaults::of_storage() } else { Vec::new() };
+            guc::set_for_nest_level(defaults::of_errors().into_iter().chain(storage));
+            Ok(work())
+        });
+        let result = PgTryBuilder::new(work).catch_others(|error| Err(Caught::from(error))).execute();
         if matches!(result, Ok(Ok(_))) {
             pg_sys::ReleaseCurrentSubTransaction();
         } else {
@@ -171,7 +217,8 @@ pub fn attempt<T, E: From<Caught>>(work: impl FnOnce() -> Result<T, E>) -> Resul
     }
 }
 
-/// Frees what the server allocates for `work`, which would otherwise pile up in a long transaction.
+/// Frees what the server allocates for `work`, which would otherwise pile up in a long transaction. Put it
+/// around [`attempt`], not inside: a rollback may still need that memory.
 pub fn in_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: what outlives `work` is Rust's own, or in a context that the server chose for it.
     unsafe { pgrx::PgMemoryContexts::new("synapse_prune batch").switch_to(|_| work()) }
@@ -210,6 +257,12 @@ pub fn forbid_writes() {
     unsafe { pg_sys::XactReadOnly = true }
 }
 
+/// Whether the transaction has a transaction id, and so may hold row locks.
+pub(super) fn has_id() -> bool {
+    // SAFETY: reads this process's transaction state.
+    unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
+}
+
 pub fn is_read_only() -> bool {
     // SAFETY: a plain flag.
     unsafe { pg_sys::XactReadOnly }
@@ -223,14 +276,7 @@ pub fn is_read_committed() -> bool {
 
 /// Runs `work`, which may run statements, as the last thing before the top transaction commits.
 pub fn before_commit(work: fn()) {
-    pgrx::register_xact_callback(PgXactCallbackEvent::PreCommit, move || {
-        // SAFETY: the transaction is still open. If `work` fails, its abort drops the snapshot.
-        unsafe {
-            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-            work();
-            pg_sys::PopActiveSnapshot();
-        }
-    });
+    pgrx::register_xact_callback(PgXactCallbackEvent::PreCommit, move || with_active_snapshot(work));
 }
 
 /// Runs `work`, which must not fail, once the top transaction has committed.

@@ -1,4 +1,4 @@
-//! What giving space back needs from the server: a look into pages, a say in where rows go, and a second process.
+//! What reclaiming space needs from the server: page inspection, the free space map, and utility statements.
 
 pub mod files;
 pub mod in_process;
@@ -7,13 +7,12 @@ pub mod placement;
 mod reindex;
 pub mod rewrite;
 pub mod statistics;
-mod thrift;
 mod utility;
 pub mod utility_worker;
+pub mod watchdog;
 
 use pgrx::{PgRelation, pg_sys};
-pub use thrift::thrifty_settings;
-pub use utility::{Action, Pace, Utility};
+pub use utility::{Action, Pace, Utility, low_overhead_settings};
 pub use utility_worker::{UtilityWorker, WorkerState};
 
 use super::{Oid, Sql};

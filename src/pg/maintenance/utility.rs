@@ -6,30 +6,39 @@ use std::ptr::{null, null_mut};
 
 use pgrx::{PgMemoryContexts, PgTryBuilder, pg_sys};
 
-use super::{reindex, thrifty_settings};
-use crate::pg::transaction::Caught;
-use crate::pg::{Oid, bgworker};
+use super::reindex;
+use crate::pg::transaction::{self, Caught};
+use crate::pg::{Oid, bgworker, defaults, guc, hooks, server};
 
 /// They override whatever the database's owner has set with ALTER DATABASE.
-const SETTINGS: [(&CStr, &CStr); 9] = [
+const SETTINGS: [(&CStr, &CStr); 6] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"default_transaction_isolation", c"read committed"),
     (c"default_transaction_read_only", c"off"),
     (c"lock_timeout", c"0"),
-    (c"exit_on_error", c"off"),
-    (c"zero_damaged_pages", c"off"),
-    (c"ignore_checksum_failure", c"off"),
     (c"max_parallel_maintenance_workers", c"0"),
     if pg_sys::PG_MAJORVERSION_NUM >= 17 { (c"transaction_timeout", c"0") } else { (c"statement_timeout", c"0") },
 ];
+
+/// For our own processes, where the server's settings are at their defaults. Most of our WAL is full-page images, which
+/// compress to less than half. With 40 MB, a vacuum or an index build keeps its whole process within 64 MB.
+pub fn low_overhead_settings<'a>() -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
+    // Before PostgreSQL 15, and in a build without lz4, there is only the slower pglz.
+    let method = if guc::accepts(c"wal_compression", c"lz4") { c"lz4" } else { c"on" };
+    let settings = [(c"wal_compression", c"off", method), (c"maintenance_work_mem", c"65536", c"40MB")];
+    settings
+        .into_iter()
+        .filter(|(name, default, _)| guc::text_of(name).as_deref() == Some(default) && hooks::guard("thrifty_settings"))
+        .map(|(name, _, ours)| (name, ours))
+}
 
 /// Of a vacuum. The server has no way to slow a reindex.
 #[derive(Clone, Copy)]
 pub enum Pace {
     Full,
-    /// As autovacuum by default.
-    Gentle,
-    /// The same rests, after this `vacuum_cost_limit` of work.
+    /// With autovacuum's default `vacuum_cost_delay`.
+    LikeAutovacuum,
+    /// The same delay, with this `vacuum_cost_limit`.
     Limited(u32),
 }
 
@@ -43,22 +52,24 @@ pub enum Action {
 #[derive(Clone)]
 pub struct Utility {
     pub action: Action,
-    /// Shown in `pg_stat_activity`. An action on an index has the nearest statement here, and does not run it.
+    /// Shown in `pg_stat_activity`. An action on an index has the most similar statement here, and does not run it.
     pub statement: String,
     pub role: Oid,
     pub pace: Pace,
 }
 
 impl Utility {
-    /// Call it outside any transaction. After an error this process holds no lock, not even one for the session.
+    /// After an error this process holds no lock, not even one for the session.
     pub(super) fn run(&self) -> Result<(), Caught> {
+        assert!(!server::in_transaction(), "a transaction is open already");
         let delay = (c"vacuum_cost_delay", if matches!(self.pace, Pace::Full) { c"0" } else { c"2ms" });
         let limit = match self.pace {
             Pace::Limited(cost) => CString::new(cost.to_string()).ok(),
-            Pace::Full | Pace::Gentle => None,
+            Pace::Full | Pace::LikeAutovacuum => None,
         };
         let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
-        let settings: Vec<_> = SETTINGS.into_iter().chain([delay]).chain(limit).chain(thrifty_settings()).collect();
+        let mut settings = [SETTINGS.to_vec(), defaults::of_errors(), defaults::of_storage(), vec![delay]].concat();
+        settings.extend(limit.into_iter().chain(low_overhead_settings()));
         let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
         bgworker::show_activity(&self.statement, true);
 
@@ -99,13 +110,11 @@ impl Utility {
 }
 
 /// # Safety
-/// No transaction may be open, and `PortalContext` must be set.
+/// `PortalContext` must be set.
 unsafe fn execute(statement: &str) {
     let statement = CString::new(statement).expect("a statement holds no NUL");
     // SAFETY: the steps of exec_simple_query for a utility statement, which may pop our snapshot.
-    unsafe {
-        pg_sys::SetCurrentStatementStartTimestamp();
-        pg_sys::StartTransactionCommand();
+    transaction::without_snapshot(|| unsafe {
         pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
         let parsed = (*(*pg_sys::pg_parse_query(statement.as_ptr())).elements).ptr_value.cast::<pg_sys::RawStmt>();
         let mut planned = pg_sys::PlannedStmt {
@@ -128,6 +137,5 @@ unsafe fn execute(statement: &str) {
         if pg_sys::ActiveSnapshotSet() {
             pg_sys::PopActiveSnapshot();
         }
-        pg_sys::CommitTransactionCommand();
-    }
+    });
 }

@@ -10,9 +10,9 @@ use pgrx::pg_sys::{self, Node, NodeTag};
 use super::folding::{self, MAX_CONSTANT_BYTES, TOO_LONG};
 use super::safety::{self, TOO_DEEP};
 use super::tree::{self, items};
-use super::{owned, syntax};
-use crate::pg::transaction::{self, Caught};
-use crate::pg::{Oid, guc, hooks, server};
+use super::{SERVER_MAJOR, owned, syntax};
+use crate::pg::transaction::{self, Caught, in_scratch_memory};
+use crate::pg::{Oid, Sql, defaults, guc, hooks, server};
 
 /// Parse trees are freed after this many filters, or sooner if they take this much memory.
 const FILTERS_AT_ONCE: usize = 256;
@@ -22,18 +22,9 @@ const MAX_CANONICAL_BYTES: usize = 32 << 10;
 /// A publication's filter joins those of up to 256 shapes.
 const MAX_PUBLISHED_CONSTANT_BYTES: usize = 256 * MAX_CONSTANT_BYTES;
 
-/// All that decides how a constant of a publishable type, or a name, is written and read.
-const CANONICAL: [(&CStr, &CStr); 9] = [
-    (c"search_path", c"pg_catalog, pg_temp"),
-    (c"DateStyle", c"ISO, YMD"),
-    (c"IntervalStyle", c"postgres"),
-    (c"TimeZone", c"UTC"),
-    (c"extra_float_digits", c"1"),
-    (c"bytea_output", c"hex"),
-    (c"array_nulls", c"on"),
-    (c"standard_conforming_strings", c"on"),
-    (c"quote_all_identifiers", c"off"),
-];
+/// With [`defaults::of_syntax`], all that decides how a constant of a publishable type, or a name, is written and read.
+const CANONICAL: [(&CStr, &CStr); 3] =
+    [(c"search_path", c"pg_catalog, pg_temp"), (c"DateStyle", c"ISO, YMD"), (c"TimeZone", c"UTC")];
 
 /// A valid filter.
 #[derive(Clone)]
@@ -48,17 +39,17 @@ pub struct Filter {
 
 /// Runs `work` with the settings under which the terms of a [`Filter`] are written and read.
 pub fn in_canonical_form<T>(work: impl FnOnce() -> T) -> T {
-    guc::with_settings(CANONICAL, work)
+    guc::with_settings(defaults::of_syntax().into_iter().chain(CANONICAL), work)
 }
 
 /// Reads the texts as the current role, with the current settings. Reading a constant can run a domain's checks, so
-/// the role must have no more rights than whoever wrote them. `Err` gives the place of the first invalid one.
+/// the role must have no more rights than whoever wrote them. `Err` gives the position of the first invalid one.
 pub fn inspect_filters(table: Oid, texts: &[&str]) -> Result<Vec<Filter>, (usize, Caught)> {
     let mut filters = Vec::with_capacity(texts.len());
     while filters.len() < texts.len() {
         let done = filters.len();
         let current = Cell::new(0);
-        match transaction::catching(|| in_scratch_memory(|| inspect_some(table, &texts[done..], &current))) {
+        match in_scratch_memory(|| transaction::catching(|| inspect_some(table, &texts[done..], &current))) {
             Ok(some) => filters.extend(some),
             Err(error) => return Err((done + current.get(), error)),
         }
@@ -72,57 +63,61 @@ fn inspect_some(table: Oid, texts: &[&str], current: &Cell<usize>) -> Vec<Filter
     unsafe {
         let relation = pg_sys::relation_open(table, pg_sys::AccessShareLock as _);
         let state = parse_state(relation);
-        let mut judged = Vec::new();
+        let mut analysed = Vec::new();
         for (at, text) in texts.iter().take(FILTERS_AT_ONCE).enumerate() {
             server::check_for_interrupts();
             current.set(at);
             let expression = analyse(state, syntax::parse(text));
-            judged
-                .push(Judged { columns: columns_of(expression), expression: simplify(expression, MAX_CONSTANT_BYTES) });
+            analysed.push(Analysed {
+                columns: columns_of(expression),
+                expression: simplify(expression, MAX_CONSTANT_BYTES),
+            });
             if pg_sys::MemoryContextMemAllocated(pg_sys::CurrentMemoryContext, true) > BYTES_AT_ONCE {
                 break;
             }
         }
         let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
-        let filters = in_canonical_form(|| judged.into_iter().map(|judged| write(judged, context)).collect());
+        let filters = in_canonical_form(|| analysed.into_iter().map(|analysed| write(analysed, context)).collect());
         pg_sys::relation_close(relation, pg_sys::AccessShareLock as _);
         filters
     }
 }
 
-/// `tree` must be a `pg_publication_rel.prqual` of this table. A filter that we would not publish comes as one term.
-pub fn inspect_published_filter(table: Oid, tree: &str) -> Filter {
+/// A `pg_publication_rel.prqual`. The server trusts the text of a node tree, so only [`membership`] makes these.
+pub struct PublishedFilter {
+    table: Oid,
+    tree: String,
+}
+
+/// The column list and the row filter with which a table is in a publication. `None` if it is not in it.
+pub fn membership(table: Oid, publication: Oid) -> Option<(Option<Vec<i16>>, Option<PublishedFilter>)> {
+    let query = match SERVER_MAJOR {
+        14 => "SELECT NULL::int2[], NULL::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
+        _ => "SELECT prattrs::int2[], prqual::text FROM pg_publication_rel WHERE prrelid = $1 AND prpubid = $2",
+    };
+    let (columns, tree): (_, Option<String>) = Sql::as_extension_owner().optional(query, &[&table, &publication])?;
+    Some((columns, tree.map(|tree| PublishedFilter { table, tree })))
+}
+
+/// A filter that we would not publish comes as one term.
+pub fn inspect_published_filter(PublishedFilter { table, tree }: PublishedFilter) -> Filter {
     let tree = CString::new(tree).expect("a text holds no NUL");
     // SAFETY: only the server writes that column, and it holds an expression over the table.
     let inspect = |prepare: unsafe fn(*mut Node, usize) -> Publishable| unsafe {
         let expression = pg_sys::stringToNode(tree.as_ptr()).cast();
-        let judged =
-            Judged { columns: columns_of(expression), expression: prepare(expression, MAX_PUBLISHED_CONSTANT_BYTES) };
+        let analysed =
+            Analysed { columns: columns_of(expression), expression: prepare(expression, MAX_PUBLISHED_CONSTANT_BYTES) };
         let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
-        in_canonical_form(|| write(judged, context))
+        in_canonical_form(|| write(analysed, context))
     };
-    if let Ok(simplified) = transaction::catching(|| in_scratch_memory(|| inspect(simplify)))
+    if let Ok(simplified) = in_scratch_memory(|| transaction::catching(|| inspect(simplify)))
         && simplified.hazard.is_none()
     {
         return simplified;
     }
-    let filter = in_scratch_memory(|| inspect(as_it_stands));
+    let filter = in_scratch_memory(|| inspect(unsimplified));
     // One that is too long to write out is still a filter: assume that it passes nothing.
     Filter { terms: filter.terms.or(Some(BTreeSet::new())), ..filter }
-}
-
-/// Frees what `work` allocates in the server.
-fn in_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: after an error, the new context goes with its parent.
-    unsafe {
-        let outer = pg_sys::CurrentMemoryContext;
-        let scratch = pg_sys::AllocSetContextCreateInternal(outer, c"filters".as_ptr(), 0, 8 << 10, 1 << 20);
-        pg_sys::CurrentMemoryContext = scratch;
-        let result = work();
-        pg_sys::CurrentMemoryContext = outer;
-        pg_sys::MemoryContextDelete(scratch);
-        result
-    }
 }
 
 /// # Safety
@@ -153,12 +148,12 @@ unsafe fn analyse(state: *mut pg_sys::ParseState, raw: *mut Node) -> *mut Node {
 /// An expression to write out, or the hazard that forbids it.
 type Publishable = Result<*mut Node, &'static str>;
 
-struct Judged {
+struct Analysed {
     columns: BTreeSet<i16>,
     expression: Publishable,
 }
 
-/// Works out the constant parts, so that `n > 1 + 2` is a comparison with a constant and equal filters read alike.
+/// Evaluates the constant parts, so that `n > 1 + 2` is a comparison with a constant and equal filters read alike.
 ///
 /// # Safety
 /// `expression` must be analysed.
@@ -177,7 +172,7 @@ unsafe fn simplify(expression: *mut Node, max_constant_bytes: usize) -> Publisha
 
 /// # Safety
 /// `expression` must be analysed.
-unsafe fn as_it_stands(expression: *mut Node, max_constant_bytes: usize) -> Publishable {
+unsafe fn unsimplified(expression: *mut Node, max_constant_bytes: usize) -> Publishable {
     // SAFETY: the caller's promise.
     unsafe {
         let nodes = tree::nodes(expression).ok_or(TOO_DEEP)?;
@@ -199,7 +194,7 @@ unsafe fn columns_of(expression: *mut Node) -> BTreeSet<i16> {
 
 /// # Safety
 /// `context` must be that of the expression's table.
-unsafe fn write(Judged { columns, expression }: Judged, context: *mut pg_sys::List) -> Filter {
+unsafe fn write(Analysed { columns, expression }: Analysed, context: *mut pg_sys::List) -> Filter {
     // SAFETY: the caller's promise.
     match expression.and_then(|expression| unsafe { terms(expression, context) }) {
         Ok(terms) => Filter { columns, terms, hazard: None },

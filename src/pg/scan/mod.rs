@@ -1,9 +1,9 @@
 //! Walks a B-tree that leads with a `bigint`, without the executor.
 //!
 //! SQL descends the tree once for each id, and visits a deleted row's page three times. Here nearby ids share one
-//! descent, and a row is read, judged and then locked or deleted while its page is at hand. No user's code runs.
+//! descent, and a row is read, checked and then locked or deleted while its page is pinned. No user's code runs.
 //!
-//! After an error, the abort of the (sub)transaction releases everything, so `Drop` does nothing while unwinding.
+//! After an error, the abort of the (sub)transaction releases everything.
 
 mod catalogue;
 mod change;
@@ -20,7 +20,7 @@ use pgrx::pg_sys;
 pub use snapshot::Snapshot;
 
 use super::values::Cell;
-use super::{Fields, Oid, hooks, server};
+use super::{Fields, Oid, buffer, hooks, server};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -29,20 +29,21 @@ pub enum Access {
     Delete,
 }
 
+/// The lifetime keeps a scan inside the closure that [`Scan::with`] calls, and so inside its (sub)transaction.
 pub struct Scan<'a> {
     table: pg_sys::Relation,
     index: pg_sys::Relation,
     scan: pg_sys::IndexScanDesc,
     slot: *mut pg_sys::TupleTableSlot,
     map_buffer: pg_sys::Buffer,
-    /// The page last revisited.
+    /// The page last read in heap order. It stays pinned, since the next rows are often on it too.
     page_buffer: pg_sys::Buffer,
     /// The position of each wanted column, and its value in the row last fetched.
     columns: Vec<usize>,
     cells: Vec<Cell>,
     access: Access,
-    /// The index has more entries for the keys sought, as far as we know.
-    is_under_way: bool,
+    /// False once the index has returned its last entry for the keys sought.
+    has_more_entries: bool,
     at: Position,
     skips_locked: bool,
     deleted: u64,
@@ -59,13 +60,36 @@ enum Position {
 impl<'a> Scan<'a> {
     /// The first of `columns` is the key, and `index` one of its [`usable_indexes`].
     /// Checks the current role's rights, and waits for the table's lock.
-    pub fn open(table: Oid, index: Oid, columns: &[&str], access: Access, snapshot: &'a Snapshot) -> Self {
+    pub fn with<T>(
+        table: Oid,
+        index: Oid,
+        columns: &[&str],
+        access: Access,
+        snapshot: &'a Snapshot,
+        work: impl FnOnce(&mut Scan) -> T,
+    ) -> T {
+        let mut scan = Self::open(table, index, columns, access, snapshot);
+        let result = work(&mut scan);
+        // SAFETY: each is ours, and is not used again. The locks last until the transaction ends.
+        unsafe {
+            for pin in [scan.map_buffer, scan.page_buffer].into_iter().filter(|&pin| pin != buffer::NONE) {
+                pg_sys::ReleaseBuffer(pin);
+            }
+            pg_sys::ExecDropSingleTupleTableSlot(scan.slot);
+            pg_sys::index_endscan(scan.scan);
+            pg_sys::index_close(scan.index, pg_sys::NoLock as i32);
+            pg_sys::table_close(scan.table, pg_sys::NoLock as i32);
+        }
+        result
+    }
+
+    fn open(table: Oid, index: Oid, columns: &[&str], access: Access, snapshot: &'a Snapshot) -> Self {
         let (lock, right) = match access {
             Access::Read => (pg_sys::AccessShareLock, pg_sys::ACL_SELECT),
             Access::Lock => (pg_sys::RowShareLock, pg_sys::ACL_UPDATE),
             Access::Delete => (pg_sys::RowExclusiveLock, pg_sys::ACL_DELETE),
         };
-        // SAFETY: the table is locked before its indexes and columns are looked up, and stays open until we are dropped.
+        // SAFETY: the table is locked before its indexes and columns are looked up, and stays open until the scan ends.
         unsafe {
             let relation = pg_sys::table_open(table, lock as i32);
             let (class, name) = (&*(*relation).rd_rel, pg_sys::get_rel_name(table));
@@ -86,23 +110,23 @@ impl<'a> Scan<'a> {
             assert!(usable_indexes(table, columns[0]).contains(&index), "the index cannot be used");
             let index = pg_sys::index_open(index, pg_sys::AccessShareLock as i32);
             #[cfg(not(any(feature = "pg18", feature = "pg19")))]
-            let scan = pg_sys::index_beginscan(relation, index, snapshot.0, 2, 0);
+            let scan = pg_sys::index_beginscan(relation, index, snapshot.as_ptr(), 2, 0);
             #[cfg(feature = "pg18")]
-            let scan = pg_sys::index_beginscan(relation, index, snapshot.0, null_mut(), 2, 0);
+            let scan = pg_sys::index_beginscan(relation, index, snapshot.as_ptr(), null_mut(), 2, 0);
             #[cfg(feature = "pg19")]
-            let scan = pg_sys::index_beginscan(relation, index, snapshot.0, null_mut(), 2, 0, 0);
+            let scan = pg_sys::index_beginscan(relation, index, snapshot.as_ptr(), null_mut(), 2, 0, 0);
             (*scan).xs_want_itup = true;
             Self {
                 table: relation,
                 index,
                 scan,
                 slot: pg_sys::table_slot_create(relation, null_mut()),
-                map_buffer: pg_sys::InvalidBuffer as i32,
-                page_buffer: pg_sys::InvalidBuffer as i32,
+                map_buffer: buffer::NONE,
+                page_buffer: buffer::NONE,
                 columns: numbers.iter().map(|number| *number as usize - 1).collect(),
                 cells: numbers.iter().map(cell).collect(),
                 access,
-                is_under_way: false,
+                has_more_entries: false,
                 at: Position::Nowhere,
                 skips_locked: hooks::guard("skip_locked"),
                 deleted: 0,
@@ -122,7 +146,7 @@ impl<'a> Scan<'a> {
             pg_sys::ScanKeyInit(&mut keys[1], 1, at_most, pg_sys::F_INT8LE.into(), high.into());
             pg_sys::index_rescan(self.scan, keys.as_mut_ptr(), 2, null_mut(), 0);
         }
-        (self.is_under_way, self.at) = (true, Position::Nowhere);
+        (self.has_more_entries, self.at) = (true, Position::Nowhere);
     }
 
     /// The key of the next index entry, whose row may be invisible. If the index is damaged, the row has another key.
@@ -130,10 +154,10 @@ impl<'a> Scan<'a> {
         // SAFETY: the scan has keys and has not ended. An entry has a header of 8 bytes, 8 more if it has a NULL, and
         // then its first column, which is not NULL since it has met the keys.
         unsafe {
-            if !self.is_under_way
+            if !self.has_more_entries
                 || pg_sys::index_getnext_tid(self.scan, pg_sys::ScanDirection::ForwardScanDirection).is_null()
             {
-                (self.is_under_way, self.at) = (false, Position::Nowhere);
+                (self.has_more_entries, self.at) = (false, Position::Nowhere);
                 return None;
             }
             self.at = Position::AtEntry;
@@ -146,7 +170,7 @@ impl<'a> Scan<'a> {
     /// Whether the entry has a visible row. Like an index-only scan, it reads the table only if it must.
     pub fn is_visible(&mut self) -> bool {
         assert!(self.at == Position::AtEntry);
-        // SAFETY: at an entry. The buffer is ours until we are dropped.
+        // SAFETY: at an entry. The buffer is ours until the scan ends.
         let status = unsafe {
             let block = pgrx::itemptr::item_pointer_get_block_number(&raw const (*self.scan).xs_heaptid);
             pg_sys::visibilitymap_get_status(self.table, block, &mut self.map_buffer)
@@ -181,25 +205,5 @@ impl<'a> Scan<'a> {
             }
         }
         Some(Fields(&self.cells))
-    }
-}
-
-impl Drop for Scan<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            return;
-        }
-        // SAFETY: each is ours, and is not used again. The locks last until the transaction ends.
-        unsafe {
-            for buffer in [self.map_buffer, self.page_buffer] {
-                if buffer != pg_sys::InvalidBuffer as i32 {
-                    pg_sys::ReleaseBuffer(buffer);
-                }
-            }
-            pg_sys::ExecDropSingleTupleTableSlot(self.slot);
-            pg_sys::index_endscan(self.scan);
-            pg_sys::index_close(self.index, pg_sys::NoLock as i32);
-            pg_sys::table_close(self.table, pg_sys::NoLock as i32);
-        }
     }
 }

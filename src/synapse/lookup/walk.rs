@@ -44,7 +44,7 @@ pub fn walk_keys(scan: &mut Scan, keys: Keys, max_gap: i64, visit: &mut impl FnM
 fn walk_by_page(scan: &mut Scan, ids: &[i64], max_gap: i64, visit: &mut impl FnMut(&mut Scan, i64) -> Then) -> bool {
     let (mut key, mut places, mut keys_with_many_dead_entries) = (0, Vec::new(), Vec::new());
     let mut visit_all = |scan: &mut Scan, key, places: &mut Vec<HeapTid>| {
-        let dead = scan.revisit(places, |scan| !matches!(visit(scan, key), Then::Stop));
+        let dead = scan.in_heap_order(places, |scan| !matches!(visit(scan, key), Then::Stop));
         keys_with_many_dead_entries.extend((dead >= Some(MANY_DEAD)).then_some(key));
         places.clear();
         dead.is_some()
