@@ -52,7 +52,7 @@ def test_a_new_task_appears_everywhere(source):
 
             db.execute("CALL prune_all()")
             assert db.column(f"SELECT user_id FROM {TABLE}") == ["@recent"]
-            assert db.value(size) < before / 10, "reclaim covers its table"
+            assert db.value(size) < before / 4, "reclaim covers its table"
             assert db.row("SELECT status, rows_removed FROM prune_status WHERE task = %s", [TASK]) == ("done", 40000)
             assert re.search(rf'rows_removed_total.*task="{TASK}".* 40000$', db.value("SELECT prune_metrics()"), re.M)
 

@@ -122,7 +122,7 @@ def test_events_shrink_without_waking_their_foreign_keys(db):
     status, detail = reclaim(db)
     assert (status, [checksum(db, table) for table in tables]) == ("done", rows)
     assert size(db, "events") < before / 5
-    assert "no table of Synapse's: evnets" in detail
+    assert "does not have: evnets" in detail
 
 
 def test_marks_keep_their_sequence_numbers(db):

@@ -148,7 +148,7 @@ def test_reclaim_tables_chooses(cluster, new_db, setting, shrunk):
         db.set(reclaim_tables=setting)
     status, detail = reclaim(db)
     assert (status, [name for name, was in before.items() if size(db, name) < was]) == ("done", shrunk.split())
-    assert ("no table of Synapse's" in detail) == (setting == "other.one")
+    assert ("does not have" in detail) == (setting == "other.one")
 
 
 @pytest.mark.parametrize(("max_wal_size", "first"), [("32MB", "large"), ("2000TB", "small")])
@@ -195,7 +195,7 @@ def test_the_worker_leaves_a_table_that_refills_and_a_call_does_not(new_cluster)
                   DELETE FROM queue WHERE n < 0 AND n > -30000""")
     refilled = size(db, "queue")
     db.close()  # reports the changes to the statistics
-    wait_until(lambda: "stay in queue. It has filled that space before" in last_run(db)[1])
+    wait_until(lambda: "stay in queue. It grew back" in last_run(db)[1])
     assert size(db, "queue") == refilled > 0.8 * before
     assert reclaim(db)[0] == "done" and size(db, "queue") < before / 2
 

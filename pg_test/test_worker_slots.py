@@ -1,7 +1,5 @@
 """Few slots in max_worker_processes, and the worker without preloading."""
 
-import time
-
 import psycopg
 import pytest
 
@@ -58,7 +56,10 @@ def test_the_worker_prunes_compresses_and_reclaims(new_cluster, slots):
     assert "WARNING:  you don't own" not in cluster.log and "ERROR" not in cluster.log
 
     restarts = cluster.log.count(RESTART)
-    time.sleep(3)
+    last_round = "SELECT max(last_run) FROM prune_status"
+    for _ in range(2):
+        seen = db.value(last_round)
+        wait_until(lambda seen=seen: db.value(last_round) > seen, "another round")
     assert cluster.log.count(RESTART) == restarts, "it stays where it is between rounds"
     db.execute(f"ALTER DATABASE {db.name} SET synapse_prune.tasks = '-reclaim, +abandoned_rooms'")
     ran = "SELECT count(*) FROM prune_history WHERE task = 'abandoned_rooms'"

@@ -257,7 +257,9 @@ fn explaining_search_path<T>(execute: impl FnOnce() -> T) -> T {
 
 /// Quotes only where SQL needs it, so the result also reads well in a hint, and equals the name that a statement gives.
 pub fn quote_identifier(name: &str) -> String {
-    guc::with_settings([(c"quote_all_identifiers", c"off")], || pgrx::spi::quote_identifier(name))
+    let quote = || pgrx::spi::quote_identifier(name);
+    let quotes_all = guc::text_of(c"quote_all_identifiers").as_deref() == Some(c"on");
+    if quotes_all { guc::with_settings([(c"quote_all_identifiers", c"off")], quote) } else { quote() }
 }
 
 /// Means the same whatever `standard_conforming_strings` is.

@@ -60,9 +60,7 @@ impl Criteria {
             (None, Some((present @ 1.., _))) => {
                 format!("it has {} joined, invited or knocking", words::count(present, "local user"))
             }
-            (None, Some((_, 0))) => {
-                "no local user has a membership there, so there is no telling when it was left".into()
-            }
+            (None, Some((_, 0))) => "no local user has a membership there, so it is not known when it was left".into(),
             (None, _) => "Synapse is still joining it, or lacks the event that says when it was left".into(),
         };
         format!("Room {room} is not purged: {why}.")

@@ -65,5 +65,8 @@ pub fn unknown_tables(synapse: &Synapse) -> Option<String> {
         return None;
     }
     let names = unknown.into_iter().map(|entry| entry.name).collect::<Vec<_>>().join(", ");
-    Some(format!("synapse_prune.reclaim_tables names what is no table of Synapse's: {}.", words::shortened(&names)))
+    Some(format!(
+        "synapse_prune.reclaim_tables names a table that Synapse does not have: {}.",
+        words::shortened(&names)
+    ))
 }

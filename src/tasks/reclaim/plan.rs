@@ -208,7 +208,7 @@ impl Planner {
         // A SQL call shrinks even a file that will grow back, and so does the worker on a nearly full disk.
         let skips_regrown = self.commits == Commits::Worker && !space::is_tight();
         if skips_regrown && priority_bytes > 0 && if_large_enough(priority_bytes - cached.regrown) == 0 {
-            let why = "It has filled that space before, so the worker leaves it; CALL prune_all() gives it back.";
+            let why = "It grew back after it was last shrunk, so the worker leaves it; CALL prune_all() shrinks it.";
             self.keep(&part, priority_bytes, why.into());
             priority_bytes = 0;
         }
