@@ -77,7 +77,8 @@ impl Request {
 pub struct Progress {
     /// By this batch alone.
     pub rows_removed: i64,
-    /// An estimate, in the same unit. If the budget cuts a dry run short, it is added to the count.
+    /// An estimate, in the same unit. If the budget cuts a dry run short, it is added to the count; without
+    /// one, the plan then has no figure.
     pub remaining: Option<i64>,
     /// Sentences for a person, about what the whole run has done so far. The engine adds what has hindered it.
     pub detail: String,
@@ -129,7 +130,7 @@ pub struct Work {
     pub used: i64,
     /// Enough to be worth a transaction.
     pub least: i64,
-    /// What came before does not depend on the size, and must not shrink it.
+    /// When the size was asked for. The batch's time before that does not depend on the size, so it is not timed.
     pub began: Instant,
 }
 

@@ -40,7 +40,7 @@ pub struct Spec {
     pub timing: Timing,
     pub on_by_default: bool,
     /// It is among those that free the most space, so the doctor warns if the setting `tasks` leaves it out.
-    pub is_main: bool,
+    pub frees_much: bool,
     /// It takes space for marks, copies or new rows before it frees any. On a tight disk, `reclaim` goes first.
     pub adds_rows: bool,
     /// It honours [`super::Request::room`].
@@ -51,8 +51,17 @@ pub struct Spec {
 
 impl Spec {
     pub const fn new(name: &'static str, subject: Subject) -> Self {
-        let (is_main, adds_rows, per_room, has_upkeep) = (false, false, false, false);
-        Self { name, subject, timing: Timing::WorkHours, on_by_default: true, is_main, adds_rows, per_room, has_upkeep }
+        let (frees_much, adds_rows, per_room, has_upkeep) = (false, false, false, false);
+        Self {
+            name,
+            subject,
+            timing: Timing::WorkHours,
+            on_by_default: true,
+            frees_much,
+            adds_rows,
+            per_room,
+            has_upkeep,
+        }
     }
 }
 

@@ -80,7 +80,7 @@ fn failures() -> Vec<Finding> {
 /// Whoever sets `tasks` to one name, in order to add that task, has switched all the others off.
 fn main_tasks() -> Finding {
     const NAME: &str = "main_tasks";
-    let mut lost: Vec<_> = contract::tasks().filter(|task| task.spec().is_main).map(|task| task.name()).collect();
+    let mut lost: Vec<_> = contract::tasks().filter(|task| task.spec().frees_much).map(|task| task.name()).collect();
     let list = settings::tasks();
     lost.retain(|task| !list.contains(task) && !list.excludes(task));
     if lost.is_empty() {

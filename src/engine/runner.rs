@@ -106,7 +106,7 @@ impl Runner {
             };
             // The run's last commit flushes this one too. Meanwhile Synapse need not wait on our locks for the disk.
             if next != Next::Done && self.request.commits.each_batch() {
-                transaction::commit_without_flush();
+                transaction::skip_flush_at_commit();
             }
             next
         });

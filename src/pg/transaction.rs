@@ -241,12 +241,12 @@ pub fn rolled_back<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
 
 /// Lets this transaction commit without waiting for its WAL to reach the disk. A crash may then undo it, but only
 /// whole, and only together with everything that committed after it.
-pub fn commit_without_flush() {
+pub fn skip_flush_at_commit() {
     guc::set_local(c"synchronous_commit", c"off");
 }
 
 /// Has this transaction's commit reach the disk before anything that follows it, whatever the settings say.
-pub fn commit_with_flush() {
+pub fn flush_at_commit() {
     // SAFETY: sets a flag, which the next transaction clears.
     unsafe { pg_sys::ForceSyncCommit() }
 }

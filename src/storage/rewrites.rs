@@ -4,19 +4,19 @@ use crate::pg::maintenance::files;
 use crate::pg::{Oid, Sql, transaction};
 
 /// Call it in a transaction that commits before the rewrite begins.
-pub fn expect_rewrite() -> ExpectedRewrite {
+pub fn record_rewrite() -> RewriteRecord {
     let last_filenode = files::last_filenode();
     Sql::as_extension_owner().execute("INSERT INTO synapse_prune.rewrites VALUES ($1)", &[&last_filenode]);
-    transaction::commit_with_flush();
-    ExpectedRewrite(last_filenode)
+    transaction::flush_at_commit();
+    RewriteRecord(last_filenode)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct ExpectedRewrite(Oid);
+pub struct RewriteRecord(Oid);
 
-impl ExpectedRewrite {
-    /// It has committed or been rolled back, so the server has removed the files that are not needed.
-    pub fn has_ended(self) {
+impl RewriteRecord {
+    /// Call it in the rewrite's own transaction, or once that has ended: only a crash leaves files behind.
+    pub fn delete(self) {
         Sql::as_extension_owner().execute("DELETE FROM synapse_prune.rewrites WHERE last_filenode = $1", &[&self.0]);
     }
 }

@@ -1,7 +1,7 @@
 //! All access to Synapse's tables: what we assume about them, the checks of that, and every statement on them.
 //!
-//! Tasks must go through [`StateStore`], [`MainStore`] or [`streams`]: their own statements must be literals, the `Sql`
-//! that runs as the tables' owner is private, and `clippy.toml` forbids making another.
+//! Tasks must go through this module: their own statements must be literals, the `Sql` that
+//! runs as the tables' owner is private, and `clippy.toml` forbids making another.
 
 #![allow(clippy::disallowed_methods, reason = "they are reserved for this module")]
 

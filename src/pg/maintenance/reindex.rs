@@ -180,7 +180,7 @@ fn swap_files(index: Oid, copy: Oid) {
     );
     assert_eq!(swapped, 2, "an index has gone while it was locked");
     // Others wait for these locks. The drop of the old file flushes this commit before it removes anything.
-    transaction::commit_without_flush();
+    transaction::skip_flush_at_commit();
 }
 
 /// As DROP INDEX CONCURRENTLY, which commits as it goes.

@@ -1,4 +1,4 @@
-//! What Synapse's `main` store says of events and rooms. It can be read only here.
+//! What Synapse's `main` store says of events and rooms. It may be in another database.
 
 pub mod purges;
 

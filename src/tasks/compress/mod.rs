@@ -36,7 +36,7 @@ pub struct Compress;
 impl Task for Compress {
     fn spec(&self) -> Spec {
         let spec = Spec::new(NAME, Subject::Store(Store::State));
-        Spec { timing: Timing::AfterBacklog, is_main: true, adds_rows: true, per_room: true, ..spec }
+        Spec { timing: Timing::AfterBacklog, frees_much: true, adds_rows: true, per_room: true, ..spec }
     }
 
     fn tables(&self) -> Vec<TableUse> {

@@ -34,7 +34,7 @@ pub struct Reclaim;
 
 impl Task for Reclaim {
     fn spec(&self) -> Spec {
-        Spec { timing: Timing::AfterBacklog, is_main: true, has_upkeep: true, ..Spec::new(NAME, Subject::AllTables) }
+        Spec { timing: Timing::AfterBacklog, frees_much: true, has_upkeep: true, ..Spec::new(NAME, Subject::AllTables) }
     }
 
     fn tables(&self) -> Vec<TableUse> {

@@ -7,7 +7,7 @@ use crate::outcome::Outcome;
 use crate::pg::activity;
 use crate::pg::maintenance::Action;
 use crate::storage::parts::Part;
-use crate::storage::rewrites::{self, ExpectedRewrite};
+use crate::storage::rewrites::{self, RewriteRecord};
 use crate::storage::survey::THOROUGH;
 use crate::storage::{sizes, space};
 
@@ -15,7 +15,7 @@ pub struct VacuumFull {
     part: Part,
     /// It would copy the deleted rows that a snapshot still sees.
     wait: HorizonWait,
-    command: Option<(SupervisedCommand, ExpectedRewrite)>,
+    command: Option<(SupervisedCommand, RewriteRecord)>,
 }
 
 impl VacuumFull {
@@ -32,7 +32,7 @@ impl Job for VacuumFull {
         if let Some((command, rewrite)) = &mut self.command {
             let step = command.step(context);
             if !matches!(step, Ok(Step::Again(_))) {
-                rewrite.has_ended();
+                rewrite.delete();
             }
             return step;
         }
@@ -42,7 +42,7 @@ impl Job for VacuumFull {
         let Part { table, owner, qualified_table, .. } = &self.part;
         let statement = format!("VACUUM (FULL, ANALYZE) {qualified_table}");
         let command = SupervisedCommand::new(Kind::VacuumFull, Action::RunStatement, statement, *table, *owner);
-        self.command = Some((command, rewrites::expect_rewrite()));
+        self.command = Some((command, rewrites::record_rewrite()));
         Ok(MORE)
     }
 

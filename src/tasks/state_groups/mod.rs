@@ -57,7 +57,7 @@ pub struct StateGroups;
 impl Task for StateGroups {
     fn spec(&self) -> Spec {
         let spec = Spec::new(NAME, Subject::Store(Store::State));
-        Spec { is_main: true, adds_rows: true, per_room: true, has_upkeep: true, ..spec }
+        Spec { frees_much: true, adds_rows: true, per_room: true, has_upkeep: true, ..spec }
     }
 
     fn tables(&self) -> Vec<TableUse> {

@@ -10,7 +10,7 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::lock::{Lock, Until};
 use crate::pg::{activity, hooks, lock_wait, transaction};
 use crate::settings;
-use crate::storage::rewrites::{self, ExpectedRewrite};
+use crate::storage::rewrites::{self, RewriteRecord};
 use crate::storage::{sizes, space, survey};
 use crate::synapse::streams::Rows;
 
@@ -23,7 +23,7 @@ const WAIT_FOR_CONNECTIONS: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Undecided,
-    Planned(ExpectedRewrite),
+    Planned(RewriteRecord),
     Rewritten,
     Skipped,
 }
@@ -42,11 +42,12 @@ pub fn decide(batch: &Batch, rows: &Rows, share: f64) -> Stage {
     if !(is_worth_it && rows.can_be_rewritten() && activity::has_no_other_readers()) {
         return Stage::Skipped;
     }
-    Stage::Planned(rewrites::expect_rewrite())
+    Stage::Planned(rewrites::record_rewrite())
 }
 
 /// As [`RangeDelete::run`]. `None` if nothing has changed, and the rows must be deleted after all.
 pub fn run(batch: &Batch, rows: &Rows, range: &RangeDelete) -> Option<(i64, PrunedUpTo)> {
+    // Meanwhile reclaim would take the new file for what a crash has left.
     if !contract::runner_lock(contract::shrinker().spec().name).try_acquire(Until::TransactionEnds) {
         return None;
     }

@@ -36,8 +36,8 @@ impl StreamTask {
 
 impl Task for StreamTask {
     fn spec(&self) -> Spec {
-        let is_main = CACHE_TABLE.rule().is_some_and(|rule| rule.task == self.0.task);
-        Spec { on_by_default: self.0.on_by_default, is_main, ..Spec::new(self.0.task, Subject::Store(Store::Main)) }
+        let frees_much = CACHE_TABLE.rule().is_some_and(|rule| rule.task == self.0.task);
+        Spec { on_by_default: self.0.on_by_default, frees_much, ..Spec::new(self.0.task, Subject::Store(Store::Main)) }
     }
 
     fn tables(&self) -> Vec<TableUse> {

@@ -202,7 +202,7 @@ impl Walk {
             return Ok((self.rewrite != Stage::Skipped).then(Step::default));
         };
         // This commits with the rewrite, or not at all.
-        expected.has_ended();
+        expected.delete();
         let Some((removed, pruned_up_to)) = offline_rewrite::run(batch, rows, &range) else { return Ok(None) };
         self.rewrite = Stage::Rewritten;
         self.move_past(rows, range.end)?;
