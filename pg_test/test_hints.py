@@ -251,7 +251,7 @@ def test_an_update_is_due(db, statements):
         script.unlink()
 
 
-@follows("ALTER DATABASE … SET synapse_prune.compress_backfill = on")
+@follows("ALTER DATABASE … SET synapse_prune.… = on")
 def test_the_plan_offers_backfill(cluster, new_db, statements):
     db = new_db(templates.federated(cluster), name="a-long name-that-does-not-fit-on-one-line-of-the-plan")
     copy_rooms(db, 2)
@@ -322,7 +322,7 @@ def test_every_call_that_a_hint_names_runs(fixture_db):
     fixture_db.close()
     for call in calls:
         with fixture_db.connect(OWNER) as session:
-            session.execute(call.replace("{{task}}", TASK))
+            session.execute(re.sub(r"{{\w+}}", TASK, call))
 
 
 @pytest.fixture(scope="module")

@@ -99,6 +99,14 @@ def is_whole(db: Database) -> bool:
 def endure(homeserver: Homeserver, seconds: float, kills: int, seed: int, kill: Callable[[int], None]) -> str:
     db, cluster = homeserver.db, homeserver.db.cluster
     states: dict[str, str] = {}
+
+    def has_shown_everything() -> bool:
+        note_new_states(db, traffic, states)
+        has_pruned = db.value("SELECT total_rows_removed FROM prune_status WHERE task = 'state_groups'")
+        has_compressed = re.search("compress: .*?Rewrote [1-9]", cluster.log)
+        kinds = ("sends", "joins", "history purges", "room deletions")
+        return bool(has_pruned and has_compressed and all(traffic.acknowledged[kind] for kind in kinds))
+
     with ThreadPoolExecutor(CLIENTS + 1) as pool:
         traffic = Traffic(homeserver.api, seed)
         jobs = [pool.submit(traffic.keep_house), *(pool.submit(traffic.chat, n) for n in range(CLIENTS))]
@@ -111,6 +119,7 @@ def endure(homeserver: Homeserver, seconds: float, kills: int, seed: int, kill: 
                 assert is_whole(db), f"a needed group is missing after {turn} kills"
                 if turn < kills:
                     kill(turn)
+            wait_until(has_shown_everything, "groups to be removed and compressed beside every kind of request", 300)
         finally:
             traffic.stop.set()
         for job in jobs:
@@ -131,9 +140,6 @@ def endure(homeserver: Homeserver, seconds: float, kills: int, seed: int, kill: 
     assert not deadlocks, f"Synapse lost a deadlock:\n{deadlocks[0]}"
     assert not db.rows("SELECT * FROM prune_history WHERE status = 'failed'")
     removed = dict(db.rows("SELECT task, total_rows_removed FROM prune_status WHERE total_rows_removed <> 0"))
-    assert removed.get("state_groups"), "nothing was pruned, so nothing was shown"
-    assert re.search("compress: .*?Rewrote [1-9]", cluster.log), "nothing was compressed, so nothing was shown"
-    assert all(traffic.acknowledged[kind] for kind in ("sends", "joins", "history purges", "room deletions"))
     return (
         f"{kills} kills in {seconds / 60:g} minutes; acknowledged {dict(traffic.acknowledged)}; "
         f"rows removed {removed}; {len(events):,} events kept their state, and Synapse served {asked:,} of them "
