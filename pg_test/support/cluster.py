@@ -161,7 +161,9 @@ class Cluster:
 
     def standby(self, **settings: object) -> "Cluster":
         """A streaming standby with this server's settings, closed with it."""
-        self._standbys.append(Cluster(self.installation, preload=False, primary=self, **self.settings | settings))
+        self._standbys.append(
+            Cluster(self.installation, preload=False, primary=self, like=None, **self.settings | settings)
+        )
         return self._standbys[-1]
 
     def wait_for_replay(self, standby: "Cluster") -> None:
