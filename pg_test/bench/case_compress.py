@@ -129,6 +129,8 @@ def run(bench: Bench) -> None:
             bench.report(f"Synapse reads {name}", own, others[0] if others else None, unit="ms", at_most=1)
         if theirs:
             peer_db.close()
+            peer_db.execute("DROP TABLE state_compressor_state, state_compressor_progress")
+            peer_db.execute("DROP TABLE state_compressor_total_progress")
             compress(peer_db)
             results.append(peer_db.oracle())
             at_most = 1 if theirs.max_hops <= 99 else None  # shortening its chains takes rows
