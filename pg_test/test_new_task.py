@@ -11,7 +11,8 @@ from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
 
-pytestmark = pytest.mark.xdist_group("upgrade")  # which may build in the same directory
+# The tests of the upgrade may build in the same directory, and the first build there compiles the dependencies.
+pytestmark = [pytest.mark.xdist_group("upgrade"), pytest.mark.timeout(1200)]
 TASK, TABLE, EXAMPLE = "old_visits", "user_daily_visits", ROOT / "pg_test/fixtures/example_task"
 SPACE_CHECK = "space::ensure(0)?;"
 
