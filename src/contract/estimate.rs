@@ -17,6 +17,17 @@ pub struct Gain {
     pub room_needed: i64,
 }
 
+/// Of steps that run one after another, so that they need their room in turn.
+impl std::iter::Sum for Gain {
+    fn sum<I: Iterator<Item = Self>>(steps: I) -> Self {
+        steps.fold(Self::default(), |sum, step| Self {
+            bytes: sum.bytes + step.bytes,
+            time: sum.time + step.time,
+            room_needed: sum.room_needed.max(step.room_needed),
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct Estimate {
     pub gain: Gain,

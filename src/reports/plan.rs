@@ -23,19 +23,19 @@ pub struct Step {
     pub bytes: Option<i64>,
     pub takes: Option<Duration>,
     pub note: String,
-    /// `CALL prune_all()` would do it at the present settings.
-    is_on: bool,
-    room_needed: i64,
+    /// What it adds to the total: nothing, unless `CALL prune_all()` would do it at the present settings.
+    in_total: Gain,
 }
 
 impl Step {
     fn new(name: &'static str, gain: Gain, note: String, is_on: bool) -> Self {
-        Self { name, bytes: Some(gain.bytes), takes: Some(gain.time), note, is_on, room_needed: gain.room_needed }
+        let in_total = if is_on { gain } else { Gain::default() };
+        Self { name, bytes: Some(gain.bytes), takes: Some(gain.time), note, in_total }
     }
 
     /// A row that is no work of ours.
     fn fact(name: &'static str, bytes: Option<i64>, note: impl Into<String>) -> Self {
-        Self { name, bytes, takes: None, note: note.into(), is_on: false, room_needed: 0 }
+        Self { name, bytes, takes: None, note: note.into(), in_total: Gain::default() }
     }
 }
 
@@ -76,12 +76,7 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     }
     steps.sort_by_key(|step| Reverse(step.bytes));
 
-    let on = || steps.iter().filter(|step| step.is_on);
-    let gain = Gain {
-        bytes: on().filter_map(|step| step.bytes).sum(),
-        time: on().filter_map(|step| step.takes).sum(),
-        room_needed: on().map(|step| step.room_needed).max().unwrap_or(0),
-    };
+    let gain: Gain = steps.iter().map(|step| step.in_total).sum();
     steps.push(total(gain, steps.iter().any(|step| step.bytes.is_none())));
     steps.extend(disk_use(gain.room_needed, gain.bytes));
     // A name that is cut in two could not be pasted.
@@ -97,12 +92,7 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
 
 /// One row for the tasks of one step. They are all on, or all off.
 fn together(shares: &[Share]) -> Step {
-    let gains = || shares.iter().map(|share| share.estimate.gain);
-    let gain = Gain {
-        bytes: gains().map(|gain| gain.bytes).sum(),
-        time: gains().map(|gain| gain.time).sum(),
-        room_needed: gains().map(|gain| gain.room_needed).max().unwrap_or(0),
-    };
+    let gain = shares.iter().map(|share| share.estimate.gain).sum();
     let (Share { step, estimate, .. }, task) = (&shares[0], contract::task(shares[0].report.task));
     if task.is_on() {
         return Step::new(step, gain, estimate.note.clone(), true);

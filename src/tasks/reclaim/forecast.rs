@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::plan::{Candidate, Planner, small_gain, time_of_job};
-use super::run::NOTHING;
 use super::{NAME, Reclaim, choice};
 use crate::contract::{Gain, Shrinker};
 use crate::pg::server;
@@ -14,6 +13,8 @@ use crate::storage::sizes::{self, Measured, Size};
 use crate::storage::survey::{self, Survey};
 use crate::synapse::Synapse;
 use crate::words;
+
+pub const NOTHING: &str = "No table or index would shrink by enough to be worth it.";
 
 #[derive(Default)]
 pub struct Forecast {
@@ -35,11 +36,9 @@ impl Forecast {
             }
         }
         let plan = planner.finish(synapse);
-        let gain = Gain {
-            bytes: plan.candidates.iter().map(|candidate| candidate.gain.max(0)).sum(),
-            time: plan.candidates.iter().map(Candidate::time).sum(),
-            room_needed: plan.candidates.iter().map(Candidate::room_needed).max().unwrap_or(0),
-        };
+        let gain_of =
+            |job: &Candidate| Gain { bytes: job.gain.max(0), time: job.time(), room_needed: job.room_needed() };
+        let gain = plan.candidates.iter().map(gain_of).sum();
         Self { gain, notes: words::sentences(notes.into_iter().chain([plan.notes()])) }
     }
 

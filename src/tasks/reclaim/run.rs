@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::forecast::Forecast;
+use super::forecast::{Forecast, NOTHING};
 use super::job::{Context, Job, Step};
 use super::leftovers::DropLeftovers;
 use super::orphans::RemoveOrphans;
@@ -25,7 +25,6 @@ use crate::words;
 const RETRY_AFTER_PURGE: Duration = Duration::from_secs(60);
 /// Plans in one run. A further one is made when a job lacked room and others have made some.
 const MAX_PLANS: u32 = 8;
-pub const NOTHING: &str = "No table or index would shrink by enough to be worth it.";
 
 #[derive(Default)]
 pub struct Jobs {
