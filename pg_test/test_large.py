@@ -13,6 +13,11 @@ from pg_test.support.state import TASK, pass_grace
 ROWS_READ = f"""SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_index
                 WHERE indrelid = '{STATE}'::regclass"""
 
+GREATEST_DEPTH = """WITH RECURSIVE chains(id, depth) AS (
+                        SELECT id, 0 FROM state_groups WHERE id NOT IN (SELECT state_group FROM state_group_edges)
+                        UNION ALL SELECT state_group, depth + 1 FROM chains, state_group_edges WHERE prev_state_group = id)
+                    SELECT max(depth) FROM chains"""
+
 
 def wal_of(db, statement):
     db.execute("CHECKPOINT")
@@ -39,6 +44,24 @@ def test_compress_does_not_read_rooms_whose_snapshots_are_too_small_to_matter(db
         assert db.prune("compress", budget="1min").status == "done"
         with no_harm():
             assert db.value(ROWS_READ) - before < 4000
+
+
+@pytest.mark.parametrize("surveyed_before", [False, True])
+def test_a_room_with_little_to_gain_still_has_its_long_chain_shortened(db, surveyed_before):
+    many_groups.fill(db, groups=4000, rooms=2)
+    db.prune_until_settled(TASK, offline=True)
+    if surveyed_before:
+        db.prune_until_settled("compress")
+    head, room = db.rows("SELECT id, room_id FROM state_groups ORDER BY id DESC LIMIT 1")[0]
+    for group in range(4001, 4031):
+        db.execute("INSERT INTO state_groups VALUES (%s, %s, %s)", [group, room, f"${group}"])
+        db.execute("INSERT INTO state_group_edges VALUES (%s, %s)", [group, head])
+        db.execute("INSERT INTO state_groups_state VALUES (%s, %s, 'm.room.topic', '', %s)", [group, room, f"${group}"])
+        db.execute("INSERT INTO event_to_state_groups VALUES (%s, %s)", [f"${group}", head := group])
+    db.execute("SELECT setval('state_group_id_seq', %s)", [head])
+    assert db.value(GREATEST_DEPTH) == 129
+    db.prune_until_settled("compress")
+    assert db.value(GREATEST_DEPTH) <= 99
 
 
 @pytest.mark.guard("long_run_batches")

@@ -167,6 +167,8 @@ REVOKE ALL ON FUNCTION synapse_prune.restore_row, synapse_prune.choose_whether_t
 GRANT SELECT ON synapse_prune.dump TO PUBLIC;
 GRANT INSERT ON synapse_prune.dump TO pg_database_owner;
 
+ALTER TABLE synapse_prune.compress_rooms ADD had_long_chain boolean NOT NULL DEFAULT false;
+
 -- Fires the trigger that chooses whether to dump.
 DELETE FROM synapse_prune.stream_holds WHERE expires_at < now();
 

@@ -23,7 +23,9 @@ CREATE TABLE synapse_prune.compress_rooms (
     gain bigint NOT NULL DEFAULT 0,
     is_queued boolean NOT NULL DEFAULT false,
     -- Why the last visit left the room alone.
-    problem text
+    problem text,
+    -- The survey has seen a chain of more than max_hops.
+    had_long_chain boolean NOT NULL DEFAULT false
 );
 CREATE INDEX compress_queue ON synapse_prune.compress_rooms (gain DESC) WHERE is_queued;
 

@@ -98,7 +98,7 @@ impl Runner {
             let next = loop {
                 server::check_for_interrupts();
                 let batch = transaction::in_scratch_memory(|| {
-                    guc::with_settings(maintenance::low_overhead_settings(), || self.batch())
+                    guc::with_settings(maintenance::low_overhead_settings(true), || self.batch())
                 });
                 if let Some(next) = batch.map_or_else(|outcome| self.recover(outcome), Some) {
                     break next;

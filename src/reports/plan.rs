@@ -15,8 +15,8 @@ use crate::{settings, words};
 
 /// So that psql's table fits 100 columns.
 const NOTE_WIDTH: usize = 42;
-/// From half a byte for old stream rows to three for small state groups.
-const WAL_PER_BYTE_GIVEN_BACK: f64 = 1.5;
+/// From half a byte for old stream rows to five for small state groups.
+const WAL_PER_BYTE_GIVEN_BACK: f64 = 2.0;
 
 pub struct Step {
     pub name: &'static str,

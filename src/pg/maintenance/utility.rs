@@ -21,11 +21,12 @@ const SETTINGS: [(&CStr, &CStr); 6] = [
 ];
 
 /// For our own processes, where the server's settings are at their defaults. Most of our WAL is full-page images, which
-/// compress to less than half. With 40 MB, a vacuum or an index build keeps its whole process within 64 MB.
-pub fn low_overhead_settings<'a>() -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
+/// compress to less than half. The memory keeps the whole process within 64 MB: a sort takes up to twice what it is given.
+pub fn low_overhead_settings<'a>(may_sort: bool) -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
     // Before PostgreSQL 15, and in a build without lz4, there is only the slower pglz.
     let method = if guc::accepts(c"wal_compression", c"lz4") { c"lz4" } else { c"on" };
-    let settings = [(c"wal_compression", c"off", method), (c"maintenance_work_mem", c"65536", c"40MB")];
+    let memory = if may_sort { c"20MB" } else { c"48MB" };
+    let settings = [(c"wal_compression", c"off", method), (c"maintenance_work_mem", c"65536", memory)];
     settings
         .into_iter()
         .filter(|(name, default, _)| guc::text_of(name).as_deref() == Some(default) && hooks::guard("thrifty_settings"))
@@ -44,7 +45,8 @@ pub enum Pace {
 
 #[derive(Clone, Copy)]
 pub enum Action {
-    RunStatement,
+    Vacuum,
+    VacuumFull,
     RebuildIndex(Oid),
     DropIndex(Oid),
 }
@@ -69,7 +71,7 @@ impl Utility {
         };
         let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
         let mut settings = [SETTINGS.to_vec(), defaults::of_errors(), defaults::of_storage(), vec![delay]].concat();
-        settings.extend(limit.into_iter().chain(low_overhead_settings()));
+        settings.extend(limit.into_iter().chain(low_overhead_settings(!matches!(self.action, Action::Vacuum))));
         let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
         bgworker::show_activity(&self.statement, true);
 
@@ -85,7 +87,7 @@ impl Utility {
             pg_sys::PortalContext = memory.value();
             let execute = AssertUnwindSafe(|| {
                 match self.action {
-                    Action::RunStatement => execute(&self.statement),
+                    Action::Vacuum | Action::VacuumFull => execute(&self.statement),
                     Action::RebuildIndex(index) => reindex::rebuild(index),
                     Action::DropIndex(copy) => reindex::drop_copy(copy),
                 }

@@ -10,6 +10,7 @@
 //! while we move that group deeper can exceed `max_hops` until the room's next visit. That only slows reads.
 
 mod backfill;
+mod depths;
 mod dry_run;
 mod plan;
 mod queue;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::depths::Depths;
 use super::plan::Reader;
 use super::{adds_bases, max_hops};
 use crate::pg::{Sql, hooks};
@@ -15,8 +16,6 @@ pub const ENOUGH_GROUPS: usize = 24;
 const MIN_ROWS_PER_GROUP: i64 = 3;
 /// By default, no table is shrunk to save less than this.
 const MIN_PERCENT: i64 = 10;
-/// The default, which is about as long as Synapse lets a chain grow.
-const USUAL_MAX_HOPS: usize = 99;
 const QUEUED_AT_ONCE: i64 = 50_000;
 const ROOMS_CHECKED_AT_ONCE: i64 = 100;
 
@@ -31,13 +30,15 @@ pub struct Room {
     pub gain: i64,
     pub is_queued: bool,
     pub problem: Option<String>,
+    /// The survey has seen a chain of more than `max_hops`.
+    pub had_long_chain: bool,
 }
 
 impl Room {
     /// Progress made under other settings does not count.
     pub fn load(id: &str) -> Self {
         let row = Sql::as_extension_owner().optional(
-            "SELECT done_through, done_groups, recent, new_groups, gain, is_queued, problem
+            "SELECT done_through, done_groups, recent, new_groups, gain, is_queued, problem, had_long_chain
              FROM synapse_prune.compress_rooms
              WHERE room_id = $1
                AND EXISTS (SELECT FROM synapse_prune.compress_survey WHERE max_hops = $2 AND backfill = $3)",
@@ -45,21 +46,20 @@ impl Room {
         );
         let id = id.to_owned();
         match row {
-            Some((done_through, done_groups, recent, new_groups, gain, is_queued, problem)) => {
-                Self { id, done_through, done_groups, recent, new_groups, gain, is_queued, problem }
+            Some((done_through, done_groups, recent, new_groups, gain, is_queued, problem, had_long_chain)) => {
+                Self { id, done_through, done_groups, recent, new_groups, gain, is_queued, problem, had_long_chain }
             }
             None => Self { id, done_through: START, ..Self::default() },
         }
     }
 
-    /// Whether the snapshots are so small a share of the room's rows that reading it is not worthwhile. The room keeps
-    /// its counts, so it is considered again as its state grows.
+    /// Whether the snapshots are so small a share of the room's rows that reading it is not worthwhile, and no chain
+    /// needs shortening. The room keeps its counts, so it is considered again as its state grows.
     pub fn has_little_to_gain(&self) -> bool {
         let least_rows = self.new_groups * MIN_ROWS_PER_GROUP;
-        let chains_are_short_enough = max_hops() >= USUAL_MAX_HOPS;
         self.done_groups == 0
             && (1..least_rows * MIN_PERCENT / 100).contains(&self.gain)
-            && chains_are_short_enough
+            && !self.had_long_chain
             && hooks::guard("little_to_gain")
     }
 
@@ -152,27 +152,28 @@ pub fn start_rooms_again(rooms: Vec<String>) {
 
 /// Counts up to `limit` groups above `after` into their rooms. Returns the last id and the number of groups.
 /// A group that commits late is missed here, but not by its room's next visit.
-pub fn survey(synapse: &Synapse, after: i64, limit: i64) -> (i64, i64) {
-    let (rooms, lasts, groups, snapshots, middles): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
-        (new_groups(synapse, after, limit).into_iter())
-            .map(|(room, NewGroups { last, groups, snapshots })| {
-                (room, last, groups, snapshots.len() as i64, snapshots.get(snapshots.len() / 2).copied())
-            })
-            .collect();
+pub fn survey(synapse: &Synapse, after: i64, limit: i64, depths: &mut Depths) -> (i64, i64) {
+    let by_room = new_groups(synapse, after, limit, depths);
+    let long_chains: Vec<_> = by_room.values().map(|new| new.has_long_chain).collect();
+    let (rooms, lasts, groups, snapshots, middles): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) = (by_room.into_iter())
+        .map(|(room, NewGroups { last, groups, snapshots, .. })| {
+            (room, last, groups, snapshots.len() as i64, snapshots.get(snapshots.len() / 2).copied())
+        })
+        .collect();
     // All of a room's snapshots are assumed to be as large as the middle one.
     let sizes = synapse.state().count_rows(middles);
     let sql = Sql::as_extension_owner();
     sql.execute(
-        "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued)
+        "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued, had_long_chain)
          SELECT new.room_id, $6, groups, greatest(snapshots - (done_through IS NULL)::int, 0) * size,
-                snapshots > 0 OR groups + coalesce(new_groups, 0) >= $7
-         FROM unnest($1, $2, $3, $4, $5) new(room_id, last, groups, snapshots, size) LEFT JOIN LATERAL (
+                snapshots > 0 OR groups + coalesce(new_groups, 0) >= $7, has_long_chain
+         FROM unnest($1, $2, $3, $4, $5, $8) new(room_id, last, groups, snapshots, size, has_long_chain) LEFT JOIN LATERAL (
            SELECT * FROM synapse_prune.compress_rooms WHERE room_id = new.room_id OFFSET 0) known ON true
          WHERE last > coalesce(done_through, $6)
          ON CONFLICT (room_id) DO UPDATE
          SET new_groups = r.new_groups + excluded.new_groups, gain = r.gain + excluded.gain,
-             is_queued = r.is_queued OR excluded.is_queued",
-        &[&rooms, &lasts, &groups, &snapshots, &sizes, &START, &(ENOUGH_GROUPS as i64)],
+             is_queued = r.is_queued OR excluded.is_queued, had_long_chain = r.had_long_chain OR excluded.had_long_chain",
+        &[&rooms, &lasts, &groups, &snapshots, &sizes, &START, &(ENOUGH_GROUPS as i64), &long_chains],
     );
     let last = lasts.into_iter().max().unwrap_or(after);
     sql.execute(
@@ -187,17 +188,20 @@ struct NewGroups {
     last: i64,
     groups: i64,
     snapshots: Vec<i64>,
+    has_long_chain: bool,
 }
 
-fn new_groups(synapse: &Synapse, after: i64, limit: i64) -> BTreeMap<String, NewGroups> {
+fn new_groups(synapse: &Synapse, after: i64, limit: i64, depths: &mut Depths) -> BTreeMap<String, NewGroups> {
     let view = synapse.state().view();
     let groups = view.groups_after(after, limit as usize);
-    let deltas = view.having_parent(&groups.iter().map(|(id, _)| *id).collect::<Vec<_>>());
+    let (edges, max_hops) = (view.edges(&groups.iter().map(|(id, _)| *id).collect::<Vec<_>>()), max_hops());
     let mut by_room = BTreeMap::<_, NewGroups>::new();
     for (id, room) in groups {
         let new = by_room.entry(room).or_default();
         (new.last, new.groups) = (id, new.groups + 1);
-        new.snapshots.extend(deltas.binary_search(&id).is_err().then_some(id));
+        let parent = edges.binary_search_by_key(&id, |(child, _)| *child).ok().map(|at| edges[at].1);
+        new.snapshots.extend(parent.is_none().then_some(id));
+        new.has_long_chain |= depths.is_too_deep(&view, id, parent, max_hops);
     }
     by_room
 }

@@ -1,5 +1,6 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
+use super::depths::Depths;
 use super::plan::{Candidate, Plan, Reader, SkipReason, Window, base_ids, bases};
 use super::queue::{self, Room};
 use super::revisit::{self, Until};
@@ -28,6 +29,7 @@ const MAX_POSTPONED_ROOMS: usize = 100;
 pub struct Compression {
     /// Groups created after the run began are left to the next run.
     survey_to: Option<i64>,
+    depths: Depths,
     is_prepared: bool,
     has_checked_watched: bool,
     remaining: Option<i64>,
@@ -79,13 +81,13 @@ impl Compression {
         if batch.request.room.is_none() && surveyed < *self.survey_to.get_or_insert(highest) {
             self.prepare(synapse)?;
             let size = batch.size("surveying", 5000, 200_000);
-            let (last, groups) = queue::survey(synapse, surveyed, size);
+            let (last, groups) = queue::survey(synapse, surveyed, size, &mut self.depths);
             if groups == size && Some(last) < self.survey_to {
                 let detail =
                     format!("Looking for rooms to compress: at state group {} of {}.", number(last), number(highest));
                 return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::More });
             }
-            self.survey_to = Some(last);
+            (self.survey_to, self.depths) = (Some(last), Depths::default());
         }
 
         if !std::mem::replace(&mut self.has_checked_watched, true) {

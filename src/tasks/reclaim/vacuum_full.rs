@@ -41,7 +41,7 @@ impl Job for VacuumFull {
         }
         let Part { table, owner, qualified_table, .. } = &self.part;
         let statement = format!("VACUUM (FULL, ANALYZE) {qualified_table}");
-        let command = SupervisedCommand::new(Kind::VacuumFull, Action::RunStatement, statement, *table, *owner);
+        let command = SupervisedCommand::new(Kind::VacuumFull, Action::VacuumFull, statement, *table, *owner);
         self.command = Some((command, rewrites::record_rewrite()));
         Ok(MORE)
     }
