@@ -15,7 +15,8 @@ ROWS_READ = f"""SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg
 
 GREATEST_DEPTH = """WITH RECURSIVE chains(id, depth) AS (
                         SELECT id, 0 FROM state_groups WHERE id NOT IN (SELECT state_group FROM state_group_edges)
-                        UNION ALL SELECT state_group, depth + 1 FROM chains, state_group_edges WHERE prev_state_group = id)
+                        UNION ALL
+                        SELECT state_group, depth + 1 FROM chains, state_group_edges WHERE prev_state_group = id)
                     SELECT max(depth) FROM chains"""
 
 

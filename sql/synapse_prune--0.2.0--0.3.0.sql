@@ -11,7 +11,7 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'prune_now_wrapper';
 COMMENT ON FUNCTION prune_now IS 'Prunes for a few seconds, in the caller''s transaction; returns a row per task';
 CREATE PROCEDURE prune_all(
     tasks anycompatible DEFAULT NULL::text[], offline boolean DEFAULT false, room text DEFAULT NULL,
-    budget interval DEFAULT NULL)
+    budget interval DEFAULT NULL, wait boolean DEFAULT false)
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
 REVOKE ALL ON ROUTINE prune_now, prune_all FROM PUBLIC;
@@ -168,6 +168,69 @@ GRANT SELECT ON synapse_prune.dump TO PUBLIC;
 GRANT INSERT ON synapse_prune.dump TO pg_database_owner;
 
 ALTER TABLE synapse_prune.compress_rooms ADD had_long_chain boolean NOT NULL DEFAULT false;
+
+-- Proof, growth and metrics.
+
+-- One row, once there is a baseline. Neither table is dumped.
+CREATE TABLE synapse_prune.baseline (
+    is_only boolean PRIMARY KEY DEFAULT true CHECK (is_only),
+    began_at timestamptz NOT NULL,
+    is_complete boolean NOT NULL DEFAULT false
+);
+
+CREATE TABLE synapse_prune.baseline_groups (
+    room_id text,
+    first_group bigint,
+    groups bigint[] NOT NULL,
+    checksums integer[] NOT NULL,
+    PRIMARY KEY (room_id, first_group)
+);
+
+CREATE PROCEDURE prune_baseline() LANGUAGE c AS 'MODULE_PATHNAME', 'prune_baseline_wrapper';
+COMMENT ON PROCEDURE prune_baseline IS 'Records the state of every room, for prune_verify()';
+
+CREATE FUNCTION prune_verify() RETURNS TABLE (room_id text, status text, detail text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_verify_wrapper';
+COMMENT ON FUNCTION prune_verify IS 'Compares the state of every room with the baseline, those that differ first';
+
+REVOKE ALL ON ROUTINE prune_baseline, prune_verify FROM PUBLIC;
+GRANT EXECUTE ON ROUTINE prune_baseline, prune_verify TO pg_database_owner WITH GRANT OPTION;
+
+CREATE FUNCTION prune_explain(budget interval DEFAULT '10 seconds')
+RETURNS TABLE (kind text, subject text, bytes bigint, size text, bytes_per_day bigint, advice text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_explain_wrapper';
+COMMENT ON FUNCTION prune_explain IS 'Why the database is as large as it is, largest first, with advice; writes nothing';
+REVOKE ALL ON FUNCTION prune_explain FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION prune_explain TO pg_database_owner WITH GRANT OPTION;
+
+CREATE TABLE synapse_prune.sizes (
+    -- In UTC.
+    day date,
+    kind text,
+    subject text,
+    bytes bigint NOT NULL,
+    -- All that the tasks had given back to the file system by then.
+    given_back bigint NOT NULL,
+    PRIMARY KEY (day, kind, subject)
+);
+
+CREATE VIEW prune_growth AS
+SELECT day, kind, subject, bytes FROM synapse_prune.sizes ORDER BY day DESC, kind, bytes DESC;
+COMMENT ON VIEW prune_growth IS 'Daily sizes of the database, its free space, and its largest tables and rooms';
+GRANT SELECT ON prune_growth TO pg_database_owner WITH GRANT OPTION;
+GRANT SELECT ON prune_growth TO pg_monitor;
+
+CREATE FUNCTION synapse_prune.metric_samples() RETURNS TABLE (name text, type text, help text, labels jsonb, value float8)
+LANGUAGE c AS 'MODULE_PATHNAME', 'metric_samples_wrapper';
+COMMENT ON FUNCTION synapse_prune.metric_samples IS 'The rows of prune_metric_samples';
+REVOKE ALL ON FUNCTION synapse_prune.metric_samples FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION synapse_prune.metric_samples TO pg_database_owner WITH GRANT OPTION;
+GRANT EXECUTE ON FUNCTION synapse_prune.metric_samples TO pg_monitor;
+
+CREATE VIEW prune_metric_samples AS SELECT * FROM synapse_prune.metric_samples();
+COMMENT ON VIEW prune_metric_samples IS 'What prune_metrics() prints, as rows';
+GRANT SELECT ON prune_metric_samples TO pg_database_owner WITH GRANT OPTION;
+GRANT SELECT ON prune_metric_samples TO pg_monitor;
 
 -- Fires the trigger that chooses whether to dump.
 DELETE FROM synapse_prune.stream_holds WHERE expires_at < now();

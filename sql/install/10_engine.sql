@@ -37,7 +37,7 @@ COMMENT ON FUNCTION prune_now IS 'Prunes for a few seconds, in the caller''s tra
 
 CREATE PROCEDURE prune_all(
     tasks anycompatible DEFAULT NULL::text[], offline boolean DEFAULT false, room text DEFAULT NULL,
-    budget interval DEFAULT NULL)
+    budget interval DEFAULT NULL, wait boolean DEFAULT false)
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
 

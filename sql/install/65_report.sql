@@ -20,3 +20,27 @@ COMMENT ON FUNCTION prune_rooms IS 'Where the bytes are by room, largest first, 
 REVOKE ALL ON ROUTINE prune_plan, prune_report, prune_rooms FROM PUBLIC;
 GRANT EXECUTE ON ROUTINE prune_plan, prune_report, prune_rooms TO pg_database_owner WITH GRANT OPTION;
 
+CREATE FUNCTION prune_explain(budget interval DEFAULT '10 seconds')
+RETURNS TABLE (kind text, subject text, bytes bigint, size text, bytes_per_day bigint, advice text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_explain_wrapper';
+COMMENT ON FUNCTION prune_explain IS 'Why the database is as large as it is, largest first, with advice; writes nothing';
+REVOKE ALL ON FUNCTION prune_explain FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION prune_explain TO pg_database_owner WITH GRANT OPTION;
+
+CREATE TABLE synapse_prune.sizes (
+    -- In UTC.
+    day date,
+    kind text,
+    subject text,
+    bytes bigint NOT NULL,
+    -- All that the tasks had given back to the file system by then.
+    given_back bigint NOT NULL,
+    PRIMARY KEY (day, kind, subject)
+);
+
+CREATE VIEW prune_growth AS
+SELECT day, kind, subject, bytes FROM synapse_prune.sizes ORDER BY day DESC, kind, bytes DESC;
+COMMENT ON VIEW prune_growth IS 'Daily sizes of the database, its free space, and its largest tables and rooms';
+GRANT SELECT ON prune_growth TO pg_database_owner WITH GRANT OPTION;
+GRANT SELECT ON prune_growth TO pg_monitor;
+

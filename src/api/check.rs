@@ -1,10 +1,12 @@
-//! `prune_check()` and `prune_state_digest()`.
+//! `prune_check()`, and the calls that prove that state stays the same.
 
 use pgrx::prelude::*;
 
+use crate::doctor::baseline;
 use crate::outcome::{Finding, OrRaise};
 use crate::pg::report::required;
-use crate::synapse::{Synapse, digest};
+use crate::synapse::Synapse;
+use crate::synapse::digest::StateReader;
 use crate::{doctor, worker};
 
 #[pg_extern(sql = false)]
@@ -31,5 +33,19 @@ fn prune_check(
 fn prune_state_digest(room_id: Option<&str>, before: Option<TimestampWithTimeZone>) -> String {
     let room = required("room_id", room_id, "Give a room's id, as '!abc:example.org'.");
     let synapse = super::synapse_of_caller();
-    digest::of_room(&synapse, &super::room_id(&synapse, room), before.map(Into::into)).or_raise()
+    let room = super::room_id(&synapse, room);
+    StateReader::open(&synapse).and_then(|reader| reader.digest(&room, before.map(Into::into))).or_raise()
+}
+
+#[pg_extern(sql = false)]
+fn prune_baseline(fcinfo: pg_sys::FunctionCallInfo) {
+    super::synapse_of_caller();
+    super::as_procedure(fcinfo, "prune_baseline()", "Send it on its own, with autocommit on.", baseline::record);
+}
+
+#[pg_extern(sql = false)]
+fn prune_verify() -> TableIterator<'static, (name!(room_id, String), name!(status, &'static str), name!(detail, String))>
+{
+    let rooms = baseline::compare(&super::synapse_of_caller());
+    TableIterator::new(rooms.into_iter().map(|room| (room.room.clone(), room.status().name(), room.detail())))
 }

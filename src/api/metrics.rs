@@ -1,12 +1,15 @@
-//! `prune_metrics()`: Prometheus's text format.
+//! The metrics, as Prometheus's text for `prune_metrics()` and as the rows of `prune_metric_samples`.
 //!
 //! A monitor is needed most when something is wrong, so a part that cannot be read is left out and said to be so.
 
+use pgrx::JsonB;
 use pgrx::prelude::*;
 
 use crate::outcome::Status;
-use crate::pg::{Oid, Sql, Timestamp, server, shared_status, transaction};
+use crate::pg::{Oid, Sql, Timestamp, disk, server, shared_status, transaction};
 use crate::settings;
+use crate::storage::growth::TABLE;
+use crate::storage::trend::Trend;
 use crate::synapse::Synapse;
 use crate::worker::state;
 
@@ -112,19 +115,61 @@ const PARTS: &[Part] = &[
                 WHERE oid = ANY ($2) AND relname NOT IN (SELECT table_name FROM synapse_prune.stream_tables())
                 ORDER BY 1",
     },
+    Part {
+        name: "rooms",
+        labels: &["room"],
+        metrics: &[("room_bytes", "A large room's share of the tables, as last recorded.")],
+        query: "SELECT ARRAY[subject], ARRAY[bytes] FROM synapse_prune.sizes
+                WHERE kind = 'room' AND day = (SELECT max(day) FROM synapse_prune.sizes) ORDER BY 1",
+    },
 ];
 
 #[pg_extern(sql = false)]
 fn prune_metrics() -> String {
+    let mut text = String::new();
+    for Family { name, kind, help, samples } in collect() {
+        text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+        for (labels, value) in samples {
+            let labels: Vec<_> = labels.iter().map(|(name, value)| label(name, value)).collect();
+            text += &format!("{name}{{{}}} {value}\n", labels.join(","));
+        }
+    }
+    text
+}
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn metric_samples() -> TableIterator<
+    'static,
+    (
+        name!(name, String),
+        name!(type, &'static str),
+        name!(help, &'static str),
+        name!(labels, JsonB),
+        name!(value, f64),
+    ),
+> {
+    TableIterator::new(collect().into_iter().flat_map(|Family { name, kind, help, samples }| {
+        let row = move |(labels, value): Sample| {
+            (name.clone(), kind, help, JsonB(labels.into_iter().collect()), value as f64)
+        };
+        samples.into_iter().map(row)
+    }))
+}
+
+fn collect() -> Vec<Family> {
     let sql = Sql::as_extension_owner();
-    let mut page = Page { database: sql.one("SELECT current_database()::text", &[]), text: String::new() };
+    let mut page = Page { database: sql.one("SELECT current_database()::text", &[]), families: Vec::new() };
     page.add(("info", "The library's version."), &["version"], [([env!("CARGO_PKG_VERSION")], 1)]);
     page.add_time(("collected_timestamp_seconds", "When these metrics were read."), Some(Timestamp::now()));
     add_worker(&mut page);
+    add_disk(&mut page);
 
     let statuses: Vec<_> = Status::ALL.iter().map(|status| status.name().to_owned()).collect();
     let tables = Synapse::locate().map(|synapse| watched_tables(&synapse)).unwrap_or_default();
-    let mut parts_read = Vec::new();
+    let trend = transaction::catching(Trend::read).ok();
+    add_growth(&mut page, trend.as_ref());
+    let mut parts_read = vec![(["growth"], i64::from(trend.is_some()))];
     for part in PARTS {
         let rows = transaction::catching(|| sql.planned_freely().rows(part.query, &[&statuses, &tables]));
         parts_read.push(([part.name], i64::from(rows.is_ok())));
@@ -134,7 +179,7 @@ fn prune_metrics() -> String {
         }
     }
     page.add(("part_up", "0 if this part of the metrics could not be read."), &["part"], parts_read);
-    page.text
+    page.families
 }
 
 /// The state tables, and the largest by the planner's statistics, which need no lock.
@@ -161,30 +206,59 @@ fn add_worker(page: &mut Page) {
     page.add_time(("worker_last_round_timestamp_seconds", "When the worker last ended a round."), worker.last_round);
 }
 
+fn add_disk(page: &mut Page) {
+    let free = [("data", disk::free_for_data()), ("wal", disk::free_for_wal())];
+    let free = free.into_iter().filter_map(|(place, bytes)| Some(([place], bytes?)));
+    page.add(("disk_free_bytes", "Free space on the file system of the data or of the WAL."), &["place"], free);
+    page.add_one(("wal_bytes", "The size of pg_wal."), Some(disk::wal_bytes()));
+}
+
+fn add_growth(page: &mut Page, trend: Option<&Trend>) {
+    let database = ("database_daily_growth_bytes", "What a day adds to the database, before any is given back.");
+    page.add_one(database, trend.and_then(Trend::of_database));
+    let tables = trend.into_iter().flat_map(|trend| trend.of_kind(TABLE)).map(|(table, rate)| ([table], rate));
+    page.add(("table_daily_growth_bytes", "What a day adds to a large table."), &["table"], tables);
+    let full = ("disk_full_timestamp_seconds", "When the disk will be full, if that can be told.");
+    page.add_time(full, trend.and_then(Trend::disk_full_at));
+}
+
+/// The names and values of the labels, and the value.
+type Sample = (Vec<(&'static str, String)>, i64);
+
+struct Family {
+    name: String,
+    kind: &'static str,
+    help: &'static str,
+    samples: Vec<Sample>,
+}
+
 struct Page {
     database: String,
-    text: String,
+    families: Vec<Family>,
 }
 
 impl Page {
     fn add<V: IntoIterator<Item: AsRef<str>>>(
         &mut self,
         (name, help): Metric,
-        labels: &[&str],
+        labels: &[&'static str],
         samples: impl IntoIterator<Item = (V, i64)>,
     ) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let name = format!("synapse_prune_{name}");
-        self.text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        for (values, number) in samples {
-            let mut pairs = vec![label("database", &self.database)];
-            pairs.extend(labels.iter().zip(values).map(|(name, value)| label(name, value.as_ref())));
-            self.text += &format!("{name}{{{}}} {number}\n", pairs.join(","));
-        }
+        let sample = |(values, number): (V, i64)| {
+            let own = labels.iter().zip(values).map(|(name, value)| (*name, value.as_ref().to_owned()));
+            ([("database", self.database.clone())].into_iter().chain(own).collect(), number)
+        };
+        let samples = samples.into_iter().map(sample).collect();
+        self.families.push(Family { name: format!("synapse_prune_{name}"), kind, help, samples });
+    }
+
+    fn add_one(&mut self, metric: Metric, value: Option<i64>) {
+        self.add(metric, &[], value.map(|value| (None::<&str>, value)));
     }
 
     fn add_time(&mut self, metric: Metric, moment: Option<Timestamp>) {
-        self.add(metric, &[], moment.map(|moment| (None::<&str>, moment.unix_ms() / 1000)));
+        self.add_one(metric, moment.map(|moment| moment.unix_ms() / 1000));
     }
 }
 

@@ -18,11 +18,12 @@ mod worker;
 use std::time::Duration;
 
 use pgrx::datum::Interval;
+use pgrx::pg_sys;
 
 use crate::engine::{self, Install};
 use crate::outcome::OrRaise;
-use crate::pg::report::{Code, bad_argument, notice};
-use crate::pg::server;
+use crate::pg::report::{Code, bad_argument, fail, notice};
+use crate::pg::{server, transaction};
 use crate::synapse::Synapse;
 
 /// Matrix's own limit on a room id.
@@ -52,6 +53,14 @@ fn require_owner(synapse: &Synapse) {
     if let Err(refusal) = synapse.check_caller(server::current_role()) {
         refusal.raise_as(Code::ERRCODE_INSUFFICIENT_PRIVILEGE);
     }
+}
+
+/// Runs the body of a procedure that commits as it goes.
+fn as_procedure<T>(call: pg_sys::FunctionCallInfo, name: &str, hint: &str, work: impl FnOnce() -> T) -> T {
+    transaction::as_procedure(call, work).unwrap_or_else(|| {
+        let message = format!("{name} commits as it goes, so it cannot run inside a transaction block");
+        fail(Code::ERRCODE_INVALID_TRANSACTION_TERMINATION, message, hint)
+    })
 }
 
 /// An interval that may not be negative. A month counts as 30 days.

@@ -9,8 +9,8 @@ use crate::contract::{self, Mode, Request, Subject};
 use crate::engine::drivers::{self, Choice};
 use crate::engine::trouble;
 use crate::pg::as_text;
-use crate::pg::report::{self, Code, bad_argument, fail, required};
-use crate::pg::transaction::{self, Commits};
+use crate::pg::report::{self, bad_argument, required};
+use crate::pg::transaction::Commits;
 use crate::settings::{self, TaskList};
 use crate::synapse::Synapse;
 
@@ -59,17 +59,16 @@ fn prune_all(
     offline: Option<bool>,
     room: Option<&str>,
     budget: Option<Interval>,
+    wait: Option<bool>,
     fcinfo: pg_sys::FunctionCallInfo,
 ) {
+    super::require_current_install();
+    let wait = required("wait", wait, "Give true or false.");
     let budget = budget.map_or(Duration::MAX, |budget| super::duration("budget", budget, "1 hour"));
     let (choices, request) = prepare(tasks, Mode::Prune, Commits::Procedure, offline, room);
-    let Some(error) = transaction::as_procedure(fcinfo, || drivers::to_the_end(&choices, &request, budget)) else {
-        fail(
-            Code::ERRCODE_INVALID_TRANSACTION_TERMINATION,
-            "prune_all() commits as it goes, so it cannot run inside a transaction block",
-            "Send CALL prune_all() on its own, with autocommit on; or use SELECT prune_now().",
-        );
-    };
+    let hint = "Send CALL prune_all() on its own, with autocommit on; or use SELECT prune_now().";
+    let error =
+        super::as_procedure(fcinfo, "prune_all()", hint, || drivers::to_the_end(&choices, &request, budget, wait));
     // All is committed by now, so the error loses nothing.
     if let Some(error) = error {
         error.raise();

@@ -1,11 +1,12 @@
-//! `prune_plan()`, `prune_report()` and `prune_rooms()`. All sample, write nothing, and leave NULL what the budget does not reach.
+//! `prune_plan()`, `prune_explain()`, `prune_report()` and `prune_rooms()`. All sample, write nothing, and leave out
+//! what the budget does not reach.
 
 use std::time::Duration;
 
 use pgrx::prelude::*;
 
 use crate::pg::report::{bad_argument, required};
-use crate::reports::{plan, rooms, tables};
+use crate::reports::{explain, plan, rooms, tables};
 use crate::words;
 
 const MAX_ROOMS: i32 = 100_000;
@@ -30,6 +31,28 @@ fn prune_plan(
         let whole_seconds = step.takes.map(|takes| Duration::from_secs_f64(takes.as_secs_f64().ceil()));
         (step.name, step.bytes, step.bytes.map(words::bytes), whole_seconds.map(super::interval), step.note)
     }))
+}
+
+#[pg_extern(sql = false)]
+#[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
+fn prune_explain(
+    budget: Option<Interval>,
+) -> TableIterator<
+    'static,
+    (
+        name!(kind, &'static str),
+        name!(subject, String),
+        name!(bytes, i64),
+        name!(size, String),
+        name!(bytes_per_day, Option<i64>),
+        name!(advice, String),
+    ),
+> {
+    let budget = checked_budget(budget);
+    let rows = explain::explain(&super::synapse_of_caller(), budget).into_iter();
+    TableIterator::new(
+        rows.map(|row| (row.kind, row.subject, row.bytes, words::bytes(row.bytes), row.bytes_per_day, row.advice)),
+    )
 }
 
 #[pg_extern(sql = false)]

@@ -9,7 +9,7 @@ use crate::pg::report::{self, Code, bad_argument, fail, required};
 use crate::pg::{DAY, Timestamp, hooks, server, transaction};
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, STREAMS, SYNAPSE_CACHE_RETENTION, Stream};
-use crate::tasks::streams::holds::{self, Hold};
+use crate::tasks::common::holds::{self, Hold};
 use crate::tasks::streams::{positions, pruned};
 use crate::words;
 

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use super::{Access, Counted, Estimate};
 use crate::outcome::{Item, Outcome, Outcomes, Status, reasons};
 use crate::pg::transaction::{self, Commits};
-use crate::pg::{Oid, bgworker, hooks, server};
+use crate::pg::{Oid, Timestamp, bgworker, hooks, server};
 use crate::storage::Samples;
 use crate::synapse::Synapse;
 
@@ -115,6 +115,8 @@ pub struct Totals {
     pub has_notes: bool,
     /// The name of the task that has garbage to find again.
     pub left_garbage_for: Option<&'static str>,
+    /// When the grace period of all that the task has marked is over.
+    pub grace_ends: Option<Timestamp>,
 }
 
 /// One value of each type, which the engine keeps for the length of a run, also across a rollback.

@@ -39,6 +39,8 @@ pub struct Estimate {
     pub obstacle: Option<(&'static str, &'static str)>,
     /// The rooms that the task would have purged, and when each was left.
     pub purged_rooms: Vec<(String, Timestamp)>,
+    /// Empty if the rows are spread evenly over the task's tables.
+    pub rows_by_table: Vec<(&'static str, i64)>,
 }
 
 /// What a dry run has counted.
@@ -64,17 +66,34 @@ impl Counted<'_> {
 
     /// For a task that takes so many seconds to remove the rows. Shrinking the tables afterwards is added.
     pub fn estimate(&self, seconds: f64, note: impl Into<String>) -> Estimate {
-        let share = (self.rows as f64 / self.live_rows()).clamp(0.0, 1.0);
-        let mut gain = shrinker().after_removing(self.synapse, &self.tables(), share);
-        gain.time += Duration::from_secs_f64(seconds.max(0.0));
+        let (tables, share) = (self.tables(), self.rows as f64 / self.live_rows());
+        let is_pruned = |size: &Size| tables.iter().any(|table| table.relation == size.relation);
+        let gain = self.gain(|size| if is_pruned(size) { share } else { 0.0 }, seconds);
         Estimate { gain, note: note.into(), ..Estimate::default() }
+    }
+
+    /// The same where each table loses a share of its own.
+    pub fn estimate_by_table(&self, rows_by_table: Vec<(&'static str, i64)>, seconds: f64, note: &str) -> Estimate {
+        let share_of = |size: &Size| {
+            let (_, rows) = rows_by_table.iter().find(|(table, _)| *table == size.relation)?;
+            Some(*rows as f64 / size.live_rows.max(1) as f64)
+        };
+        let gain = self.gain(|size| share_of(size).unwrap_or(0.0), seconds);
+        Estimate { gain, note: note.into(), rows_by_table, ..Estimate::default() }
+    }
+
+    /// If each table loses this share of its live bytes, in so many seconds for all.
+    pub fn gain(&self, share_of: impl Fn(&Size) -> f64, seconds: f64) -> Gain {
+        let shares = self.sizes.iter().map(|size| (size, share_of(size).min(1.0))).filter(|(_, share)| *share > 0.0);
+        let gain = shrinker().after_removing(self.synapse, &Vec::from_iter(shares));
+        Gain { time: gain.time + Duration::from_secs_f64(seconds.max(0.0)), ..gain }
     }
 }
 
 /// The one task that gives dead space back to the file system.
 pub trait Shrinker: Task {
-    /// If this share of the live rows of these tables were removed first. Space that is dead already is not counted.
-    fn after_removing(&self, synapse: &Synapse, tables: &[&Size], share: f64) -> Gain;
+    /// If each of these shares of a table's live rows were removed first. Space that is dead already is not counted.
+    fn after_removing(&self, synapse: &Synapse, shares: &[(&Size, f64)]) -> Gain;
     /// For each table, a sentence on its dead space if there is something to say.
     fn about_dead_space(&self, synapse: &Synapse, tables: &[Size]) -> Vec<Option<String>>;
 }

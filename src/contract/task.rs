@@ -25,6 +25,11 @@ pub trait Task: Send + Sync {
         0.0
     }
 
+    /// Sentences on the grace period that its work will wait for, if there is one.
+    fn about_grace(&self) -> Option<String> {
+        None
+    }
+
     /// Another task has left garbage among the rows that this one has already searched.
     fn search_again(&self) {}
 

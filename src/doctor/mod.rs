@@ -1,7 +1,9 @@
-//! The findings of `prune_check()`. Nothing here writes.
+//! The findings of `prune_check()`, which writes nothing, and the comparison of `prune_verify()`.
 
+pub mod baseline;
 mod cycles;
 mod graph;
+mod growth;
 mod schema;
 mod sequences;
 
@@ -17,6 +19,7 @@ pub fn examine(thorough: bool) -> Vec<Finding> {
     match Synapse::locate() {
         Ok(synapse) => {
             findings.extend(catching("schema", || schema::examine(&synapse)));
+            findings.extend(catching("growth", || growth::examine(&synapse)));
             findings.extend(sequences::examine(&synapse));
             if !synapse.is_elsewhere(Store::State) {
                 findings.extend(catching("state", || graph::examine(&synapse, thorough)));

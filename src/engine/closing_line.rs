@@ -3,6 +3,7 @@
 use super::Report;
 use crate::outcome::Status;
 use crate::pg::disk;
+use crate::storage::sizes;
 use crate::{contract, words};
 
 /// Growth of `pg_wal` is named if it takes this fraction of what came back.
@@ -49,6 +50,9 @@ pub fn closing_line(reports: &[Report], is_of_one_room: bool, at_start: &DiskUse
     let has_ended = reports.iter().all(|report| report.status <= Status::Done) && (has_reclaimed || !has_removed_rows);
     if has_ended && !is_of_one_room {
         sentences.push(what_is_left(reports));
+    }
+    if at_end.database >= sizes::WORTH_EXPLAINING && !is_of_one_room {
+        sentences.push("prune_explain() says why the rest stays.".into());
     }
     sentences.join(" ")
 }

@@ -4,13 +4,16 @@ use std::time::{Duration, Instant};
 
 use super::closing_line::{DiskUse, closing_line};
 use super::progress::ProgressNotices;
-use super::{Report, Runner, trouble};
+use super::{Report, Runner, gates, trouble};
 use crate::contract::{Mode, Next, Request, Task};
 use crate::outcome::Status;
-use crate::pg::transaction::Caught;
-use crate::pg::{report, server};
-use crate::storage::space;
+use crate::pg::transaction::{Caught, Commits};
+use crate::pg::{Timestamp, report, server};
+use crate::storage::{growth, space};
 use crate::words;
+
+/// A procedure is always in a transaction. This keeps it too short for a timeout or a monitor to object.
+const COMMIT_WHILE_WAITING_EVERY: Duration = Duration::from_secs(1);
 
 /// A task of a call, and whether it is on.
 #[derive(Clone, Copy)]
@@ -40,12 +43,60 @@ pub fn within_budget(choices: &[Choice], request: &Request, budget: Duration) ->
     in_order(choices, run_one)
 }
 
-/// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going.
+/// Works until nothing is left that can be done now or the budget is spent, and tells the client how it is going. With
+/// `wait`, it then sits out the grace period and does so once more.
 /// Returns the error that the call is to end in, if a task has failed or none could run.
-pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Option<Caught> {
+pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration, wait: bool) -> Option<Caught> {
     let is_only_task = choices.iter().filter(|choice| choice.on).count() == 1;
     let request = &Request { runs_to_its_end: budget == Duration::MAX, is_only_task, ..request.clone() };
+    if wait && !request.offline {
+        choices
+            .iter()
+            .filter(|choice| choice.on)
+            .filter_map(|choice| choice.task.about_grace())
+            .for_each(report::notice);
+    }
     let (start, at_start) = (Instant::now(), request.commits.transaction(DiskUse::measure));
+    record_sizes(request.commits);
+    let mut reports = each_to_its_end(choices, request, start, budget);
+    let is_hindered = trouble::nothing_could_run(&reports).is_some() || trouble::failure(&reports).is_some();
+    if wait && !is_hindered && sit_out_grace(&reports, request, budget.saturating_sub(start.elapsed())) {
+        reports = each_to_its_end(choices, request, start, budget);
+    }
+    if let Some(refusal) = trouble::nothing_could_run(&reports) {
+        return Some(refusal);
+    }
+    trouble::warn(reports.iter().filter(|report| report.status != Status::Failed));
+    let at_end = request.commits.transaction(DiskUse::measure);
+    report::notice(closing_line(&reports, request.room.is_some(), &at_start, &at_end));
+    trouble::failure(&reports)
+}
+
+/// Once a day, before any work, so that the sizes show what the work has given back.
+pub fn record_sizes(commits: Commits) {
+    growth::record_today(commits, || gates::check_install().and_then(|()| gates::check_may_write()).is_ok());
+}
+
+/// Holds no lock and no snapshot meanwhile. Returns whether it has waited.
+fn sit_out_grace(reports: &[Report], request: &Request, budget: Duration) -> bool {
+    let Some(end) = reports.iter().filter_map(|report| report.totals.grace_ends).max() else { return false };
+    let left = || end.since(Timestamp::now());
+    if left().is_zero() {
+        return false;
+    }
+    if left() >= budget {
+        report::notice(format!("Not waiting: the budget ends before {end}."));
+        return false;
+    }
+    report::notice(format!("Waiting {}, until {end}. A cancel loses nothing.", words::duration(left())));
+    while !left().is_zero() {
+        server::sleep(left().min(COMMIT_WHILE_WAITING_EVERY));
+        request.commits.transaction(|| ());
+    }
+    true
+}
+
+fn each_to_its_end(choices: &[Choice], request: &Request, start: Instant, budget: Duration) -> Vec<Report> {
     let run_one = |choice: &Choice| {
         let mut progress = ProgressNotices::new(request.commits);
         drive(*choice, request, |so_far, next| {
@@ -79,13 +130,7 @@ pub fn to_the_end(choices: &[Choice], request: &Request, budget: Duration) -> Op
             reports.push(ended);
         }
     }
-    if let Some(refusal) = trouble::nothing_could_run(&reports) {
-        return Some(refusal);
-    }
-    trouble::warn(reports.iter().filter(|report| report.status != Status::Failed));
-    let at_end = request.commits.transaction(DiskUse::measure);
-    report::notice(closing_line(&reports, request.room.is_some(), &at_start, &at_end));
-    trouble::failure(&reports)
+    reports
 }
 
 /// If a task leaves garbage for an earlier one, that runs once more, so that one call is enough.

@@ -11,6 +11,8 @@ mod report;
 mod runner;
 pub mod trouble;
 
-pub use gates::{Install, check_may_write, check_settings, installed, name_lock_holder, wait_for_runner};
+pub use gates::{
+    Install, check_install, check_may_write, check_settings, installed, name_lock_holder, wait_for_runner,
+};
 pub use report::Report;
 pub use runner::Runner;

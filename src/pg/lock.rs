@@ -35,6 +35,11 @@ impl Lock {
         Self::object(server::database(), pg_sys::ExtensionRelationId, Oid::INVALID, task + 1, pg_sys::ExclusiveLock)
     }
 
+    /// Held by whoever records or reads the baseline of this database.
+    pub fn baseline() -> Self {
+        Self::runner(u16::MAX - 1)
+    }
+
     /// On a table or an index.
     pub(super) fn table(table: Oid, mode: pg_sys::LOCKMODE) -> Self {
         let mut lock = Self::object(server::database(), table, Oid::INVALID, 0, mode as u32);

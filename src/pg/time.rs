@@ -60,6 +60,11 @@ impl Timestamp {
         local.map_or(0, |time| (time.tm_hour * 3600 + time.tm_min * 60 + time.tm_sec).unsigned_abs())
     }
 
+    /// As `2026-01-31`, in the session's time zone.
+    pub fn date(self) -> String {
+        self.to_string().split(' ').next().unwrap_or_default().to_owned()
+    }
+
     /// For the result of a SQL function.
     pub fn into_timestamp(self) -> Option<pgrx::datum::TimestampWithTimeZone> {
         self.0.try_into().ok()

@@ -1,6 +1,8 @@
-//! The rows of `prune_plan()`, `prune_report()` and `prune_rooms()`: three views of the tasks' dry runs.
+//! The rows of `prune_plan()`, `prune_explain()`, `prune_report()` and `prune_rooms()`: views of the tasks' dry runs.
 
+pub mod explain;
 pub mod plan;
+mod remedies;
 pub mod rooms;
 pub mod tables;
 

@@ -139,9 +139,11 @@ fn total(gain: Gain, lacks_figures: bool) -> Step {
     } else if gain.bytes < settings::RECLAIM_MIN_SIZE.get() {
         (0, format!("Of {size}{gap}. Too little to shrink a file."))
     } else {
-        (gain.bytes, format!("Of {size}{gap}. {place}: CALL prune_all();"))
+        (gain.bytes, format!("Of {size}{gap}. {place}: CALL prune_all(wait => true);"))
     };
-    Step::new("total", Gain { bytes, ..gain }, note, true)
+    let stays_large = disk::database_bytes() - bytes >= sizes::WORTH_EXPLAINING;
+    let pointer = if stays_large { "prune_explain() says why the rest stays." } else { "" };
+    Step::new("total", Gain { bytes, ..gain }, words::sentences([note.as_str(), pointer]), true)
 }
 
 /// What the work needs of the disk, and what else is on it.

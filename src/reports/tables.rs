@@ -1,6 +1,7 @@
 //! The rows of `prune_report()`.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::{DryRuns, counted, has_access};
@@ -25,7 +26,11 @@ pub struct Line {
 }
 
 pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
-    let (deadline, dry_runs) = (Instant::now() + budget, DryRuns::new(synapse));
+    lines(&DryRuns::new(synapse), Instant::now() + budget)
+}
+
+pub(super) fn lines(dry_runs: &DryRuns, deadline: Instant) -> Vec<Line> {
+    let synapse = dry_runs.synapse;
     let Measured { sizes, unmeasured } = dry_runs.measured();
     let counts_rows = |task: &dyn Task| has_access(task, Access::Prune) || has_access(task, Access::Compress);
     let reports = dry_runs.run(counts_rows, None, deadline.saturating_duration_since(Instant::now()));
@@ -33,14 +38,20 @@ pub fn report(synapse: &Synapse, budget: Duration) -> Vec<Line> {
         contract::task_with(access, table).and_then(|task| reports.iter().find(|report| report.task == task.name()))
     };
 
+    let mut rows_by_table = HashMap::new();
+    for report in &reports {
+        let counts = dry_runs.estimate(report).rows_by_table;
+        rows_by_table.extend(counts.into_iter().map(|(table, rows)| ((report.task, table), rows)));
+    }
+
     let mut lines = Vec::new();
     for (size, advice) in sizes.iter().zip(contract::shrinker().about_dead_space(synapse, sizes)) {
         let (pruning, compression) =
             (report_on(Access::Prune, &size.relation), report_on(Access::Compress, &size.relation));
-        // A task counts the rows of all its tables together.
         let rows_here = |report: &Report| {
             let all = Counted { synapse, sizes, task: contract::task(report.task), rows: counted(report)? };
-            Some((all.rows as f64 * size.live_rows as f64 / all.live_rows()).round() as i64)
+            let own_count = rows_by_table.get(&(report.task, size.relation.as_str())).copied();
+            own_count.or(Some((all.rows as f64 * size.live_rows as f64 / all.live_rows()).round() as i64))
         };
         let bytes_of = |rows| sizes::bytes_of_rows(sizes, &[&size.relation], rows);
         let shares_cause =

@@ -1,11 +1,13 @@
 //! How large tables and rooms are, how much of them is dead, and how much of the disk is free.
 
+pub mod growth;
 pub mod parts;
 pub mod rewrites;
 pub mod room_sizes;
 pub mod sizes;
 pub mod space;
 pub mod survey;
+pub mod trend;
 
 use std::cell::OnceCell;
 

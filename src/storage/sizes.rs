@@ -14,6 +14,8 @@ use crate::words;
 const THOROUGH_TABLES: usize = 5;
 /// A table outside Synapse's schema is listed from this size.
 const LARGE_BYTES: i64 = 1 << 20;
+/// With less than this, nobody asks why a table or a database is so large.
+pub const WORTH_EXPLAINING: i64 = 50 << 20;
 
 pub struct Size {
     /// Bare for Synapse's tables, and with the schema for ours.
@@ -116,6 +118,14 @@ impl Measured {
         let set_aside = self.unmeasured.iter().filter(|table| table.is_set_aside);
         set_aside.map(|table| (table.relation.as_str(), table.why.as_str()))
     }
+}
+
+/// Every table that is not locked, with its bytes on disk, largest first. It reads no page.
+pub fn largest_files(synapse: &Synapse) -> Vec<(String, i64)> {
+    let size = |table: Relation| Some((table.name, transaction::catching(|| bytes_on_disk(table.oid)).ok()?.0));
+    let mut tables: Vec<_> = synapse.relations().into_iter().filter_map(size).collect();
+    tables.sort_by_key(|(_, bytes)| -bytes);
+    tables
 }
 
 fn bytes_on_disk(table: Oid) -> (i64, i64) {

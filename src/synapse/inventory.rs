@@ -3,13 +3,11 @@
 use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, STATE_TABLES};
 use super::{Store, Synapse, Table};
 use crate::outcome::Outcome;
-use crate::pg::{Oid, Row, Sql, activity, quote_identifier, server};
+use crate::pg::{Oid, Row, Sql, activity, server};
 
 pub const EVENTS: &str = "events";
 /// The most pages of a table that a sample reads.
 pub const SAMPLED_PAGES: f64 = 10_000.0;
-/// A tuple's header and its line pointer.
-const ROW_OVERHEAD: i32 = 28;
 
 pub struct RoomSample {
     pub room: Option<String>,
@@ -84,11 +82,10 @@ impl Synapse {
 
     /// Reads a fraction of the table's pages; a larger fraction includes a smaller. Nothing is detoasted.
     pub fn sample_rooms(&self, table: &Table, fraction: f64) -> Vec<RoomSample> {
-        let width = |column: &String| format!(" + coalesce(pg_column_size({}), 0)", quote_identifier(column));
-        let (name, widths) = (&table.name, table.columns().iter().map(width).collect::<String>());
+        let (name, width) = (&table.name, table.row_width());
         let rows = self.sql.planned_freely().rows(
             &format!(
-                "SELECT room_id::text, count(*), sum({ROW_OVERHEAD}{widths})::bigint
+                "SELECT room_id::text, count(*), sum({width})::bigint
                  FROM {name} TABLESAMPLE SYSTEM ($1) REPEATABLE (0) GROUP BY 1"
             ),
             &[&(fraction * 100.0)],
@@ -172,7 +169,7 @@ impl Synapse {
     }
 
     /// `None` unless this table of the main store is readable and has an index on these columns.
-    fn main_sql(&self, name: &str, indexed: &[&str]) -> Option<&Sql> {
+    pub(super) fn main_sql(&self, name: &str, indexed: &[&str]) -> Option<&Sql> {
         let main = self.database_of(Store::Main).ok()?;
         let table = main.require(name).ok().filter(|table| indexed.is_empty() || table.has_index(indexed))?;
         main.sql.one::<bool>("SELECT has_table_privilege($1, 'SELECT')", &[&table.oid]).then_some(&main.sql)

@@ -7,10 +7,14 @@
 
 mod additions;
 pub mod audit;
+mod block_rows;
+pub mod contents;
 pub mod digest;
+pub mod extremities;
 pub mod faults;
 pub mod groups;
 pub mod inventory;
+pub mod leftovers;
 mod liveness;
 mod lookup;
 mod main_database;
@@ -26,6 +30,7 @@ mod table;
 use std::cell::OnceCell;
 
 pub use additions::Additions;
+pub use block_rows::BlockRows;
 pub use main_store::{MainStore, purges};
 pub use state_store::StateStore;
 pub use table::Table;

@@ -2,7 +2,7 @@
 
 use super::Synapse;
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Oid, Sql};
+use crate::pg::{Oid, Sql, quote_identifier};
 
 pub struct Table {
     pub oid: Oid,
@@ -71,8 +71,10 @@ impl Synapse {
 }
 
 impl Table {
-    pub fn columns(&self) -> &[String] {
-        &self.columns
+    /// An expression for the bytes of a row, with its header and line pointer. It detoasts nothing.
+    pub(super) fn row_width(&self) -> String {
+        let width = |column: &String| format!(" + coalesce(pg_column_size({}), 0)", quote_identifier(column));
+        format!("28{}", self.columns.iter().map(width).collect::<String>())
     }
 
     pub fn has_column(&self, name: &str) -> bool {

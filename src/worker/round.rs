@@ -86,6 +86,7 @@ impl Worker {
     fn work(&mut self) -> Result<(), Leave> {
         loop {
             check_may_continue()?;
+            engine::drivers::record_sizes(Commits::Worker);
             let mut backlog = false;
             let must_reclaim_first = space::must_reclaim_first();
             let must_wait_for_room = |spec: Spec| must_reclaim_first && spec.adds_rows;

@@ -33,6 +33,9 @@ reasons! {
         "Stop Synapse and all its workers and close other sessions, or leave offline out. \
          Idle connections may belong to a pooler: in PgBouncer, SHOW SERVERS lists them by remote_pid, and RECONNECT closes them.";
 
+    Refused unknown_schema(version, older)
+        "Synapse's schema (version {version}) is not one that this task has been checked against",
+        "Upgrade {older}, or add the task with a minus sign to synapse_prune.tasks. The other tasks go on.";
     Refused missing_table(table)
         "Table {table} is missing, or is not a plain table",
         "Let any restore finish, and start Synapse once so that it completes its schema.";

@@ -51,9 +51,6 @@ reasons! {
     Refused two_compressors()
         "The tables of synapse_auto_compressor are here, and it could rewrite a group at the same time as compress",
         "Take that tool out of cron, let any run of it finish, and drop its tables: see prune_check().";
-    Refused room_too_large(limit)
-        "The room has more than {limit}, which is the limit",
-        "Compare smaller rooms instead.";
 
     Waiting main_unreachable(message)
         "The main database could not be read: {message}",

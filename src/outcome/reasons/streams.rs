@@ -1,4 +1,4 @@
-//! Reasons of the stream tasks.
+//! Reasons of the stream tasks, and of `leftovers`.
 
 reasons! {
     Waiting held(hold, stream, position, until)
@@ -13,6 +13,9 @@ reasons! {
     Waiting row_beyond_sequence(row, sequence)
         "{row}, and {sequence} has not reached it",
         "Synapse corrects that when it starts.";
+    Waiting leftovers_in_use(table)
+        "A room or a device came back while its old rows were being removed from {table}, so they were kept",
+        "The next run goes on from here.";
     Failed rows_changed(table)
         "Rows of {table} changed while they were being removed, so the change was undone",
         "If this happens again, look for a trigger or a rule on the table.";

@@ -1,44 +1,49 @@
-//! Reads and deletes the rows of an inbound log, by block. Times are in Unix milliseconds.
+//! The old rows of an inbound log.
 
 use std::ops::Range;
 
 use super::InboundLog;
 use crate::outcome::Outcome;
-use crate::synapse::{Synapse, Table};
+use crate::pg::Timestamp;
+use crate::synapse::block_rows::Matching;
+use crate::synapse::{BlockRows, Synapse, Table};
 
 pub struct LogRows<'a> {
-    pub table: Table,
+    table: Table,
     log: &'static InboundLog,
-    synapse: &'a Synapse,
+    old: Matching<'a>,
 }
 
 impl<'a> LogRows<'a> {
     /// `None` if this release of Synapse lacks the table, or its time.
-    pub fn open(synapse: &'a Synapse, log: &'static InboundLog) -> Result<Option<Self>, Outcome> {
+    pub fn before(cutoff: Timestamp, synapse: &'a Synapse, log: &'static InboundLog) -> Result<Option<Self>, Outcome> {
         let Some(table) = synapse.table(log.name).filter(|table| table.has_column(log.time)) else { return Ok(None) };
         table.readable()?;
-        Ok(Some(Self { table, log, synapse }))
+        let condition = format!("{} + 0 < $3", log.time);
+        Ok(Some(Self { table, log, old: Matching { synapse, name: log.name, condition, bound: cutoff.unix_ms() } }))
+    }
+}
+
+impl BlockRows for LogRows<'_> {
+    fn name(&self) -> &'static str {
+        self.log.name
     }
 
-    /// False only if it is cheap to tell that no row is from before `cutoff`.
-    pub fn may_have_older(&self, cutoff: i64) -> bool {
-        let InboundLog { name, time, .. } = self.log;
-        if !self.table.has_index(&[time]) {
-            return self.table.blocks() > 0;
-        }
-        self.synapse.sql.one(&format!("SELECT EXISTS (SELECT FROM $schema.{name} WHERE {time} < $1)"), &[&cutoff])
+    fn table(&self) -> &Table {
+        &self.table
     }
 
-    /// Deletes, or only counts, the rows in these blocks that are from before `cutoff`.
-    pub fn delete_older(&self, blocks: Range<i64>, cutoff: i64, only_count: bool) -> i64 {
+    fn may_have_any(&self) -> bool {
         let InboundLog { name, time, .. } = self.log;
-        // Adding zero keeps the planner off any index on the time.
-        let rows = format!("FROM $schema.{name} WHERE ctid >= $1::tid AND ctid < $2::tid AND {time} + 0 < $3");
-        let (from, to) = (format!("({},0)", blocks.start), format!("({},0)", blocks.end));
-        if only_count {
-            self.synapse.sql.one(&format!("SELECT count(*) {rows}"), &[&from, &to, &cutoff])
-        } else {
-            self.synapse.sql.execute(&format!("DELETE {rows}"), &[&from, &to, &cutoff])
-        }
+        let query = format!("SELECT EXISTS (SELECT FROM $schema.{name} WHERE {time} < $1)");
+        !self.table.has_index(&[time]) || self.old.synapse.sql.one(&query, &[&self.old.bound])
+    }
+
+    fn count(&self, blocks: Range<i64>) -> i64 {
+        self.old.count(blocks)
+    }
+
+    fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome> {
+        Ok(self.old.delete(blocks))
     }
 }

@@ -7,7 +7,7 @@ use super::requests;
 use super::search::{self, Criteria, Room, Search, Totals};
 use super::submit::{self, Submission};
 use super::watch::{Stage, Watch};
-use crate::contract::{self, Batch, Counted, Estimate, Gain, Mode, Next, Progress, Run};
+use crate::contract::{Batch, Counted, Estimate, Gain, Mode, Next, Progress, Run};
 use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::transaction::Commits;
 use crate::pg::{DAY, Timestamp, activity, report};
@@ -58,8 +58,7 @@ impl Run for Purging {
     fn estimate(&self, counted: &Counted) -> Estimate {
         let Totals { rooms, events, bytes } = Totals::of(self.queue.iter().flatten());
         let share = bytes as f64 / counted.sizes.iter().map(Size::live_bytes).sum::<i64>().max(1) as f64;
-        let after =
-            contract::shrinker().after_removing(counted.synapse, &Vec::from_iter(counted.sizes), share.min(1.0));
+        let after = counted.gain(|_| share, 0.0);
         let purging = USUAL_WAIT_FOR_SCHEDULER + Duration::from_secs_f64(events as f64 / EVENTS_PURGED_PER_SECOND);
         Estimate {
             gain: Gain { bytes, time: purging + after.time, ..after },

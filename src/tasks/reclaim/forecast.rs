@@ -60,9 +60,10 @@ impl Forecast {
 }
 
 impl Shrinker for Reclaim {
-    fn after_removing(&self, synapse: &Synapse, tables: &[&Size], share: f64) -> Gain {
+    fn after_removing(&self, synapse: &Synapse, shares: &[(&Size, f64)]) -> Gain {
         let (covered, mut all) = (choice::covered_tables(synapse), Gain::default());
-        for table in tables.iter().filter(|table| covered.iter().any(|(oid, _)| *oid == table.heap.table)) {
+        for (table, share) in shares.iter().filter(|(table, _)| covered.iter().any(|(oid, _)| *oid == table.heap.table))
+        {
             let freed = (table.live_bytes() as f64 * share) as i64;
             let survey = Survey { size: table.total_bytes, ..Survey::default() };
             if freed == 0

@@ -90,6 +90,15 @@ impl Task for StateGroups {
         sample.iter().filter(|(group, _)| marked.contains(*group)).count() as f64 / sample.len().max(1) as f64
     }
 
+    fn about_grace(&self) -> Option<String> {
+        let grace = Some(settings::STATE_GRACE.duration()).filter(|grace| !grace.is_zero())?;
+        Some(format!(
+            "If there is unused room state, this call marks it, waits {}, and removes it. Synapse must store an event \
+             meanwhile, so on a quiet server change the topic of any room.",
+            words::duration(grace)
+        ))
+    }
+
     fn search_again(&self) {
         cycle::Cycle::require_full_passes();
     }
@@ -112,7 +121,7 @@ impl Run for RemovalOrCount {
     fn estimate(&self, counted: &Counted) -> Estimate {
         let seconds = counted.live_rows() / ROWS_SEARCHED_PER_SECOND + counted.rows as f64 / ROWS_REMOVED_PER_SECOND;
         let grace = words::duration(settings::STATE_GRACE.duration());
-        let note = format!("State that no event uses. It goes in a second call, {grace} after the first.");
+        let note = format!("State that no event uses. It goes {grace} after it is marked.");
         let waiting = "Unused state stays until synapse_auto_compressor has gone over it, or its tables are dropped.";
         let obstacle =
             counted.synapse.state().has_outside_compressor_tables().then_some(("outside compressor", waiting));

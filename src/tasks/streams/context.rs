@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::age::{Age, Verdict};
 use super::choice::{self, Choice};
-use super::give_way;
 use super::history::SequenceHistory;
 use super::pruned::PrunedUpTo;
 use crate::contract::Batch;
@@ -12,6 +11,7 @@ use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
 use crate::storage::space;
 use crate::synapse::streams::{Row, Rows, Rule};
+use crate::tasks::common::give_way;
 
 /// How many rows past the stop are searched for the writers of carried rows.
 const LOOK_AHEAD: i64 = 1000;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::holds;
 use crate::outcome::{Finding, Outcome};
 use crate::pg::Timestamp;
-use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, LogRows, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
+use crate::synapse::streams::{CACHE_TABLE, INBOUND_LOGS, Rows, SYNAPSE_CACHE_RETENTION, TABLES};
 use crate::synapse::{Store, Synapse};
+use crate::tasks::common::holds;
 use crate::{settings, words};
 
 /// A worker can be out of touch for minutes without anyone noticing.
@@ -61,7 +61,7 @@ fn tables(synapse: &Synapse) -> Vec<Finding> {
         checks.push(Rows::open(synapse, table).and_then(|rows| rows.map_or(Ok(()), |rows| rows.table.writable())));
     }
     for log in INBOUND_LOGS.iter().filter(|log| settings::task_is_on(log.name)) {
-        checks.push(LogRows::open(synapse, log).and_then(|rows| rows.map_or(Ok(()), |rows| rows.table.writable())));
+        checks.push(synapse.table(log.name).map_or(Ok(()), |table| table.readable().and_then(|()| table.writable())));
     }
     let mut refusals: Vec<Outcome> = checks.into_iter().filter_map(Result::err).collect();
     refusals.dedup_by(|a, b| a.cause == b.cause);

@@ -1,11 +1,11 @@
 //! The highest ordinal that may be removed: nothing that a hold keeps, or that a consumer has yet to read.
 
-use super::holds;
 use crate::outcome::{Outcome, reasons};
 use crate::pg::hooks;
 use crate::synapse::Synapse;
 use crate::synapse::streams::StreamTable;
 use crate::synapse::streams::consumers::{CONSUMERS, Reader};
+use crate::tasks::common::holds;
 
 #[derive(Clone)]
 pub struct Limit {

@@ -4,13 +4,10 @@
 //! a hold or a consumer still needs ([`limit`]). Of the rows before that, [`choice`] keeps each writer's newest.
 
 mod age;
-mod bookmark;
 mod choice;
 mod context;
 mod findings;
-mod give_way;
 pub mod history;
-pub mod holds;
 mod inbound_logs;
 mod limit;
 mod offline_rewrite;

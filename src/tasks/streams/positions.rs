@@ -40,7 +40,7 @@ impl Run for Sampler {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let (synapse, writes) = (batch.synapse()?, !batch.request.is_dry_run());
         if writes {
-            super::holds::forget_expired();
+            crate::tasks::common::holds::forget_expired();
         }
         let (mut lacking, mut writers) = (Vec::new(), 0);
         for &stream in STREAMS {

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::bookmark::Bookmark;
 use crate::outcome::Outcome;
 use crate::pg::Sql;
 use crate::synapse::Synapse;
 use crate::synapse::streams::{CACHE_TABLE, Rows, Stream, StreamTable};
+use crate::tasks::common::bookmark::Bookmark;
 
 /// Stands for the writers of rows that Synapse removed before we saw them.
 pub(super) const ANY_WRITER: &str = "";

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::age::{Age, Verdict};
 use super::context::WalkContext;
-use super::give_way;
 use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
 use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
@@ -12,6 +11,7 @@ use crate::outcome::{Finding, Item, Outcome, reasons};
 use crate::pg::Timestamp;
 use crate::synapse::Store;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, Rule, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
+use crate::tasks::common::give_way;
 use crate::words;
 
 struct Walks {

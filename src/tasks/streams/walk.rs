@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use super::age::Verdict;
-use super::bookmark::Bookmark;
 use super::context::WalkContext;
 use super::limit::Limit;
 use super::offline_rewrite::{self, Stage};
 use super::pruned::{self, PrunedUpTo};
 use super::range_delete::RangeDelete;
-use super::{give_way, holds};
 use crate::outcome::Outcome;
 use crate::pg::{DAY, hooks, transaction};
 use crate::synapse::streams::positions::MAX_WRITERS;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Fetched, Row, Rows};
+use crate::tasks::common::bookmark::Bookmark;
+use crate::tasks::common::{give_way, holds};
 
 /// When a batch's fixed cost alone exceeds `batch_time`, smaller batches than these would only be slower.
 const MIN_FETCH: i64 = 200;

@@ -189,6 +189,8 @@ impl Step<'_> {
             let in_room = counts.found - counts.settled;
             pending = pending.filter(|_| in_room > 0).map(|pending| ledger::Pending { groups: in_room, ..pending });
         }
+        let grace_ends = pending.as_ref().map(|pending| pending.all_due);
+        self.batch.count(|totals: &mut Totals| totals.grace_ends = grace_ends);
         let (mut waits, sentences) = summary::obstacles(counts, pending, postponed);
         self.cycle.damaged_room.iter().for_each(|room| room_health::report(self.batch, room));
 

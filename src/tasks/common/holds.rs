@@ -25,7 +25,7 @@ pub fn require_fresh_snapshots() -> Result<(), Outcome> {
 }
 
 /// Keeps new holds out until this transaction ends.
-pub(super) fn lock_table() -> Result<(), Outcome> {
+pub fn lock_table() -> Result<(), Outcome> {
     require_fresh_snapshots()?;
     if hooks::guard("hold_lock") {
         Sql::as_extension_owner().execute("LOCK synapse_prune.stream_holds IN SHARE MODE", &[]);
@@ -34,7 +34,7 @@ pub(super) fn lock_table() -> Result<(), Outcome> {
 }
 
 /// The holds that have not expired.
-pub(super) fn on(stream: &Stream) -> Vec<Hold> {
+pub fn on(stream: &Stream) -> Vec<Hold> {
     let rows = Sql::as_extension_owner().rows(
         "SELECT name, stream_id, expires_at FROM synapse_prune.stream_holds
          WHERE stream = $1 AND expires_at > clock_timestamp() ORDER BY name",
@@ -56,7 +56,7 @@ pub fn take(stream: &Stream, hold: &Hold) -> i64 {
 }
 
 /// Otherwise expired holds would appear in dumps. If a batch has the lock, the next round does it.
-pub(super) fn forget_expired() {
+pub fn forget_expired() {
     let sql = Sql::as_extension_owner();
     if sql.one("SELECT EXISTS (SELECT FROM synapse_prune.stream_holds WHERE expires_at < now())", &[]) {
         let _ = transaction::catching(|| delete_expired(&sql));

@@ -42,7 +42,8 @@ fn is_in_use(table: &str) -> bool {
     activity::sql().one(
         "SELECT EXISTS (
              SELECT FROM pg_stat_get_activity(NULL)
-             WHERE datid = $1 AND pid <> pg_backend_pid() AND xact_start > clock_timestamp() - interval '1 minute'
+             WHERE datid = $1 AND pid <> pg_backend_pid()
+               AND (state = 'active' OR xact_start > clock_timestamp() - interval '1 minute')
                AND (query ~ $2
                     OR wait_event = 'transactionid' AND pg_backend_pid() = ANY(pg_blocking_pids(pid))))",
         &[&server::database(), &statements],

@@ -1,0 +1,176 @@
+//! Rows that Synapse leaves behind when it purges a room or an event or deletes a device, and tokens that have expired.
+//!
+//! Two tables with such rows are left alone, since a server that joins the room again reads them:
+//! `current_state_delta_stream`, for the devices that a client may forget, and `room_ban_redactions`.
+
+use std::ops::Range;
+
+use super::block_rows::Matching;
+use super::{BlockRows, Synapse, Table};
+use crate::outcome::{Outcome, reasons};
+use crate::pg::{DAY, Timestamp, hooks};
+
+pub const INBOX: &str = "device_inbox";
+/// With more devices in the inbox, it is read without first asking whether one of them is gone.
+const DEVICES_CHECKED: i64 = 10_000;
+
+pub struct LeftoverTable {
+    pub name: &'static str,
+    pub rule: Rule,
+}
+
+#[derive(Clone, Copy)]
+pub enum Rule {
+    RoomIsGone,
+    DeviceIsGone,
+    EventIsGone,
+    HasExpired,
+}
+
+pub const TABLES: [LeftoverTable; 6] = [
+    // Read only for a member of the room, and filled again as the replies arrive.
+    LeftoverTable { name: "threads", rule: Rule::RoomIsGone },
+    // `/sync` uses a room's last gap, and a join over federation adds one.
+    LeftoverTable { name: "timeline_gaps", rule: Rule::RoomIsGone },
+    // Both readers join it with the room's current state.
+    LeftoverTable { name: "room_retention", rule: Rule::RoomIsGone },
+    // Its reader joins it with `events`.
+    LeftoverTable { name: "event_labels", rule: Rule::EventIsGone },
+    // Synapse's own rule. It stores no message for a device that does not exist.
+    LeftoverTable { name: INBOX, rule: Rule::DeviceIsGone },
+    // Its reader asks for a token that is still valid.
+    LeftoverTable { name: "open_id_tokens", rule: Rule::HasExpired },
+];
+
+impl Rule {
+    /// The other tables that it reads, and what an index of each must lead with. A row's parent is in the first.
+    pub fn needs(self) -> &'static [(&'static str, &'static [&'static str])] {
+        match self {
+            Self::RoomIsGone => &[("rooms", &["room_id"])],
+            Self::DeviceIsGone => &[("devices", &["user_id", "device_id"]), ("scheduled_tasks", &[])],
+            Self::EventIsGone => &[("events", &["event_id"]), ("events", &["room_id", "topological_ordering"])],
+            Self::HasExpired => &[],
+        }
+    }
+
+    fn condition(self) -> String {
+        let without_parent = || {
+            let (parent, key) = self.needs()[0];
+            format!("NOT EXISTS (SELECT FROM $schema.{parent} p WHERE {} OFFSET 0)", same_key(key))
+        };
+        match self {
+            Self::RoomIsGone => without_parent(),
+            // Synapse's own task for a deleted device may be at work.
+            Self::DeviceIsGone => format!(
+                "stream_id + 0 <= $3 AND {} AND device_id <> ALL (ARRAY(
+                     SELECT coalesce(resource_id, '') FROM $schema.scheduled_tasks
+                     WHERE status = 'active' AND action = 'delete_device_messages'))",
+                without_parent()
+            ),
+            // `events` is too large to read without an index, so two of them must agree.
+            Self::EventIsGone => format!(
+                "{} AND NOT EXISTS (SELECT FROM $schema.events p
+                                    WHERE p.room_id = t.room_id AND p.topological_ordering = t.topological_ordering
+                                      AND p.event_id || '' = t.event_id AND {} OFFSET 0)",
+                without_parent(),
+                hooks::guard("leftover_parents")
+            ),
+            Self::HasExpired => "ts_valid_until_ms + 0 < $3".into(),
+        }
+    }
+}
+
+fn same_key(key: &[&str]) -> String {
+    key.iter().map(|column| format!("p.{column} = t.{column}")).collect::<Vec<_>>().join(" AND ")
+}
+
+pub struct LeftoverRows<'a> {
+    table: Table,
+    rule: Rule,
+    rows: Matching<'a>,
+}
+
+impl LeftoverTable {
+    /// `None` if this release of Synapse lacks the table. In the inbox, the rows after `held_after` stay.
+    pub fn open<'a>(&self, synapse: &'a Synapse, held_after: i64) -> Result<Option<LeftoverRows<'a>>, Outcome> {
+        let Self { name, rule } = *self;
+        let Some(table) = synapse.table(name) else { return Ok(None) };
+        table.readable()?;
+        for (other, index) in rule.needs() {
+            let other = synapse.require(other)?;
+            if !index.is_empty() {
+                other.require_index(index)?;
+            }
+        }
+        let bound = match rule {
+            // Synapse reads the highest id as it starts.
+            Rule::DeviceIsGone => {
+                table.require_index(&["stream_id"])?;
+                let newest = "SELECT stream_id FROM $schema.device_inbox ORDER BY stream_id DESC LIMIT 1";
+                held_after.min(synapse.sql.optional(newest, &[]).unwrap_or(0_i64) - 1)
+            }
+            _ => (Timestamp::now() - DAY).unix_ms(),
+        };
+        Ok(Some(LeftoverRows { table, rule, rows: Matching { synapse, name, condition: rule.condition(), bound } }))
+    }
+}
+
+impl BlockRows for LeftoverRows<'_> {
+    fn name(&self) -> &'static str {
+        self.rows.name
+    }
+
+    fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// The inbox can be very large, but has few devices.
+    fn may_have_any(&self) -> bool {
+        if self.rows.name != INBOX || !self.table.has_index(&["user_id", "device_id"]) {
+            return true;
+        }
+        self.rows.synapse.sql.one(
+            "WITH RECURSIVE hop AS (
+                 (SELECT user_id, device_id FROM $schema.device_inbox ORDER BY 1, 2 LIMIT 1)
+               UNION ALL
+                 SELECT next.* FROM hop, LATERAL (SELECT user_id, device_id FROM $schema.device_inbox
+                                                  WHERE (user_id, device_id) > (hop.user_id, hop.device_id)
+                                                  ORDER BY 1, 2 LIMIT 1) next)
+             SELECT count(*) = $1 OR bool_or(NOT EXISTS (
+                        SELECT FROM $schema.devices WHERE user_id = t.user_id AND device_id = t.device_id OFFSET 0))
+                    IS TRUE
+             FROM (SELECT * FROM hop LIMIT $1) t",
+            &[&DEVICES_CHECKED],
+        )
+    }
+
+    fn count(&self, blocks: Range<i64>) -> i64 {
+        self.rows.count(blocks)
+    }
+
+    fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome> {
+        if matches!(self.rule, Rule::EventIsGone | Rule::HasExpired) || !hooks::guard("leftover_parents") {
+            return Ok(self.rows.delete(blocks));
+        }
+        let (parent, key) = self.rule.needs()[0];
+        let key_as_text = format!("concat_ws(' ', {})", key.join(", "));
+        let (deleted, keys) = self.rows.delete_returning(&key_as_text, blocks);
+        hooks::pause("leftovers_deleted");
+        // In a new snapshot and without an index: the parent may be back, or hidden by a damaged index.
+        let synapse = self.rows.synapse;
+        let present = format!("SELECT ctid::text FROM $schema.{parent} WHERE {key_as_text} = ANY ($1) LIMIT 1");
+        let Some(place) = synapse.sql.planned_freely().optional::<String>(&present, &[&keys]) else {
+            return Ok(deleted);
+        };
+        let is_hidden = format!(
+            "SELECT EXISTS (SELECT FROM $schema.{parent} t WHERE ctid = $1::tid
+                            AND NOT EXISTS (SELECT FROM $schema.{parent} p WHERE {} OFFSET 0))",
+            same_key(key)
+        );
+        let parent = synapse.qualified(parent);
+        Err(match synapse.sql.one(&is_hidden, &[&place]) {
+            true => reasons::damaged_index(parent, format!("it does not lead to the row at {place}")),
+            false => reasons::leftovers_in_use(&self.table.name),
+        })
+    }
+}

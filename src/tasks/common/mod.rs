@@ -1,0 +1,6 @@
+//! What several tasks use.
+
+pub mod block_pass;
+pub mod bookmark;
+pub mod give_way;
+pub mod holds;
