@@ -10,7 +10,7 @@ from collections import Counter
 import psycopg
 import pytest
 
-from pg_test.support import bloat, hints, split, templates
+from pg_test.support import bloat, hints, runaway, split, templates
 from pg_test.support.bloat import STATE
 from pg_test.support.cluster import Cluster
 from pg_test.support.database import OWNER, SUPERUSER
@@ -389,6 +389,18 @@ def test_the_worker_is_not_at_work(new_cluster, statements):
     cluster.restart(shared_preload_libraries="synapse_prune")
     assert "no slot was free" in said_by(db, check("worker"))
     follow(db, check("worker"), [more_slots], then=cluster.restart)
+
+
+@follows("DELETE FROM … WHERE destination = …")
+def test_a_queue_for_a_server_that_is_gone(db, statements):
+    runaway.outbox(db, "it's gone.example.org")
+    follow(db, "SELECT advice FROM prune_explain()", statements)
+    assert db.value("SELECT count(*) FROM device_federation_outbox") == 0
+
+
+@follows("CALL prune_baseline()")
+def test_there_is_no_baseline(db, statements):
+    follow(db, "SELECT * FROM prune_verify()", statements)
 
 
 def unfollowed(sentences):

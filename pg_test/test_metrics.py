@@ -2,15 +2,18 @@
 
 import json
 import re
+import shutil
 import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
 from pg_test.support import templates
+from pg_test.support.database import OWNER
+from pg_test.support.growth import record_days
 from pg_test.support.paths import ROOT
 from pg_test.support.state import TASK, pass_grace
 from pg_test.support.waiting import wait_until
@@ -42,6 +45,25 @@ def scrape(db):
     text = db.value("SELECT prune_metrics()")
     promtool("check", "metrics", text=text)
     return samples(text)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def fetch(url):
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
+        return answer.read().decode()
+
+
+@contextmanager
+def running(name, directory, address, *options, **env):
+    with subprocess.Popen([tool(name), f"--web.listen-address={address}", *options], cwd=directory, env=env) as server:
+        try:
+            yield
+        finally:
+            server.kill()
 
 
 def parts_down(found):
@@ -117,22 +139,55 @@ def test_the_node_exporter_serves_them(db, tmp_path):
         script = [MONITORING / "synapse-prune-metrics", tmp_path / "synapse_prune.prom"]
         return subprocess.run([*script, db.cluster.bin("psql"), "-d", database], env=db.cluster.env).returncode
 
-    def fetch():
-        with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
-            return answer.read().decode()
-
     assert write(db.name) == 0 and write("no_such_database") != 0
     assert [path.name for path in tmp_path.iterdir()] == ["synapse_prune.prom"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    url = f"http://{address}/metrics"
+    address = free_address()
     collector = ["--collector.disable-defaults", "--collector.textfile", f"--collector.textfile.directory={tmp_path}"]
-    with subprocess.Popen([tool("prometheus-node-exporter"), f"--web.listen-address={address}", *collector]) as server:
-        try:
-            page = wait_until(fetch, "the exporter")
-        finally:
-            server.terminate()
+    with running("prometheus-node-exporter", tmp_path, address, *collector):
+        page = wait_until(lambda: fetch(f"http://{address}/metrics"), "the exporter")
     assert "node_textfile_scrape_error 0" in page and len(samples(page)) == len(scrape(db)) > 50
+
+
+def test_the_view_has_the_same_samples(db):
+    db.execute("CALL prune_all()")
+    db.execute("SET ROLE pg_monitor")
+    rows, found = db.rows("SELECT * FROM prune_metric_samples"), scrape(db)
+    assert len(rows) == len(found) and all(row.labels["database"] == db.name and row.help for row in rows)
+    row = next(row for row in rows if row.labels.get("task") == TASK and row.name.endswith("rows_removed_total"))
+    assert (row.type, row.value) == ("counter", 0)
+    assert found["disk_free_bytes", "data"] > 0 and found["wal_bytes",] >= 16 << 20
+
+
+@pytest.mark.parametrize("exporter", ["postgres", "sql"])
+def test_prometheus_gets_the_same_from_a_real_exporter(fixture_db, tmp_path, exporter):
+    db, address, prometheus = fixture_db, free_address(), free_address()
+    db.execute("CALL prune_all()")
+    record_days(db, database_bytes_per_day=1 << 30)
+    db.execute("SELECT prune_hold('reader', 'events', 1e9::bigint)")
+    host, port = db.cluster.env["PGHOST"], db.cluster.env["PGPORT"]
+    uri = f"postgres://{OWNER}@/{db.name}?host={host}&port={port}&sslmode=disable"
+    config = (MONITORING / f"{exporter}_exporter.yml").read_text()
+    (tmp_path / "exporter.yml").write_text(re.sub('"postgres://.*"', f'"{uri}"', config))
+    scraping = (MONITORING / "prometheus.yml").read_text().replace("localhost:9187", address)
+    (tmp_path / "prometheus.yml").write_text("global: {scrape_interval: 1s}\n" + scraping)
+    shutil.copy(MONITORING / "alerts.yml", tmp_path)
+    option = {"postgres": "--extend.query-path", "sql": "-config.file"}[exporter]
+
+    def series():
+        answer = fetch(f"http://{prometheus}/api/v1/query?query=%7B__name__%3D~%22synapse_prune_.%2B%22%7D")
+        return answer and [each["metric"] for each in json.loads(answer)["data"]["result"]]
+
+    with (
+        running(f"prometheus-{exporter}-exporter", tmp_path, address, f"{option}=exporter.yml", DATA_SOURCE_NAME=uri),
+        running("prometheus", tmp_path, prometheus, "--config.file=prometheus.yml", "--storage.tsdb.path=data"),
+    ):
+        found = wait_until(series, "Prometheus to have scraped", timeout=60)
+    theirs = {"job", "instance", "server", "col", "driver", "host", "user", "sql_job"}
+    expected = db.rows("SELECT name, labels FROM prune_metric_samples")
+    assert {frozenset(pair for pair in labels.items() if pair[0] not in theirs) for labels in found} == {
+        frozenset((labels | {"__name__": name}).items()) for name, labels in expected
+    }
+    assert {"synapse_prune_room_bytes", "synapse_prune_disk_full_timestamp_seconds"} <= {name for name, _ in expected}
 
 
 def test_the_alert_rules():

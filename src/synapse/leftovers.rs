@@ -149,13 +149,16 @@ impl BlockRows for LeftoverRows<'_> {
     }
 
     fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome> {
-        if matches!(self.rule, Rule::EventIsGone | Rule::HasExpired) || !hooks::guard("leftover_parents") {
+        if matches!(self.rule, Rule::EventIsGone | Rule::HasExpired) {
             return Ok(self.rows.delete(blocks));
         }
         let (parent, key) = self.rule.needs()[0];
         let key_as_text = format!("concat_ws(' ', {})", key.join(", "));
         let (deleted, keys) = self.rows.delete_returning(&key_as_text, blocks);
         hooks::pause("leftovers_deleted");
+        if !hooks::guard("leftover_parents") {
+            return Ok(deleted);
+        }
         // In a new snapshot and without an index: the parent may be back, or hidden by a damaged index.
         let synapse = self.rows.synapse;
         let present = format!("SELECT ctid::text FROM $schema.{parent} WHERE {key_as_text} = ANY ($1) LIMIT 1");
