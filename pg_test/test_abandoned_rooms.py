@@ -1,5 +1,7 @@
 """The task abandoned_rooms. Most tests play the scheduler's part themselves, since the real one looks once a minute."""
 
+from contextlib import suppress
+
 import psycopg
 import pytest
 
@@ -49,12 +51,16 @@ def set_membership(db, room, membership):
     db.execute("UPDATE local_current_membership SET membership = %s WHERE room_id = %s", [membership, room])
 
 
-def take_lock(db, room):
-    db.execute(
-        f"""INSERT INTO worker_read_write_locks (lock_name, lock_key, instance_name, write_lock, token, last_renewed_ts)
-            VALUES ('new_event_during_purge_lock', %s, 'master', false, 't', {NOW_MS})""",
-        [room],
-    )
+def take_lock(db, room, write=False):
+    """As Synapse does it, which tries again while somebody else has the lock."""
+    insert = f"""INSERT INTO worker_read_write_locks (lock_name, lock_key, write_lock, instance_name, token, last_renewed_ts)
+                 VALUES ('new_event_during_purge_lock', '{room}', {str(write).lower()}, 'master', 't', {NOW_MS})"""
+
+    def attempt():
+        with suppress(psycopg.IntegrityError):
+            return db.execute(insert)
+
+    wait_until(attempt, "the room's lock")
 
 
 def start(db, call=CALL):
@@ -254,7 +260,7 @@ def test_a_purge_under_way_is_waited_for_and_a_failure_costs_only_its_room(db):
     room, other = left_rooms(db)
     run = start(db)
     assert next_request(db) == [room]
-    take_lock(db, room)
+    take_lock(db, room, write=True)
     finish(db, "active")
     assert [look(db) for _ in range(20)] == [[room]] * 20
     db.execute(f"UPDATE scheduled_tasks SET status = 'failed', error = 'No disk' WHERE id IN (SELECT id {OURS})")

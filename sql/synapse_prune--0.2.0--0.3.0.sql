@@ -1,8 +1,16 @@
 \echo Use "ALTER EXTENSION synapse_prune UPDATE" to load this file. \quit
 
--- The argument tasks takes a text too. An argument cannot change its type, so new routines take over the grants.
+-- A routine cannot change its arguments or columns, so new ones take over the grants.
 ALTER FUNCTION prune_now RENAME TO prune_now_old;
 ALTER PROCEDURE prune_all RENAME TO prune_all_old;
+ALTER FUNCTION prune_rooms RENAME TO prune_rooms_old;
+CREATE FUNCTION prune_rooms(max_rooms integer DEFAULT 1000, budget interval DEFAULT '5 seconds')
+RETURNS TABLE (
+    room_id text, name text, no_local_users boolean, total_bytes bigint, state_bytes bigint, state_rows bigint,
+    events bigint, prunable_rows bigint, prunable_bytes bigint, compressible_bytes bigint, abandoned_since timestamptz,
+    oldest_event timestamptz, members bigint, servers bigint, remote_history_bytes bigint)
+LANGUAGE c AS 'MODULE_PATHNAME', 'prune_rooms_wrapper';
+COMMENT ON FUNCTION prune_rooms IS 'Where the bytes are by room, largest first, and what could be freed';
 CREATE FUNCTION prune_now(
     tasks anycompatible DEFAULT NULL::text[], dry_run boolean DEFAULT false, offline boolean DEFAULT false,
     budget interval DEFAULT NULL, room text DEFAULT NULL)
@@ -14,20 +22,20 @@ CREATE PROCEDURE prune_all(
     budget interval DEFAULT NULL, wait boolean DEFAULT false)
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_all_wrapper';
 COMMENT ON PROCEDURE prune_all IS 'Prunes the whole backlog, with a commit per batch and progress notices';
-REVOKE ALL ON ROUTINE prune_now, prune_all FROM PUBLIC;
+REVOKE ALL ON ROUTINE prune_now, prune_all, prune_rooms FROM PUBLIC;
 DO $$
 DECLARE
     item record;
 BEGIN
     FOR item IN SELECT pg_catalog.left(proname::text, -4) AS name, grantee, is_grantable
                 FROM pg_catalog.pg_proc, pg_catalog.aclexplode(proacl)
-                WHERE oid IN ('prune_now_old'::regproc, 'prune_all_old'::regproc) LOOP
+                WHERE oid IN ('prune_now_old'::regproc, 'prune_all_old'::regproc, 'prune_rooms_old'::regproc) LOOP
         EXECUTE pg_catalog.format('GRANT EXECUTE ON ROUTINE %I TO %s %s', item.name,
                                   CASE item.grantee WHEN 0 THEN 'PUBLIC' ELSE item.grantee::regrole::text END,
                                   CASE WHEN item.is_grantable THEN 'WITH GRANT OPTION' END);
     END LOOP;
 END $$;
-DROP ROUTINE prune_now_old, prune_all_old;
+DROP ROUTINE prune_now_old, prune_all_old, prune_rooms_old;
 
 -- Pins take the place of leases, and the quarantine notes what its groups depend on.
 ALTER TABLE synapse_prune.ledger DROP lease_ms, ADD handshakes bigint, ADD pins_have_dates boolean;
@@ -168,6 +176,16 @@ GRANT SELECT ON synapse_prune.dump TO PUBLIC;
 GRANT INSERT ON synapse_prune.dump TO pg_database_owner;
 
 ALTER TABLE synapse_prune.compress_rooms ADD had_long_chain boolean NOT NULL DEFAULT false;
+
+ALTER TABLE synapse_prune.room_purges DROP CONSTRAINT room_purges_status_check,
+    ADD CHECK (status IN ('requested', 'withdrawn', 'failed', 'purged', 'harmed')),
+    ADD task text NOT NULL DEFAULT 'abandoned_rooms', ADD below_depth bigint, ADD gaps text[] NOT NULL DEFAULT '{}';
+DROP INDEX synapse_prune.room_purges_status;
+CREATE INDEX room_purges_status ON synapse_prune.room_purges (status, requested_at);
+CREATE OR REPLACE VIEW prune_purged_rooms AS
+SELECT room_id, name, status, requested_at, events, bytes, error, task, below_depth
+FROM synapse_prune.room_purges ORDER BY requested_at DESC;
+COMMENT ON VIEW prune_purged_rooms IS 'Each purge of a room or of its history that Synapse has been asked for';
 
 -- Proof, growth and metrics.
 

@@ -6,6 +6,7 @@ use crate::tasks::*;
 pub fn tasks() -> Vec<Box<dyn Task>> {
     let mut tasks = streams::tasks();
     tasks.push(Box::new(abandoned_rooms::AbandonedRooms));
+    tasks.push(Box::new(remote_history::RemoteHistory));
     tasks.push(Box::new(old_extremities::OldExtremities));
     tasks.push(Box::new(leftovers::Leftovers));
     tasks.push(Box::new(state_groups::StateGroups));

@@ -6,7 +6,16 @@ import signal
 import subprocess
 
 from pg_test import bench
-from pg_test.soak import crashes, federation, largest, outside_compressor, rounds, two_databases, unnoticed
+from pg_test.soak import (
+    crashes,
+    federation,
+    largest,
+    outside_compressor,
+    remote_history,
+    rounds,
+    two_databases,
+    unnoticed,
+)
 from pg_test.support.cluster import Cluster
 from pg_test.support.installation import Installation
 from pg_test.support.paths import ROOT
@@ -27,8 +36,8 @@ def main() -> None:
     which.add_argument(
         "form",
         nargs="?",
-        choices=["federation", "two_databases", "compressor", "largest"],
-        help="instead, run three Synapses that federate, or one on two servers, or race the compressor in COMPRESSOR, "
+        choices=["federation", "remote_history", "two_databases", "compressor", "largest"],
+        help="instead, run three Synapses that federate, or the same with that task and then without it, or one on two servers, or race the compressor in COMPRESSOR, "
         "or prune a very large database",
     )
     which.add_argument("--only", choices=PARTS)
@@ -37,6 +46,7 @@ def main() -> None:
     parser.add_argument(
         "--set", type=setting, action="append", default=[], metavar="NAME=VALUE", help="synapse_prune.*, for federation"
     )
+    parser.add_argument("--workers", action="store_true", help="for the Synapse that is pruned, when it federates")
     parser.add_argument("--rounds", type=int, default=10_000, help="of the worker (default: 10,000)")
     parser.add_argument("--schedules", type=int, default=50_000, help="to simulate (default: 50,000)")
     parser.add_argument("--races", type=int, default=200, help="with the compressor (default: 200)")
@@ -72,7 +82,17 @@ def main() -> None:
             print(unnoticed.run(ours, other, 60 * args.minutes, args.seed))
     if "federation" in parts:
         with Installation() as installation, Cluster(installation, preload=True) as cluster:
-            print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set)))
+            print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set), args.workers, None))
+    if "remote_history" in parts:
+        runs = remote_history.Cuts(is_on=True), remote_history.Cuts(is_on=False)
+        for cuts in runs:
+            with Installation() as installation, Cluster(installation, preload=True) as cluster:
+                print(
+                    federation.run(cluster, 60 * args.minutes, args.kills, args.seed, {}, args.workers, cuts),
+                    flush=True,
+                )
+                print(cuts.summary(), flush=True)
+        remote_history.compare(*runs)
     if "two_databases" in parts:
         with (
             Installation() as installation,

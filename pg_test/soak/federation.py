@@ -7,14 +7,17 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from pg_test.soak import crashes
+from pg_test.soak.remote_history import Cuts
 from pg_test.soak.story import Story
 from pg_test.support import oracle, served_state, templates
 from pg_test.support.cluster import Cluster
 from pg_test.support.database import Database
 from pg_test.support.federation import Federation, Node
+from pg_test.support.scheduler import hurried
 from pg_test.support.waiting import wait_until
 
 # The grace must outlast Synapse's work on a rejected event, on a machine that three servers keep busy.
@@ -23,6 +26,7 @@ MOST_ASKED_OF_SYNAPSE = 500
 REFERENCES = """
     SELECT event_id, e.room_id, topological_ordering, state_group, p.event_id IS NOT NULL
     FROM event_to_state_groups JOIN events e USING (event_id) LEFT JOIN partial_state_events p USING (event_id)"""
+CUTS = "SELECT room_id, below_depth FROM prune_purged_rooms WHERE task = 'remote_history'"
 # What the story must have brought about on our server.
 EVIDENCE = {
     "rejected events": "SELECT event_id FROM rejections JOIN event_to_state_groups USING (event_id)",
@@ -56,6 +60,8 @@ class Watch:
                 event: Sighting(room, depth, group, is_partial, states.get(group))
                 for event, room, depth, group, is_partial in connection.execute(REFERENCES)
             }
+            for room, depth in connection.execute(CUTS):
+                self.purged_below[room] = max(depth, self.purged_below.get(room, 0))
             for name, query in EVIDENCE.items():
                 self.evidence[name].update(connection.execute(query))
         assert description.broken == 0, f"{description.broken} needed groups are missing"
@@ -68,14 +74,15 @@ class Watch:
         self.events = now
 
 
-def configure(cluster: Cluster, db: Database, chosen: dict[str, str]) -> None:
+def configure(cluster: Cluster, db: Database, chosen: dict[str, str], cuts: Cuts | None) -> None:
     known = db.column("SELECT replace(name, 'synapse_prune.', '') FROM pg_settings WHERE name ~ '^synapse_prune[.]'")
     if unknown := sorted(chosen.keys() - set(known)):
         raise SystemExit(f"There is no setting {unknown[0]}. Choose from {', '.join(known)}.")
-    tasks = db.column("SELECT task FROM prune_status WHERE task <> 'abandoned_rooms'")
+    tasks = db.column("SELECT task FROM prune_status WHERE task NOT IN ('abandoned_rooms', 'remote_history')")
     settings = SETTINGS | {"prune_tasks": ", ".join(tasks), "prune_databases": db.name}
     if "compress_backfill" in known:
         settings["prune_compress_backfill"] = True
+    settings |= cuts.settings(tasks) if cuts else {}
     settings |= {f"prune_{name}": value for name, value in chosen.items()}
     cluster.reload(**settings)
     if invalid := db.column("SELECT name || ' = ' || setting FROM pg_file_settings WHERE error IS NOT NULL"):
@@ -115,18 +122,25 @@ def check_served_state(ours: Node, watch: Watch) -> int:
     return len(questions)
 
 
-def run(cluster: Cluster, seconds: float, kills: int, seed: int, settings: dict[str, str]) -> str:
+def run(
+    cluster: Cluster, seconds: float, kills: int, seed: int, settings: dict[str, str], workers: bool, cuts: Cuts | None
+) -> str:
+    """With `cuts`, the story purges no history itself."""
     db, dice = cluster.create_database(templates.schema(cluster)), random.Random(seed)
-    configure(cluster, db, settings)
+    configure(cluster, db, settings, cuts)
     with Cluster(cluster.installation) as elsewhere:  # never killed, and never pruned
         old, peer = (elsewhere.create_database(templates.schema(elsewhere), extension=False) for _ in range(2))
-        with Federation(old, peer, db) as federation, ThreadPoolExecutor(1) as pool:
-            story, start, killed = Story(federation, seed), time.monotonic(), 0
+        with Federation(old, peer, db, workers) as federation, ThreadPoolExecutor(1) as pool, ExitStack() as hurry:
+            if cuts:
+                hurry.enter_context(hurried(federation.ours.api, every=3))
+            story, start, killed = Story(federation, seed, purges_itself=not cuts), time.monotonic(), 0
             watch, job = Watch(db, story.purged_below), pool.submit(story.run, start + seconds)
             try:
                 while not job.done() or (killed < kills and not job.exception()):
                     began = time.monotonic()
                     watch.look()
+                    if cuts:
+                        cuts.look(federation.ours)
                     time.sleep(max(1, 3 * (time.monotonic() - began)))
                     if killed < kills and time.monotonic() > start + seconds * (killed + 1) / (kills + 1):
                         with story.no_kill:
@@ -138,8 +152,13 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int, settings: dict[
                 raise
             job.result()
             minutes = (time.monotonic() - start) / 60
+            hurry.close()
+            if cuts:
+                cuts.end(cluster, federation.ours)
             federation.ours.homeserver.restart()
             wait_for_agreement(federation, story.rooms)
+            if cuts:
+                cuts.check(federation, story.rooms)
             federation.ours.homeserver.restart()
             watch.look()
             asked = check_served_state(federation.ours, watch)
@@ -155,6 +174,7 @@ def run(cluster: Cluster, seconds: float, kills: int, seed: int, settings: dict[
     removed = dict(db.rows("SELECT task, total_rows_removed FROM prune_status WHERE total_rows_removed <> 0"))
     running = db.column("SELECT task FROM prune_status WHERE status <> 'off'")
     assert removed.get("state_groups") or "state_groups" not in running, "nothing was pruned, so nothing was shown"
+    assert removed.get("old_extremities") or "old_extremities" not in running, "no extremities were removed"
     has_compressed = re.search("compress: .*?Rewrote [1-9]", cluster.log)
     assert has_compressed or "compress" not in running, "nothing was compressed, so nothing was shown"
     wait_until(lambda: cluster.log.count("automatic recovery in progress") >= kills, "every kill to have been a crash")

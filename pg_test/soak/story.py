@@ -1,7 +1,7 @@
 """What happens to a server that federates, room after room.
 
 `old` makes a room and fills it, and `peer` takes part. `ours` joins late, fetches history, gets bad events, is cut off,
-purges history and leaves. Each server's administrator stays in every room.
+purges history and leaves. It also has a room of its own, which the others join. Each server's administrator stays in every room.
 """
 
 import itertools
@@ -23,10 +23,12 @@ VERSIONS = ("10", "12", "6", "11")
 UNSEEN_STEPS = 130  # over one batch of backfill
 GAP_STEPS = 25  # more events than a server asks for before it takes the whole state instead
 BAD_PAIRS = 3
+MESSAGES = 35
 
 
 class Story:
-    def __init__(self, federation: Federation, seed: int) -> None:
+    def __init__(self, federation: Federation, seed: int, purges_itself: bool = True) -> None:
+        self.purges_itself, self.hosted = purges_itself, ""
         self.federation, self.dice = federation, random.Random(seed)
         self.old, self.peer, self.ours = federation.nodes
         self.rooms: list[str] = []  # the newest first
@@ -36,7 +38,17 @@ class Story:
 
     def run(self, until: float) -> None:
         """The first room goes through every step, however long that takes."""
-        steps = (self.new_room, self.join, self.bad_events, self.split, self.purge, self.rejoin, self.stay_outside)
+        history = self.purge if self.purges_itself else self.converse
+        steps = (
+            self.new_room,
+            self.join,
+            self.bad_events,
+            self.split,
+            history,
+            self.host,
+            self.rejoin,
+            self.stay_outside,
+        )
         for turn, step in enumerate(itertools.cycle(steps)):
             if turn >= len(steps) and time.monotonic() > until and step != self.join:
                 return
@@ -182,6 +194,34 @@ class Story:
         self.done["history purges"] += 1
         self.talk(10)
         self.ours.scroll_back(room, pages=self.dice.choice((1, 10)))
+
+    def converse(self) -> None:
+        """Messages from the others, for the task remote_history."""
+
+        def say(node: Node) -> None:
+            for room in {self.rooms[0], self.rooms[-1]} if node is not self.ours else []:
+                for _ in range(MESSAGES):
+                    node.say(node.api.admin, room)
+
+        self.federation.each(say)
+        self.talk(5)
+
+    def host(self) -> None:
+        """Ours answers each join from its list of forward extremities. No kill falls here."""
+        ours = self.ours
+        with self.no_kill:
+            self.hosted = (
+                self.hosted
+                or ours.need(ours.api.admin, "POST", f"{CLIENT}/createRoom", {"preset": "public_chat"})["room_id"]
+            )
+            for node in (self.old, self.peer):
+                ours.insist(lambda: ours.say(ours.api.admin, self.hosted), "ours to take a message")
+                user, errors = node.new_user(), len(node.api.errors)
+                node.insist(lambda node=node, user=user: node.join(user, self.hosted, ours), "a join")  # type: ignore[misc]
+                assert "too old" not in str(node.api.errors[errors:]), node.api.errors[errors:]
+                node.insist(node.has_caught_up, "the full state")
+                node.leave(user, self.hosted)  # so that its next join goes through ours again
+                self.done["joins through ours"] += 1
 
     def rejoin(self) -> None:
         room = self.rooms[0]

@@ -20,6 +20,7 @@ import psycopg
 from pg_test.support.api import ADMIN, CLIENT, Api, Json, User
 from pg_test.support.database import Database
 from pg_test.support.homeserver import Homeserver, virtualenv
+from pg_test.support.synapse_config import MAIN
 from pg_test.support.waiting import Params, wait_until
 
 T = TypeVar("T")
@@ -34,10 +35,10 @@ class Abandoned(Exception):
 class Node:
     """One server, and its users. Any thread may use it, also while its PostgreSQL restarts."""
 
-    def __init__(self, role: str, db: Database, port: int) -> None:
+    def __init__(self, role: str, db: Database, port: int, workers: bool) -> None:
         self.role, self.db, self.port = role, db, port
         self.name = f"localhost:{port}"  # Synapse applies ip_range_whitelist to names only
-        self.homeserver = Homeserver(db)
+        self.homeserver = Homeserver(db, workers=workers)
         self.users: list[User] = []
         self.is_abandoned = False
 
@@ -46,9 +47,10 @@ class Node:
         request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
         subprocess.run([*request, "-keyout", certificate, "-out", certificate], check=True, capture_output=True)
 
-        def edit(_: str, settings: Json) -> None:
+        def edit(process: str, settings: Json) -> None:
             listener = {"port": self.port, "bind_addresses": [LOOPBACK], "type": "http", "tls": True}
-            settings["listeners"].append(listener | {"resources": [{"names": ["federation"]}]})
+            if process == MAIN:
+                settings["listeners"].append(listener | {"resources": [{"names": ["federation"]}]})
             settings["rc_joins"]["remote"] = settings["rc_joins"]["local"]
             settings |= {
                 "server_name": self.name,
@@ -154,6 +156,20 @@ class Node:
                 return
             token = f"&from={page['end']}"
 
+    def whole_history(self, room: str) -> dict[str, Json]:
+        """What a client gets by scrolling back, by id. Synapse fetches a little at a time, so it goes again until
+        nothing is new.
+        """
+        seen: dict[str, Json] = {}
+        path = f"{CLIENT}/rooms/{quote(room)}/messages?dir=b&limit=100"
+        while True:
+            before, token = len(seen), ""
+            while "end" in (page := self.need(self.api.admin, "GET", path + token)):
+                seen |= {event["event_id"]: event for event in page["chunk"]}
+                token = f"&from={page['end']}"
+            if len(seen) == before:
+                return seen
+
     def has_caught_up(self) -> bool:
         return not self.rows("SELECT FROM partial_state_rooms UNION ALL SELECT FROM federation_inbound_events_staging")
 
@@ -162,13 +178,13 @@ class Node:
 
 
 class Federation:
-    """Runs within a `with` block, on three databases with Synapse's empty schema."""
+    """Runs within a `with` block, on three databases with Synapse's empty schema. `workers` is for ours."""
 
-    def __init__(self, old: Database, peer: Database, ours: Database) -> None:
+    def __init__(self, old: Database, peer: Database, ours: Database, workers: bool = False) -> None:
         self._stack = ExitStack()
         with ExitStack() as probes:  # held together, so that the ports differ
             ports = [probes.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(3)]
-        self.nodes = list(map(Node, ("old", "peer", "ours"), (old, peer, ours), ports))
+        self.nodes = list(map(Node, ("old", "peer", "ours"), (old, peer, ours), ports, (False, False, workers)))
         self.old, self.peer, self.ours = self.nodes
 
     def each(self, action: Callable[[Node], object], *nodes: Node) -> None:

@@ -91,6 +91,11 @@ class Homeserver:
 
     def start(self, *names: str) -> None:
         """Start the named processes, or all."""
+        if self.workers and REDIS not in self.processes:
+            path = redis_socket(self.directory, REDIS)
+            self._spawn(REDIS, "redis-server", "--port", 0, "--unixsocket", path, "--save", "")
+            self._wait_for_socket(REDIS, path)
+            self._relays = {name: Relay(redis_socket(self.directory, name), path) for name in self.names}
         if MAIN in (names := names or tuple(self.names)) and len(names) > 1:
             self.start(MAIN)  # it prepares the database for the others
             names = tuple(name for name in names if name != MAIN)
@@ -145,11 +150,6 @@ class Homeserver:
 
     def __enter__(self) -> "Homeserver":
         try:
-            if self.workers:
-                path = redis_socket(self.directory, REDIS)
-                self._spawn(REDIS, "redis-server", "--port", 0, "--unixsocket", path, "--save", "")
-                self._wait_for_socket(REDIS, path)
-                self._relays = {name: Relay(redis_socket(self.directory, name), path) for name in self.names}
             self.start()
         except BaseException:
             self.close()

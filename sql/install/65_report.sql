@@ -13,7 +13,8 @@ COMMENT ON FUNCTION prune_report IS 'Where the bytes are by table, largest first
 CREATE FUNCTION prune_rooms(max_rooms integer DEFAULT 1000, budget interval DEFAULT '5 seconds')
 RETURNS TABLE (
     room_id text, name text, no_local_users boolean, total_bytes bigint, state_bytes bigint, state_rows bigint,
-    events bigint, prunable_rows bigint, prunable_bytes bigint, compressible_bytes bigint, abandoned_since timestamptz)
+    events bigint, prunable_rows bigint, prunable_bytes bigint, compressible_bytes bigint, abandoned_since timestamptz,
+    oldest_event timestamptz, members bigint, servers bigint, remote_history_bytes bigint)
 LANGUAGE c AS 'MODULE_PATHNAME', 'prune_rooms_wrapper';
 COMMENT ON FUNCTION prune_rooms IS 'Where the bytes are by room, largest first, and what could be freed';
 

@@ -112,6 +112,10 @@ fn prune_rooms(
         name!(prunable_bytes, Option<i64>),
         name!(compressible_bytes, Option<i64>),
         name!(abandoned_since, Option<TimestampWithTimeZone>),
+        name!(oldest_event, Option<TimestampWithTimeZone>),
+        name!(members, Option<i64>),
+        name!(servers, Option<i64>),
+        name!(remote_history_bytes, Option<i64>),
     ),
 > {
     let hint = "Give the number of rooms to list, as 20.";
@@ -133,6 +137,10 @@ fn prune_rooms(
             room.prunable_bytes,
             room.compressible_bytes,
             room.abandoned_since.and_then(|time| time.into_timestamp()),
+            room.facts.as_ref().and_then(|facts| facts.oldest_event?.into_timestamp()),
+            room.facts.as_ref().map(|facts| facts.members),
+            room.facts.as_ref().map(|facts| facts.servers),
+            room.remote_history_bytes,
         )
     }))
 }

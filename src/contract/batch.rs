@@ -92,7 +92,7 @@ pub enum Next {
     Rest(Duration),
     /// Another process works for us: ask again after this long. Meanwhile other tasks do only their upkeep.
     Poll(Duration),
-    /// As `Poll`, for a vacuum or reindex of our own. Its work would be lost, so no budget stops it.
+    /// As `Poll`, but no budget stops it: a vacuum or reindex of ours would be lost, or a room would stay locked.
     Supervise(Duration),
     /// The run has ended.
     Done,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Access, Task, shrinker};
 use crate::pg::Timestamp;
+use crate::storage::Samples;
 use crate::storage::sizes::Size;
 use crate::synapse::Synapse;
 
@@ -39,6 +40,8 @@ pub struct Estimate {
     pub obstacle: Option<(&'static str, &'static str)>,
     /// The rooms that the task would have purged, and when each was left.
     pub purged_rooms: Vec<(String, Timestamp)>,
+    /// What the task would free in each room whose history it would cut.
+    pub bytes_by_room: Vec<(String, i64)>,
     /// Empty if the rows are spread evenly over the task's tables.
     pub rows_by_table: Vec<(&'static str, i64)>,
 }
@@ -48,6 +51,7 @@ pub struct Counted<'a> {
     pub synapse: &'a Synapse,
     /// Of every table.
     pub sizes: &'a [Size],
+    pub samples: &'a Samples,
     pub task: &'a dyn Task,
     pub rows: i64,
 }

@@ -33,6 +33,9 @@ pub trait Task: Send + Sync {
     /// Another task has left garbage among the rows that this one has already searched.
     fn search_again(&self) {}
 
+    /// The same for the rows of one room.
+    fn search_room_again(&self, _room: &str) {}
+
     fn as_shrinker(&self) -> Option<&dyn Shrinker> {
         None
     }
@@ -107,6 +110,8 @@ pub enum Access {
     Compress,
     /// The task has Synapse purge whole rooms, and counts this table's rows of them.
     Purge,
+    /// The task has Synapse purge the history of rooms, and counts this table's rows that go.
+    PurgeHistory,
 }
 
 impl TableUse {

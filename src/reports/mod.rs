@@ -49,7 +49,8 @@ impl<'a> DryRuns<'a> {
 
     fn estimate(&self, report: &Report) -> Estimate {
         let (task, rows) = (contract::task(report.task), counted(report).unwrap_or(0));
-        let counted = Counted { synapse: self.synapse, sizes: &self.measured().sizes, task, rows };
+        let counted =
+            Counted { synapse: self.synapse, sizes: &self.measured().sizes, samples: &self.samples, task, rows };
         report.dry_run.as_ref().map(|run| run.estimate(&counted)).unwrap_or_default()
     }
 }

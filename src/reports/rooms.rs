@@ -11,6 +11,7 @@ use crate::pg::{Timestamp, report};
 use crate::storage::room_sizes::{RoomSize, RoomSizes};
 use crate::storage::sizes;
 use crate::synapse::Synapse;
+use crate::synapse::inventory::RoomFacts;
 use crate::words;
 
 #[derive(Default)]
@@ -23,11 +24,13 @@ pub struct Room {
     pub prunable_rows: Option<i64>,
     pub prunable_bytes: Option<i64>,
     pub compressible_bytes: Option<i64>,
+    pub facts: Option<RoomFacts>,
+    pub remote_history_bytes: Option<i64>,
 }
 
 pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room> {
     let (deadline, dry_runs) = (Instant::now() + budget, DryRuns::new(synapse));
-    let (measured, RoomSizes { by_room, unread }) = (dry_runs.measured(), dry_runs.samples.rooms(synapse));
+    let (measured, RoomSizes { by_room, unread, .. }) = (dry_runs.measured(), dry_runs.samples.rooms(synapse));
     let unread = unread.iter().map(|(table, why)| (table.as_str(), why.as_str()));
     let mut gaps = vec![sizes::left_out(measured.set_aside().chain(unread))];
     // People choose by this list what to exempt, so no budget may cut it short.
@@ -50,6 +53,13 @@ pub fn report(synapse: &Synapse, max_rooms: usize, budget: Duration) -> Vec<Room
     gaps.extend(fill("no_local_users", &mut rooms, |room| {
         room.no_local_users = synapse.has_joined_local_user(&room.id).map(|has_one| !has_one);
     }));
+    gaps.extend(fill("members", &mut rooms, |room| room.facts = synapse.room_facts(&room.id)));
+    let budget = deadline.saturating_duration_since(Instant::now()) / 3;
+    for report in dry_runs.run(|task| has_access(task, Access::PurgeHistory), None, budget) {
+        let bytes = HashMap::<_, _>::from_iter(dry_runs.estimate(&report).bytes_by_room);
+        let of_room = |room: &Room| counted(&report).map(|_| bytes.get(&room.id).copied().unwrap_or(0));
+        rooms.iter_mut().for_each(|room| room.remote_history_bytes = of_room(room));
+    }
 
     // Largest first, and no room may take more than a quarter of the time that is left.
     let mut hindrance = None;

@@ -49,7 +49,13 @@ pub(super) fn lines(dry_runs: &DryRuns, deadline: Instant) -> Vec<Line> {
         let (pruning, compression) =
             (report_on(Access::Prune, &size.relation), report_on(Access::Compress, &size.relation));
         let rows_here = |report: &Report| {
-            let all = Counted { synapse, sizes, task: contract::task(report.task), rows: counted(report)? };
+            let all = Counted {
+                synapse,
+                sizes,
+                samples: &dry_runs.samples,
+                task: contract::task(report.task),
+                rows: counted(report)?,
+            };
             let own_count = rows_by_table.get(&(report.task, size.relation.as_str())).copied();
             own_count.or(Some((all.rows as f64 * size.live_rows as f64 / all.live_rows()).round() as i64))
         };

@@ -78,6 +78,8 @@ times! {
         c"How long removed state groups can be brought back; 0 keeps none.";
     ABANDONED_ROOM_AGE: c"synapse_prune.abandoned_room_age", Refused, "30d", (ZERO, CENTURY),
         c"The task abandoned_rooms purges, for good, a room that every local user left this long ago.";
+    REMOTE_HISTORY_AGE: c"synapse_prune.remote_history_age", Refused, "180d", (ZERO, CENTURY),
+        c"The task remote_history purges, with no undo, other servers' messages that were received this long ago.";
     BATCH_TIME: c"synapse_prune.batch_time", Milliseconds, "100ms", (MILLISECOND, MINUTE),
         c"The time that one transaction aims for.";
     PUBLICATION_LINGER: c"synapse_prune.publication_linger", Seconds, "1min", (ZERO, DECADE),
@@ -109,7 +111,7 @@ static WORK_HOURS: Text =
 static RECLAIM_TABLES: Text =
     Text::new(c"synapse_prune.reclaim_tables", c"The tables that the task reclaim shrinks: *, names and -names.");
 static EXEMPT_ROOMS: Text =
-    Text::new(c"synapse_prune.exempt_rooms", c"Rooms that the task abandoned_rooms never purges, with commas between.");
+    Text::new(c"synapse_prune.exempt_rooms", c"Rooms that no task purges or cuts, with commas between.");
 pub static SCHEMA: Text =
     Text::new(c"synapse_prune.schema", c"The schema of Synapse's tables; needed only when several have them.");
 

@@ -3,7 +3,7 @@
 use super::groups::{EDGES, GROUPS, REFERENCES, ROWS, STATE_TABLES};
 use super::{Store, Synapse, Table};
 use crate::outcome::Outcome;
-use crate::pg::{Oid, Row, Sql, activity, server};
+use crate::pg::{Oid, Row, Sql, Timestamp, activity, server};
 
 pub const EVENTS: &str = "events";
 /// The most pages of a table that a sample reads.
@@ -34,13 +34,22 @@ pub struct InvalidIndex {
     pub is_leftover: bool,
 }
 
-/// The table that has no `room_id`, and whose rows belong to those of `table`.
-pub fn dependent_table(table: &str) -> Option<&'static str> {
-    match table {
-        GROUPS => Some(EDGES),
-        EVENTS => Some(REFERENCES),
-        _ => None,
-    }
+/// The tables that have no `room_id` or leave it empty, each with the table that its rows belong to.
+pub const DEPENDENT_TABLES: [(&str, &str); 6] = [
+    (EDGES, GROUPS),
+    (REFERENCES, EVENTS),
+    ("event_edges", EVENTS),
+    ("event_relations", EVENTS),
+    ("event_auth_chains", "state_events"),
+    ("event_auth_chain_links", "state_events"),
+];
+
+/// What `prune_rooms()` says of a room beyond its size.
+#[derive(Default)]
+pub struct RoomFacts {
+    pub oldest_event: Option<Timestamp>,
+    pub members: i64,
+    pub servers: i64,
 }
 
 impl Synapse {
@@ -162,6 +171,19 @@ impl Synapse {
                                    WHERE room_id = $1 AND membership = 'join')
                     FROM $schema.rooms WHERE room_id = $1";
         self.sql_by_room("rooms").and(self.sql_by_room("local_current_membership"))?.optional(text, &[&room])
+    }
+
+    /// The oldest event is that of the timeline, by its sender's clock. Members and servers are those that are joined.
+    pub fn room_facts(&self, room: &str) -> Option<RoomFacts> {
+        let (oldest, members, servers): (Option<i64>, _, _) =
+            self.sql_by_room("current_state_events").and(self.sql_by_room(EVENTS))?.one(
+                "SELECT (SELECT origin_server_ts FROM $schema.events WHERE room_id = $1 AND NOT outlier
+                         ORDER BY topological_ordering LIMIT 1),
+                        count(*), count(DISTINCT substr(state_key, strpos(state_key, ':')))
+                 FROM $schema.current_state_events WHERE room_id = $1 AND type = 'm.room.member' AND membership = 'join'",
+                &[&room],
+            );
+        Some(RoomFacts { oldest_event: oldest.map(Timestamp::from_unix_ms), members, servers })
     }
 
     fn sql_by_room(&self, name: &str) -> Option<&Sql> {

@@ -31,7 +31,7 @@ use std::cell::OnceCell;
 
 pub use additions::Additions;
 pub use block_rows::BlockRows;
-pub use main_store::{MainStore, purges};
+pub use main_store::{MainStore, history, purges, room_locks};
 pub use state_store::StateStore;
 pub use table::Table;
 

@@ -7,5 +7,6 @@ pub mod leftovers;
 pub mod old_extremities;
 pub mod publications;
 pub mod reclaim;
+pub mod remote_history;
 pub mod state_groups;
 pub mod streams;

@@ -1,15 +1,15 @@
-//! Reasons of the task `abandoned_rooms`.
+//! Reasons of the tasks `abandoned_rooms` and `remote_history`.
 
 reasons! {
-    Refused room_age_too_short(age)
-        "synapse_prune.abandoned_room_age is {age}, which is less than a day",
+    Refused room_age_too_short(setting, age)
+        "synapse_prune.{setting} is {age}, which is less than a day",
         "Give at least a day, as '30 days'.";
     Refused unknown_exempt_room(room)
         "synapse_prune.exempt_rooms names \"{room}\", which is not the id of a room here",
         "Correct it or take it out. Give ids, as '!abc:example.org', not aliases, with commas between.";
-    Waiting purge_in_transaction()
-        "prune_now() cannot purge a room, because it cannot commit the request to Synapse",
-        "Run CALL prune_all('{{abandoned_rooms, reclaim}}'). It cannot be undone.";
+    Waiting purge_in_transaction(task)
+        "prune_now() cannot purge, because it cannot commit the request to Synapse",
+        "Run CALL prune_all('{{{task}, reclaim}}'). It cannot be undone.";
     Waiting scheduler_absent()
         "Synapse's task scheduler has not checked for new tasks, so no purge was requested",
         "Start Synapse and the worker that runs its background tasks. \
@@ -24,4 +24,7 @@ reasons! {
         "Synapse failed to purge room {room}: {error}",
         "See Synapse's log. It is tried again after a day, or when you give it as room; \
          to keep it, add it to synapse_prune.exempt_rooms.";
+    Failed room_harmed(room, fault)
+        "Room {room} is unhealthy since its history was purged: {fault}. So no more history is purged in any room",
+        "See whether the room takes messages, and report this as a bug. To go on, add it to synapse_prune.exempt_rooms.";
 }

@@ -1,6 +1,8 @@
 //! What Synapse's `main` store says of events and rooms. It may be in another database.
 
+pub mod history;
 pub mod purges;
+pub mod room_locks;
 
 use std::collections::HashSet;
 use std::time::Duration;

@@ -1,21 +1,33 @@
-//! Rooms that every local user has left, and requests to Synapse's task scheduler to purge one.
+//! Rooms that every local user has left, and requests to Synapse's task scheduler to purge a room or its history.
 
 use std::time::Duration;
 
-use super::LOCK_LIFETIME;
 use crate::outcome::Outcome;
 use crate::pg::{Timestamp, activity, hooks};
 use crate::synapse::Synapse;
 
 /// The tables that we rely on, and what an index of each must lead with.
-pub const NEEDS: [(&str, &[&str]); 7] = [
+pub const NEEDS: [(&str, &[&str]); 8] = [
     ("rooms", &["room_id"]),
     ("local_current_membership", &["room_id"]),
     ("events", &["event_id"]),
     ("events", &["room_id", "stream_ordering"]),
     ("partial_state_rooms", &["room_id"]),
     ("worker_read_write_locks", &["lock_name", "lock_key"]),
+    ("worker_read_write_locks_mode", &["lock_name", "lock_key"]),
     ("scheduled_tasks", &["id"]),
+];
+
+/// Tables with a column for the room that its purge leaves as they are.
+pub const KEPT_BY_PURGE: [&str; 8] = [
+    "blocked_rooms",
+    "current_state_delta_stream",
+    "device_lists_changes_in_room",
+    "event_reports",
+    "ex_outlier_stream",
+    "room_ban_redactions",
+    "room_reports",
+    "room_tags_revisions",
 ];
 
 /// The scheduler begins each poll by reading the active tasks. Only the statement after this one reads those that are
@@ -23,15 +35,31 @@ pub const NEEDS: [(&str, &[&str]); 7] = [
 const SCHEDULERS_FIRST_READ: &str = r"FROM scheduled_tasks WHERE status = ANY ?\([^)]*\) ORDER BY timestamp LIMIT";
 
 pub struct Purges<'a> {
-    synapse: &'a Synapse,
+    pub(super) synapse: &'a Synapse,
 }
 
-/// Who waits for our lock on the scheduler's table.
+/// Who waits for our transaction.
 #[derive(PartialEq, Eq)]
 pub enum Waiter {
     Nobody,
-    Scheduler,
+    Expected,
     Other,
+}
+
+impl Waiter {
+    /// The expected one is known by a regular expression for its statement.
+    pub(super) fn among_blocked(statement: &str, must_be_alone: bool) -> Self {
+        let is_expected = activity::sql().one(
+            "SELECT CASE WHEN $2 THEN bool_and(query ~ $1) ELSE bool_or(query ~ $1) END FROM pg_stat_get_activity(NULL)
+             WHERE CASE WHEN wait_event_type = 'Lock' THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END",
+            &[&statement, &must_be_alone],
+        );
+        match is_expected {
+            None => Self::Nobody,
+            Some(true) => Self::Expected,
+            Some(false) => Self::Other,
+        }
+    }
 }
 
 #[derive(PartialEq, Eq)]
@@ -100,44 +128,31 @@ impl<'a> Purges<'a> {
         self.synapse.sql.one(text, &[&room, &limit])
     }
 
-    /// Whether Synapse holds one of the locks that a purge needs. It does so all through a local user's join or knock,
-    /// while it stores any event, while a client pages through the room, and during a purge.
-    pub fn is_locked(&self, room: &str) -> bool {
-        self.synapse.sql.one(
-            "SELECT EXISTS (SELECT FROM $schema.worker_read_write_locks
-                            WHERE lock_name IN ('new_event_during_purge_lock', 'purge_pagination_lock')
-                              AND lock_key = $1 AND last_renewed_ts > $2)",
-            &[&room, &(Timestamp::now() - LOCK_LIFETIME).unix_ms()],
-        )
-    }
-
     /// Keeps everyone else from reading the scheduler's table until this transaction ends.
     pub fn lock_scheduler(&self) {
         self.synapse.sql.planned_freely().execute("LOCK ONLY $schema.scheduled_tasks IN ACCESS EXCLUSIVE MODE", &[]);
     }
 
-    pub fn waiter(&self) -> Waiter {
-        let is_scheduler = activity::sql().one(
-            "SELECT bool_or(query ~ $1) FROM pg_stat_get_activity(NULL)
-             WHERE CASE WHEN wait_event_type = 'Lock' THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END",
-            &[&SCHEDULERS_FIRST_READ],
-        );
-        match is_scheduler {
-            None => Waiter::Nobody,
-            Some(true) => Waiter::Scheduler,
-            Some(false) => Waiter::Other,
-        }
+    pub fn waiter_for_scheduler(&self) -> Waiter {
+        Waiter::among_blocked(SCHEDULERS_FIRST_READ, false)
     }
 
-    /// Returns the task's id. Without the parameter `force`, Synapse refuses a room in which a local user is joined.
-    pub fn schedule(&self, room: &str) -> String {
+    pub fn new_task_id(&self) -> String {
+        self.synapse.sql.one("SELECT 'synapse_prune-' || gen_random_uuid()", &[])
+    }
+
+    /// Of the history below a depth, or else of the whole room. Without the parameter `force`, Synapse refuses a room in
+    /// which a local user is joined.
+    pub fn schedule(&self, id: &str, room: &str, below_depth: Option<i64>) {
+        let params = below_depth.map(|depth| format!(r#"{{"token": "t{depth}-0", "delete_local_events": false}}"#));
+        let action = if params.is_some() { "purge_history" } else { "purge_room" };
         // Due at once, also by a clock that is behind ours.
         let due = Timestamp::now() - Duration::from_secs(3600);
-        self.synapse.sql.one(
-            "INSERT INTO $schema.scheduled_tasks (id, action, status, timestamp, resource_id)
-             VALUES ('synapse_prune-' || gen_random_uuid(), 'purge_room', 'scheduled', $1, $2) RETURNING id",
-            &[&due.unix_ms(), &room],
-        )
+        self.synapse.sql.execute(
+            "INSERT INTO $schema.scheduled_tasks (id, action, status, timestamp, resource_id, params)
+             VALUES ($1, $2, 'scheduled', $3, $4, $5)",
+            &[&id, &action, &due.unix_ms(), &room, &params],
+        );
     }
 
     pub fn status(&self, task: &str) -> TaskStatus {

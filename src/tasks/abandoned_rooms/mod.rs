@@ -1,22 +1,10 @@
 //! The task `abandoned_rooms`: has Synapse purge the rooms that every local user left long ago.
 //!
-//! We delete nothing. A row in `scheduled_tasks` asks Synapse to, and its scheduler polls it once a minute. Synapse
-//! refuses a room with a joined user, but not one with an invite or a knock, so no request may stay pending:
-//!
-//! 1. [`search`] lists the rooms.
-//! 2. [`submit`] locks the scheduler's table, and writes nothing until the scheduler is waiting for that lock. It
-//!    then checks the room again and commits the request, which the scheduler's next statement reads. So a stopped
-//!    Synapse, a cancel or a crash leaves no request behind.
-//! 3. [`watch`] follows the request to its end, and withdraws it if Synapse does not start on it.
-//!
-//! The race that remains: an invite or a knock that begins between our check and Synapse's taking of the room's lock,
-//! three short transactions later, is purged with the room.
+//! Synapse refuses a room with a joined user, but not one with an invite or a knock. So [`search`] checks those too,
+//! and once more as [`super::common::purging`] makes the request.
 
-mod requests;
 mod search;
-mod submit;
 mod task;
-mod watch;
 
 use crate::contract::{self, Access, Run, Spec, Subject, TableUse, Task};
 use crate::outcome::Finding;

@@ -1,17 +1,15 @@
 //! Which rooms are abandoned, and how large they are.
 
 use std::fmt;
-use std::time::Duration;
 
-use crate::outcome::{Outcome, reasons};
-use crate::pg::{DAY, Timestamp, hooks, server};
+use crate::outcome::Outcome;
+use crate::pg::{Timestamp, server};
 use crate::storage::Samples;
 use crate::synapse::Synapse;
 use crate::synapse::purges::Purges;
+use crate::tasks::common::purging::Criteria;
 use crate::{settings, words};
 
-/// A purge cannot be undone, so a shorter age is refused as a mistake.
-const MIN_AGE: Duration = DAY;
 const MAX_ROOMS: usize = 100_000;
 const ROOMS_AT_ONCE: i64 = 1000;
 /// A room with more events than this is large enough for a sample to count them.
@@ -24,47 +22,27 @@ pub struct Room {
     pub bytes: i64,
 }
 
-/// The settings, checked against the rooms that exist.
-pub struct Criteria {
-    pub age: Duration,
-    exempt: Vec<String>,
+pub fn criteria(purges: &Purges) -> Result<Criteria, Outcome> {
+    Criteria::read(purges, "abandoned_room_age", settings::ABANDONED_ROOM_AGE.duration())
 }
 
-impl Criteria {
-    pub fn read(purges: &Purges) -> Result<Self, Outcome> {
-        let (age, exempt) = (settings::ABANDONED_ROOM_AGE.duration(), settings::exempt_rooms());
-        if age < MIN_AGE {
-            return Err(reasons::room_age_too_short(words::duration(age)));
-        }
-        if let Some(unknown) = purges.unknown(&exempt).first()
-            && hooks::guard("exempt_rooms_exist")
-        {
-            return Err(reasons::unknown_exempt_room(words::shortened(unknown)));
-        }
-        Ok(Self { age, exempt })
-    }
+/// When the room was left, if it may be purged.
+pub fn abandoned_since(purges: &Purges, criteria: &Criteria, room: &str) -> Option<Timestamp> {
+    purges.left_at(room).filter(|left_at| *left_at <= Timestamp::now() - criteria.age && !criteria.is_exempt(room))
+}
 
-    /// When the room was left, if it may be purged.
-    pub fn abandoned_since(&self, purges: &Purges, room: &str) -> Option<Timestamp> {
-        let left_at = purges.left_at(room)?;
-        let is_old = left_at <= Timestamp::now() - self.age;
-        let is_exempt = self.exempt.iter().any(|exempt| exempt == room);
-        (is_old && !is_exempt).then_some(left_at)
-    }
-
-    /// A sentence on a room that may not be purged.
-    pub fn why_kept(&self, synapse: &Synapse, purges: &Purges, room: &str) -> String {
-        let why = match (purges.left_at(room), synapse.count_local_members(room)) {
-            _ if self.exempt.iter().any(|exempt| exempt == room) => "it is in synapse_prune.exempt_rooms".into(),
-            (Some(left_at), _) => format!("by synapse_prune.abandoned_room_age, it is due at {}", left_at + self.age),
-            (None, Some((present @ 1.., _))) => {
-                format!("it has {} joined, invited or knocking", words::count(present, "local user"))
-            }
-            (None, Some((_, 0))) => "no local user has a membership there, so it is not known when it was left".into(),
-            (None, _) => "Synapse is still joining it, or lacks the event that says when it was left".into(),
-        };
-        format!("Room {room} is not purged: {why}.")
-    }
+/// A sentence on a room that may not be purged.
+pub fn why_kept(synapse: &Synapse, purges: &Purges, criteria: &Criteria, room: &str) -> String {
+    let why = match (purges.left_at(room), synapse.count_local_members(room)) {
+        _ if criteria.is_exempt(room) => "it is in synapse_prune.exempt_rooms".into(),
+        (Some(left_at), _) => format!("by synapse_prune.abandoned_room_age, it is due at {}", left_at + criteria.age),
+        (None, Some((present @ 1.., _))) => {
+            format!("it has {} joined, invited or knocking", words::count(present, "local user"))
+        }
+        (None, Some((_, 0))) => "no local user has a membership there, so it is not known when it was left".into(),
+        (None, _) => "Synapse is still joining it, or lacks the event that says when it was left".into(),
+    };
+    format!("Room {room} is not purged: {why}.")
 }
 
 #[derive(Default)]
@@ -84,7 +62,7 @@ impl Search {
 
     pub fn consider(&mut self, purges: &Purges, criteria: &Criteria, room: &str) {
         server::check_for_interrupts();
-        if let Some(left_at) = criteria.abandoned_since(purges, room) {
+        if let Some(left_at) = abandoned_since(purges, criteria, room) {
             let events = purges.count_events(room, EVENTS_COUNTED);
             self.found.push(Room { id: room.to_owned(), left_at, events, bytes: 0 });
         }
@@ -94,7 +72,7 @@ impl Search {
 /// Every abandoned room, not yet measured.
 pub fn all(synapse: &Synapse) -> Result<Vec<Room>, Outcome> {
     let purges = Purges::open(synapse)?;
-    let criteria = Criteria::read(&purges)?;
+    let criteria = criteria(&purges)?;
     let mut search = Search::default();
     while !search.is_done {
         search.advance(&purges, &criteria, ROOMS_AT_ONCE);

@@ -3,15 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::bookmark::Bookmark;
+use super::bookmark::{Bookmark, NO_STREAM};
 use super::give_way;
 use crate::contract::{Batch, Next, Progress};
 use crate::outcome::Outcome;
 use crate::pg::Timestamp;
 use crate::storage::space;
 use crate::synapse::BlockRows;
-
-const NO_STREAM: &str = "";
 
 pub struct BlockPass {
     /// The worker begins at most one pass in this time.

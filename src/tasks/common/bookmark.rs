@@ -2,6 +2,9 @@
 
 use crate::pg::{Sql, Timestamp};
 
+/// For work that does not follow a stream.
+pub const NO_STREAM: &str = "";
+
 /// Ids are ordinals.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Bookmark {

@@ -80,6 +80,10 @@ impl Task for Compress {
         Box::<CompressionOrCount>::default()
     }
 
+    fn search_room_again(&self, room: &str) {
+        queue::start_rooms_again(vec![room.to_owned()]);
+    }
+
     /// Where synapse_auto_compressor has its tables, the task is off. Only someone who names it gets a refusal.
     fn done_by_another(&self, synapse: &Synapse) -> Option<&'static str> {
         let is_off = synapse.state().has_outside_compressor_tables() && !settings::tasks().names(NAME);

@@ -144,7 +144,8 @@ pub fn start_again() -> i64 {
 pub fn start_rooms_again(rooms: Vec<String>) {
     Sql::as_extension_owner().execute(
         "UPDATE synapse_prune.compress_rooms
-         SET done_through = $2, recent = '{}', new_groups = new_groups + done_groups, done_groups = 0, is_queued = true
+         SET done_through = $2, recent = '{}', new_groups = new_groups + done_groups, done_groups = 0, gain = 0,
+             is_queued = true
          WHERE room_id = ANY ($1)",
         &[&rooms, &START],
     );

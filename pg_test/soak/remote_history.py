@@ -1,0 +1,70 @@
+"""What the federating soak checks when the task remote_history is on, and in its control run."""
+
+import re
+from collections import Counter
+
+from pg_test.support.cluster import Cluster
+from pg_test.support.federation import Federation, Node
+from pg_test.support.waiting import wait_until
+
+# The events that a client can see: not rejected, and not soft-failed.
+SHOWN = """SELECT event_id, events.room_id, sender FROM events JOIN event_json USING (event_id)
+           WHERE NOT outlier AND rejection_reason IS NULL AND internal_metadata !~ '"soft_failed": ?true'"""
+IDS = r"(?<=/)(?:[!@$%][^/?\s]*?|[0-9a-f]{16})(?=[/?]|: )|\?\S*(?=: )"
+
+
+class Cuts:
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self.seen: dict[str, tuple[str, str]] = {}  # each event's room and sender
+        self.purged: set[str] = set()
+        self.failures: Counter[str] = Counter()
+        self.requests: list[tuple[str, int]] = []
+
+    def settings(self, other_tasks: list[str]) -> dict[str, object]:
+        tasks = ", ".join(other_tasks + ["remote_history"] * self.is_on)
+        return {"prune_tasks": tasks, "prune_remote_history_age": "45s", "prune_test_without": "least_purge_age"}
+
+    def look(self, ours: Node) -> None:
+        self.seen |= {event: (room, sender) for event, room, sender in ours.rows(SHOWN)}
+        gone = self.seen.keys() - {event for (event,) in ours.rows("SELECT event_id FROM events")}
+        local = [event for event in gone if self.seen[event][1].endswith(f":{ours.name}")]
+        assert not local, f"local events were deleted: {local}"
+        self.purged |= gone
+
+    def end(self, cluster: Cluster, ours: Node) -> None:
+        cluster.reload(prune_remote_history_age="180d")
+        is_open = "SELECT FROM prune_purged_rooms WHERE status = 'requested'"
+        wait_until(lambda: not ours.rows(is_open), "the last purge to end", timeout=120)
+        self.look(ours)
+        self.requests = ours.rows("SELECT status, count(*) FROM prune_purged_rooms GROUP BY 1 ORDER BY 1")
+        assert bool(self.purged) == self.is_on and "harmed" not in dict(self.requests), self.requests
+
+    def check(self, federation: Federation, rooms: list[str]) -> None:
+        ours = federation.ours
+        self.failures = Counter(map(kind_of, ours.api.errors))
+        for room in rooms:
+            assert ours.say(ours.api.admin, room), f"{room} takes no message: {ours.api.errors[-1]}"
+            # What ours alone was given cannot come back.
+            known = {event for event, of_room, _ in federation.old.rows(SHOWN) if of_room == room}
+            missing = (self.purged & known) - ours.whole_history(room).keys()
+            assert not missing, f"scrolling back in {room} does not return {len(missing)} purged messages: {missing}"
+
+    def summary(self) -> str:
+        local = len(self.seen) - len(self.purged)
+        return (
+            f"remote_history {'on' if self.is_on else 'off'}: requests {self.requests}; {len(self.purged):,} messages were "
+            f"purged and came back, and {local:,} other events stayed; failed requests: {dict(self.failures)}"
+        )
+
+
+def kind_of(error: str) -> str:
+    """A failed request without its ids. While PostgreSQL or Synapse is down any request fails, so those are one kind."""
+    if re.search(r": (50[0-4] |\w*(Error|Disconnected)\()", error):
+        return "server down or in error"
+    return re.sub(IDS, "", re.sub(r"(?<=: \d{3}) .*?('M_\w+').*", r" \1", error))
+
+
+def compare(on: Cuts, control: Cuts) -> None:
+    new = on.failures.keys() - control.failures.keys()
+    assert not new, f"these failed only with remote_history: {new}"
