@@ -326,7 +326,7 @@ def test_a_mistyped_age_purges_nothing(servers, db):
     db.execute(
         "UPDATE events SET received_ts = extract(epoch FROM now() - interval '7h') * 1000 WHERE room_id = %s", [room.id]
     )
-    db.set(remote_history_age="6m")  # minutes, not months
+    db.set(remote_history_age="6h")
     try:
         with suppress(psycopg.errors.ObjectNotInPrerequisiteState):
             purge(room)

@@ -205,4 +205,5 @@ def test_rules_dashboard_and_manual_name_real_metrics(db):
     real = set(re.findall(r"# TYPE synapse_prune_(\w+)", db.value("SELECT prune_metrics()")))
     for name in ("alerts.yml", "dashboard.json"):
         assert set() < set(re.findall(r"synapse_prune_(\w+)", (MONITORING / name).read_text())) <= real
-    assert set(re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs/monitoring.md").read_text(), re.M)) == real
+    rows = re.findall(r"^\|.*", (ROOT / "docs/monitoring.md").read_text().split("## Metrics")[1], re.M)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == real

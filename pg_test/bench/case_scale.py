@@ -23,6 +23,11 @@ ROOMS = """
     INSERT INTO event_forward_extremities
     SELECT event_id || n, room_id || n FROM generate_series(1, 9) n, event_forward_extremities;
     SELECT setval('state_group_id_seq', 10 * {step})"""
+CHANGE_ONE_ROW = """
+    UPDATE state_groups_state SET event_id = '$changed' WHERE ctid = (
+        SELECT ctid FROM state_groups_state
+        WHERE state_group = (SELECT min(state_group) FROM event_to_state_groups WHERE state_group > 100000) LIMIT 1)
+    RETURNING room_id"""
 
 
 def multiply(db: Database) -> None:
@@ -60,6 +65,16 @@ def buffers_of_rounds(db: Database) -> tuple[int, int]:
     return first, idle
 
 
+def prove(db: Database) -> Measurement:
+    """One row of state is changed in between, and must be found."""
+    db.close()
+    cost = measure(db, lambda: db.execute("CALL prune_baseline()"))
+    (room,) = db.column(CHANGE_ONE_ROW)
+    cost += measure(db, lambda: db.column("SELECT room_id FROM prune_verify() WHERE status <> 'same'"))
+    assert cost.result == [room], cost.result
+    return cost
+
+
 def run(bench: Bench) -> None:
     bench.cluster.restart(shared_preload_libraries="synapse_prune", prune_enabled=False, prune_duty_cycle=100)
     small = bench.workload(groups=GROUPS)
@@ -70,6 +85,13 @@ def run(bench: Bench) -> None:
     with bench.fresh(large) as db:
         size = db.value("SELECT pg_database_size(current_database())") / 2**30
         planning = measure(db, lambda: db.execute("SELECT * FROM prune_plan()"))
+        explaining = measure(db, lambda: db.execute("SELECT * FROM prune_explain()"))
+        proof = prove(db)
+    with bench.fresh(small) as db:
+        small_proof = prove(db)
+    bench.report(f"prune_explain() at {size:.1f} GB", explaining.seconds, unit="s", limit=30)
+    bench.report("prune_baseline() and prune_verify(): ten times the groups", proof.seconds, small_proof.seconds, unit="s", at_most=12)
+    bench.report("their private memory", proof.backend_bytes / MB, unit="MB", limit=64)
     bench.report(f"prune_plan() at {size:.1f} GB", planning.seconds, unit="s", limit=30)
     bench.report(f"private memory, {10 * GROUPS:,} groups", ten.backend_bytes / MB, unit="MB", limit=64)
     with bench.fresh(small) as db:

@@ -147,6 +147,8 @@ def run(
                             crashes.kill(cluster, db, killed, dice)
                             cluster.wait_until_ready()
                         killed += 1
+                        if cuts:
+                            cuts.note_kill()
             except BaseException:
                 federation.abandon()
                 raise

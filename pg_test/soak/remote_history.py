@@ -1,6 +1,7 @@
 """What the federating soak checks when the task remote_history is on, and in its control run."""
 
 import re
+import time
 from collections import Counter
 
 from pg_test.support.cluster import Cluster
@@ -10,6 +11,12 @@ from pg_test.support.waiting import wait_until
 # The events that a client can see: not rejected, and not soft-failed.
 SHOWN = """SELECT event_id, events.room_id, sender FROM events JOIN event_json USING (event_id)
            WHERE NOT outlier AND rejection_reason IS NULL AND internal_metadata !~ '"soft_failed": ?true'"""
+DESCRIBE = """SELECT event_id, depth, outlier, rejection_reason, b.room_id IS NOT NULL AS is_gap, last_cause,
+                     ARRAY(SELECT (e.event_id, outlier, depth)::text FROM event_edges JOIN events e USING (event_id)
+                           WHERE prev_event_id = missing.event_id) AS successors
+              FROM unnest(%s::text[]) missing(event_id) LEFT JOIN events USING (event_id)
+              LEFT JOIN event_backward_extremities b USING (event_id) LEFT JOIN event_failed_pull_attempts USING (event_id)"""
+RECOVERY_SECONDS = 10
 IDS = r"(?<=/)(?:[!@$%][^/?\s]*?|[0-9a-f]{16})(?=[/?]|: )|\?\S*(?=: )"
 
 
@@ -19,6 +26,7 @@ class Cuts:
         self.seen: dict[str, tuple[str, str]] = {}  # each event's room and sender
         self.purged: set[str] = set()
         self.failures: Counter[str] = Counter()
+        self.errors_read, self.recovered_at = 0, 0.0
         self.requests: list[tuple[str, int]] = []
 
     def settings(self, other_tasks: list[str]) -> dict[str, object]:
@@ -31,6 +39,13 @@ class Cuts:
         local = [event for event in gone if self.seen[event][1].endswith(f":{ours.name}")]
         assert not local, f"local events were deleted: {local}"
         self.purged |= gone
+        errors, self.errors_read = ours.api.errors[self.errors_read :], len(ours.api.errors)
+        if time.monotonic() > self.recovered_at:
+            self.failures.update(kind_of(error) for error in errors if re.search(r": \d{3} ", error))
+
+    def note_kill(self) -> None:
+        """While PostgreSQL is down, and until Synapse has new connections, any request can fail."""
+        self.recovered_at = time.monotonic() + RECOVERY_SECONDS
 
     def end(self, cluster: Cluster, ours: Node) -> None:
         cluster.reload(prune_remote_history_age="180d")
@@ -42,13 +57,14 @@ class Cuts:
 
     def check(self, federation: Federation, rooms: list[str]) -> None:
         ours = federation.ours
-        self.failures = Counter(map(kind_of, ours.api.errors))
         for room in rooms:
             assert ours.say(ours.api.admin, room), f"{room} takes no message: {ours.api.errors[-1]}"
             # What ours alone was given cannot come back.
             known = {event for event, of_room, _ in federation.old.rows(SHOWN) if of_room == room}
-            missing = (self.purged & known) - ours.whole_history(room).keys()
-            assert not missing, f"scrolling back in {room} does not return {len(missing)} purged messages: {missing}"
+            missing, deadline = self.purged & known, time.monotonic() + 60
+            while missing and time.monotonic() < deadline:  # Synapse also fetches in the background
+                missing -= ours.whole_history(room).keys()
+            assert not missing, f"scrolling back in {room} does not return {ours.rows(DESCRIBE, [list(missing)])}"
 
     def summary(self) -> str:
         local = len(self.seen) - len(self.purged)
@@ -59,9 +75,7 @@ class Cuts:
 
 
 def kind_of(error: str) -> str:
-    """A failed request without its ids. While PostgreSQL or Synapse is down any request fails, so those are one kind."""
-    if re.search(r": (50[0-4] |\w*(Error|Disconnected)\()", error):
-        return "server down or in error"
+    """A request that Synapse has answered with an error, without its ids."""
     return re.sub(IDS, "", re.sub(r"(?<=: \d{3}) .*?('M_\w+').*", r" \1", error))
 
 

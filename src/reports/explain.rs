@@ -140,12 +140,14 @@ impl Explanation<'_> {
                 Some(count) => remedies::for_extremities(id, count),
                 None => catching(|| remedies::for_history(self.synapse, id)).unwrap_or_default(),
             };
+            let bytes = rooms.iter().find(|(room, _)| *room == id).map_or(0, |(_, size)| size.total_bytes);
+            let part = format!("{}% of the database, spread over its tables.", 100 * bytes / self.database_bytes);
             self.rows.push(Row {
                 kind: ROOM,
                 subject: id.to_owned(),
-                bytes: rooms.iter().find(|(room, _)| *room == id).map_or(0, |(_, size)| size.total_bytes),
+                bytes,
                 bytes_per_day: self.trend.bytes_per_day(ROOM, id),
-                advice: words::sentences([self.name_of(Owner::Room, id), "Its share of all tables.".into(), remedy]),
+                advice: words::sentences([self.name_of(Owner::Room, id), part, remedy]),
             });
         }
     }

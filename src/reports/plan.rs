@@ -139,11 +139,11 @@ fn total(gain: Gain, lacks_figures: bool) -> Step {
     } else if gain.bytes < settings::RECLAIM_MIN_SIZE.get() {
         (0, format!("Of {size}{gap}. Too little to shrink a file."))
     } else {
-        (gain.bytes, format!("Of {size}{gap}. {place}: CALL prune_all(wait => true);"))
+        (gain.bytes, format!("Of {size}{gap}. {place}:\nCALL prune_all(wait => true);"))
     };
     let stays_large = disk::database_bytes() - bytes >= sizes::WORTH_EXPLAINING;
-    let pointer = if stays_large { "prune_explain() says why the rest stays." } else { "" };
-    Step::new("total", Gain { bytes, ..gain }, words::sentences([note.as_str(), pointer]), true)
+    let pointer = if stays_large { "\nprune_explain() says why the rest stays." } else { "" };
+    Step::new("total", Gain { bytes, ..gain }, note + pointer, true)
 }
 
 /// What the work needs of the disk, and what else is on it.

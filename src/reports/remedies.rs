@@ -29,8 +29,9 @@ pub fn for_owner(synapse: &Synapse, table: &str, cause: Cause, key: &[String], e
         Cause::DeviceNeverSyncs => match synapse.device_last_seen(id, &key[1]) {
             None => "The device has been deleted, so the task leftovers removes them.".into(),
             Some(last_seen) => format!(
-                "The device does not fetch them, and was last seen {}. If nobody needs them, sign it out: {}",
-                last_seen.map_or_else(|| "never".into(), |time| format!("on {}", time.date())),
+                "The device does not fetch them, and {}. If nobody needs them, sign it out: {}",
+                last_seen
+                    .map_or_else(|| "has never been seen".into(), |time| format!("was last seen on {}", time.date())),
                 curl("DELETE", &["v2", "users", id, "devices", &key[1]], None)
             ),
         },

@@ -20,6 +20,10 @@ const SETTINGS: [(&CStr, &CStr); 6] = [
     if pg_sys::PG_MAJORVERSION_NUM >= 17 { (c"transaction_timeout", c"0") } else { (c"statement_timeout", c"0") },
 ];
 
+/// A vacuum reuses a ring of buffers, and must flush its WAL each time round. With the usual 256 kB, it spends most of
+/// its time waiting for that.
+const LARGE_RING: (&CStr, &CStr) = (c"vacuum_buffer_usage_limit", c"16MB");
+
 /// For our own processes, where the server's settings are at their defaults. Most of our WAL is full-page images, which
 /// compress to less than half. The memory keeps the whole process within 64 MB: a sort takes up to twice what it is given.
 pub fn low_overhead_settings<'a>(may_sort: bool) -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
@@ -45,7 +49,8 @@ pub enum Pace {
 
 #[derive(Clone, Copy)]
 pub enum Action {
-    Vacuum,
+    /// With `INDEX_CLEANUP ON`.
+    Vacuum(Oid),
     VacuumFull,
     RebuildIndex(Oid),
     DropIndex(Oid),
@@ -54,7 +59,7 @@ pub enum Action {
 #[derive(Clone)]
 pub struct Utility {
     pub action: Action,
-    /// Shown in `pg_stat_activity`. An action on an index has the most similar statement here, and does not run it.
+    /// Shown in `pg_stat_activity`. An action that runs no statement has the most similar one here.
     pub statement: String,
     pub role: Oid,
     pub pace: Pace,
@@ -71,7 +76,8 @@ impl Utility {
         };
         let limit = limit.as_deref().map(|limit| (c"vacuum_cost_limit", limit));
         let mut settings = [SETTINGS.to_vec(), defaults::of_errors(), defaults::of_storage(), vec![delay]].concat();
-        settings.extend(limit.into_iter().chain(low_overhead_settings(!matches!(self.action, Action::Vacuum))));
+        settings.extend((pg_sys::PG_MAJORVERSION_NUM >= 16).then_some(LARGE_RING));
+        settings.extend(limit.into_iter().chain(low_overhead_settings(!matches!(self.action, Action::Vacuum(_)))));
         let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_SESSION);
         bgworker::show_activity(&self.statement, true);
 
@@ -87,7 +93,11 @@ impl Utility {
             pg_sys::PortalContext = memory.value();
             let execute = AssertUnwindSafe(|| {
                 match self.action {
-                    Action::Vacuum | Action::VacuumFull => execute(&self.statement),
+                    #[cfg(any(feature = "pg14", feature = "pg15"))]
+                    Action::Vacuum(table) => vacuum_with_large_ring(table),
+                    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
+                    Action::Vacuum(_) => execute(&self.statement),
+                    Action::VacuumFull => execute(&self.statement),
                     Action::RebuildIndex(index) => reindex::rebuild(index),
                     Action::DropIndex(copy) => reindex::drop_copy(copy),
                 }
@@ -109,6 +119,35 @@ impl Utility {
         bgworker::show_activity("resting", false);
         error.map_or(Ok(()), Err)
     }
+}
+
+/// These versions have no setting for [`LARGE_RING`], but a bulk write's ring has that size.
+///
+/// # Safety
+/// `PortalContext` must be set.
+#[cfg(any(feature = "pg14", feature = "pg15"))]
+unsafe fn vacuum_with_large_ring(table: Oid) {
+    let mut params = pg_sys::VacuumParams {
+        options: pg_sys::VACOPT_VACUUM | pg_sys::VACOPT_PROCESS_TOAST,
+        freeze_min_age: -1,
+        freeze_table_age: -1,
+        multixact_freeze_min_age: -1,
+        multixact_freeze_table_age: -1,
+        log_min_duration: -1,
+        index_cleanup: pg_sys::VacOptValue::VACOPTVALUE_ENABLED,
+        nworkers: -1,
+        ..Default::default()
+    };
+    // SAFETY: what autovacuum does, with the parameters of the statement. The call commits, so the list and the ring
+    // are outside the transaction's memory, and it pops our snapshot.
+    transaction::without_snapshot(|| unsafe {
+        pg_sys::PreventCommandIfReadOnly(c"VACUUM".as_ptr());
+        pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
+        let tables = pg_sys::lappend(null_mut(), pg_sys::makeVacuumRelation(null_mut(), table, null_mut()).cast());
+        let ring = pg_sys::GetAccessStrategy(pg_sys::BufferAccessStrategyType::BAS_BULKWRITE);
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        pg_sys::vacuum(tables, &mut params, ring, true);
+    });
 }
 
 /// # Safety

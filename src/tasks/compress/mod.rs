@@ -1,6 +1,6 @@
 //! The task `compress`: stores the same state in fewer rows.
 //!
-//! [`queue`] surveys new groups and says which room has most to gain. [`task`] takes that room a window at a time:
+//! [`survey`] counts new groups, and [`queue`] says which room has most to gain. [`task`] takes that room a window at a time:
 //! [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window commits
 //! with the room's position, so any backend can go on from there. [`dry_run`] makes the same plans and writes nothing.
 //! [`backfill`] records the groups that may get a base, and [`revisit`] those whose change queues their room again.
@@ -17,6 +17,7 @@ mod queue;
 mod revisit;
 mod rewrite;
 mod sample;
+mod survey;
 mod tables;
 mod task;
 mod verify;

@@ -1,12 +1,8 @@
-//! Which room is next, and how far each has got. Only new groups are ever surveyed, so an idle round reads a few rows.
+//! Which room is next, and how far each has got.
 
-use std::collections::BTreeMap;
-
-use super::depths::Depths;
 use super::plan::Reader;
 use super::{adds_bases, max_hops};
 use crate::pg::{Sql, hooks};
-use crate::synapse::Synapse;
 
 /// Before any id.
 pub const START: i64 = -1;
@@ -17,7 +13,6 @@ const MIN_ROWS_PER_GROUP: i64 = 3;
 /// By default, no table is shrunk to save less than this.
 const MIN_PERCENT: i64 = 10;
 const QUEUED_AT_ONCE: i64 = 50_000;
-const ROOMS_CHECKED_AT_ONCE: i64 = 100;
 
 /// A row of `synapse_prune.compress_rooms`. `gain` estimates the rows in the room's new snapshots.
 #[derive(Clone, Default, PartialEq)]
@@ -149,74 +144,4 @@ pub fn start_rooms_again(rooms: Vec<String>) {
          WHERE room_id = ANY ($1)",
         &[&rooms, &START],
     );
-}
-
-/// Counts up to `limit` groups above `after` into their rooms. Returns the last id and the number of groups.
-/// A group that commits late is missed here, but not by its room's next visit.
-pub fn survey(synapse: &Synapse, after: i64, limit: i64, depths: &mut Depths) -> (i64, i64) {
-    let by_room = new_groups(synapse, after, limit, depths);
-    let long_chains: Vec<_> = by_room.values().map(|new| new.has_long_chain).collect();
-    let (rooms, lasts, groups, snapshots, middles): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) = (by_room.into_iter())
-        .map(|(room, NewGroups { last, groups, snapshots, .. })| {
-            (room, last, groups, snapshots.len() as i64, snapshots.get(snapshots.len() / 2).copied())
-        })
-        .collect();
-    // All of a room's snapshots are assumed to be as large as the middle one.
-    let sizes = synapse.state().count_rows(middles);
-    let sql = Sql::as_extension_owner();
-    sql.execute(
-        "INSERT INTO synapse_prune.compress_rooms AS r (room_id, done_through, new_groups, gain, is_queued, had_long_chain)
-         SELECT new.room_id, $6, groups, greatest(snapshots - (done_through IS NULL)::int, 0) * size,
-                snapshots > 0 OR groups + coalesce(new_groups, 0) >= $7, has_long_chain
-         FROM unnest($1, $2, $3, $4, $5, $8) new(room_id, last, groups, snapshots, size, has_long_chain) LEFT JOIN LATERAL (
-           SELECT * FROM synapse_prune.compress_rooms WHERE room_id = new.room_id OFFSET 0) known ON true
-         WHERE last > coalesce(done_through, $6)
-         ON CONFLICT (room_id) DO UPDATE
-         SET new_groups = r.new_groups + excluded.new_groups, gain = r.gain + excluded.gain,
-             is_queued = r.is_queued OR excluded.is_queued, had_long_chain = r.had_long_chain OR excluded.had_long_chain",
-        &[&rooms, &lasts, &groups, &snapshots, &sizes, &START, &(ENOUGH_GROUPS as i64), &long_chains],
-    );
-    let last = lasts.into_iter().max().unwrap_or(after);
-    sql.execute(
-        "UPDATE synapse_prune.compress_survey SET surveyed_through = $1, tidied_through = $2",
-        &[&last, &forget_deleted_rooms(synapse)],
-    );
-    (last, groups.into_iter().sum())
-}
-
-#[derive(Default)]
-struct NewGroups {
-    last: i64,
-    groups: i64,
-    snapshots: Vec<i64>,
-    has_long_chain: bool,
-}
-
-fn new_groups(synapse: &Synapse, after: i64, limit: i64, depths: &mut Depths) -> BTreeMap<String, NewGroups> {
-    let view = synapse.state().view();
-    let groups = view.groups_after(after, limit as usize);
-    let (edges, max_hops) = (view.edges(&groups.iter().map(|(id, _)| *id).collect::<Vec<_>>()), max_hops());
-    let mut by_room = BTreeMap::<_, NewGroups>::new();
-    for (id, room) in groups {
-        let new = by_room.entry(room).or_default();
-        (new.last, new.groups) = (id, new.groups + 1);
-        let parent = edges.binary_search_by_key(&id, |(child, _)| *child).ok().map(|at| edges[at].1);
-        new.snapshots.extend(parent.is_none().then_some(id));
-        new.has_long_chain |= depths.is_too_deep(&view, id, parent, max_hops);
-    }
-    by_room
-}
-
-/// Checks a few rooms in each call. Returns the room id after which the next call continues.
-fn forget_deleted_rooms(synapse: &Synapse) -> String {
-    let sql = Sql::as_extension_owner();
-    let rooms: Vec<String> = sql.rows(
-        "SELECT room_id FROM synapse_prune.compress_rooms
-         WHERE room_id > (SELECT tidied_through FROM synapse_prune.compress_survey) ORDER BY room_id LIMIT $1",
-        &[&ROOMS_CHECKED_AT_ONCE],
-    );
-    let gone = synapse.state().rooms_without_groups(&rooms);
-    sql.execute("DELETE FROM synapse_prune.compress_rooms WHERE room_id = ANY ($1)", &[&gone]);
-    sql.execute("DELETE FROM synapse_prune.compress_candidates WHERE room_id = ANY ($1)", &[&gone]);
-    rooms.get(ROOMS_CHECKED_AT_ONCE as usize - 1).cloned().unwrap_or_default()
 }

@@ -1,10 +1,10 @@
 //! A run that writes: survey, then room after room, as many windows as fit in a batch.
 
-use super::depths::Depths;
 use super::plan::{Candidate, Plan, Reader, SkipReason, Window, base_ids, bases};
 use super::queue::{self, Room};
 use super::revisit::{self, Until};
 use super::rewrite::{self, Attempt};
+use super::survey::Survey;
 use super::tables::Tables;
 use super::verify::ReadBack;
 use super::{adds_bases, backfill, max_hops};
@@ -29,7 +29,7 @@ const MAX_POSTPONED_ROOMS: usize = 100;
 pub struct Compression {
     /// Groups created after the run began are left to the next run.
     survey_to: Option<i64>,
-    depths: Depths,
+    survey: Survey,
     is_prepared: bool,
     has_checked_watched: bool,
     remaining: Option<i64>,
@@ -81,13 +81,19 @@ impl Compression {
         if batch.request.room.is_none() && surveyed < *self.survey_to.get_or_insert(highest) {
             self.prepare(synapse)?;
             let size = batch.size("surveying", 5000, 200_000);
-            let (last, groups) = queue::survey(synapse, surveyed, size, &mut self.depths);
-            if groups == size && Some(last) < self.survey_to {
+            let (last, groups) = self.survey.read(synapse, surveyed, size);
+            let has_more = groups == size && Some(last) < self.survey_to;
+            // A call with a budget may end after any batch.
+            let goes_on = has_more && (batch.request.runs_to_its_end || batch.request.by_worker());
+            if !goes_on || self.survey.has_much_unsaved() {
+                self.survey.save(synapse);
+            }
+            if has_more {
                 let detail =
                     format!("Looking for rooms to compress: at state group {} of {}.", number(last), number(highest));
                 return Ok(Progress { rows_removed: 0, remaining: None, detail, next: Next::More });
             }
-            (self.survey_to, self.depths) = (Some(last), Depths::default());
+            (self.survey_to, self.survey) = (Some(last), Survey::default());
         }
 
         if !std::mem::replace(&mut self.has_checked_watched, true) {

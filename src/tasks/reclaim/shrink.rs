@@ -117,7 +117,7 @@ fn vacuum(part: &Part) -> Stage {
     // By default vacuum may pass over a few dead rows, and one of them can keep the file's end from being cut off.
     let statement = format!("VACUUM (INDEX_CLEANUP ON) {}", part.name);
     let kind = Kind::Vacuum { bytes: part.table_bytes() };
-    Stage::Vacuum(SupervisedCommand::new(kind, Action::Vacuum, statement, part.table, part.owner))
+    Stage::Vacuum(SupervisedCommand::new(kind, Action::Vacuum(part.table), statement, part.table, part.owner))
 }
 
 impl Job for Shrink {
