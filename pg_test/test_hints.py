@@ -393,7 +393,7 @@ def test_the_worker_is_not_at_work(new_cluster, statements):
 
 @follows("DELETE FROM … WHERE destination = …")
 def test_a_queue_for_a_server_that_is_gone(db, statements):
-    runaway.outbox(db, "it's gone.example.org")
+    runaway.outbox(db, "it's-gone.example.org")
     follow(db, "SELECT advice FROM prune_explain()", statements)
     assert db.value("SELECT count(*) FROM device_federation_outbox") == 0
 

@@ -37,7 +37,7 @@ def main() -> None:
         "form",
         nargs="?",
         choices=["federation", "remote_history", "two_databases", "compressor", "largest"],
-        help="instead, run three Synapses that federate, or the same with that task and then without it, or one on two servers, or race the compressor in COMPRESSOR, "
+        help="instead, run three Synapses that federate, or the same with that task and for a third as long without it, or one on two servers, or race the compressor in COMPRESSOR, "
         "or prune a very large database",
     )
     which.add_argument("--only", choices=PARTS)
@@ -85,13 +85,11 @@ def main() -> None:
             print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set), args.workers, None))
     if "remote_history" in parts:
         runs = remote_history.Cuts(is_on=True), remote_history.Cuts(is_on=False)
-        for cuts in runs:
+        for cuts, part in zip(runs, (1, 3), strict=True):
             with Installation() as installation, Cluster(installation, preload=True) as cluster:
-                print(
-                    federation.run(cluster, 60 * args.minutes, args.kills, args.seed, {}, args.workers, cuts),
-                    flush=True,
-                )
-                print(cuts.summary(), flush=True)
+                seconds, kills = 60 * args.minutes / part, args.kills // part
+                print(federation.run(cluster, seconds, kills, args.seed, {}, args.workers, cuts))
+                print(cuts.summary(), cuts.lost, flush=True)
         remote_history.compare(*runs)
     if "two_databases" in parts:
         with (

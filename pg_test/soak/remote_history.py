@@ -26,6 +26,7 @@ class Cuts:
         self.seen: dict[str, tuple[str, str]] = {}  # each event's room and sender
         self.purged: set[str] = set()
         self.failures: Counter[str] = Counter()
+        self.lost: list[tuple[object, ...]] = []
         self.errors_read, self.recovered_at = 0, 0.0
         self.requests: list[tuple[str, int]] = []
 
@@ -64,14 +65,18 @@ class Cuts:
             missing, deadline = self.purged & known, time.monotonic() + 60
             while missing and time.monotonic() < deadline:  # Synapse also fetches in the background
                 missing -= ours.whole_history(room).keys()
-            assert not missing, f"scrolling back in {room} does not return {ours.rows(DESCRIBE, [list(missing)])}"
+            self.lost += [(room, *row, log_of(ours, row[0])) for row in ours.rows(DESCRIBE, [list(missing)])]
 
     def summary(self) -> str:
         local = len(self.seen) - len(self.purged)
         return (
             f"remote_history {'on' if self.is_on else 'off'}: requests {self.requests}; {len(self.purged):,} messages were "
-            f"purged and came back, and {local:,} other events stayed; failed requests: {dict(self.failures)}"
+            f"purged, of which {len(self.lost)} did not come back, and {local:,} other events stayed; failed requests: {dict(self.failures)}"
         )
+
+
+def log_of(node: Node, event: str) -> list[str]:
+    return [line for name in node.homeserver.names for line in node.homeserver.log(name).splitlines() if event in line][-5:]
 
 
 def kind_of(error: str) -> str:
@@ -80,5 +85,6 @@ def kind_of(error: str) -> str:
 
 
 def compare(on: Cuts, control: Cuts) -> None:
+    assert not on.lost, f"scrolling back does not return: {on.lost}"
     new = on.failures.keys() - control.failures.keys()
     assert not new, f"these failed only with remote_history: {new}"
