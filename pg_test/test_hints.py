@@ -317,12 +317,14 @@ def test_what_the_same_session_must_do(fixture_db, statements):
 def test_every_call_that_a_hint_names_runs(fixture_db):
     """The other tests show what these calls do; any hint may name one."""
     source = "".join(path.read_text() for path in hints.ROOT.glob("src/**/*.rs"))
+    source = re.sub(r"\{\{\{\w+\}", "{{" + TASK, source)
     calls = {call.replace("{{", "{").replace("}}", "}") for call in re.findall(r"CALL prune_all\(.*?\)", source)}
     assert len(calls) >= 3
+    fixture_db.set(state_grace=0)
     fixture_db.close()
     for call in calls:
         with fixture_db.connect(OWNER) as session:
-            session.execute(re.sub(r"{{\w+}}", TASK, call))
+            session.execute(call)
 
 
 @pytest.fixture(scope="module")

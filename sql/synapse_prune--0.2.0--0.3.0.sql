@@ -179,7 +179,8 @@ ALTER TABLE synapse_prune.compress_rooms ADD had_long_chain boolean NOT NULL DEF
 
 ALTER TABLE synapse_prune.room_purges DROP CONSTRAINT room_purges_status_check,
     ADD CHECK (status IN ('requested', 'withdrawn', 'failed', 'purged', 'harmed')),
-    ADD task text NOT NULL DEFAULT 'abandoned_rooms', ADD below_depth bigint, ADD gaps text[] NOT NULL DEFAULT '{}';
+    ADD task text NOT NULL DEFAULT 'abandoned_rooms', ADD below_depth bigint, ADD gaps text[] NOT NULL DEFAULT '{}',
+    ADD spared_event bigint;
 DROP INDEX synapse_prune.room_purges_status;
 CREATE INDEX room_purges_status ON synapse_prune.room_purges (status, requested_at);
 CREATE OR REPLACE VIEW prune_purged_rooms AS

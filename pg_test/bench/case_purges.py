@@ -32,10 +32,14 @@ def fill(db: Database) -> None:
     for table in TABLES:
         query = "SELECT attname FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped"
         new = {"event_id": "copy_id", "stream_ordering": "position"}
-        values = ", ".join(new.get(column, f't."{column}"') for column in db.column(f"{query} ORDER BY attnum", [table]))
+        values = ", ".join(
+            new.get(column, f't."{column}"') for column in db.column(f"{query} ORDER BY attnum", [table])
+        )
         db.execute(f"INSERT INTO {table} SELECT {values} FROM copies JOIN {table} t USING (event_id)")
-    db.execute("INSERT INTO stream_positions VALUES ('backfill', 'master', -currval('events_backfill_stream_seq')) "
-               "ON CONFLICT (stream_name, instance_name) DO UPDATE SET stream_id = excluded.stream_id")
+    db.execute(
+        "INSERT INTO stream_positions VALUES ('backfill', 'master', -currval('events_backfill_stream_seq')) "
+        "ON CONFLICT (stream_name, instance_name) DO UPDATE SET stream_id = excluded.stream_id"
+    )
     db.execute("VACUUM FULL ANALYZE")
 
 
@@ -61,8 +65,14 @@ def purge(bench: Bench, template: str, task: str) -> tuple[int, int]:
             db.execute("CALL prune_all()")
         assert "changed" not in db.column("SELECT status FROM prune_verify()")
         after = db.value(SIZE)
-        bench.report(f"{task}: planned, against what came back", planned / MB, (before - after) / MB, unit="MB", within=1.2)
-        bench.report(f"{task}: state rows, against those after Synapse's deleter", db.value("SELECT count(*) FROM state_groups_state"), rows)
+        bench.report(
+            f"{task}: planned, against what came back", planned / MB, (before - after) / MB, unit="MB", within=1.2
+        )
+        bench.report(
+            f"{task}: state rows, against those after Synapse's deleter",
+            db.value("SELECT count(*) FROM state_groups_state"),
+            rows,
+        )
         return before, after
 
 

@@ -90,7 +90,13 @@ def run(bench: Bench) -> None:
     with bench.fresh(small) as db:
         small_proof = prove(db)
     bench.report(f"prune_explain() at {size:.1f} GB", explaining.seconds, unit="s", limit=30)
-    bench.report("prune_baseline() and prune_verify(): ten times the groups", proof.seconds, small_proof.seconds, unit="s", at_most=12)
+    bench.report(
+        "prune_baseline() and prune_verify(): ten times the groups",
+        proof.seconds,
+        small_proof.seconds,
+        unit="s",
+        at_most=12,
+    )
     bench.report("their private memory", proof.backend_bytes / MB, unit="MB", limit=64)
     bench.report(f"prune_plan() at {size:.1f} GB", planning.seconds, unit="s", limit=30)
     bench.report(f"private memory, {10 * GROUPS:,} groups", ten.backend_bytes / MB, unit="MB", limit=64)

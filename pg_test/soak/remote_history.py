@@ -76,7 +76,9 @@ class Cuts:
 
 
 def log_of(node: Node, event: str) -> list[str]:
-    return [line for name in node.homeserver.names for line in node.homeserver.log(name).splitlines() if event in line][-5:]
+    return [line for name in node.homeserver.names for line in node.homeserver.log(name).splitlines() if event in line][
+        -5:
+    ]
 
 
 def kind_of(error: str) -> str:

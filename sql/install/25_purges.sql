@@ -12,7 +12,9 @@ CREATE TABLE synapse_prune.room_purges (
     -- NULL if the whole room is purged.
     below_depth bigint,
     -- The room's backward extremities, until they have been restored.
-    gaps text[] NOT NULL DEFAULT '{}'
+    gaps text[] NOT NULL DEFAULT '{}',
+    -- The position of a local user's message below the cut, which must outlast it.
+    spared_event bigint
 );
 CREATE INDEX room_purges_status ON synapse_prune.room_purges (status, requested_at);
 

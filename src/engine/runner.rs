@@ -17,6 +17,8 @@ use crate::storage::space;
 /// Long enough for the worker to finish a batch and give the task up to a SQL call.
 const WAIT_FOR_RUNNER: Duration = Duration::from_secs(1);
 const TRIES_UNDER_CONTENTION: u32 = 4;
+/// A task that starts afresh can succeed in its first batches each time, and then meet the same lock.
+const MOST_RETRIES_IN_VAIN: u32 = 30;
 const REST_UNDER_CONTENTION: Duration = Duration::from_millis(100);
 /// After this many batches were rolled back, each for another item, the cause is not in the items.
 const MOST_ROLLBACKS: u32 = 100;
@@ -42,6 +44,8 @@ pub struct Runner {
     began: Instant,
     recorded_at: Instant,
     contended: u32,
+    /// Batches that were tried again since the run last freed something. Each starts the task afresh.
+    retries: u32,
     rollbacks: u32,
     link: KeepOpen,
 }
@@ -62,6 +66,7 @@ impl Runner {
             began: Instant::now(),
             recorded_at: Instant::now(),
             contended: 0,
+            retries: 0,
             rollbacks: 0,
             link: KeepOpen::new(),
         }
@@ -219,6 +224,11 @@ impl Runner {
         if let Some(record) = record {
             (self.record, self.recorded_at) = (record, Instant::now());
         }
+        if (report.rows_removed, report.totals.bytes_given_back)
+            != (self.report.rows_removed, self.report.totals.bytes_given_back)
+        {
+            self.retries = 0;
+        }
         (self.report, self.counts, self.contended) = (report, counts, 0);
         reported.into_iter().for_each(|outcome| self.add(outcome));
         Ok(next)
@@ -229,8 +239,11 @@ impl Runner {
         // What it remembers may have been rolled back.
         self.run = None;
         if outcome.is_contention() {
-            self.contended += 1;
-            if self.contended < TRIES_UNDER_CONTENTION && self.request.commits.each_batch() {
+            (self.contended, self.retries) = (self.contended + 1, self.retries + 1);
+            if self.contended < TRIES_UNDER_CONTENTION
+                && self.retries < MOST_RETRIES_IN_VAIN
+                && self.request.commits.each_batch()
+            {
                 return Some(Next::Rest(REST_UNDER_CONTENTION * self.contended));
             }
             outcome = gates::name_lock_holder(outcome);

@@ -229,6 +229,14 @@ pub fn catching<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
     attempt(|| Ok(work()))
 }
 
+/// Keeps what `work` has done if it returns true. Otherwise, or if somebody else's lock was in its way, undoes it.
+pub fn unless_contended(work: impl FnOnce() -> bool) -> bool {
+    match attempt::<(), Option<Caught>>(|| if work() { Ok(()) } else { Err(None) }) {
+        Err(Some(error)) if !error.is_contention() => error.raise(),
+        result => result.is_ok(),
+    }
+}
+
 /// Runs `work` in a subtransaction that is rolled back in any case, which undoes its writes and frees its locks.
 pub fn rolled_back<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
     let mut value = None;

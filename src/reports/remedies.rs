@@ -4,7 +4,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::pg::quote_literal;
 use crate::synapse::Synapse;
-use crate::synapse::contents::Cause;
+use crate::synapse::contents::{Cause, Device};
 use crate::words;
 
 /// Synapse keeps a room below ten by itself.
@@ -26,15 +26,18 @@ fn curl(method: &str, path: &[&str], body: Option<&str>) -> String {
 pub fn for_owner(synapse: &Synapse, table: &str, cause: Cause, key: &[String], extremities: Option<i64>) -> String {
     let id = key[0].as_str();
     match cause {
-        Cause::DeviceNeverSyncs => match synapse.device_last_seen(id, &key[1]) {
-            None => "The device has been deleted, so the task leftovers removes them.".into(),
-            Some(last_seen) => format!(
-                "The device does not fetch them, and {}. If nobody needs them, sign it out: {}",
-                last_seen
-                    .map_or_else(|| "has never been seen".into(), |time| format!("was last seen on {}", time.date())),
-                curl("DELETE", &["v2", "users", id, "devices", &key[1]], None)
-            ),
-        },
+        Cause::DeviceNeverSyncs => {
+            let seen = match synapse.device(id, &key[1]) {
+                Some(Device::Deleted) => {
+                    return "The device has been deleted, so the task leftovers removes them.".into();
+                }
+                Some(Device::LastSeen(time)) => format!("The device was last seen on {}.", time.date()),
+                Some(Device::NeverSeen) => "The device has never been seen.".into(),
+                None => String::new(),
+            };
+            let sign_out = curl("DELETE", &["v2", "users", id, "devices", &key[1]], None);
+            words::sentences([seen, format!("If nobody needs them, sign it out: {sign_out}")])
+        }
         Cause::ServerUnreachable => {
             let Some(since) = synapse.unreachable_since(id) else {
                 return "Synapse has noted no failure to reach it, and removes them as it sends them.".into();

@@ -138,6 +138,12 @@ pub fn of(table: &str) -> Option<Contents> {
     })
 }
 
+pub enum Device {
+    Deleted,
+    NeverSeen,
+    LastSeen(Timestamp),
+}
+
 impl Synapse {
     /// The owners with the largest shares of a sample of so many pages, each with the values that identify it.
     pub fn largest_owners(&self, table: &Table, owner: Owner, pages: f64, count: i64) -> Vec<(Vec<String>, f64)> {
@@ -162,11 +168,14 @@ impl Synapse {
         sql.map_or_else(Vec::new, |sql| sql.planned_freely().rows(text, &[&least, &count]))
     }
 
-    /// `None` if there is no such device, and `Some(None)` if it has never connected.
-    pub fn device_last_seen(&self, user: &str, device: &str) -> Option<Option<Timestamp>> {
+    /// `None` if that cannot be told.
+    pub fn device(&self, user: &str, device: &str) -> Option<Device> {
         let text = "SELECT last_seen FROM $schema.devices WHERE user_id = $1 AND device_id = $2";
-        let last_seen: Option<i64> = self.main_sql("devices", &["user_id"])?.optional(text, &[&user, &device])?;
-        Some(last_seen.map(Timestamp::from_unix_ms))
+        Some(match self.main_sql("devices", &["user_id"])?.optional(text, &[&user, &device]) {
+            None => Device::Deleted,
+            Some(None) => Device::NeverSeen,
+            Some(Some(time)) => Device::LastSeen(Timestamp::from_unix_ms(time)),
+        })
     }
 
     pub fn unreachable_since(&self, server: &str) -> Option<Timestamp> {

@@ -7,6 +7,12 @@ reasons! {
     Refused unknown_exempt_room(room)
         "synapse_prune.exempt_rooms names \"{room}\", which is not the id of a room here",
         "Correct it or take it out. Give ids, as '!abc:example.org', not aliases, with commas between.";
+    Refused purge_takes_local_events()
+        "This release of Synapse may delete local users' messages when it purges history, though it is told not to",
+        "Upgrade Synapse to 1.157 or later.";
+    Waiting scheduler_locked()
+        "Another transaction, such as a backup's, has a lock on scheduled_tasks, so no purge was requested",
+        "The next run tries again.";
     Waiting purge_in_transaction(task)
         "prune_now() cannot purge, because it cannot commit the request to Synapse",
         "Run CALL prune_all('{{{task}, reclaim}}'). It cannot be undone.";
@@ -25,6 +31,6 @@ reasons! {
         "See Synapse's log. It is tried again after a day, or when you give it as room; \
          to keep it, add it to synapse_prune.exempt_rooms.";
     Failed room_harmed(room, fault)
-        "Room {room} is unhealthy since its history was purged: {fault}. So no more history is purged in any room",
+        "After its history was purged, something was wrong with room {room}: {fault}. So no more is purged in any room",
         "See whether the room takes messages, and report this as a bug. To go on, add it to synapse_prune.exempt_rooms.";
 }

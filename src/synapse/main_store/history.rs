@@ -6,16 +6,17 @@
 use std::collections::HashMap;
 
 use super::purges::Purges;
-use crate::outcome::Outcome;
-use crate::pg::Timestamp;
+use crate::outcome::{Outcome, reasons};
+use crate::pg::{Timestamp, hooks};
 use crate::synapse::inventory::{EVENTS, SAMPLED_PAGES};
 use crate::synapse::{Store, Synapse};
 
 /// Beyond those of [`super::purges::NEEDS`].
-pub const NEEDS: [(&str, &[&str]); 10] = [
+pub const NEEDS: [(&str, &[&str]); 11] = [
     (EVENTS, &["room_id", "topological_ordering", "stream_ordering"]),
     ("event_json", &["event_id"]),
     ("state_events", &["event_id"]),
+    ("room_memberships", &["event_id"]),
     ("redactions", &["event_id"]),
     ("event_edges", &["prev_event_id"]),
     ("event_to_state_groups", &["event_id"]),
@@ -26,6 +27,10 @@ pub const NEEDS: [(&str, &[&str]); 10] = [
 ];
 pub const GAPS: &str = "event_backward_extremities";
 pub const VISIBILITY: &str = "m.room.history_visibility";
+
+/// Came with Synapse 1.157. Before 1.156 a purge knew a local event by its id, and so deleted local users' messages in
+/// every room from version 3 on. That release changed nothing in the schema.
+const DELTA_AFTER_FIX: &str = "94/05_rerun_flag_existing_quarantined_media.sql";
 
 /// Whether the purge deletes the event `e`, where `$2` ends each local user's id. A rejected event counts as no state.
 const IS_DELETED: &str = "(right(e.sender, length($2)) IS DISTINCT FROM $2 AND (e.state_key IS NULL OR NOT EXISTS (
@@ -39,7 +44,8 @@ pub struct Event {
     pub sender: String,
     pub is_deleted: bool,
     pub is_outlier: bool,
-    pub is_state: bool,
+    pub state_key: Option<String>,
+    pub membership: Option<String>,
     /// By this server's clock, which no sender can forge.
     pub received_at: Option<Timestamp>,
     /// It is a redaction that Synapse has not yet applied for good, to an event that would outlast it.
@@ -59,6 +65,10 @@ impl<'a> History<'a> {
         synapse.require_known_schema()?;
         for (name, columns) in NEEDS {
             synapse.require(name)?.require_index(columns)?;
+        }
+        let has_fix = "SELECT EXISTS (SELECT FROM $schema.applied_schema_deltas WHERE version = 94 AND file = $1)";
+        if !synapse.sql.one::<bool>(has_fix, &[&DELTA_AFTER_FIX]) && hooks::guard("spares_local_events") {
+            return Err(reasons::purge_takes_local_events());
         }
         Ok(Self { purges, synapse })
     }
@@ -117,6 +127,11 @@ impl<'a> History<'a> {
         }
     }
 
+    pub fn has_event_at(&self, room: &str, position: i64) -> bool {
+        let text = "SELECT EXISTS (SELECT FROM $schema.events WHERE room_id = $1 AND stream_ordering = $2)";
+        self.synapse.sql.one(text, &[&room, &position])
+    }
+
     /// The room's lowest and highest positions. Whatever arrives later lies outside them.
     pub fn positions(&self, room: &str) -> (i64, i64) {
         let end = |order| {
@@ -145,7 +160,9 @@ impl<'a> History<'a> {
     pub fn events_after(&self, after: Place, room: &str, local_suffix: &str, limit: i64) -> Vec<Event> {
         let text = format!(
             "SELECT topological_ordering, coalesce(stream_ordering, 0)::bigint, coalesce(sender, ''), {IS_DELETED}, outlier,
-                    state_key IS NOT NULL, coalesce(received_ts, origin_server_ts),
+                    state_key, coalesce(received_ts, origin_server_ts),
+                    CASE type WHEN 'm.room.member'
+                        THEN (SELECT membership FROM $schema.room_memberships WHERE event_id = e.event_id) END,
                     type = 'm.room.redaction' AND EXISTS (
                         SELECT FROM $schema.redactions r, LATERAL (
                             SELECT * FROM $schema.events WHERE event_id = r.redacts OFFSET 0) target
@@ -158,17 +175,28 @@ impl<'a> History<'a> {
              ORDER BY topological_ordering, e.stream_ordering LIMIT $5"
         );
         let rows = self.synapse.sql.rows(&text, &[&room, &local_suffix, &after.0, &after.1, &limit]);
-        let event =
-            |(depth, position, sender, is_deleted, is_outlier, is_state, received, still_redacts, json)| Event {
-                place: (depth, position),
-                sender,
-                is_deleted,
-                is_outlier,
-                is_state,
-                received_at: Option::map(received, Timestamp::from_unix_ms),
-                still_redacts,
-                json,
-            };
+        let event = |(
+            depth,
+            position,
+            sender,
+            is_deleted,
+            is_outlier,
+            state_key,
+            received,
+            membership,
+            still_redacts,
+            json,
+        )| Event {
+            place: (depth, position),
+            sender,
+            is_deleted,
+            is_outlier,
+            state_key,
+            membership,
+            received_at: Option::map(received, Timestamp::from_unix_ms),
+            still_redacts,
+            json,
+        };
         rows.into_iter().map(event).collect()
     }
 

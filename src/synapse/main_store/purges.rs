@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::outcome::Outcome;
-use crate::pg::{Timestamp, activity, hooks};
+use crate::pg::{Timestamp, activity, hooks, transaction};
 use crate::synapse::Synapse;
 
 /// The tables that we rely on, and what an index of each must lead with.
@@ -129,8 +129,12 @@ impl<'a> Purges<'a> {
     }
 
     /// Keeps everyone else from reading the scheduler's table until this transaction ends.
-    pub fn lock_scheduler(&self) {
-        self.synapse.sql.planned_freely().execute("LOCK ONLY $schema.scheduled_tasks IN ACCESS EXCLUSIVE MODE", &[]);
+    pub fn try_lock_scheduler(&self) -> bool {
+        let sql = self.synapse.sql.planned_freely();
+        transaction::unless_contended(|| {
+            sql.execute("LOCK ONLY $schema.scheduled_tasks IN ACCESS EXCLUSIVE MODE", &[]);
+            true
+        })
     }
 
     pub fn waiter_for_scheduler(&self) -> Waiter {

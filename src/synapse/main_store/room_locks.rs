@@ -55,10 +55,7 @@ impl Purges<'_> {
                 &[&names(&RoomLock::BOTH), &room, &token, &renewed.unix_ms()],
             )
         };
-        match transaction::attempt(|| if without_triggers(insert) == 2 { Ok(()) } else { Err(None) }) {
-            Err(Some::<transaction::Caught>(error)) if !error.is_contention() => error.raise(),
-            result => result.is_ok(),
-        }
+        transaction::unless_contended(|| without_triggers(insert) == 2)
     }
 
     pub fn unlock_room(&self, locks: &[RoomLock], room: &str, token: &str) {
@@ -88,13 +85,15 @@ impl Purges<'_> {
         Waiter::among_blocked(PURGES_INSERT, true)
     }
 
-    /// Whether a purge of history has taken its snapshot, so that it cannot see the events that arrive from now on.
-    pub fn has_history_purge_begun(&self) -> bool {
-        activity::sql().one(
-            "SELECT EXISTS (SELECT FROM pg_stat_get_activity(NULL)
+    /// Whether the purge of this room's history has taken its snapshot, so that it cannot see the events that arrive from
+    /// now on. Its statements do not name the room, so this cannot be told beside another purge.
+    pub fn has_history_purge_begun(&self, room: &str) -> bool {
+        self.synapse.main().rooms_under_purge().iter().all(|purged| purged == room)
+            && activity::sql().one(
+                "SELECT EXISTS (SELECT FROM pg_stat_get_activity(NULL)
                             WHERE datid = $1 AND backend_xmin IS NOT NULL AND pid <> pg_backend_pid()
                               AND query ~ '^\\s*(INSERT|SELECT|DELETE|UPDATE|CREATE) .*events_to_purge')",
-            &[&server::database()],
-        )
+                &[&server::database()],
+            )
     }
 }

@@ -99,9 +99,10 @@ impl Purging {
             return Ok(next);
         }
         let Room { id: room, events, bytes, .. } = &queue.pop_front().expect("the queue is not empty");
-        let name = synapse.room_name(room);
-        let request = NewRequest { room, name, below_depth: None, gaps: Vec::new(), events: *events, bytes: *bytes };
-        self.requester.request(batch, &purges, request, || search::abandoned_since(&purges, &criteria, room).is_some());
+        let is_abandoned = || search::abandoned_since(&purges, &criteria, room).is_some();
+        let request =
+            || NewRequest { name: synapse.room_name(room), events: *events, bytes: *bytes, ..Default::default() };
+        self.requester.request(batch, &purges, room, is_abandoned, request);
         Ok(Next::Supervise(Duration::ZERO))
     }
 

@@ -1,5 +1,7 @@
 //! Which rooms have a history that can be fetched again.
 
+use std::collections::HashSet;
+
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use wildmatch::WildMatch;
@@ -16,7 +18,13 @@ pub const HIDDEN: &str = "its history is or was visible only to members, so othe
 pub struct Shared {
     /// The end of each local user's id.
     pub local_suffix: String,
-    pub other_servers: Vec<String>,
+    other_servers: HashSet<String>,
+}
+
+impl Shared {
+    pub fn has_server_of(&self, user: &str) -> bool {
+        user.split_once(':').is_some_and(|(_, server)| self.other_servers.contains(server))
+    }
 }
 
 /// The error is the end of a sentence on why not.
@@ -26,7 +34,7 @@ pub fn check(history: &History, criteria: &Criteria, room: &str) -> Result<Share
     }
     let local_suffix =
         history.local_suffix(room).ok_or("no local user is joined, so nothing could be fetched again")?;
-    let other_servers = history.reachable_servers(room, &local_suffix);
+    let other_servers = HashSet::from_iter(history.reachable_servers(room, &local_suffix));
     let is_denied = |acl: String| !content::<ServerAcl>(&acl).is_some_and(|acl| acl.allows(&local_suffix[1..]));
     if other_servers.len() < LEAST_SERVERS && hooks::guard("other_servers") {
         Err("it has fewer than two other servers that Synapse can reach")

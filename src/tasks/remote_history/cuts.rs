@@ -1,6 +1,6 @@
 //! Reads a room's events from the least depth on, until one must stay, and divides those before it into steps.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use super::choice::{self, Shared};
 use crate::pg::{Timestamp, hooks};
@@ -45,8 +45,10 @@ pub struct Cuts {
     /// No cut is deeper.
     limit: i64,
     after: Place,
-    /// A server that is still in the room has sent one of the events so far, so it has been there for the later ones.
-    has_witness: bool,
+    /// The users who were joined at this depth, of the other servers that are in the room now.
+    witnesses: HashSet<String>,
+    /// The first that a local user has sent.
+    local_message: Option<Place>,
     /// The step that is being filled, and the events of the depth that is being read.
     step: Cut,
     at_depth: Taken,
@@ -63,7 +65,8 @@ impl Cuts {
             received_before,
             limit: depth_limit(history, room),
             after: (i64::MIN, i64::MIN),
-            has_witness: false,
+            witnesses: HashSet::new(),
+            local_message: None,
             step: Cut::default(),
             at_depth: Taken::default(),
             steps: VecDeque::new(),
@@ -94,8 +97,12 @@ impl Cuts {
             }
         }
         self.after = event.place;
-        let server = event.sender.split_once(':').map_or("", |(_, server)| server);
-        self.has_witness = self.has_witness || self.shared.other_servers.iter().any(|other| other == server);
+        match (&event.state_key, event.membership.as_deref()) {
+            (Some(user), Some("join")) if self.shared.has_server_of(user) => _ = self.witnesses.insert(user.clone()),
+            (Some(user), Some(_)) => _ = self.witnesses.remove(user),
+            (None, _) if !event.is_deleted => _ = self.local_message.get_or_insert(event.place),
+            _ => {}
+        }
         let is_taken = event.is_deleted || !event.is_outlier;
         let is_young = event.received_at.is_none_or(|at| at >= self.received_before);
         if event.place.0 >= self.limit {
@@ -106,8 +113,12 @@ impl Cuts {
             return Err(
                 "its oldest events were received, or scrolled back to, within synapse_prune.remote_history_age",
             );
-        } else if event.is_deleted && !self.has_witness && hooks::guard("witness") {
-            return Err("none of its other servers is known to have been there for its oldest messages");
+        } else if event.is_deleted
+            && self.witnesses.is_empty()
+            && !self.shared.has_server_of(&event.sender)
+            && hooks::guard("witness")
+        {
+            return Err("none of its other servers is known to have been there for the next message");
         } else if event.is_deleted && event.still_redacts && hooks::guard("redactions") {
             return Err(
                 "it has a redaction that a purge would undo: see redaction_retention_period in homeserver.yaml",
@@ -116,8 +127,11 @@ impl Cuts {
             return Err("it has too many events of one depth");
         }
         let count = |is_so: bool| i64::from(is_taken && is_so);
-        self.at_depth +=
-            Taken { messages: count(event.is_deleted), events: count(true), state_events: count(event.is_state) };
+        self.at_depth += Taken {
+            messages: count(event.is_deleted),
+            events: count(true),
+            state_events: count(event.state_key.is_some()),
+        };
         Ok(())
     }
 
@@ -130,6 +144,11 @@ impl Cuts {
         let mut all = self.step.taken;
         self.steps.iter().for_each(|step| all += step.taken);
         all
+    }
+
+    /// The position of a local user's message that the cut must spare.
+    pub fn local_message_below(&self, cut: Cut) -> Option<i64> {
+        self.local_message.filter(|(depth, _)| *depth < cut.below_depth).map(|(_, position)| position)
     }
 
     /// Whether nothing that has happened since the reading began speaks against the cut.

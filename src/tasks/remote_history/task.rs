@@ -93,9 +93,10 @@ impl Cutting {
         }
 
         let criteria = Criteria::read(&history.purges, "remote_history_age", settings::REMOTE_HISTORY_AGE.duration())?;
-        let is_harmed = |room: &String| !criteria.is_exempt(room) && history.local_suffix(room).is_some();
-        let mut harmed = requests::harmed_rooms().into_iter().filter(is_harmed);
-        if let Some((fault, room)) = harmed.find_map(|room| Some((history.fault(&room)?, room))) {
+        let mut harmed = requests::harmed_rooms();
+        let gone = history.purges.unknown(&Vec::from_iter(harmed.iter().map(|(room, _)| room.clone())));
+        harmed.retain(|(room, _)| !criteria.is_exempt(room) && !gone.contains(room));
+        if let Some((room, fault)) = harmed.pop() {
             batch.report(reasons::room_harmed(room, fault));
             return Ok(Next::Done);
         }
@@ -186,20 +187,24 @@ impl Cutting {
             return Ok(Next::Poll(Duration::ZERO));
         };
         let (tables, sizes) = (&batch.request.samples.tables(synapse).sizes, batch.request.samples.rooms(synapse));
+        if !synapse.main().rooms_under_purge().is_empty() {
+            batch.report(reasons::purge_under_way());
+            return Ok(Next::Done);
+        }
         if let Some(next) = self.requester.meet_scheduler(batch, &history.purges)? {
             return Ok(next);
         }
         cuts.steps.pop_front();
-        let request = NewRequest {
-            room,
+        let request = || NewRequest {
             name: synapse.room_name(room),
             below_depth: Some(cut.below_depth),
             gaps: history.gaps(room),
+            spared_event: cuts.local_message_below(cut),
             events: cut.taken.messages,
             bytes: estimate::bytes(tables, sizes, room, cut.taken),
         };
         let is_requested = choice::check(history, criteria, room).is_ok()
-            && self.requester.request(batch, &history.purges, request, || cuts.is_still_safe(history, room, cut));
+            && self.requester.request(batch, &history.purges, room, || cuts.is_still_safe(history, room, cut), request);
         if !is_requested {
             (self.current, self.why_kept) = (None, Some("it has changed since it was read"));
         }
@@ -242,9 +247,9 @@ impl Cutting {
 
 /// Returns whether the room's next cut may follow.
 fn after_cut(batch: &Batch, history: &History, request: &Request, end: End) -> bool {
-    let room = &request.room;
+    let (room, (gaps, spared_event)) = (&request.room, request.gaps_and_spared_event());
     if hooks::guard("keep_gaps") {
-        history.restore_gaps(room, &request.gaps());
+        history.restore_gaps(room, &gaps);
     }
     batch.leave_garbage_in(GROUPS);
     // Synapse's deleter will make snapshots of the children of the groups that it removes.
@@ -261,8 +266,13 @@ fn after_cut(batch: &Batch, history: &History, request: &Request, end: End) -> b
         End::Failed(error) => batch.report(purging::failure(room, request.made_at, error)),
         End::Withdrawn => {}
     }
+    // Synapse may have been rolled back to a release that deletes them.
+    let loss = spared_event
+        .filter(|&position| !history.has_event_at(room, position))
+        .map(|_| "a local user's message is gone");
     // A room that the last local user has left meanwhile has no forward extremities, and rightly so.
-    let fault = history.fault(room).filter(|_| history.local_suffix(room).is_some() && hooks::guard("healthy_after"));
+    let is_checked = history.local_suffix(room).is_some() && hooks::guard("healthy_after");
+    let fault = loss.or_else(|| history.fault(room)).filter(|_| is_checked);
     if let Some(fault) = fault {
         request.record_harm(fault);
         batch.report(reasons::room_harmed(room, fault));

@@ -41,6 +41,7 @@ const WAIT_FOR_SCHEDULER: Duration = Duration::from_secs(130);
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 /// After purging for this long without a pause, the worker lets its other tasks have their turn.
 const LONGEST_TURN: Duration = Duration::from_secs(30);
+const WAIT_FOR_LOCK: Duration = Duration::from_secs(2);
 const MAX_LOCK_TIME: Duration = Duration::from_millis(250);
 const POLL_EVERY: Duration = Duration::from_millis(5);
 /// Synapse cleans up the table just as its scheduler polls, and either may reach the lock first.
@@ -61,13 +62,21 @@ pub struct Requester {
     task: &'static str,
     watch: Watch,
     waiting_since: Option<Instant>,
+    locked_out_since: Option<Instant>,
     purging_since: Option<Instant>,
     has_requested: bool,
 }
 
 impl Requester {
     pub fn of(task: &'static str) -> Self {
-        Self { task, watch: Watch::default(), waiting_since: None, purging_since: None, has_requested: false }
+        Self {
+            task,
+            watch: Watch::default(),
+            waiting_since: None,
+            locked_out_since: None,
+            purging_since: None,
+            has_requested: false,
+        }
     }
 
     /// Whether the run is only to follow requests, and there are none.
@@ -86,6 +95,11 @@ impl Requester {
     ) -> Option<Next> {
         let mut next = None;
         for request in requests::unfinished(self.task).iter().filter(|_| !batch.request.is_dry_run()) {
+            // Synapse would wait for the caller's commit. If nobody else gives the locks up, they expire.
+            if batch.request.commits == Commits::Caller && purges.holds(RoomLock::NewEvents, &request.room, &request.id)
+            {
+                return Some(Next::Poll(WATCH_EVERY));
+            }
             match self.watch.check(purges, request, &is_unwanted) {
                 // We hold the room's locks, so no budget may end the run here.
                 Stage::Locked => next = Some(Next::Supervise(Duration::ZERO)),
@@ -103,6 +117,10 @@ impl Requester {
                         batch.report(reasons::purge_not_started(&request.room));
                         return Some(Next::Done);
                     }
+                }
+                Stage::Expired => {
+                    ended(request, End::Withdrawn);
+                    request.forget();
                 }
                 Stage::Ended => {}
             }
@@ -122,16 +140,33 @@ impl Requester {
             return Ok(Some(Next::Done));
         }
         space::ensure(0)?;
-        if hooks::guard("meet_scheduler") && !lock_and_await_scheduler(purges) {
-            return Ok(Some(Next::Poll(Duration::ZERO)));
+        if hooks::guard("meet_scheduler") {
+            if !purges.try_lock_scheduler() {
+                let gives_up = self.locked_out_since.get_or_insert_with(Instant::now).elapsed() > WAIT_FOR_LOCK;
+                if gives_up {
+                    batch.report(reasons::scheduler_locked());
+                }
+                return Ok(Some(if gives_up { Next::Done } else { Next::Poll(WATCH_EVERY) }));
+            }
+            self.locked_out_since = None;
+            if !await_waiter(MAX_WAIT_OF_OTHERS, || purges.waiter_for_scheduler()) {
+                return Ok(Some(Next::Poll(Duration::ZERO)));
+            }
         }
         self.waiting_since = None;
         Ok(None)
     }
 
     /// Makes the request if `is_safe` holds once nothing can arrive in the room. Returns whether it has.
-    pub fn request(&mut self, batch: &Batch, purges: &Purges, new: NewRequest, is_safe: impl FnOnce() -> bool) -> bool {
-        let (id, room) = (purges.new_task_id(), new.room);
+    pub fn request(
+        &mut self,
+        batch: &Batch,
+        purges: &Purges,
+        room: &str,
+        is_safe: impl FnOnce() -> bool,
+        describe: impl FnOnce() -> NewRequest,
+    ) -> bool {
+        let id = purges.new_task_id();
         if hooks::guard("room_locks") && !lock_room(purges, room, &id) {
             batch.report(reasons::room_in_use(room).about(Item::Room(room.to_owned())));
             return false;
@@ -140,8 +175,9 @@ impl Requester {
             purges.unlock_room(&RoomLock::BOTH, room, &id);
             return false;
         }
+        let new = describe();
         purges.schedule(&id, room, new.below_depth);
-        requests::add(self.task, &id, &new);
+        requests::add(self.task, &id, room, &new);
         self.has_requested = true;
         self.purging_since.get_or_insert_with(Instant::now);
         true
@@ -161,11 +197,6 @@ impl Requester {
 
 fn only_watches(batch: &Batch) -> bool {
     matches!(batch.request.mode, Mode::Upkeep | Mode::StandDown)
-}
-
-fn lock_and_await_scheduler(purges: &Purges) -> bool {
-    purges.lock_scheduler();
-    await_waiter(MAX_WAIT_OF_OTHERS, || purges.waiter_for_scheduler())
 }
 
 /// Whether the expected process comes to wait for us. Anybody else is kept waiting for `patience` at most.

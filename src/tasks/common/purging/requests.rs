@@ -2,13 +2,15 @@
 
 use crate::pg::{Sql, Timestamp};
 
-pub struct NewRequest<'a> {
-    pub room: &'a str,
+#[derive(Default)]
+pub struct NewRequest {
     pub name: Option<String>,
     /// Without one, the whole room is purged.
     pub below_depth: Option<i64>,
     /// Of the room's history, to be restored after the purge.
     pub gaps: Vec<String>,
+    /// The position of an event that must outlast the purge.
+    pub spared_event: Option<i64>,
     pub events: i64,
     pub bytes: i64,
 }
@@ -26,14 +28,14 @@ pub struct Request {
 }
 
 /// A room can be cut every day, so those records last only a year.
-pub fn add(task: &str, id: &str, new: &NewRequest) {
+pub fn add(task: &str, id: &str, room: &str, new: &NewRequest) {
     Sql::as_extension_owner().execute(
         "WITH expired AS (DELETE FROM synapse_prune.room_purges
                           WHERE status = 'purged' AND requested_at < now() - interval '1 year' AND below_depth IS NOT NULL)
          INSERT INTO synapse_prune.room_purges
-             (task, task_id, room_id, name, status, requested_at, events, bytes, below_depth, gaps)
-         VALUES ($1, $2, $3, $4, 'requested', clock_timestamp(), $5, $6, $7, $8)",
-        &[&task, &id, &new.room, &new.name, &new.events, &new.bytes, &new.below_depth, &new.gaps],
+             (task, task_id, room_id, name, status, requested_at, events, bytes, below_depth, gaps, spared_event)
+         VALUES ($1, $2, $3, $4, 'requested', clock_timestamp(), $5, $6, $7, $8, $9)",
+        &[&task, &id, &room, &new.name, &new.events, &new.bytes, &new.below_depth, &new.gaps, &new.spared_event],
     );
 }
 
@@ -57,14 +59,15 @@ pub fn failed_since(task: &str, time: Timestamp) -> Vec<(String, Timestamp, Stri
     Sql::as_extension_owner().rows(text, &[&task, &time])
 }
 
-/// The rooms that were unhealthy after a purge.
-pub fn harmed_rooms() -> Vec<String> {
-    Sql::as_extension_owner().rows("SELECT room_id FROM synapse_prune.room_purges WHERE status = 'harmed'", &[])
+/// The rooms in which something was wrong after a purge, and what.
+pub fn harmed_rooms() -> Vec<(String, String)> {
+    Sql::as_extension_owner().rows("SELECT room_id, error FROM synapse_prune.room_purges WHERE status = 'harmed'", &[])
 }
 
 impl Request {
-    pub fn gaps(&self) -> Vec<String> {
-        Sql::as_extension_owner().one("SELECT gaps FROM synapse_prune.room_purges WHERE task_id = $1", &[&self.id])
+    pub fn gaps_and_spared_event(&self) -> (Vec<String>, Option<i64>) {
+        let text = "SELECT gaps, spared_event FROM synapse_prune.room_purges WHERE task_id = $1";
+        Sql::as_extension_owner().one(text, &[&self.id])
     }
 
     pub fn forget_gaps(&self) {
@@ -89,7 +92,8 @@ impl Request {
     }
 
     pub fn forget(&self) {
-        Sql::as_extension_owner().execute("DELETE FROM synapse_prune.room_purges WHERE task_id = $1", &[&self.id]);
+        Sql::as_extension_owner()
+            .execute("DELETE FROM synapse_prune.room_purges WHERE task_id = $1 AND status <> 'harmed'", &[&self.id]);
     }
 
     fn record(&self, status: &str, error: Option<&str>) {

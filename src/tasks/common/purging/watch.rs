@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::requests::Request;
-use crate::pg::transaction::{self, Caught};
-use crate::pg::{DAY, Timestamp, hooks};
+use crate::pg::{DAY, Timestamp, hooks, transaction};
 use crate::synapse::purges::{Purges, TaskStatus};
 use crate::synapse::room_locks::RoomLock;
 
 /// The scheduler was reading when we made the request, so it needs far less than this to start.
 const TIME_TO_START: Duration = Duration::from_secs(5);
+const FORGOTTEN: &str = "it no longer knows whether the purge succeeded";
 
 pub enum Stage {
     /// We hold a lock on the room.
@@ -24,6 +24,8 @@ pub enum Stage {
     NotStarted,
     /// Withdrawn, or ended with no record of the result.
     Ended,
+    /// The same, so long ago that our record can go.
+    Expired,
 }
 
 #[derive(Default)]
@@ -64,13 +66,15 @@ impl Watch {
             }
             TaskStatus::Complete => purged(request),
             TaskStatus::Forgotten if is_purged() => purged(request),
-            // The record of a withdrawn request stays a day, in case Synapse had read it and goes ahead.
-            TaskStatus::Failed(_) | TaskStatus::Forgotten => {
-                if Timestamp::now().since(request.made_at) > DAY {
-                    request.forget();
-                }
-                Stage::Ended
+            TaskStatus::Forgotten if request.is_of_history && !request.is_withdrawn => {
+                request.record_failed(FORGOTTEN);
+                Stage::Failed(FORGOTTEN.into())
             }
+            // The record of a withdrawn request stays a day, in case Synapse had read it and goes ahead.
+            TaskStatus::Failed(_) | TaskStatus::Forgotten if Timestamp::now().since(request.made_at) > DAY => {
+                Stage::Expired
+            }
+            TaskStatus::Failed(_) | TaskStatus::Forgotten => Stage::Ended,
         }
     }
 }
@@ -85,18 +89,13 @@ fn keep_locks(purges: &Purges, request: &Request, is_under_way: bool) -> bool {
         // A purge of history does not keep events out, so we do that until it has its snapshot.
         let wanted = if request.is_of_history { &[RoomLock::Pagination][..] } else { &RoomLock::BOTH };
         // Until we commit or roll back, whoever asks for the locks waits for us, and so can be seen.
-        let handed_over = transaction::attempt(|| {
+        transaction::unless_contended(|| {
             purges.unlock_room(wanted, room, id);
-            if super::await_waiter(Duration::ZERO, || purges.waiter_for_room()) { Ok(()) } else { Err(None) }
+            super::await_waiter(Duration::ZERO, || purges.waiter_for_room())
         });
-        if let Err(Some::<Caught>(error)) = handed_over
-            && !error.is_contention()
-        {
-            error.raise();
-        }
         return true;
     }
-    if is_under_way && !purges.has_history_purge_begun() {
+    if is_under_way && !purges.has_history_purge_begun(room) {
         return true;
     }
     purges.unlock_room(&RoomLock::BOTH, room, id);
