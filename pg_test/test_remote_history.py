@@ -98,7 +98,7 @@ def test_the_state_that_synapses_deleter_makes_is_won_back(aged):
     db.execute("CALL prune_all('compress')")
     marks = "SELECT FROM state_groups_pending_deletion"
     assert db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = 1").rowcount > 0
-    with Storage(db) as synapse:
+    with Storage(db, config=CONFIG) as synapse:
         synapse.do("run_deleter")
     assert db.rows(marks) == []
     as_snapshots = db.oracle().state_rows

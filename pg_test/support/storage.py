@@ -17,8 +17,8 @@ GATE = 4242  # an advisory lock
 
 
 class Storage:
-    def __init__(self, db: Database, version: str = NEWEST) -> None:
-        self.db, self.files = db, Homeserver(db, version)
+    def __init__(self, db: Database, version: str = NEWEST, config: dict[str, Any] | None = None) -> None:
+        self.db, self.files = db, Homeserver(db, version, config=config)
         script = Path(__file__).with_name("storage_server.py")
         command = [virtualenv(version) / "bin/python", "-I", script, self.files.write_config(MAIN)]
         with (self.files.directory / f"{MAIN}.log").open("w") as log:
