@@ -135,7 +135,8 @@ def test_the_plan_the_closing_line_and_the_doctor_point_to_it_when_much_stays(fi
 def test_sizes_are_recorded_once_a_day_and_kept_for_a_bounded_time(fixture_db):
     db = fixture_db
     db.execute(
-        "INSERT INTO synapse_prune.sizes SELECT current_date - age, 'table', 't', 1, 0 FROM unnest('{390, 410}'::int[]) age"
+        """INSERT INTO synapse_prune.sizes
+           SELECT current_date - age, 'table', 't', 1, 0 FROM unnest('{390, 410}'::int[]) age"""
     )
     db.execute("SELECT prune_now()")
     assert db.value("SELECT count(*) FROM prune_growth") == 2

@@ -271,9 +271,10 @@ def long_room(servers, messages=5000):
     room = SharedRoom(servers)
     room.wait_for(room.forge(room.say(1)[0], depth=messages + 1000))
     servers.ours.db.execute(
-        """INSERT INTO events (event_id, room_id, type, sender, processed, outlier, topological_ordering, depth, received_ts,
-                               stream_ordering)
-           SELECT '$' || gen_random_uuid(), %s, 'm', %s, true, false, 100 + n, 100 + n, 0, -nextval('events_backfill_stream_seq')
+        """INSERT INTO events (event_id, room_id, type, sender, processed, outlier, topological_ordering, depth,
+                               received_ts, stream_ordering)
+           SELECT '$' || gen_random_uuid(), %s, 'm', %s, true, false, 100 + n, 100 + n, 0,
+                  -nextval('events_backfill_stream_seq')
            FROM generate_series(1, %s::int) n""",
         [room.id, servers.old.api.admin.id, messages],
     )
@@ -308,7 +309,8 @@ def test_a_damaged_room_is_left_alone(servers, db):
 @pytest.mark.guard("healthy_after")
 def test_at_the_first_sign_of_harm_it_stops_everywhere(servers, db):
     room, other = long_room(servers), long_room(servers, 100)
-    db.execute(f"""CREATE FUNCTION harm() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {damage(room)}; RETURN NULL; END $$;
+    db.execute(f"""CREATE FUNCTION harm() RETURNS trigger LANGUAGE plpgsql
+                   AS $$ BEGIN {damage(room)}; RETURN NULL; END $$;
                    CREATE TRIGGER harm AFTER DELETE ON event_search EXECUTE FUNCTION harm()""")
     run = purge(room)
     db.execute("DROP FUNCTION harm CASCADE")

@@ -102,7 +102,8 @@ def hide_from_index(db, table, key, change):
         (
             "events",
             "event_id",
-            f"(event_id, room_id, topological_ordering, type, processed, outlier) VALUES ('$gone', '{GONE}', 1, 'm', true, false)",
+            "(event_id, room_id, topological_ordering, type, processed, outlier) "
+            f"VALUES ('$gone', '{GONE}', 1, 'm', true, false)",
             "event_labels",
         ),
     ],

@@ -48,7 +48,8 @@ def test_a_room_that_is_read_in_parts(db, shape):
     db.prune_until_settled("compress")
     assert differing(db) == {}
     db.execute("""UPDATE state_groups_state SET event_id = '$other'
-                  WHERE ctid = (SELECT ctid FROM state_groups_state ORDER BY state_group DESC, state_key DESC LIMIT 1)""")
+                  WHERE ctid = (SELECT ctid FROM state_groups_state
+                                ORDER BY state_group DESC, state_key DESC LIMIT 1)""")
     assert list(differing(db).values()) == ["changed"]
 
 
@@ -117,7 +118,8 @@ def test_one_call_sits_out_the_grace_and_finishes(fixture_db):
 def test_it_holds_nothing_meanwhile_and_can_be_cancelled(fixture_db):
     db = fixture_db
     run = start_waiting(db)
-    held = """SELECT backend_xmin, backend_xid, (SELECT count(*) FROM pg_locks l WHERE l.pid = a.pid AND locktype <> 'virtualxid')
+    held = """SELECT backend_xmin, backend_xid,
+                     (SELECT count(*) FROM pg_locks l WHERE l.pid = a.pid AND locktype <> 'virtualxid')
               FROM pg_stat_activity a WHERE pid = %s AND wait_event = 'Extension'"""
     assert wait_until(lambda: db.rows(held, [run.pid])) == [(None, None, 0)]
     assert db.prune("state_groups").status == "waiting" and "marked" in db.prune("state_groups").detail

@@ -37,8 +37,8 @@ def main() -> None:
         "form",
         nargs="?",
         choices=["federation", "remote_history", "two_databases", "compressor", "largest"],
-        help="instead, run three Synapses that federate, or the same with that task and for a third as long without it, or one on two servers, or race the compressor in COMPRESSOR, "
-        "or prune a very large database",
+        help="instead, run three Synapses that federate, or the same with that task and for a third as long without "
+        "it, or one on two servers, or race the compressor in COMPRESSOR, or prune a very large database",
     )
     which.add_argument("--only", choices=PARTS)
     parser.add_argument("--minutes", type=float, default=30, help="of traffic, in each part (default: 30)")

@@ -15,7 +15,8 @@ DESCRIBE = """SELECT event_id, depth, outlier, rejection_reason, b.room_id IS NO
                      ARRAY(SELECT (e.event_id, outlier, depth)::text FROM event_edges JOIN events e USING (event_id)
                            WHERE prev_event_id = missing.event_id) AS successors
               FROM unnest(%s::text[]) missing(event_id) LEFT JOIN events USING (event_id)
-              LEFT JOIN event_backward_extremities b USING (event_id) LEFT JOIN event_failed_pull_attempts USING (event_id)"""
+              LEFT JOIN event_backward_extremities b USING (event_id)
+              LEFT JOIN event_failed_pull_attempts USING (event_id)"""
 RECOVERY_SECONDS = 10
 IDS = r"(?<=/)(?:[!@$%][^/?\s]*?|[0-9a-f]{16})(?=[/?]|: )|\?\S*(?=: )"
 
@@ -70,8 +71,9 @@ class Cuts:
     def summary(self) -> str:
         local = len(self.seen) - len(self.purged)
         return (
-            f"remote_history {'on' if self.is_on else 'off'}: requests {self.requests}; {len(self.purged):,} messages were "
-            f"purged, of which {len(self.lost)} did not come back, and {local:,} other events stayed; failed requests: {dict(self.failures)}"
+            f"remote_history {'on' if self.is_on else 'off'}: requests {self.requests}; "
+            f"{len(self.purged):,} messages were purged, of which {len(self.lost)} did not come back, "
+            f"and {local:,} other events stayed; failed requests: {dict(self.failures)}"
         )
 
 

@@ -1,7 +1,8 @@
 """What happens to a server that federates, room after room.
 
 `old` makes a room and fills it, and `peer` takes part. `ours` joins late, fetches history, gets bad events, is cut off,
-purges history and leaves. It also has a room of its own, which the others join. Each server's administrator stays in every room.
+purges history and leaves. It also has a room of its own, which the others join. Each server's administrator stays in
+every room.
 """
 
 import itertools

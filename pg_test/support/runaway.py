@@ -10,12 +10,14 @@ def extremities(db: Database, room: str, heads: int = 1000, sets: int = 100) -> 
     """The room gets so many forward extremities, and its first events each a copy of them."""
     db.execute(
         """WITH head AS (SELECT * FROM events JOIN event_to_state_groups USING (event_id)
-                         WHERE event_id = (SELECT min(event_id) FROM event_forward_extremities WHERE room_id = %(room)s)),
+                         WHERE event_id = (SELECT min(event_id) FROM event_forward_extremities
+                                           WHERE room_id = %(room)s)),
                 forks AS (SELECT '$fork' || md5(n::text) AS event_id, -1000000 - n AS place
                           FROM generate_series(2, %(heads)s::int) n),
                 stored AS (INSERT INTO events (event_id, room_id, type, processed, outlier, topological_ordering, depth,
                                                stream_ordering, received_ts)
-                           SELECT forks.event_id, room_id, 'm', true, false, depth, depth, place, received_ts FROM forks, head),
+                           SELECT forks.event_id, room_id, 'm', true, false, depth, depth, place, received_ts
+                           FROM forks, head),
                 states AS (INSERT INTO event_to_state_groups SELECT forks.event_id, state_group FROM forks, head)
            INSERT INTO event_forward_extremities SELECT event_id, %(room)s FROM forks""",
         {"room": room, "heads": heads},
@@ -31,7 +33,8 @@ def extremities(db: Database, room: str, heads: int = 1000, sets: int = 100) -> 
 def inbox(db: Database, user: str, device: str, rows: int = 15_000) -> None:
     db.execute(
         f"""INSERT INTO device_inbox SELECT %s, %s, nextval('device_inbox_sequence'),
-                json_build_object('type', 'm', 'sender', %s::text, 'content', json_build_object('a', {FILLER})), 'master'
+                json_build_object('type', 'm', 'sender', %s::text, 'content', json_build_object('a', {FILLER})),
+                'master'
             FROM generate_series(1, %s::int) n""",
         [user, device, user, rows],
     )
@@ -60,7 +63,8 @@ def outbox(db: Database, server: str, rows: int = 15_000) -> None:
 def pokes(db: Database, server: str, rows: int = 80_000) -> None:
     mark_unreachable(db, server)
     db.execute(
-        f"""INSERT INTO device_lists_outbound_pokes (destination, stream_id, user_id, device_id, sent, ts, instance_name)
+        f"""INSERT INTO device_lists_outbound_pokes
+                (destination, stream_id, user_id, device_id, sent, ts, instance_name)
             SELECT %s, nextval('device_lists_sequence'), '@user' || n %% 100 || ':example.org', md5(n::text), false,
                    {NOW_MS}, 'master'
             FROM generate_series(1, %s::int) n""",

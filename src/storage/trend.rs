@@ -45,7 +45,8 @@ impl Trend {
             Some(((kind, subject), rate?))
         };
         let given_back_last_week = sql.one(
-            "SELECT coalesce((SELECT sum(total_bytes_given_back) FROM synapse_prune.last_runs) - min(given_back), 0)::bigint
+            "SELECT coalesce((SELECT sum(total_bytes_given_back) FROM synapse_prune.last_runs) - min(given_back),
+                             0)::bigint
              FROM synapse_prune.sizes WHERE day >= current_date - 7",
             &[],
         );

@@ -40,7 +40,8 @@ impl<'a> StateReader<'a> {
 
     /// The room's next groups, in order. Empty at the end.
     pub fn groups_after(&self, room: &str, after: i64) -> Vec<i64> {
-        let query = "SELECT ARRAY(SELECT id + 0 FROM $schema.state_groups WHERE room_id = $1 AND id + 0 > $2 ORDER BY 1 LIMIT $3)";
+        let query = "SELECT ARRAY(SELECT id + 0 FROM $schema.state_groups
+                                  WHERE room_id = $1 AND id + 0 > $2 ORDER BY 1 LIMIT $3)";
         self.0.sql.one(query, &[&room, &after, &GROUPS_LISTED_AT_ONCE])
     }
 

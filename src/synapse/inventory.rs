@@ -180,7 +180,8 @@ impl Synapse {
                 "SELECT (SELECT origin_server_ts FROM $schema.events WHERE room_id = $1 AND NOT outlier
                          ORDER BY topological_ordering LIMIT 1),
                         count(*), count(DISTINCT substr(state_key, strpos(state_key, ':')))
-                 FROM $schema.current_state_events WHERE room_id = $1 AND type = 'm.room.member' AND membership = 'join'",
+                 FROM $schema.current_state_events
+                 WHERE room_id = $1 AND type = 'm.room.member' AND membership = 'join'",
                 &[&room],
             );
         Some(RoomFacts { oldest_event: oldest.map(Timestamp::from_unix_ms), members, servers })

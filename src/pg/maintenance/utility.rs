@@ -25,7 +25,8 @@ const SETTINGS: [(&CStr, &CStr); 6] = [
 const LARGE_RING: (&CStr, &CStr) = (c"vacuum_buffer_usage_limit", c"16MB");
 
 /// For our own processes, where the server's settings are at their defaults. Most of our WAL is full-page images, which
-/// compress to less than half. The memory keeps the whole process within 64 MB: a sort takes up to twice what it is given.
+/// compress to less than half. The memory keeps the whole process within 64 MB: a sort takes up to twice what it is
+/// given.
 pub fn low_overhead_settings<'a>(may_sort: bool) -> impl Iterator<Item = (&'a CStr, &'a CStr)> {
     // Before PostgreSQL 15, and in a build without lz4, there is only the slower pglz.
     let method = if guc::accepts(c"wal_compression", c"lz4") { c"lz4" } else { c"on" };

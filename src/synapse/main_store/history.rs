@@ -159,8 +159,8 @@ impl<'a> History<'a> {
     /// The room's next events in the order of their depths.
     pub fn events_after(&self, after: Place, room: &str, local_suffix: &str, limit: i64) -> Vec<Event> {
         let text = format!(
-            "SELECT topological_ordering, coalesce(stream_ordering, 0)::bigint, coalesce(sender, ''), {IS_DELETED}, outlier,
-                    state_key, coalesce(received_ts, origin_server_ts),
+            "SELECT topological_ordering, coalesce(stream_ordering, 0)::bigint, coalesce(sender, ''), {IS_DELETED},
+                    outlier, state_key, coalesce(received_ts, origin_server_ts),
                     CASE type WHEN 'm.room.member'
                         THEN (SELECT membership FROM $schema.room_memberships WHERE event_id = e.event_id) END,
                     type = 'm.room.redaction' AND EXISTS (
@@ -227,7 +227,8 @@ impl<'a> History<'a> {
              SELECT gap, $1 FROM unnest($2) gap
              WHERE NOT EXISTS (SELECT FROM $schema.events WHERE event_id = gap AND NOT outlier OFFSET 0)
                AND EXISTS (SELECT FROM $schema.event_edges edge WHERE prev_event_id = gap AND EXISTS (
-                               SELECT FROM $schema.events WHERE event_id = edge.event_id AND NOT outlier OFFSET 0) OFFSET 0)
+                               SELECT FROM $schema.events WHERE event_id = edge.event_id AND NOT outlier OFFSET 0)
+                           OFFSET 0)
              ON CONFLICT DO NOTHING",
             &[&room, &gaps.to_vec()],
         );

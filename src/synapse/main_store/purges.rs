@@ -145,8 +145,8 @@ impl<'a> Purges<'a> {
         self.synapse.sql.one("SELECT 'synapse_prune-' || gen_random_uuid()", &[])
     }
 
-    /// Of the history below a depth, or else of the whole room. Without the parameter `force`, Synapse refuses a room in
-    /// which a local user is joined.
+    /// Of the history below a depth, or else of the whole room. Without the parameter `force`, Synapse refuses a room
+    /// in which a local user is joined.
     pub fn schedule(&self, id: &str, room: &str, below_depth: Option<i64>) {
         let params = below_depth.map(|depth| format!(r#"{{"token": "t{depth}-0", "delete_local_events": false}}"#));
         let action = if params.is_some() { "purge_history" } else { "purge_room" };

@@ -47,7 +47,8 @@ impl Purges<'_> {
         let renewed = Timestamp::now() - (LOCK_LIFETIME - OUR_LOCK_LIFETIME);
         let insert = || {
             self.synapse.sql.execute(
-                "WITH modes AS (INSERT INTO $schema.worker_read_write_locks_mode (lock_name, lock_key, write_lock, token)
+                "WITH modes AS (INSERT INTO $schema.worker_read_write_locks_mode
+                                    (lock_name, lock_key, write_lock, token)
                                 SELECT unnest($1), $2, true, $3 ON CONFLICT DO NOTHING RETURNING lock_name)
                  INSERT INTO $schema.worker_read_write_locks
                      (lock_name, lock_key, write_lock, token, instance_name, last_renewed_ts)
@@ -61,7 +62,8 @@ impl Purges<'_> {
     pub fn unlock_room(&self, locks: &[RoomLock], room: &str, token: &str) {
         let text = "WITH modes AS (DELETE FROM $schema.worker_read_write_locks_mode
                                    WHERE lock_name = ANY ($1) AND lock_key = $2 AND token = $3)
-                    DELETE FROM $schema.worker_read_write_locks WHERE lock_name = ANY ($1) AND lock_key = $2 AND token = $3";
+                    DELETE FROM $schema.worker_read_write_locks
+                    WHERE lock_name = ANY ($1) AND lock_key = $2 AND token = $3";
         without_triggers(|| self.synapse.sql.execute(text, &[&names(locks), &room, &token]));
     }
 
@@ -85,8 +87,8 @@ impl Purges<'_> {
         Waiter::among_blocked(PURGES_INSERT, true)
     }
 
-    /// Whether the purge of this room's history has taken its snapshot, so that it cannot see the events that arrive from
-    /// now on. Its statements do not name the room, so this cannot be told beside another purge.
+    /// Whether the purge of this room's history has taken its snapshot, so that it cannot see the events that arrive
+    /// from now on. Its statements do not name the room, so this cannot be told beside another purge.
     pub fn has_history_purge_begun(&self, room: &str) -> bool {
         self.synapse.main().rooms_under_purge().iter().all(|purged| purged == room)
             && activity::sql().one(

@@ -1,9 +1,10 @@
 //! The task `compress`: stores the same state in fewer rows.
 //!
-//! [`survey`] counts new groups, and [`queue`] says which room has most to gain. [`task`] takes that room a window at a time:
-//! [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window commits
-//! with the room's position, so any backend can go on from there. [`dry_run`] makes the same plans and writes nothing.
-//! [`backfill`] records the groups that may get a base, and [`revisit`] those whose change queues their room again.
+//! [`survey`] counts new groups, and [`queue`] says which room has most to gain. [`task`] takes that room a window at
+//! a time: [`plan`] decides from what [`tables`] reads, and [`rewrite`] locks, checks, writes and verifies. A window
+//! commits with the room's position, so any backend can go on from there. [`dry_run`] makes the same plans and writes
+//! nothing. [`backfill`] records the groups that may get a base, and [`revisit`] those whose change queues their room
+//! again.
 //!
 //! A group's state never changes, so what we read of it needs no lock. What can change is how it is stored and whether
 //! it is still wanted; [`rewrite`] checks both under locks. One race remains: a delta that Synapse adds to an old group

@@ -31,7 +31,8 @@ pub struct Request {
 pub fn add(task: &str, id: &str, room: &str, new: &NewRequest) {
     Sql::as_extension_owner().execute(
         "WITH expired AS (DELETE FROM synapse_prune.room_purges
-                          WHERE status = 'purged' AND requested_at < now() - interval '1 year' AND below_depth IS NOT NULL)
+                          WHERE status = 'purged' AND requested_at < now() - interval '1 year'
+                            AND below_depth IS NOT NULL)
          INSERT INTO synapse_prune.room_purges
              (task, task_id, room_id, name, status, requested_at, events, bytes, below_depth, gaps, spared_event)
          VALUES ($1, $2, $3, $4, 'requested', clock_timestamp(), $5, $6, $7, $8, $9)",
