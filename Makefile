@@ -10,6 +10,7 @@ export PG PG_CONFIG DESTDIR UPGRADE_FROM RELEASE
 MAJORS := 14 15 16 17 18 19
 RUN := scripts/run
 PLATFORM_TESTS := $(addprefix pg_test/test_,platform.py smoke.py races.py compress_races.py)
+PACKAGE_TESTS := pg_test/test_package.py pg_test/test_containers.py
 
 .PHONY: all help demo install installcheck uninstall test test-all test-cassert test-musl test-arm64 test-package
 .PHONY: smoke lint bench soak package setup
@@ -37,7 +38,7 @@ uninstall: ## remove the files that make install put there
 
 test: lint ## lint, then run every test but those of test-package
 	scripts/cargo test --lib --features test_hooks
-	$(RUN) pytest --numprocesses 4 --ignore pg_test/test_package.py $(ARGS)
+	$(RUN) pytest --numprocesses 4 $(addprefix --ignore ,$(PACKAGE_TESTS)) $(ARGS)
 
 test-all: ## the same on every supported PostgreSQL
 	set -e; for major in $(MAJORS); do $(MAKE) test PG=$$major PG_CONFIG=; done
@@ -45,7 +46,7 @@ test-all: ## the same on every supported PostgreSQL
 test-cassert: setup ## run the same pytest tests on a PostgreSQL that is built with assertions
 	pg_config=$$(scripts/build-postgres cassert --enable-cassert) && \
 	PG_CONFIG=$$pg_config SYNAPSE_PRUNE_BUILD_DIR="$${SYNAPSE_PRUNE_BUILD_DIR:-$(CURDIR)/target}/cassert" \
-	$(RUN) pytest --numprocesses 4 --ignore pg_test/test_package.py $(ARGS)
+	$(RUN) pytest --numprocesses 4 $(addprefix --ignore ,$(PACKAGE_TESTS)) $(ARGS)
 
 test-musl: setup ## run the smoke and race tests on a PostgreSQL that is built against musl
 	scripts/cross musl pytest $(PLATFORM_TESTS) $(ARGS)
@@ -53,8 +54,8 @@ test-musl: setup ## run the smoke and race tests on a PostgreSQL that is built a
 test-arm64: setup ## run them on an emulated arm64
 	scripts/cross arm64 pytest --numprocesses 2 $(PLATFORM_TESTS) $(ARGS)
 
-test-package: setup ## install from the packages, with cargo-pgrx and from a clone, and prune with each
-	$(RUN) pytest pg_test/test_package.py $(ARGS)
+test-package: setup ## install from the packages, with cargo-pgrx, from a clone and in containers, and prune with each
+	$(RUN) pytest $(PACKAGE_TESTS) $(ARGS)
 
 smoke: setup ## build, and try each task and call once
 	$(RUN) pytest pg_test/test_smoke.py $(ARGS)
@@ -66,7 +67,7 @@ lint: setup ## check formatting, lints and types
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
-	$(RUN) shellcheck --external-sources $$(grep -rlE '^#(!.*sh$$| shellcheck shell)' .ci monitoring packaging scripts)
+	$(RUN) shellcheck --external-sources $$(grep -rlE '^#(!.*sh$$| shellcheck shell)' .ci monitoring packaging pg_test/fixtures scripts)
 	$(RUN) "$$(scripts/install-tool cargo-deny)" --locked check --hide-inclusion-graph licenses bans sources
 
 bench: setup ## measure against the peers in FINDER and COMPRESSOR

@@ -87,6 +87,15 @@ def test_the_tarball(dist, server, tmp_path):
     assert_prunes(server)
 
 
+def test_make_install_takes_what_was_built_for_a_copy_of_the_server(dist, server, tmp_path):
+    """As after `make demo`. This server has no headers, and there is no Rust."""
+    env = {"HOME": str(tmp_path / "home"), "PATH": os.defpath}
+    env["SYNAPSE_PRUNE_BUILD_DIR"] = os.environ.get("SYNAPSE_PRUNE_BUILD_DIR", "")
+    output("make", "--directory", ROOT, "install", f"PG_CONFIG={server.bindir}/pg_config", env=env, umask=0o22)
+    assert not (tmp_path / "home").exists()
+    assert_prunes(server)
+
+
 def test_a_clone_in_the_way_of_pgxn(dist, server, tmp_path):
     clone, env = tmp_path / "clone", {k: v for k, v in os.environ.items() if k != "SYNAPSE_PRUNE_BUILD_DIR"}
     output("git", "clone", "--quiet", ROOT.as_uri(), clone)

@@ -51,12 +51,16 @@ major_of() { "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'; }
 extension_version() { sed -nE "s/^default_version *= *'(.*)'/\1/p" "$root/synapse_prune.control"; }
 
 # Sets PG_CONFIG, PG, and a target directory for each major version, so that switching rebuilds nothing.
+use_server() { # PG_CONFIG
+    PG=$(major_of "$1")
+    export PG PG_CONFIG=$1 PGRX_PG_CONFIG_PATH=$1 CARGO_TARGET_DIR=${SYNAPSE_PRUNE_BUILD_DIR:-$root/target}
+    [[ $PG == 15 ]] || CARGO_TARGET_DIR+=/pg$PG
+}
+
 choose_server() {
     local found
     found=$(find_pg_config) || die "found no PostgreSQL ${PG_CONFIG:-${PG:-}} with its headers: run make setup"
-    PG=$(major_of "$found")
-    export PG PG_CONFIG=$found PGRX_PG_CONFIG_PATH=$found CARGO_TARGET_DIR=${SYNAPSE_PRUNE_BUILD_DIR:-$root/target}
-    [[ $PG == 15 ]] || CARGO_TARGET_DIR+=/pg$PG
+    use_server "$found"
 }
 
 # Debian keeps ensurepip in a package that may be missing; scripts/setup then unpacks pip's wheel.
@@ -88,6 +92,7 @@ use_installed_tools() {
     prepend PATH "$cache/bin"
     prepend PATH "$tools/bin"
     for directory in "$unpacked"/{usr/,}lib/*-linux-gnu*; do prepend LD_LIBRARY_PATH "$directory"; done
+    [[ ! -d $unpacked/usr/include/unicode ]] || prepend C_INCLUDE_PATH "$unpacked/usr/include"
     for directory in "$unpacked"/usr/lib/llvm-*; do
         [[ -e $directory/lib/libclang.so ]] || continue
         export LIBCLANG_PATH=$directory/lib

@@ -49,6 +49,9 @@ jobs:
           build() { docker build --file "$RECIPE" --build-arg PG --build-arg BASE --build-arg DEBIAN "$@" .; }
           image=ghcr.io/${GITHUB_REPOSITORY,,} tag=${GITHUB_REF_NAME#v}-$PG-$DEBIAN-$ARCH
           build --target packages --output dist
+          folder=$(mktemp -d) && chmod 755 "$folder"
+          tar -xf dist/*.tar.gz --strip-components 1 -C "$folder"
+          packaging/try-image "postgres:$BASE-$DEBIAN" "$folder"
           build --tag "$image:$tag"
           packaging/try-image "$image:$tag"
           docker push "$image:$tag"
