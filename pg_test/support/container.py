@@ -64,7 +64,7 @@ class Volume:
         """A new container, as after a change of its recipe. Gives Synapse's database."""
         subprocess.run(["chown", "-R", str(user or POSTGRES_UID), self.directory], check=True)
         with self._command(image or self.image, mounts, user) as run, (self.directory / "log").open("w") as log:
-            command = [*run, "docker-entrypoint.sh", *command]
+            command = [*run, "/usr/local/bin/docker-entrypoint.sh", *command]
             with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
                 try:
                     wait_until(lambda: self._is_ready(process), "the container's server", timeout=120)

@@ -59,6 +59,12 @@ def provide_rust() -> None:
         import_image(name, Path(work))
 
 
+def mirror_settings() -> list[str]:
+    """What this machine's apt is told about proxies, and about the age of its mirror."""
+    settings = subprocess.check_output(["apt-config", "dump"], text=True)
+    return re.findall(r"^Acquire::(?:Check-|https?::Proxy).*", settings, re.M)
+
+
 def provide_postgres(major: int) -> None:
     """`postgres:MAJOR`: Debian's package, with the user and the environment of the official image."""
     if has_image(name := f"postgres:{major}"):
@@ -72,7 +78,7 @@ def provide_postgres(major: int) -> None:
     hooks += [f"copy-in {CERTIFICATES} {CERTIFICATES.parent}"] * CERTIFICATES.is_dir()
     with tempfile.TemporaryDirectory() as work:
         files, options = Path(work, "image.tar"), [f"--customize-hook={hook}" for hook in hooks]
-        options += ["--variant=apt", "--include=passwd,gosu"]
+        options += ["--variant=apt", "--include=passwd,gosu", *(f"--aptopt={line}" for line in mirror_settings())]
         subprocess.run([tool("mmdebstrap"), *options, DEBIAN_WITH[major], files], check=True)
         import_image(name, files, f"--env=PATH={PATH}:/usr/lib/postgresql/{major}/bin", f"--env=PG_MAJOR={major}")
 
