@@ -43,6 +43,8 @@ own_pg_config() {
         pg_config=${own[0]%/*}/pg_config
     fi
     have "$pg_config" || die "found no PostgreSQL on this machine: name its pg_config with PG_CONFIG=..."
+    [[ -n ${PG_CONFIG:-} || -z ${PG:-} || $(major_of "$pg_config") == "$PG" ]] ||
+        die "found no PostgreSQL $PG on this machine: name its pg_config with PG_CONFIG=..."
     echo "$pg_config"
 }
 
