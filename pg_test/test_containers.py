@@ -66,7 +66,8 @@ def docker(tmp_path_factory):
     stand_ins.provide_rust()
     for major in stand_ins.DEBIAN_WITH:
         stand_ins.provide_postgres(major)
-    return stand_ins.docker_environment(tmp_path_factory.mktemp("docker"))
+    yield stand_ins.docker_environment(tmp_path_factory.mktemp("docker"))
+    stand_ins.buildah("rmi", "--prune")  # the layers of the builds take gigabytes
 
 
 @pytest.fixture(scope="module")
@@ -193,5 +194,8 @@ def test_an_image_instead(docker, folders, new_volume):
     name = "postgres-synapse-prune:17"
     build = ["docker", "build", "--file", stand_ins.DOCKERFILE, "--build-arg", "IMAGE=postgres:17", "--tag", name, ROOT]
     subprocess.run(build, env=docker, check=True, umask=0o22)
-    with new_volume(17).server(image=name, command=playbook(17)["command"]) as db:
-        assert_works(db)
+    try:
+        with new_volume(17).server(image=name, command=playbook(17)["command"]) as db:
+            assert_works(db)
+    finally:
+        stand_ins.buildah("rmi", name)
