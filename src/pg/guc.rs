@@ -6,8 +6,6 @@ use std::ffi::{CStr, CString, c_char, c_void};
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_guard, pg_sys};
 
-use super::transaction::{self, Caught};
-
 pub struct Switch {
     pub name: &'static CStr,
     about: &'static CStr,
@@ -206,9 +204,9 @@ pub fn accepts(name: &CStr, value: &CStr) -> bool {
     test(name, value, pg_sys::DEBUG5 as i32)
 }
 
-/// The error that the server raises for a value that it does not accept. Needs a transaction.
-pub fn error_for(name: &CStr, value: &CStr) -> Option<Caught> {
-    transaction::catching(|| test(name, value, pgrx::PgLogLevel::ERROR as i32)).err()
+/// Raises the server's own error for a value that it does not accept.
+pub fn check(name: &CStr, value: &CStr) {
+    test(name, value, pgrx::PgLogLevel::ERROR as i32);
 }
 
 fn test(name: &CStr, value: &CStr, level: i32) -> bool {

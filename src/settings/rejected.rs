@@ -4,7 +4,7 @@
 use std::ffi::{CStr, CString};
 use std::sync::OnceLock;
 
-use crate::pg::{Sql, guc, server};
+use crate::pg::{Sql, guc, server, transaction};
 use crate::words;
 
 /// A value that was given before this session loaded the library, and so went unchecked until then.
@@ -68,7 +68,7 @@ pub fn find() -> Option<Rejected> {
 
 impl Rejected {
     fn new(name: &CStr, value: &CStr, remedy: &str) -> Self {
-        let fault = match guc::error_for(name, value) {
+        let fault = match transaction::catching(|| guc::check(name, value)).err() {
             Some(error) => {
                 error.hint.unwrap_or_else(|| format!("PostgreSQL says: {}.", words::shortened(&error.message)))
             }
