@@ -53,8 +53,8 @@ def set_membership(db, room, membership):
 
 def take_lock(db, room, write=False):
     """As Synapse does it, which tries again while somebody else has the lock."""
-    insert = f"""INSERT INTO worker_read_write_locks
-                     (lock_name, lock_key, write_lock, instance_name, token, last_renewed_ts)
+    insert = f"""INSERT INTO worker_read_write_locks (lock_name, lock_key, write_lock, instance_name, token,
+                                                      last_renewed_ts)
                  VALUES ('new_event_during_purge_lock', '{room}', {str(write).lower()}, 'master', 't', {NOW_MS})"""
 
     def attempt():
