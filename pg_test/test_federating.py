@@ -212,6 +212,38 @@ def test_history_from_before_the_other_servers_joined_stays(servers, db):
         assert old[0] in room.bodies()
 
 
+@pytest.mark.guard("witness")
+def test_local_messages_from_before_the_other_servers_joined_stay(servers, db):
+    room = SharedRoom(servers, servers.ours, creator=servers.ours)
+    first = room.say(3, servers.ours)
+    room.join(servers.old, servers.peer)
+    room.say(KEPT + 2)
+    room.age()
+    purge(room)
+    with no_harm():
+        assert room.bodies() >= set(first)
+
+
+@pytest.mark.guard("unanswered_events")
+def test_what_was_sent_while_cut_off_stays(servers, db):
+    room, ours, others = SharedRoom(servers), servers.ours, (servers.old, servers.peer)
+    before = room.say(3)
+    servers.each(lambda node: node.homeserver.stop(), *others)
+    alone = room.say(15, ours)
+    ours.homeserver.stop()  # or it may still have them all in its queue
+    servers.each(lambda node: node.homeserver.start())
+    (last,) = room.say(1, ours)
+    for node in others:
+        room.wait_for(last, node)
+    room.say(KEPT + 2)
+    assert not any(room.has(alone[0], node) for node in others)
+    room.age()
+    purge(room)
+    assert not room.has(before[0])
+    with no_harm():
+        assert room.bodies() >= set(before + alone)
+
+
 @pytest.mark.guard("history_visibility")
 def test_history_that_was_for_members_only_stays(servers, db):
     room = SharedRoom(servers)

@@ -8,9 +8,10 @@ from pg_test.support.cluster import Cluster
 from pg_test.support.federation import Federation, Node
 from pg_test.support.waiting import wait_until
 
-# The events that a client can see: not rejected, and not soft-failed.
+# The events that a client can see: not rejected, not soft-failed, and not those that only join forks.
 SHOWN = """SELECT event_id, events.room_id, sender FROM events JOIN event_json USING (event_id)
-           WHERE NOT outlier AND rejection_reason IS NULL AND internal_metadata !~ '"soft_failed": ?true'"""
+           WHERE NOT outlier AND rejection_reason IS NULL AND internal_metadata !~ '"soft_failed": ?true'
+             AND type <> 'org.matrix.dummy_event'"""
 DESCRIBE = """SELECT event_id, depth, outlier, rejection_reason, b.room_id IS NOT NULL AS is_gap, last_cause,
                      ARRAY(SELECT (e.event_id, outlier, depth)::text FROM event_edges JOIN events e USING (event_id)
                            WHERE prev_event_id = missing.event_id) AS successors
@@ -61,9 +62,10 @@ class Cuts:
         ours = federation.ours
         for room in rooms:
             assert ours.say(ours.api.admin, room), f"{room} takes no message: {ours.api.errors[-1]}"
-            # What ours alone was given cannot come back.
+            # What ours alone was given cannot come back. Its own events must.
             known = {event for event, of_room, _ in federation.old.rows(SHOWN) if of_room == room}
-            missing, deadline = self.purged & known, time.monotonic() + 60
+            local = {event for event, at in self.seen.items() if at[0] == room and at[1].endswith(f":{ours.name}")}
+            missing, deadline = (self.purged & known) | (local if self.is_on else set()), time.monotonic() + 60
             while missing and time.monotonic() < deadline:  # Synapse also fetches in the background
                 missing -= ours.whole_history(room).keys()
             self.lost += [(room, *row, log_of(ours, row[0])) for row in ours.rows(DESCRIBE, [list(missing)])]

@@ -10,20 +10,21 @@ NOTE = "org.example.note"  # state that every member may set
 
 
 class SharedRoom:
-    """`old` makes it, and each server's administrator joins."""
+    """By default `old` makes it, and each server's administrator joins."""
 
-    def __init__(self, federation: Federation, *members: Node, **options: object) -> None:
+    def __init__(self, federation: Federation, *members: Node, creator: Node | None = None, **options: object) -> None:
         self.federation, self.old, self.ours = federation, federation.old, federation.ours
         levels = {"events": {NOTE: 0}, "invite": 0}
-        self.id = self.old.api.create_room(
-            self.old.api.admin, room_version="10", power_level_content_override=levels, **options
+        self.creator = creator or self.old
+        self.id = self.creator.api.create_room(
+            self.creator.api.admin, room_version="10", power_level_content_override=levels, **options
         )
         self.path = f"{CLIENT}/rooms/{quote(self.id)}"
         self.join(*members or (federation.peer, self.ours))
 
     def join(self, *nodes: Node) -> None:
         for node in nodes:
-            node.insist(lambda node=node: node.join(node.api.admin, self.id, self.old), "a join")  # type: ignore[misc]
+            node.insist(lambda node=node: node.join(node.api.admin, self.id, self.creator), "a join")  # type: ignore[misc]
             node.insist(node.has_caught_up, "the room's full state")
 
     def has(self, event: str, node: Node | None = None) -> bool:

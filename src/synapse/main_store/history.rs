@@ -50,6 +50,8 @@ pub struct Event {
     pub received_at: Option<Timestamp>,
     /// It is a redaction that Synapse has not yet applied for good, to an event that would outlast it.
     pub still_redacts: bool,
+    /// For a local user's event: whether another server's event names it as a predecessor.
+    pub is_answered: Option<bool>,
     /// For a change of the history's visibility.
     pub json: Option<String>,
 }
@@ -169,6 +171,10 @@ impl<'a> History<'a> {
                         WHERE r.event_id = e.event_id AND NOT have_censored
                           AND (target.state_key IS NOT NULL OR right(target.sender, length($2)) = $2
                                OR target.topological_ordering > e.topological_ordering) OFFSET 0),
+                    CASE WHEN right(e.sender, length($2)) = $2 THEN EXISTS (
+                        SELECT FROM $schema.event_edges edge, LATERAL (
+                            SELECT * FROM $schema.events WHERE event_id = edge.event_id OFFSET 0) later
+                        WHERE edge.prev_event_id = e.event_id AND right(later.sender, length($2)) <> $2 OFFSET 0) END,
                     CASE type WHEN '{VISIBILITY}'
                         THEN coalesce((SELECT json FROM $schema.event_json WHERE event_id = e.event_id), '') END
              FROM $schema.events e WHERE room_id = $1 AND (topological_ordering, stream_ordering) > ($3, $4)
@@ -185,6 +191,7 @@ impl<'a> History<'a> {
             received,
             membership,
             still_redacts,
+            is_answered,
             json,
         )| Event {
             place: (depth, position),
@@ -195,6 +202,7 @@ impl<'a> History<'a> {
             membership,
             received_at: Option::map(received, Timestamp::from_unix_ms),
             still_redacts,
+            is_answered,
             json,
         };
         rows.into_iter().map(event).collect()

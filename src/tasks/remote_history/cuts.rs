@@ -12,6 +12,8 @@ const EVENTS_PER_STEP: i64 = 2000;
 const MOST_EVENTS_OF_A_DEPTH: i64 = 20_000;
 /// Stays below the forward extremities, so that opening a quiet room fetches nothing.
 const DEPTHS_KEPT: i64 = 20;
+/// A server that has missed some of our events fetches only this many before the one that it receives.
+const MISSING_EVENTS_FETCHED: i64 = 10;
 
 #[derive(Clone, Copy, Default)]
 pub struct Taken {
@@ -37,6 +39,13 @@ pub struct Cut {
     pub taken: Taken,
 }
 
+/// The events since a local one that no other server is known to have. If they were sent while we were cut off, only we
+/// have their state. The purge would remove that, and nobody could fetch them, or anything before them, again.
+struct Unanswered {
+    step_before: Cut,
+    events: i64,
+}
+
 pub struct Cuts {
     pub shared: Shared,
     /// Of the room when the reading began.
@@ -49,6 +58,9 @@ pub struct Cuts {
     witnesses: HashSet<String>,
     /// The first that a local user has sent.
     local_message: Option<Place>,
+    /// Before the first, a room that was made here has only its initial state.
+    has_remote_event: bool,
+    unanswered: Option<Unanswered>,
     /// The step that is being filled, and the events of the depth that is being read.
     step: Cut,
     at_depth: Taken,
@@ -67,6 +79,8 @@ impl Cuts {
             after: (i64::MIN, i64::MIN),
             witnesses: HashSet::new(),
             local_message: None,
+            has_remote_event: false,
+            unanswered: None,
             step: Cut::default(),
             at_depth: Taken::default(),
             steps: VecDeque::new(),
@@ -80,6 +94,9 @@ impl Cuts {
         let end = ((events.len() as i64) < count).then_some("it has no later event");
         self.stop = events.iter().find_map(|event| self.add(event).err()).or(end);
         if self.stop.is_some() {
+            if let Some(unanswered) = self.unanswered.take() {
+                self.step = unanswered.step_before;
+            }
             self.end_step();
         }
         if self.stop == Some(choice::HIDDEN) {
@@ -92,7 +109,8 @@ impl Cuts {
         if event.place.0 > self.after.0 {
             self.step.below_depth = event.place.0.min(self.limit);
             self.step.taken += std::mem::take(&mut self.at_depth);
-            if self.step.taken.events >= EVENTS_PER_STEP && hooks::guard("purge_in_steps") {
+            if self.step.taken.events >= EVENTS_PER_STEP && self.unanswered.is_none() && hooks::guard("purge_in_steps")
+            {
                 self.end_step();
             }
         }
@@ -113,7 +131,7 @@ impl Cuts {
             return Err(
                 "its oldest events were received, or scrolled back to, within synapse_prune.remote_history_age",
             );
-        } else if event.is_deleted
+        } else if (event.is_deleted || (is_taken && event.state_key.is_none()))
             && self.witnesses.is_empty()
             && !self.shared.has_server_of(&event.sender)
             && hooks::guard("witness")
@@ -126,12 +144,29 @@ impl Cuts {
         } else if self.at_depth.events >= MOST_EVENTS_OF_A_DEPTH {
             return Err("it has too many events of one depth");
         }
+        self.has_remote_event |= event.is_answered.is_none();
+        if is_taken && self.has_remote_event && hooks::guard("unanswered_events") {
+            self.count_unanswered(event)?;
+        }
         let count = |is_so: bool| i64::from(is_taken && is_so);
         self.at_depth += Taken {
             messages: count(event.is_deleted),
             events: count(true),
             state_events: count(event.state_key.is_some()),
         };
+        Ok(())
+    }
+
+    fn count_unanswered(&mut self, event: &Event) -> Result<(), &'static str> {
+        match (event.is_answered, &mut self.unanswered) {
+            (Some(true), _) => self.unanswered = None,
+            (Some(false), None) => self.unanswered = Some(Unanswered { step_before: self.step, events: 1 }),
+            (None, None) => {}
+            (_, Some(Unanswered { events: MISSING_EVENTS_FETCHED, .. })) => {
+                return Err("no other server is known to have the next events of its local users");
+            }
+            (_, Some(unanswered)) => unanswered.events += 1,
+        }
         Ok(())
     }
 
