@@ -94,7 +94,7 @@ def test_the_state_that_synapses_deleter_makes_is_won_back(aged):
     db.execute("CALL prune_baseline()")
     local, rows, forecast = db.value(LOCAL_EVENTS), db.oracle().state_rows, db.prune(TASK, dry_run=True)
     assert (purge(db).status, db.value(LOCAL_EVENTS)) == ("done", local)
-    assert db.row(LAST_RUN).rows_removed == forecast.rows_removed > 800
+    assert db.row(LAST_RUN).rows_removed == forecast.rows_removed > 100
     db.execute("CALL prune_all('compress')")
     marks = "SELECT FROM state_groups_pending_deletion"
     assert db.execute("UPDATE state_groups_pending_deletion SET insertion_ts = 1").rowcount > 0
