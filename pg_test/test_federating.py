@@ -394,7 +394,14 @@ def without_volatile(value):
 
 
 def test_old_tokens_get_the_same_answers_without_the_leftovers_also_after_a_rejoin(servers, db):
-    room, ours, user = SharedRoom(servers), servers.ours, servers.ours.api.admin
+    room, ours = SharedRoom(servers, servers.peer), servers.ours
+    user = ours.new_user()  # the administrator is in rooms that other tests have damaged
+
+    def join():
+        ours.insist(lambda: ours.join(user, room.id, servers.old), "a join")
+        ours.insist(ours.has_caught_up, "the room's full state")
+
+    join()
     room.set_state("m.room.retention", {"max_lifetime": 10**12})
     (root,) = room.say(1)
     reply = {
@@ -419,7 +426,7 @@ def test_old_tokens_get_the_same_answers_without_the_leftovers_also_after_a_rejo
 
     tables = ["threads", "timeline_gaps", "room_retention", "event_labels"]
     ours.leave(user, room.id)
-    ours.need(user, "DELETE", f"{ADMIN}/rooms/{quote(room.id)}")
+    ours.need(ours.api.admin, "DELETE", f"{ADMIN}/rooms/{quote(room.id)}")
     db.execute("".join(f"CREATE TEMP TABLE old_{t} AS SELECT * FROM {t} WHERE room_id = '{room.id}';" for t in tables))
     before = answers("a")
     db.prune_until_settled("leftovers")
@@ -429,7 +436,7 @@ def test_old_tokens_get_the_same_answers_without_the_leftovers_also_after_a_rejo
     ] == [(True, [])] * 4
     assert answers("b") == before
 
-    room.join(ours)
+    join()
     room.say(2)
     without = answers("c")
     db.execute("".join(f"INSERT INTO {t} SELECT * FROM old_{t} ON CONFLICT DO NOTHING;" for t in tables))

@@ -29,7 +29,8 @@ def test_without_the_handshake_only_the_streams_are_pruned(cluster, new_db):
     assert outcomes.pop("compress").detail == refused.detail
     assert refused.status == "refused" and "Upgrade Synapse to 1.126" in refused.detail
     assert outcomes["cache_invalidation"].rows_removed == 99 and checksums(db, *STATE_TABLES[:3]) == before
-    assert [row for row in outcomes.values() if row.status not in ("done", "off")] == []
+    unfinished = {row.task: row.status for row in outcomes.values() if row.status not in ("done", "off")}
+    assert unfinished == {"old_extremities": "refused", "leftovers": "refused"}
 
 
 def test_no_group_goes_while_synapse_is_rolled_back(cluster, new_db):

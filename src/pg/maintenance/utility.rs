@@ -51,6 +51,7 @@ pub enum Pace {
 #[derive(Clone, Copy)]
 pub enum Action {
     /// With `INDEX_CLEANUP ON`.
+    #[cfg_attr(not(any(feature = "pg14", feature = "pg15")), expect(dead_code, reason = "they run the statement"))]
     Vacuum(Oid),
     VacuumFull,
     RebuildIndex(Oid),
