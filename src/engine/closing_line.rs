@@ -51,8 +51,8 @@ pub fn closing_line(reports: &[Report], is_of_one_room: bool, at_start: &DiskUse
     if has_ended && !is_of_one_room {
         sentences.push(what_is_left(reports));
     }
-    if at_end.database >= sizes::WORTH_EXPLAINING && !is_of_one_room {
-        sentences.push("prune_explain() says why the rest stays.".into());
+    if !is_of_one_room {
+        sentences.extend(sizes::pointer_to_explain(at_end.database).map(String::from));
     }
     sentences.join(" ")
 }

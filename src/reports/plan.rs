@@ -131,7 +131,8 @@ fn give_each_cause_once(steps: &mut Vec<Step>) {
 }
 
 fn total(gain: Gain, lacks_figures: bool) -> Step {
-    let (shrinker, size) = (contract::shrinker().spec().name, words::bytes(disk::database_bytes()));
+    let database_bytes = disk::database_bytes();
+    let (shrinker, size) = (contract::shrinker().spec().name, words::bytes(database_bytes));
     let gap = if lacks_figures { ", without what has no figure" } else { "" };
     let place = if server::is_standby() { "On the primary" } else { "To start" };
     let (bytes, note) = if !settings::task_is_on(shrinker) {
@@ -141,9 +142,8 @@ fn total(gain: Gain, lacks_figures: bool) -> Step {
     } else {
         (gain.bytes, format!("Of {size}{gap}. {place}:\nCALL prune_all(wait => true);"))
     };
-    let stays_large = disk::database_bytes() - bytes >= sizes::WORTH_EXPLAINING;
-    let pointer = if stays_large { "\nprune_explain() says why the rest stays." } else { "" };
-    Step::new("total", Gain { bytes, ..gain }, note + pointer, true)
+    let pointer = sizes::pointer_to_explain(database_bytes - bytes).map(|sentence| format!("\n{sentence}"));
+    Step::new("total", Gain { bytes, ..gain }, note + &pointer.unwrap_or_default(), true)
 }
 
 /// What the work needs of the disk, and what else is on it.

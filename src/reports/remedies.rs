@@ -22,6 +22,10 @@ fn curl(method: &str, path: &[&str], body: Option<&str>) -> String {
     )
 }
 
+fn delete_room(room: &str) -> String {
+    curl("DELETE", &["v2", "rooms", room], Some("{}"))
+}
+
 /// `key` identifies the owner. `extremities` is a room's number of them, if that is large.
 pub fn for_owner(synapse: &Synapse, table: &str, cause: Cause, key: &[String], extremities: Option<i64>) -> String {
     let id = key[0].as_str();
@@ -55,7 +59,7 @@ pub fn for_owner(synapse: &Synapse, table: &str, cause: Cause, key: &[String], e
         Cause::ManyExtremities => extremities.map(|count| for_extremities(id, count)).unwrap_or_default(),
         Cause::LargePrivateRoom => format!(
             "They go if the room is made public, or if all local users leave. To delete the room for them, with no undo: {}",
-            curl("DELETE", &["v2", "rooms", id], Some("{}"))
+            delete_room(id)
         ),
         Cause::Other(_, sentence) => sentence.into(),
     }
@@ -74,10 +78,7 @@ pub fn for_history(synapse: &Synapse, room: &str) -> String {
         Some(true) => {
             "It is in use. prune_rooms() says what purging its old messages from other servers would free.".into()
         }
-        Some(false) => format!(
-            "No local user is joined. To purge it, with no undo: {}",
-            curl("DELETE", &["v2", "rooms", room], Some("{}"))
-        ),
+        Some(false) => format!("No local user is joined. To purge it, with no undo: {}", delete_room(room)),
         None => String::new(),
     }
 }

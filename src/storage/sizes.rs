@@ -17,6 +17,10 @@ const LARGE_BYTES: i64 = 1 << 20;
 /// With less than this, nobody asks why a table or a database is so large.
 pub const WORTH_EXPLAINING: i64 = 50 << 20;
 
+pub fn pointer_to_explain(bytes_that_stay: i64) -> Option<&'static str> {
+    (bytes_that_stay >= WORTH_EXPLAINING).then_some("prune_explain() says why the rest stays.")
+}
+
 pub struct Size {
     /// Bare for Synapse's tables, and with the schema for ours.
     pub relation: String,
