@@ -22,9 +22,10 @@ use pgrx::pg_sys;
 
 use crate::engine::{self, Install};
 use crate::outcome::OrRaise;
-use crate::pg::report::{Code, bad_argument, fail, notice};
+use crate::pg::report::{Code, bad_argument, fail, notice, required};
 use crate::pg::{server, transaction};
 use crate::synapse::Synapse;
+use crate::words;
 
 /// Matrix's own limit on a room id.
 const MAX_ROOM_ID_BYTES: usize = 255;
@@ -71,6 +72,16 @@ fn duration(name: &str, interval: Interval, example: &str) -> Duration {
             bad_argument(format!("{name} must not be negative"), format!("Give a length of time, as '{example}'."))
         }
     }
+}
+
+/// The same for one that is required, and has a limit.
+fn limited_duration(name: &str, value: Option<Interval>, example: &str, longest: Duration) -> Duration {
+    let hint = format!("Give a length of time, as '{example}'.");
+    let duration = duration(name, required(name, value, &hint), example);
+    if duration > longest {
+        bad_argument(format!("{name} must be at most {}", words::duration(longest)), hint);
+    }
+    duration
 }
 
 fn interval(duration: Duration) -> Interval {

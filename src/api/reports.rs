@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use pgrx::prelude::*;
 
+use crate::pg::DAY;
 use crate::pg::report::{bad_argument, required};
 use crate::reports::{explain, plan, rooms, tables};
 use crate::words;
 
 const MAX_ROOMS: i32 = 100_000;
-const MAX_BUDGET: Duration = Duration::from_secs(24 * 3600);
 
 #[pg_extern(sql = false)]
 #[allow(clippy::type_complexity, reason = "pgrx needs the columns spelt out")]
@@ -88,7 +88,7 @@ fn prune_report(
             line.prunable_rows,
             line.prunable_bytes,
             line.compressible_bytes,
-            (!line.sentences.is_empty()).then(|| line.sentences.join(" ")),
+            Some(words::sentences([line.tasks_off, line.sentences].concat())).filter(|detail| !detail.is_empty()),
         )
     }))
 }
@@ -146,10 +146,5 @@ fn prune_rooms(
 }
 
 fn checked_budget(budget: Option<Interval>) -> Duration {
-    let hint = "Give a length of time, as '10 seconds'.";
-    let budget = super::duration("budget", required("budget", budget, hint), "10 seconds");
-    if budget > MAX_BUDGET {
-        bad_argument("budget must be at most a day", hint);
-    }
-    budget
+    super::limited_duration("budget", budget, "10 seconds", DAY)
 }

@@ -26,7 +26,7 @@ fn prune_wait_for(stream: Option<&str>, writer: Option<&str>, id: Option<i64>, t
     let synapse = super::synapse();
     let stream = known_stream(&synapse, stream);
     let target = ordinal(stream, id);
-    let timeout = limited("timeout", timeout, "10 seconds", LONGEST_WAIT);
+    let timeout = super::limited_duration("timeout", timeout, "10 seconds", LONGEST_WAIT);
     holds::require_fresh_snapshots().or_raise();
     let (start, mut pause) = (Instant::now(), FIRST_POLL);
     loop {
@@ -68,7 +68,7 @@ fn prune_hold(
     let (synapse, name) = (super::synapse(), hold_name(name));
     let stream = known_stream(&synapse, stream);
     let position = ordinal(stream, stream_id);
-    let lasts = limited("expires_in", expires_in, "1 day", LONGEST_HOLD);
+    let lasts = super::limited_duration("expires_in", expires_in, "1 day", LONGEST_HOLD);
     if lasts.is_zero() {
         bad_argument("expires_in must be more than zero", "To end a hold, call prune_release().");
     }
@@ -143,13 +143,4 @@ fn hold_name(name: Option<&str>) -> &str {
         bad_argument(format!("a hold's name has from 1 to {MAX_NAME_BYTES} bytes"), hint);
     }
     name
-}
-
-fn limited(name: &str, value: Option<Interval>, example: &str, longest: Duration) -> Duration {
-    let hint = format!("Give a length of time, as '{example}'.");
-    let duration = super::duration(name, required(name, value, &hint), example);
-    if duration > longest {
-        bad_argument(format!("{name} must be at most {}", words::duration(longest)), hint);
-    }
-    duration
 }

@@ -11,9 +11,12 @@ pub trait Task: Send + Sync {
     fn tables(&self) -> Vec<TableUse>;
     /// Its row of `prune_plan()`, if it frees space. Tasks that give the same name share a row.
     fn plan_step(&self) -> Option<&'static str>;
-    /// Its rows of `prune_check()`, beyond those on its indexes and on its last run.
-    fn findings(&self) -> Vec<Finding>;
     fn start(&self) -> Box<dyn Run>;
+
+    /// Its rows of `prune_check()`, beyond those on its indexes and on its last run.
+    fn findings(&self) -> Vec<Finding> {
+        Vec::new()
+    }
 
     /// Sentences on who does the job instead, if the task is to stay off even though `synapse_prune.tasks` has it.
     fn done_by_another(&self, _: &Synapse) -> Option<&'static str> {

@@ -179,6 +179,5 @@ fn advice(line: &Line) -> String {
     let compressor = contract::task_with(contract::Access::Compress, &line.relation).map(|task| task.name());
     let dead = line.dead_bytes.filter(is_notable).map(|bytes| format!("About {} is dead space.", words::bytes(bytes)));
     let figures = [gain(line.task, line.prunable_bytes), gain(compressor, line.compressible_bytes), dead];
-    let caveats = line.sentences.iter().filter(|sentence| !sentence.contains("This task is off.")).cloned();
-    words::sentences([about.to_owned()].into_iter().chain(figures.into_iter().flatten()).chain(caveats))
+    words::sentences([about.to_owned()].into_iter().chain(figures.into_iter().flatten()).chain(line.sentences.clone()))
 }

@@ -77,8 +77,9 @@ pub fn plan(synapse: &Synapse, budget: Duration) -> Vec<Step> {
     steps.sort_by_key(|step| Reverse(step.bytes));
 
     let gain: Gain = steps.iter().map(|step| step.in_total).sum();
-    steps.push(total(gain, steps.iter().any(|step| step.bytes.is_none())));
-    steps.extend(disk_use(gain.room_needed, gain.bytes));
+    let database_bytes = disk::database_bytes();
+    steps.push(total(gain, database_bytes, steps.iter().any(|step| step.bytes.is_none())));
+    steps.extend(disk_use(gain, database_bytes));
     // A name that is cut in two could not be pasted.
     let wrapping = textwrap::Options::new(NOTE_WIDTH)
         .break_words(false)
@@ -130,8 +131,7 @@ fn give_each_cause_once(steps: &mut Vec<Step>) {
     }
 }
 
-fn total(gain: Gain, lacks_figures: bool) -> Step {
-    let database_bytes = disk::database_bytes();
+fn total(gain: Gain, database_bytes: i64, lacks_figures: bool) -> Step {
     let (shrinker, size) = (contract::shrinker().spec().name, words::bytes(database_bytes));
     let gap = if lacks_figures { ", without what has no figure" } else { "" };
     let place = if server::is_standby() { "On the primary" } else { "To start" };
@@ -147,8 +147,8 @@ fn total(gain: Gain, lacks_figures: bool) -> Step {
 }
 
 /// What the work needs of the disk, and what else is on it.
-fn disk_use(room_needed: i64, given_back: i64) -> Vec<Step> {
-    let needed = room_needed + space::reserve();
+fn disk_use(gain: Gain, database_bytes: i64) -> Vec<Step> {
+    let needed = gain.room_needed + space::reserve();
     let note = match disk::free_for_data() {
         Some(free) if free >= needed => format!("Enough: {} is free.", words::bytes(free)),
         Some(free) if free > space::reserve() => {
@@ -161,10 +161,10 @@ fn disk_use(room_needed: i64, given_back: i64) -> Vec<Step> {
     let mut rows = vec![Step::fact("free space needed", Some(needed), words::sentences([note, reserve]))];
 
     let (wal, holders) = (disk::wal_bytes(), space::why_wal_is_held());
-    let usual = format!("{} PostgreSQL reuses it; never delete it.", wal_growth(wal, given_back));
+    let usual = format!("{} PostgreSQL reuses it; never delete it.", wal_growth(wal, gain.bytes));
     let note = if holders.is_empty() { usual } else { holders };
     rows.push(Step::fact("pg_wal", Some(wal), note));
-    let ours = disk::database_bytes() + if disk::wal_is_beside_data() { wal } else { 0 };
+    let ours = database_bytes + if disk::wal_is_beside_data() { wal } else { 0 };
     let others = disk::data_file_system().map(|disk| (disk.used - ours).max(0));
     rows.push(Step::fact("rest of the disk", others, "Other databases and files, such as media."));
     rows

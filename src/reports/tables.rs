@@ -8,6 +8,7 @@ use super::{DryRuns, counted, has_access};
 use crate::contract::{self, Access, Counted, Task};
 use crate::engine::Report;
 use crate::outcome::Status;
+use crate::settings;
 use crate::storage::sizes::{self, Measured, Unmeasured};
 use crate::synapse::Synapse;
 
@@ -22,6 +23,8 @@ pub struct Line {
     pub prunable_rows: Option<i64>,
     pub prunable_bytes: Option<i64>,
     pub compressible_bytes: Option<i64>,
+    /// Sentences on the tasks that have work here, but are switched off.
+    pub tasks_off: Vec<String>,
     pub sentences: Vec<String>,
 }
 
@@ -62,8 +65,11 @@ pub(super) fn lines(dry_runs: &DryRuns, deadline: Instant) -> Vec<Line> {
         let bytes_of = |rows| sizes::bytes_of_rows(sizes, &[&size.relation], rows);
         let shares_cause =
             |run: &&Report| run.needs_attention() && pruning.is_some_and(|first| first.has_same_cause(run));
-        let caveats = pruning.into_iter().chain(compression.filter(|run| !shares_cause(run))).filter_map(caveat);
-        let mut sentences: Vec<_> = caveats.collect();
+        let runs = pruning.into_iter().chain(compression.filter(|run| !shares_cause(run)));
+        let is_off =
+            |run: &&Report| run.status < Status::Refused && run.rows_removed > 0 && !settings::task_is_on(run.task);
+        let (off, others): (Vec<_>, Vec<_>) = runs.partition(is_off);
+        let mut sentences: Vec<_> = others.into_iter().filter_map(caveat).collect();
         sentences.extend(advice.filter(|why| !sentences.concat().contains(why)));
         lines.push(Line {
             relation: size.relation.clone(),
@@ -75,6 +81,7 @@ pub(super) fn lines(dry_runs: &DryRuns, deadline: Instant) -> Vec<Line> {
             prunable_rows: pruning.and_then(rows_here),
             prunable_bytes: pruning.and_then(rows_here).map(bytes_of),
             compressible_bytes: compression.and_then(rows_here).map(bytes_of),
+            tasks_off: off.into_iter().filter_map(caveat).collect(),
             sentences,
         });
     }

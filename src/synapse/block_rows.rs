@@ -2,63 +2,58 @@
 
 use std::ops::Range;
 
+use super::leftovers::Parent;
 use super::{NEWEST_KNOWN_SCHEMA, Synapse, Table};
 use crate::outcome::{Outcome, reasons};
-use crate::pg::{Arg, Row, hooks};
+use crate::pg::{Arg, hooks};
 
 /// That of Synapse 1.126.
 const OLDEST_KNOWN_SCHEMA: i32 = 89;
 pub(super) const IN_BLOCKS: &str = "ctid >= $1::tid AND ctid < $2::tid";
 
-pub trait BlockRows {
-    fn name(&self) -> &'static str;
-    fn table(&self) -> &Table;
-    /// False only if it is cheap to tell that the table has none.
-    fn may_have_any(&self) -> bool {
-        true
-    }
-    fn count(&self, blocks: Range<i64>) -> i64;
-    /// After `Err`, the caller must roll back.
-    fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome>;
-}
-
-/// The rows `t` of a table that meet a condition, in which `$3` is `bound`. It must be one that no index can serve.
-pub(super) struct Matching<'a> {
-    pub synapse: &'a Synapse,
+/// The rows `t` of a table that meet a condition.
+pub struct BlockRows<'a> {
     pub name: &'static str,
-    pub condition: String,
-    pub bound: i64,
+    pub table: Table,
+    pub(super) synapse: &'a Synapse,
+    /// No index may be able to serve it. `$3` is `bound`.
+    pub(super) condition: String,
+    pub(super) bound: i64,
+    /// A quick query that gives false if the table has none. `$1` is `bound`.
+    pub(super) probe: Option<String>,
+    /// What the rows belonged to, if they go because that is gone.
+    pub(super) parent: Option<Parent>,
 }
 
-impl Matching<'_> {
+impl BlockRows<'_> {
+    pub fn may_have_any(&self) -> bool {
+        self.probe.as_ref().is_none_or(|probe| self.synapse.sql.one(probe, &[&self.bound]))
+    }
+
     pub fn count(&self, blocks: Range<i64>) -> i64 {
-        self.query(&format!("SELECT count(*) {}", self.rows()), blocks)
+        self.with_arguments(blocks, |rows, args| self.synapse.sql.one(&format!("SELECT count(*) {rows}"), args))
     }
 
-    pub fn delete(&self, blocks: Range<i64>) -> i64 {
-        self.with_arguments(blocks, |args| self.synapse.sql.execute(&format!("DELETE {}", self.rows()), args))
+    /// After `Err`, the caller must roll back.
+    pub fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome> {
+        self.with_arguments(blocks, |rows, args| {
+            let Some(parent) = self.parent else {
+                return Ok(self.synapse.sql.execute(&format!("DELETE {rows}"), args));
+            };
+            let statement = format!(
+                "WITH gone(key) AS (DELETE {rows} RETURNING {})
+                 SELECT count(*), coalesce(array_agg(DISTINCT key), '{{}}') FROM gone",
+                parent.key_as_text()
+            );
+            let (deleted, keys) = self.synapse.sql.one(&statement, args);
+            hooks::pause("leftovers_deleted");
+            parent.check_gone(self.synapse, keys, &self.table).map(|()| deleted)
+        })
     }
 
-    /// Also returns the different values that this text had in the rows.
-    pub fn delete_returning(&self, text: &str, blocks: Range<i64>) -> (i64, Vec<String>) {
-        let statement = format!(
-            "WITH gone(key) AS (DELETE {} RETURNING {text})
-             SELECT count(*), coalesce(array_agg(DISTINCT key), '{{}}') FROM gone",
-            self.rows()
-        );
-        self.query(&statement, blocks)
-    }
-
-    fn rows(&self) -> String {
-        format!("FROM $schema.{} t WHERE {IN_BLOCKS} AND {}", self.name, self.condition)
-    }
-
-    fn query<R: Row>(&self, text: &str, blocks: Range<i64>) -> R {
-        self.with_arguments(blocks, |args| self.synapse.sql.one(text, args))
-    }
-
-    fn with_arguments<T>(&self, blocks: Range<i64>, run: impl FnOnce(&[&dyn Arg]) -> T) -> T {
-        run(&[&format!("({},0)", blocks.start), &format!("({},0)", blocks.end), &self.bound])
+    fn with_arguments<T>(&self, blocks: Range<i64>, run: impl FnOnce(&str, &[&dyn Arg]) -> T) -> T {
+        let rows = format!("FROM $schema.{} t WHERE {IN_BLOCKS} AND {}", self.name, self.condition);
+        run(&rows, &[&format!("({},0)", blocks.start), &format!("({},0)", blocks.end), &self.bound])
     }
 }
 

@@ -3,10 +3,8 @@
 //! Synapse's only reader answers a remote join, and wants the room's newest set at or below a recent position. It
 //! fails if there is none. A worker whose cache lags asks for a slightly earlier position.
 
-use std::ops::Range;
-
-use super::block_rows::{IN_BLOCKS, Matching};
-use super::{BlockRows, Synapse, Table};
+use super::block_rows::IN_BLOCKS;
+use super::{BlockRows, Synapse};
 use crate::outcome::Outcome;
 use crate::pg::{Timestamp, hooks};
 
@@ -15,50 +13,25 @@ pub const INDEX: &[&str] = &["room_id", "stream_ordering"];
 pub const EVENTS_INDEX: &[&str] = &["stream_ordering"];
 
 /// The sets that a later one of their room had already replaced at some time.
-pub struct ReplacedSets<'a> {
-    table: Table,
-    rows: Matching<'a>,
-}
-
-impl<'a> ReplacedSets<'a> {
-    pub fn at(time: Timestamp, synapse: &'a Synapse) -> Result<Self, Outcome> {
-        synapse.require_known_schema()?;
-        synapse.require("events")?.require_index(EVENTS_INDEX)?;
-        let table = synapse.require(TABLE)?;
-        table.require_index(INDEX)?;
-        // One probe for each room in the blocks, not for each row. An entry that the index has lost only keeps more.
-        let mut condition = format!(
-            "stream_ordering + 0 < ((
-                 SELECT jsonb_object_agg(room_id, (SELECT stream_ordering FROM $schema.{TABLE}
-                                                   WHERE room_id = r.room_id AND stream_ordering <= $3
-                                                   ORDER BY stream_ordering DESC LIMIT 1))
-                 FROM (SELECT DISTINCT room_id || '' AS room_id FROM $schema.{TABLE} WHERE {IN_BLOCKS}) r
-             ) ->> room_id)::bigint"
-        );
-        if !hooks::guard("newest_extremities") {
-            condition = "stream_ordering + 0 <= $3".into();
-        }
-        let bound = if hooks::guard("recent_extremities") { events_position_at(synapse, time) } else { i64::MAX };
-        Ok(Self { table, rows: Matching { synapse, name: TABLE, condition, bound } })
+pub fn sets_replaced_by(time: Timestamp, synapse: &Synapse) -> Result<BlockRows<'_>, Outcome> {
+    synapse.require_known_schema()?;
+    synapse.require("events")?.require_index(EVENTS_INDEX)?;
+    let table = synapse.require(TABLE)?;
+    table.require_index(INDEX)?;
+    // One probe for each room in the blocks, not for each row. An entry that the index has lost only keeps more.
+    let mut condition = format!(
+        "stream_ordering + 0 < ((
+             SELECT jsonb_object_agg(room_id, (SELECT stream_ordering FROM $schema.{TABLE}
+                                               WHERE room_id = r.room_id AND stream_ordering <= $3
+                                               ORDER BY stream_ordering DESC LIMIT 1))
+             FROM (SELECT DISTINCT room_id || '' AS room_id FROM $schema.{TABLE} WHERE {IN_BLOCKS}) r
+         ) ->> room_id)::bigint"
+    );
+    if !hooks::guard("newest_extremities") {
+        condition = "stream_ordering + 0 <= $3".into();
     }
-}
-
-impl BlockRows for ReplacedSets<'_> {
-    fn name(&self) -> &'static str {
-        TABLE
-    }
-
-    fn table(&self) -> &Table {
-        &self.table
-    }
-
-    fn count(&self, blocks: Range<i64>) -> i64 {
-        self.rows.count(blocks)
-    }
-
-    fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome> {
-        Ok(self.rows.delete(blocks))
-    }
+    let bound = if hooks::guard("recent_extremities") { events_position_at(synapse, time) } else { i64::MAX };
+    Ok(BlockRows { name: TABLE, table, synapse, condition, bound, probe: None, parent: None })
 }
 
 /// The position of an event that was received before `time`, by bisection the last one. Zero if there is none.

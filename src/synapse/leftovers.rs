@@ -3,16 +3,22 @@
 //! Two tables with such rows are left alone, since a server that joins the room again reads them:
 //! `current_state_delta_stream`, for the devices that a client may forget, and `room_ban_redactions`.
 
-use std::ops::Range;
-
-use super::block_rows::Matching;
 use super::{BlockRows, Synapse, Table};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{DAY, Timestamp, hooks};
 
 pub const INBOX: &str = "device_inbox";
-/// With more devices in the inbox, it is read without first asking whether one of them is gone.
-const DEVICES_CHECKED: i64 = 10_000;
+/// The inbox can be very large, but has few devices. With 10,000 or more, it is read without knowing that one is gone.
+const INBOX_PROBE: &str = "
+    WITH RECURSIVE hop AS (
+        (SELECT user_id, device_id FROM $schema.device_inbox ORDER BY 1, 2 LIMIT 1)
+      UNION ALL
+        SELECT next.* FROM hop, LATERAL (SELECT user_id, device_id FROM $schema.device_inbox
+                                         WHERE (user_id, device_id) > (hop.user_id, hop.device_id)
+                                         ORDER BY 1, 2 LIMIT 1) next)
+    SELECT count(*) = 10000 OR bool_or(NOT EXISTS (
+               SELECT FROM $schema.devices WHERE user_id = t.user_id AND device_id = t.device_id OFFSET 0)) IS TRUE
+    FROM (SELECT * FROM hop LIMIT 10000) t";
 
 pub struct LeftoverTable {
     pub name: &'static str,
@@ -53,11 +59,13 @@ impl Rule {
         }
     }
 
+    fn parent(self) -> Parent {
+        let (table, key) = self.needs()[0];
+        Parent { table, key }
+    }
+
     fn condition(self) -> String {
-        let without_parent = || {
-            let (parent, key) = self.needs()[0];
-            format!("NOT EXISTS (SELECT FROM $schema.{parent} p WHERE {} OFFSET 0)", same_key(key))
-        };
+        let without_parent = || self.parent().is_missing();
         match self {
             Self::RoomIsGone => without_parent(),
             // Synapse's own task for a deleted device may be at work.
@@ -80,19 +88,9 @@ impl Rule {
     }
 }
 
-fn same_key(key: &[&str]) -> String {
-    key.iter().map(|column| format!("p.{column} = t.{column}")).collect::<Vec<_>>().join(" AND ")
-}
-
-pub struct LeftoverRows<'a> {
-    table: Table,
-    rule: Rule,
-    rows: Matching<'a>,
-}
-
 impl LeftoverTable {
     /// `None` if this release of Synapse lacks the table. In the inbox, the rows after `held_after` stay.
-    pub fn open<'a>(&self, synapse: &'a Synapse, held_after: i64) -> Result<Option<LeftoverRows<'a>>, Outcome> {
+    pub fn open<'a>(&self, synapse: &'a Synapse, held_after: i64) -> Result<Option<BlockRows<'a>>, Outcome> {
         let Self { name, rule } = *self;
         let Some(table) = synapse.table(name) else { return Ok(None) };
         table.readable()?;
@@ -111,69 +109,40 @@ impl LeftoverTable {
             }
             _ => (Timestamp::now() - DAY).unix_ms(),
         };
-        Ok(Some(LeftoverRows { table, rule, rows: Matching { synapse, name, condition: rule.condition(), bound } }))
+        let probe = (name == INBOX && table.has_index(&["user_id", "device_id"])).then(|| INBOX_PROBE.into());
+        let parent = matches!(rule, Rule::RoomIsGone | Rule::DeviceIsGone).then(|| rule.parent());
+        Ok(Some(BlockRows { name, table, synapse, condition: rule.condition(), bound, probe, parent }))
     }
 }
 
-impl BlockRows for LeftoverRows<'_> {
-    fn name(&self) -> &'static str {
-        self.rows.name
+#[derive(Clone, Copy)]
+pub(super) struct Parent {
+    table: &'static str,
+    key: &'static [&'static str],
+}
+
+impl Parent {
+    pub fn key_as_text(self) -> String {
+        format!("concat_ws(' ', {})", self.key.join(", "))
     }
 
-    fn table(&self) -> &Table {
-        &self.table
+    /// A condition on the row `t`.
+    fn is_missing(self) -> String {
+        let same_key: Vec<_> = self.key.iter().map(|column| format!("p.{column} = t.{column}")).collect();
+        format!("NOT EXISTS (SELECT FROM $schema.{} p WHERE {} OFFSET 0)", self.table, same_key.join(" AND "))
     }
 
-    /// The inbox can be very large, but has few devices.
-    fn may_have_any(&self) -> bool {
-        if self.rows.name != INBOX || !self.table.has_index(&["user_id", "device_id"]) {
-            return true;
-        }
-        self.rows.synapse.sql.one(
-            "WITH RECURSIVE hop AS (
-                 (SELECT user_id, device_id FROM $schema.device_inbox ORDER BY 1, 2 LIMIT 1)
-               UNION ALL
-                 SELECT next.* FROM hop, LATERAL (SELECT user_id, device_id FROM $schema.device_inbox
-                                                  WHERE (user_id, device_id) > (hop.user_id, hop.device_id)
-                                                  ORDER BY 1, 2 LIMIT 1) next)
-             SELECT count(*) = $1 OR bool_or(NOT EXISTS (
-                        SELECT FROM $schema.devices WHERE user_id = t.user_id AND device_id = t.device_id OFFSET 0))
-                    IS TRUE
-             FROM (SELECT * FROM hop LIMIT $1) t",
-            &[&DEVICES_CHECKED],
-        )
-    }
-
-    fn count(&self, blocks: Range<i64>) -> i64 {
-        self.rows.count(blocks)
-    }
-
-    fn delete(&self, blocks: Range<i64>) -> Result<i64, Outcome> {
-        if matches!(self.rule, Rule::EventIsGone | Rule::HasExpired) {
-            return Ok(self.rows.delete(blocks));
-        }
-        let (parent, key) = self.rule.needs()[0];
-        let key_as_text = format!("concat_ws(' ', {})", key.join(", "));
-        let (deleted, keys) = self.rows.delete_returning(&key_as_text, blocks);
-        hooks::pause("leftovers_deleted");
-        if !hooks::guard("leftover_parents") {
-            return Ok(deleted);
-        }
-        // In a new snapshot and without an index: the parent may be back, or hidden by a damaged index.
-        let synapse = self.rows.synapse;
-        let present = format!("SELECT ctid::text FROM $schema.{parent} WHERE {key_as_text} = ANY ($1) LIMIT 1");
-        let Some(place) = synapse.sql.planned_freely().optional::<String>(&present, &[&keys]) else {
-            return Ok(deleted);
-        };
-        let is_hidden = format!(
-            "SELECT EXISTS (SELECT FROM $schema.{parent} t WHERE ctid = $1::tid
-                            AND NOT EXISTS (SELECT FROM $schema.{parent} p WHERE {} OFFSET 0))",
-            same_key(key)
-        );
-        let parent = synapse.qualified(parent);
+    /// In a new snapshot and without an index: a parent may be back, or hidden by a damaged index.
+    pub fn check_gone(self, synapse: &Synapse, keys: Vec<String>, leftovers: &Table) -> Result<(), Outcome> {
+        let (table, key) = (self.table, self.key_as_text());
+        let present = format!("SELECT ctid::text FROM $schema.{table} WHERE {key} = ANY ($1) LIMIT 1");
+        let place = synapse.sql.planned_freely().optional::<String>(&present, &[&keys]);
+        let Some(place) = place.filter(|_| hooks::guard("leftover_parents")) else { return Ok(()) };
+        let is_hidden =
+            format!("SELECT EXISTS (SELECT FROM $schema.{table} t WHERE ctid = $1::tid AND {})", self.is_missing());
         Err(match synapse.sql.one(&is_hidden, &[&place]) {
-            true => reasons::damaged_index(parent, format!("it does not lead to the row at {place}")),
-            false => reasons::leftovers_in_use(&self.table.name),
+            true => reasons::damaged_index(synapse.qualified(table), format!("it does not lead to the row at {place}")),
+            false => reasons::leftovers_in_use(&leftovers.name),
         })
     }
 }

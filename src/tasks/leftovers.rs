@@ -3,7 +3,7 @@
 use super::common::block_pass::BlockPass;
 use super::common::holds;
 use crate::contract::{self, Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
-use crate::outcome::{Finding, Item, Outcome, Status};
+use crate::outcome::{Item, Outcome, Status};
 use crate::pg::{DAY, hooks};
 use crate::synapse::leftovers::{INBOX, LeftoverTable, TABLES};
 use crate::synapse::streams::Stream;
@@ -32,10 +32,6 @@ impl Task for Leftovers {
 
     fn plan_step(&self) -> Option<&'static str> {
         Some(NAME)
-    }
-
-    fn findings(&self) -> Vec<Finding> {
-        Vec::new()
     }
 
     fn start(&self) -> Box<dyn Run> {

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::common::block_pass::BlockPass;
 use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
-use crate::outcome::{Finding, Outcome};
+use crate::outcome::Outcome;
 use crate::pg::Timestamp;
 use crate::synapse::Store;
-use crate::synapse::extremities::{EVENTS_INDEX, INDEX, ReplacedSets, TABLE};
+use crate::synapse::extremities::{EVENTS_INDEX, INDEX, TABLE, sets_replaced_by};
 use crate::synapse::inventory::EVENTS;
 use crate::{settings, words};
 
@@ -34,10 +34,6 @@ impl Task for OldExtremities {
         Some(NAME)
     }
 
-    fn findings(&self) -> Vec<Finding> {
-        Vec::new()
-    }
-
     fn start(&self) -> Box<dyn Run> {
         // A shorter retention says that no worker lags that far.
         let age = AGE.min(settings::STREAM_RETENTION.duration());
@@ -52,7 +48,7 @@ struct Removal {
 
 impl Run for Removal {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
-        let progress = self.pass.step(batch, &ReplacedSets::at(Timestamp::now() - self.age, batch.synapse()?)?)?;
+        let progress = self.pass.step(batch, &sets_replaced_by(Timestamp::now() - self.age, batch.synapse()?)?)?;
         let age = words::duration(self.age);
         let detail = match progress.next {
             Next::Done => format!("Each room keeps the sets of extremities that it has had in the last {age}."),

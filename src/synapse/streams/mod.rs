@@ -13,7 +13,6 @@ mod rows;
 use std::time::Duration;
 
 pub use catalogue::{CACHE_TABLE, INBOUND_LOGS, STREAMS, TABLES};
-pub use inbound_logs::LogRows;
 pub use rows::{Fetched, Row, Rows};
 
 use crate::pg::DAY;

@@ -26,13 +26,13 @@ impl BlockPass {
     }
 
     /// One batch. The caller fills in `detail`, unless the pass is giving way.
-    pub fn step(&mut self, batch: &Batch, rows: &dyn BlockRows) -> Result<Progress, Outcome> {
+    pub fn step(&mut self, batch: &Batch, rows: &BlockRows) -> Result<Progress, Outcome> {
         let progress = |rows_removed, remaining, next| {
             let detail = if matches!(next, Next::Rest(_)) { give_way::DETAIL.into() } else { String::new() };
             Ok(Progress { rows_removed, remaining, detail, next })
         };
-        let (name, blocks, by_worker) = (rows.name(), rows.table().blocks(), batch.request.by_worker());
-        rows.table().writable()?;
+        let (name, blocks, by_worker) = (rows.name, rows.table.blocks(), batch.request.by_worker());
+        rows.table.writable()?;
         let bookmark = self.bookmark.get_or_insert_with(|| Bookmark::load(NO_STREAM, name).unwrap_or_default());
         let first = bookmark.passed;
         if first == 0 {

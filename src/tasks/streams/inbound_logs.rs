@@ -4,10 +4,10 @@
 //! the table by block, which needs no index, and the worker begins at most one a day.
 
 use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
-use crate::outcome::{Finding, Outcome};
+use crate::outcome::Outcome;
 use crate::pg::{DAY, Timestamp, hooks};
 use crate::synapse::Store;
-use crate::synapse::streams::{InboundLog, LogRows};
+use crate::synapse::streams::InboundLog;
 use crate::tasks::common::block_pass::BlockPass;
 use crate::{settings, words};
 
@@ -31,10 +31,6 @@ impl Task for LogTask {
         super::plan_step(self.0.name)
     }
 
-    fn findings(&self) -> Vec<Finding> {
-        Vec::new()
-    }
-
     fn start(&self) -> Box<dyn Run> {
         Box::new(Removal { log: self.0, pass: BlockPass::new(DAY) })
     }
@@ -44,7 +40,7 @@ impl Run for Removal {
     fn step(&mut self, batch: &Batch) -> Result<Progress, Outcome> {
         let least = if hooks::guard("least_retention") { self.log.min_retention } else { Default::default() };
         let retention = settings::STREAM_RETENTION.duration().max(least);
-        let Some(rows) = LogRows::before(Timestamp::now() - retention, batch.synapse()?, self.log)? else {
+        let Some(rows) = self.log.rows_before(Timestamp::now() - retention, batch.synapse()?)? else {
             let detail = format!("Passed over {}: this Synapse lacks it.", self.log.name);
             return Ok(Progress { rows_removed: 0, remaining: Some(0), detail, next: Next::Done });
         };

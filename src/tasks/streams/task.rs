@@ -7,7 +7,7 @@ use super::context::WalkContext;
 use super::history::SequenceHistory;
 use super::walk::{Stop, Walk};
 use crate::contract::{Access, Batch, Counted, Estimate, Next, Progress, Run, Spec, Subject, TableUse, Task};
-use crate::outcome::{Finding, Item, Outcome, reasons};
+use crate::outcome::{Item, Outcome, reasons};
 use crate::pg::Timestamp;
 use crate::synapse::Store;
 use crate::synapse::streams::{CACHE_TABLE, Dating, Row, Rows, Rule, SYNAPSE_CACHE_RETENTION, StreamTable, TABLES};
@@ -50,10 +50,6 @@ impl Task for StreamTask {
 
     fn plan_step(&self) -> Option<&'static str> {
         super::plan_step(self.0.task)
-    }
-
-    fn findings(&self) -> Vec<Finding> {
-        Vec::new()
     }
 
     fn start(&self) -> Box<dyn Run> {
