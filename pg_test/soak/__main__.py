@@ -1,4 +1,4 @@
-"""Run the long tests. `make test` runs short versions of those that run by default."""
+"""Run the long tests."""
 
 import argparse
 import os
@@ -85,10 +85,11 @@ def main() -> None:
             print(federation.run(cluster, 60 * args.minutes, args.kills, args.seed, dict(args.set), args.workers, None))
     if "remote_history" in parts:
         runs = remote_history.Cuts(is_on=True), remote_history.Cuts(is_on=False)
-        for cuts, part in zip(runs, (1, 3), strict=True):
-            with Installation() as installation, Cluster(installation, preload=True) as cluster:
+        with Installation() as installation:
+            for cuts, part in zip(runs, (1, 3), strict=True):
                 seconds, kills = 60 * args.minutes / part, args.kills // part
-                print(federation.run(cluster, seconds, kills, args.seed, {}, args.workers, cuts))
+                with Cluster(installation, preload=True) as cluster:
+                    print(federation.run(cluster, seconds, kills, args.seed, {}, args.workers, cuts))
                 print(cuts.summary(), cuts.lost, flush=True)
         remote_history.compare(*runs)
     if "two_databases" in parts:

@@ -156,11 +156,12 @@ def run(
             minutes = (time.monotonic() - start) / 60
             hurry.close()
             if cuts:
-                cuts.end(cluster, federation.ours)
+                cuts.end(cluster, federation.ours, story.busy_rooms)
             federation.ours.homeserver.restart()
-            wait_for_agreement(federation, story.rooms)
+            rooms = story.rooms + story.busy_rooms
+            wait_for_agreement(federation, rooms)
             if cuts:
-                cuts.check(federation, story.rooms)
+                cuts.check(federation, rooms)
             federation.ours.homeserver.restart()
             watch.look()
             asked = check_served_state(federation.ours, watch)
@@ -185,5 +186,5 @@ def run(
         f"federation: {kills} kills in {minutes:.1f} minutes; {brought_about}; rows removed {removed}; "
         f"{len(watch.events):,} events kept their state, and Synapse served {asked:,} of them from cold caches; "
         f"{sum(shared):,} of {len(shared):,} have the same state on the server that made their room; "
-        f"the three servers agree on all {len(story.rooms)} rooms"
+        f"the three servers agree on all {len(rooms)} rooms"
     )

@@ -31,6 +31,7 @@ class Cuts:
         self.lost: list[tuple[object, ...]] = []
         self.errors_read, self.recovered_at = 0, 0.0
         self.requests: list[tuple[str, int]] = []
+        self.cuts_by_busy_room: list[int] = []
 
     def settings(self, other_tasks: list[str]) -> dict[str, object]:
         tasks = ", ".join(other_tasks + ["remote_history"] * self.is_on)
@@ -50,13 +51,15 @@ class Cuts:
         """While PostgreSQL is down, and until Synapse has new connections, any request can fail."""
         self.recovered_at = time.monotonic() + RECOVERY_SECONDS
 
-    def end(self, cluster: Cluster, ours: Node) -> None:
+    def end(self, cluster: Cluster, ours: Node, busy_rooms: list[str]) -> None:
         cluster.reload(prune_remote_history_age="180d")
         is_open = "SELECT FROM prune_purged_rooms WHERE status = 'requested'"
         wait_until(lambda: not ours.rows(is_open), "the last purge to end", timeout=120)
         self.look(ours)
         self.requests = ours.rows("SELECT status, count(*) FROM prune_purged_rooms GROUP BY 1 ORDER BY 1")
         assert bool(self.purged) == self.is_on and "harmed" not in dict(self.requests), self.requests
+        cuts = dict(ours.rows("SELECT room_id, count(*) FROM prune_purged_rooms WHERE status = 'purged' GROUP BY 1"))
+        self.cuts_by_busy_room = [cuts.get(room, 0) for room in busy_rooms]
 
     def check(self, federation: Federation, rooms: list[str]) -> None:
         ours = federation.ours
@@ -74,6 +77,7 @@ class Cuts:
         local = len(self.seen) - len(self.purged)
         return (
             f"remote_history {'on' if self.is_on else 'off'}: requests {self.requests}; "
+            f"cuts in each busy room {self.cuts_by_busy_room}; "
             f"{len(self.purged):,} messages were purged, of which {len(self.lost)} did not come back, "
             f"and {local:,} other events stayed; failed requests: {dict(self.failures)}"
         )
@@ -92,5 +96,6 @@ def kind_of(error: str) -> str:
 
 def compare(on: Cuts, control: Cuts) -> None:
     assert not on.lost, f"scrolling back does not return: {on.lost}"
+    assert min(on.cuts_by_busy_room) >= 2, "a busy room was hardly cut, so little was shown"
     new = on.failures.keys() - control.failures.keys()
     assert not new, f"these failed only with remote_history: {new}"

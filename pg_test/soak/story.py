@@ -2,7 +2,7 @@
 
 `old` makes a room and fills it, and `peer` takes part. `ours` joins late, fetches history, gets bad events, is cut off,
 purges history and leaves. It also has a room of its own, which the others join. Each server's administrator stays in
-every room.
+every room. For the task remote_history there are also busy rooms, in which the others say nearly everything.
 """
 
 import itertools
@@ -24,7 +24,8 @@ VERSIONS = ("10", "12", "6", "11")
 UNSEEN_STEPS = 130  # over one batch of backfill
 GAP_STEPS = 25  # more events than a server asks for before it takes the whole state instead
 BAD_PAIRS = 3
-MESSAGES = 35
+BUSY_VERSIONS = ("10", "12", "11")
+MESSAGES = 12  # from each other server, in each busy room, after each step
 
 
 class Story:
@@ -33,13 +34,16 @@ class Story:
         self.federation, self.dice = federation, random.Random(seed)
         self.old, self.peer, self.ours = federation.nodes
         self.rooms: list[str] = []  # the newest first
+        self.busy_rooms: list[str] = []
         self.purged_below: dict[str, int] = {}  # the depth in each room, set before the purge begins
         self.done: Counter[str] = Counter()
         self.no_kill = threading.Lock()  # Synapse exits if it starts without its database
 
     def run(self, until: float) -> None:
         """The first room goes through every step, however long that takes."""
-        history = self.purge if self.purges_itself else self.converse
+        history = self.purge if self.purges_itself else self.read_back
+        if not self.purges_itself:
+            self.open_busy_rooms()
         steps = (
             self.new_room,
             self.join,
@@ -55,6 +59,7 @@ class Story:
                 return
             print(f"{time.strftime('%X')} {step.__name__}", flush=True)
             step()
+            self.converse()
 
     def talk(self, steps: int, *nodes: Node, rooms: list[str] | None = None, newcomers: float = 0.2) -> None:
         """By default in the newest room, and in the oldest, which so keeps growing."""
@@ -165,12 +170,16 @@ class Story:
         """Each side goes on alone, so that the rooms fork and ours has a gap."""
         others, each = (self.old, self.peer), self.federation.each
         self.ours.homeserver.stop()
-        for user in [user for user in self.ours.users if self.rooms[0] in user.joined][:1]:
+        banned = [user for user in self.ours.users if self.rooms[0] in user.joined][:1]
+        for user in banned:
             self.old.api.call(self.old.api.admin, "POST", f"{CLIENT}/rooms/{self.rooms[0]}/ban", {"user_id": user.id})
         self.talk(GAP_STEPS, *others)
+        self.converse(*others)
         with self.no_kill:
             each(lambda node: node.homeserver.start() if node is self.ours else node.homeserver.stop())
         self.talk(GAP_STEPS, self.ours)
+        self.converse(self.ours)
+        self.ours.users = [user for user in self.ours.users if user not in banned]  # from now on they would be refused
         each(lambda node: node.homeserver.start(), *others)
         self.talk(15)
         self.ours.scroll_back(self.rooms[0], pages=4)
@@ -196,16 +205,29 @@ class Story:
         self.talk(10)
         self.ours.scroll_back(room, pages=self.dice.choice((1, 10)))
 
-    def converse(self) -> None:
-        """Messages from the others, for the task remote_history."""
+    def open_busy_rooms(self) -> None:
+        self.busy_rooms = [self.create(room_version=version) for version in BUSY_VERSIONS]
+        with self.no_kill:
+            for room, node in itertools.product(self.busy_rooms, (self.peer, self.ours)):
+                assert node.join(node.api.admin, room, self.old), node.api.errors
+                node.insist(node.has_caught_up, "the full state")
+
+    def converse(self, *nodes: Node) -> None:
+        """In the busy rooms, where ours says a word now and then."""
+        dice = {node: random.Random(self.dice.random()) for node in self.federation.nodes}
 
         def say(node: Node) -> None:
-            for room in {self.rooms[0], self.rooms[-1]} if node is not self.ours else []:
-                for _ in range(MESSAGES):
+            for room in self.busy_rooms:
+                for _ in range(dice[node].randrange(3) if node is self.ours else MESSAGES):
                     node.say(node.api.admin, room)
+                if node is not self.ours:
+                    node.chatter(dice[node], [room], 1, newcomers=0.2)
 
-        self.federation.each(say)
-        self.talk(5)
+        self.federation.each(say, *nodes)
+
+    def read_back(self) -> None:
+        """Some of what was purged is fetched, to be purged again. The last busy room is left until the end."""
+        self.ours.scroll_back(self.dice.choice(self.busy_rooms[:-1]), pages=self.dice.choice((4, 10)))
 
     def host(self) -> None:
         """Ours answers each join from its list of forward extremities. No kill falls here."""
