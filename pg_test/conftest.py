@@ -74,6 +74,7 @@ def cluster(installation: Installation) -> Iterator[Cluster]:
 @pytest.fixture(scope="session")
 def unused_cluster(installation: Installation) -> Iterator[Cluster]:
     with Cluster(installation) as cluster:
+        templates.schema(cluster)
         cluster.stop()
         yield cluster
 

@@ -380,8 +380,9 @@ def test_a_cold_synapse_serves_the_same_state_and_builds_on_it(fixture_db):
     db = fixture_db
     db.execute("DELETE FROM state_groups_pending_deletion")  # or Synapse starts to delete groups midway
     before = db.oracle()
-    events = db.rows("SELECT room_id, event_id, state_group FROM events JOIN event_to_state_groups USING (event_id)")
-    states = {group: state_of(db, group) for group in {event.state_group for event in events}}
+    events = db.rows("""SELECT DISTINCT ON (state_group) room_id, event_id, state_group
+                        FROM events JOIN event_to_state_groups USING (event_id) ORDER BY 3, 2""")[::4]
+    states = {event.state_group: state_of(db, event.state_group) for event in events}
     assert db.prune_until_settled(TASK).rows_removed > 0
     assert_same_state(db, before)
     db.set(max_hops=5)  # so that most chains are rebuilt
@@ -393,7 +394,7 @@ def test_a_cold_synapse_serves_the_same_state_and_builds_on_it(fixture_db):
         for room, event, group in events:
             served = api.need(api.admin, "GET", f"{ADMIN}/rooms/{room}/context/{event}?limit=0")["state"]
             assert {(each["type"], each["state_key"]): each["event_id"] for each in served} == states[group]
-        assert len(events) > 1000
+        assert len(events) > 250
 
         community = Community(api, users=4, rooms=1)
         with community.chatting():

@@ -1,5 +1,6 @@
 """What it takes to add a task, tried on a copy of the source with the one in fixtures/example_task."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 
 from pg_test.support import templates
 from pg_test.support.cluster import Cluster
-from pg_test.support.installation import Installation
+from pg_test.support.installation import Installation, target_directory
 from pg_test.support.paths import ROOT
 
 # The tests of the upgrade may build in the same directory, and the first build there compiles the dependencies.
@@ -23,17 +24,20 @@ def edit(path, old, new):
 
 
 @pytest.fixture
-def source(tmp_path):
+def source():
+    """Always in one place, so that the compiler can reuse its last work."""
+    copy = target_directory(ROOT, dict(os.environ)) / "example-task"
+    shutil.rmtree(copy, ignore_errors=True)
     for name in ("src", "sql", "scripts", "pg_test", ".cargo"):
-        shutil.copytree(ROOT / name, tmp_path / name)
+        shutil.copytree(ROOT / name, copy / name)
     for path in filter(lambda path: path.is_file() and path.name != ".git", ROOT.iterdir()):
-        shutil.copy(path, tmp_path)
-    shutil.copy(EXAMPLE / "old_visits.rs", tmp_path / "src/tasks")
-    shutil.copy(EXAMPLE / "visits.rs", tmp_path / "src/synapse")
-    edit(tmp_path / "src/tasks/mod.rs", "pub mod publications;", "pub mod old_visits;\n")
-    edit(tmp_path / "src/synapse/mod.rs", "mod table;", "pub mod visits;\n")
-    edit(tmp_path / "src/registry.rs", "tasks.push(", "tasks.push(Box::new(old_visits::OldVisits));\n")
-    return tmp_path
+        shutil.copy(path, copy)
+    shutil.copy(EXAMPLE / "old_visits.rs", copy / "src/tasks")
+    shutil.copy(EXAMPLE / "visits.rs", copy / "src/synapse")
+    edit(copy / "src/tasks/mod.rs", "pub mod publications;", "pub mod old_visits;\n")
+    edit(copy / "src/synapse/mod.rs", "mod table;", "pub mod visits;\n")
+    edit(copy / "src/registry.rs", "tasks.push(", "tasks.push(Box::new(old_visits::OldVisits));\n")
+    return copy
 
 
 def test_a_new_task_appears_everywhere(source):

@@ -38,8 +38,9 @@ def file_of(db, table):
     return db.value("SELECT pg_relation_filenode(%s)", [table])
 
 
-def test_the_cache_table_ends_as_after_deletes_with_less_wal(cluster, new_db, db):
-    deleting = new_db(workload(cluster))
+def test_the_cache_table_ends_as_after_deletes_with_less_wal(new_cluster):
+    cluster = new_cluster(autovacuum=False)  # so that nothing else writes WAL
+    db, deleting = (small_tables_count(cluster.create_database(workload(cluster))) for _ in range(2))
     for each in (db, deleting):
         each.execute(f"""GRANT SELECT ON {CACHE} TO pg_monitor; ALTER TABLE {CACHE} SET (fillfactor = 90);
                          ALTER TABLE {CACHE} ADD gone int DEFAULT 1, ADD added text DEFAULT 'default';

@@ -122,6 +122,7 @@ def test_shapes_survive_a_dump(cluster, new_db, role):
 
 def test_shapes_survive_pg_upgrade(new_cluster):
     old, new = new_cluster(), new_cluster()
+    old.drop_templates()
     db = with_shapes(old.create_database()).db
     new.admin.execute(f"DROP ROLE {OWNER}")
     old.stop(), new.stop()

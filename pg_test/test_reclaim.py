@@ -52,11 +52,10 @@ def test_one_call_removes_rows_and_gives_their_space_back(workload_db):
     assert db.oracle().digest == digest
 
 
-def test_an_index_that_is_nearly_all_dead_is_rebuilt_instead_of_vacuumed(cluster, new_db):
-    wal = []
+def test_an_index_that_is_nearly_all_dead_is_rebuilt_instead_of_vacuumed(new_cluster):
+    cluster, wal = new_cluster(autovacuum=False), []  # so that nothing else writes WAL
     for budget in ["NULL", "'1h'"]:
-        db = new_db(templates.schema(cluster))
-        db.execute(f"ALTER TABLE {STATE} SET (autovacuum_enabled = off)")
+        db = cluster.create_database(templates.schema(cluster))
         bloat.add_state(db, 100_000)
         db.execute(f"DELETE FROM {STATE} WHERE state_group < 9800")
         db.execute("CHECKPOINT")

@@ -80,12 +80,12 @@ def test_pg_upgrade_keeps_promises_and_distrusts_marks(installation, new_cluster
         old.prune(TASK)
         pass_grace(old)
         before = old.oracle()
-        for template in source.admin.column("SELECT datname FROM pg_database WHERE NOT datallowconn AND oid >= 16384"):
-            source.database(template).drop()
+        source.drop_templates()
         source.stop()
         source.configure(shared_preload_libraries="synapse_prune")
 
         target = new_cluster(preload=True, prune_interval="1s")
+        target.drop_templates()
         target.admin.execute(f"DROP ROLE {OWNER}")
         target.stop()
         if target.major >= 18 > source.major:  # whose initdb turns checksums on

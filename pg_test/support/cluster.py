@@ -35,7 +35,7 @@ DEFAULTS = {
 class Cluster:
     """Starts when made. Among settings, `prune_x` stands for `synapse_prune.x`, and None removes one.
 
-    `like` is a stopped cluster to copy, which is quicker than initdb. The two then share their system identifier.
+    `like` is a stopped cluster to copy, with its templates. The two then share their system identifier.
     """
 
     def __init__(
@@ -55,8 +55,8 @@ class Cluster:
         self._process: subprocess.Popen[bytes] | None = None
         self._standbys: list[Cluster] = []
         self._databases = [self.admin]
-        self._templates: dict[str, str] = {}
-        self._numbers = itertools.count(1)
+        self._templates: dict[str, str] = dict(like._templates) if like else {}
+        self._numbers = itertools.count(1 + len(self._templates))
         try:
             if primary:
                 self.run("pg_basebackup", "-D", self.data, "-d", primary.admin.dsn, "-R", "-c", "fast", "--no-sync")
@@ -196,6 +196,11 @@ class Cluster:
             self.admin.execute(f"ALTER DATABASE {database.name} ALLOW_CONNECTIONS false")
             self._templates[key] = database.name
         return self._templates[key]
+
+    def drop_templates(self) -> None:
+        """pg_upgrade takes no database that refuses connections."""
+        while self._templates:
+            self.database(self._templates.popitem()[1]).drop()
 
     def close(self) -> None:
         for standby in self._standbys:

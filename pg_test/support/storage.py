@@ -1,7 +1,9 @@
 """Synapse's real storage code, driven one step at a time. The steps are in `storage_server`."""
 
+import functools
 import json
 import select
+import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,30 +18,35 @@ from pg_test.support.waiting import Connection, wait_until
 GATE = 4242  # an advisory lock
 
 
+@functools.cache
+def server(version: str) -> socket.socket:
+    """It ends when this socket is closed."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        command = [virtualenv(version) / "bin/python", "-I", Path(__file__).with_name("storage_server.py")]
+        subprocess.Popen(
+            [*map(str, command), str(theirs.fileno())], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+        )
+    return ours
+
+
 class Storage:
     def __init__(self, db: Database, version: str = NEWEST, config: dict[str, Any] | None = None) -> None:
         self.db, self.files = db, Homeserver(db, version, config=config)
-        script = Path(__file__).with_name("storage_server.py")
-        command = [virtualenv(version) / "bin/python", "-I", script, self.files.write_config(MAIN)]
-        with (self.files.directory / f"{MAIN}.log").open("w") as log:
-            self.process = subprocess.Popen(
-                [*map(str, command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
-            )
-        self.files.processes[MAIN] = self.process
+        self._steps, theirs = socket.socketpair()
+        self._answers = self._steps.makefile("rb")
+        with theirs, (self.files.directory / f"{MAIN}.log").open("w") as log:
+            socket.send_fds(server(version), [bytes(self.files.write_config(MAIN))], [theirs.fileno(), log.fileno()])
 
     def start(self, step: str, *args: object) -> None:
-        assert self.process.stdin
-        self.process.stdin.write(json.dumps([step, *args]).encode() + b"\n")
-        self.process.stdin.flush()
+        self._steps.sendall(json.dumps([step, *args]).encode() + b"\n")
 
     def has_answered(self, timeout: float = 0) -> bool:
-        assert self.process.stdout
-        return bool(select.select([self.process.stdout], [], [], timeout)[0])
+        return bool(select.select([self._steps], [], [], timeout)[0])
 
     def answer(self, timeout: float = 120) -> dict[str, Any]:
         """Has the key `result` or `error`."""
-        assert self.process.stdout
-        if not self.has_answered(timeout) or not (line := self.process.stdout.readline()):
+        if not self.has_answered(timeout) or not (line := self._answers.readline()):
             raise RuntimeError(f"Synapse did not answer:\n{self.files.log()[-3000:]}")
         return dict(json.loads(line))
 
@@ -70,13 +77,21 @@ class Storage:
             holder.execute(f"SELECT pg_advisory_lock({GATE})")
             yield holder
 
+    def close(self) -> None:
+        """Synapse gets no chance to tidy up."""
+        with self._steps, self._answers:
+            self._steps.shutdown(socket.SHUT_WR)
+            while self.has_answered(20) and self._answers.readline():
+                pass
+        self.files.close()
+
     def __enter__(self) -> "Storage":
         try:
             self.answer()
         except BaseException:
-            self.files.close()
+            self.close()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.files.close()
+        self.close()
