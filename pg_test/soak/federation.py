@@ -144,11 +144,14 @@ def run(
                     time.sleep(max(1, 3 * (time.monotonic() - began)))
                     if killed < kills and time.monotonic() > start + seconds * (killed + 1) / (kills + 1):
                         with story.no_kill:
+                            if cuts:
+                                cuts.count_failures(federation.ours)
+                            print(f"{time.strftime('%X')} kill", flush=True)
                             crashes.kill(cluster, db, killed, dice)
                             cluster.wait_until_ready()
                         killed += 1
                         if cuts:
-                            cuts.note_kill()
+                            cuts.excuse_failures(federation.ours)
             except BaseException:
                 federation.abandon()
                 raise

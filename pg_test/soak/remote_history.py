@@ -29,7 +29,7 @@ class Cuts:
         self.purged: set[str] = set()
         self.failures: Counter[str] = Counter()
         self.lost: list[tuple[object, ...]] = []
-        self.errors_read, self.recovered_at = 0, 0.0
+        self.errors_read = 0
         self.requests: list[tuple[str, int]] = []
         self.cuts_by_busy_room: list[int] = []
 
@@ -43,13 +43,20 @@ class Cuts:
         local = [event for event in gone if self.seen[event][1].endswith(f":{ours.name}")]
         assert not local, f"local events were deleted: {local}"
         self.purged |= gone
-        errors, self.errors_read = ours.api.errors[self.errors_read :], len(ours.api.errors)
-        if time.monotonic() > self.recovered_at:
-            self.failures.update(kind_of(error) for error in errors if re.search(r": \d{3} ", error))
+        self.count_failures(ours)
 
-    def note_kill(self) -> None:
-        """While PostgreSQL is down, and until Synapse has new connections, any request can fail."""
-        self.recovered_at = time.monotonic() + RECOVERY_SECONDS
+    def count_failures(self, ours: Node) -> None:
+        errors = ours.api.errors[self.errors_read :]
+        self.errors_read += len(errors)
+        self.failures.update(kind_of(error) for error in errors if re.search(r": \d{3} ", error))
+        for error in filter(re.compile(r": 5\d\d ").search, errors):
+            print(f"{time.strftime('%X')} {error}. Synapse's last exceptions:")
+            print(*log_lines(ours, r"^[\w.]+(Error|Exception|Failure)\b| - ERROR - "), sep="\n", flush=True)
+
+    def excuse_failures(self, ours: Node) -> None:
+        """After a kill. While PostgreSQL is down, and until Synapse has new connections, any request can fail."""
+        time.sleep(RECOVERY_SECONDS)
+        self.errors_read = len(ours.api.errors)
 
     def end(self, cluster: Cluster, ours: Node, busy_rooms: list[str]) -> None:
         cluster.reload(prune_remote_history_age="180d")
@@ -71,7 +78,9 @@ class Cuts:
             missing, deadline = (self.purged & known) | (local if self.is_on else set()), time.monotonic() + 60
             while missing and time.monotonic() < deadline:  # Synapse also fetches in the background
                 missing -= ours.whole_history(room).keys()
-            self.lost += [(room, *row, log_of(ours, row[0])) for row in ours.rows(DESCRIBE, [list(missing)])]
+            self.lost += [
+                (room, *row, log_lines(ours, re.escape(row[0]))) for row in ours.rows(DESCRIBE, [list(missing)])
+            ]
 
     def summary(self) -> str:
         local = len(self.seen) - len(self.purged)
@@ -83,10 +92,10 @@ class Cuts:
         )
 
 
-def log_of(node: Node, event: str) -> list[str]:
-    return [line for name in node.homeserver.names for line in node.homeserver.log(name).splitlines() if event in line][
-        -5:
-    ]
+def log_lines(node: Node, pattern: str) -> list[str]:
+    """The last few of each process."""
+    logs = map(node.homeserver.log, node.homeserver.names)
+    return [line for log in logs for line in list(filter(re.compile(pattern).search, log.splitlines()))[-5:]]
 
 
 def kind_of(error: str) -> str:
