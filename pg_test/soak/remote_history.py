@@ -19,6 +19,7 @@ DESCRIBE = """SELECT event_id, depth, outlier, rejection_reason, b.room_id IS NO
               LEFT JOIN event_backward_extremities b USING (event_id)
               LEFT JOIN event_failed_pull_attempts USING (event_id)"""
 RECOVERY_SECONDS = 10
+CONNECTION_LOST = "psycopg2.OperationalError: server closed the connection unexpectedly"
 IDS = r"(?<=/)(?:[!@$%][^/?\s]*?|[0-9a-f]{16})(?=[/?]|: )|\?\S*(?=: )"
 
 
@@ -29,7 +30,7 @@ class Cuts:
         self.purged: set[str] = set()
         self.failures: Counter[str] = Counter()
         self.lost: list[tuple[object, ...]] = []
-        self.errors_read = 0
+        self.errors_read, self.connections_lost = 0, 0
         self.requests: list[tuple[str, int]] = []
         self.cuts_by_busy_room: list[int] = []
 
@@ -45,18 +46,26 @@ class Cuts:
         self.purged |= gone
         self.count_failures(ours)
 
-    def count_failures(self, ours: Node) -> None:
+    def take_failures(self, ours: Node) -> list[str]:
+        """Those since the last call. A connection that a kill has ended fails its next request, however late."""
         errors = ours.api.errors[self.errors_read :]
         self.errors_read += len(errors)
-        self.failures.update(kind_of(error) for error in errors if re.search(r": \d{3} ", error))
+        logs = map(ours.homeserver.log, ours.homeserver.names)
+        before, self.connections_lost = self.connections_lost, sum(log.count(CONNECTION_LOST) for log in logs)
+        status = r": 4\d\d " if self.connections_lost > before else r": \d{3} "
+        return [error for error in errors if re.search(status, error)]
+
+    def count_failures(self, ours: Node) -> None:
+        errors = self.take_failures(ours)
+        self.failures.update(map(kind_of, errors))
         for error in filter(re.compile(r": 5\d\d ").search, errors):
             print(f"{time.strftime('%X')} {error}. Synapse's last exceptions:")
             print(*log_lines(ours, r"^[\w.]+(Error|Exception|Failure)\b| - ERROR - "), sep="\n", flush=True)
 
     def excuse_failures(self, ours: Node) -> None:
-        """After a kill. While PostgreSQL is down, and until Synapse has new connections, any request can fail."""
+        """After a kill, any request can fail for a while."""
         time.sleep(RECOVERY_SECONDS)
-        self.errors_read = len(ours.api.errors)
+        self.take_failures(ours)
 
     def end(self, cluster: Cluster, ours: Node, busy_rooms: list[str]) -> None:
         cluster.reload(prune_remote_history_age="180d")
