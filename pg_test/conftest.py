@@ -4,6 +4,7 @@ A test marked `@pytest.mark.guard("name")` runs twice: as it is, and with that g
 and clusters that these fixtures give it. The second run passes only if it fails inside `with no_harm():`.
 """
 
+import gc
 import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
@@ -23,6 +24,10 @@ LOG_TAILS = pytest.StashKey[list[tuple[Cluster, int]]]()
 
 def pytest_configure() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers stop
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # or each collection goes through all the tests again
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -51,6 +51,9 @@ class Node:
             listener = {"port": self.port, "bind_addresses": [LOOPBACK], "type": "http", "tls": True}
             if process == MAIN:
                 settings["listeners"].append(listener | {"resources": [{"names": ["federation"]}]})
+            if self.role != "ours":
+                settings |= dict.fromkeys(("push", "stats"), {"enabled": False})  # which only saves time
+                settings |= {"enable_search": False, "update_user_directory_from_worker": "none"}
             settings["rc_joins"]["remote"] = settings["rc_joins"]["local"]
             settings |= {
                 "server_name": self.name,

@@ -13,6 +13,7 @@ from pathlib import Path
 from pg_test.support import synapse_config
 from pg_test.support.api import Api, Json
 from pg_test.support.database import Database
+from pg_test.support.forked import Forked
 from pg_test.support.paths import ROOT
 from pg_test.support.relay import Relay
 from pg_test.support.synapse_config import MAIN, PERSISTER, SYNC, client_socket, redis_socket
@@ -52,7 +53,7 @@ class Homeserver:
     ) -> None:
         self.db, self.version, self.workers, self.config = db, version, workers, config
         self.names = [MAIN, PERSISTER, SYNC] if workers else [MAIN]
-        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.processes: dict[str, subprocess.Popen[bytes] | Forked] = {}
         self._relays: dict[str, Relay] = {}
         self.directory = Path(tempfile.mkdtemp(prefix="synapse_prune-"))
         (self.directory / "signing.key").write_text(synapse_config.SIGNING_KEY)
@@ -69,10 +70,18 @@ class Homeserver:
 
     def _spawn(self, name: str, *command: object) -> subprocess.Popen[bytes]:
         with (self.directory / f"{name}.log").open("ab") as log:
-            self.processes[name] = subprocess.Popen(
+            process = self.processes[name] = subprocess.Popen(
                 [*map(str, command)], cwd=self.directory, env=self.db.cluster.env, stdout=log, stderr=log
             )
-        return self.processes[name]
+        return process
+
+    def fork(self, name: str, *command: object, talks_on: socket.socket | None = None) -> None:
+        """Run a Python program that imports Synapse. `talks_on` is its input and output."""
+        with (self.directory / f"{name}.log").open("ab") as log:
+            streams = [(talks_on or log).fileno()] * 2 + [log.fileno()]
+            self.processes[name] = Forked(
+                virtualenv(self.version), [*command], self.directory, self.db.cluster.env, streams
+            )
 
     def _wait_for_socket(self, name: str, path: Path) -> None:
         def ready() -> bool:
@@ -103,7 +112,7 @@ class Homeserver:
             for stale in ("client", "replication"):
                 (self.directory / f"{name}.{stale}").unlink(missing_ok=True)
             program = "synapse_homeserver" if name == MAIN else "synapse_worker"
-            self._spawn(name, virtualenv(self.version) / "bin" / program, "--config-path", self.write_config(name))
+            self.fork(name, virtualenv(self.version) / "bin" / program, "--config-path", self.write_config(name))
         for name in names:
             self._wait_for_socket(name, client_socket(self.directory, name))
 

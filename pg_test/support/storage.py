@@ -1,33 +1,19 @@
 """Synapse's real storage code, driven one step at a time. The steps are in `storage_server`."""
 
-import functools
 import json
 import select
 import socket
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pg_test.support.database import Database
-from pg_test.support.homeserver import NEWEST, Homeserver, virtualenv
+from pg_test.support.homeserver import NEWEST, Homeserver
 from pg_test.support.synapse_config import MAIN
 from pg_test.support.waiting import Connection, wait_until
 
 GATE = 4242  # an advisory lock
-
-
-@functools.cache
-def server(version: str) -> socket.socket:
-    """It ends when this socket is closed."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        command = [virtualenv(version) / "bin/python", "-I", Path(__file__).with_name("storage_server.py")]
-        subprocess.Popen(
-            [*map(str, command), str(theirs.fileno())], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
-        )
-    return ours
 
 
 class Storage:
@@ -35,8 +21,9 @@ class Storage:
         self.db, self.files = db, Homeserver(db, version, config=config)
         self._steps, theirs = socket.socketpair()
         self._answers = self._steps.makefile("rb")
-        with theirs, (self.files.directory / f"{MAIN}.log").open("w") as log:
-            socket.send_fds(server(version), [bytes(self.files.write_config(MAIN))], [theirs.fileno(), log.fileno()])
+        with theirs:
+            script = Path(__file__).with_name("storage_server.py")
+            self.files.fork(MAIN, script, self.files.write_config(MAIN), talks_on=theirs)
 
     def start(self, step: str, *args: object) -> None:
         self._steps.sendall(json.dumps([step, *args]).encode() + b"\n")
@@ -77,21 +64,13 @@ class Storage:
             holder.execute(f"SELECT pg_advisory_lock({GATE})")
             yield holder
 
-    def close(self) -> None:
-        """Synapse gets no chance to tidy up."""
-        with self._steps, self._answers:
-            self._steps.shutdown(socket.SHUT_WR)
-            while self.has_answered(20) and self._answers.readline():
-                pass
-        self.files.close()
-
     def __enter__(self) -> "Storage":
         try:
             self.answer()
         except BaseException:
-            self.close()
+            self.files.close()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.files.close()

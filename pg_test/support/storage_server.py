@@ -1,15 +1,10 @@
 """Runs in Synapse's virtualenv, and calls Synapse's own storage code for `storage.Storage`.
 
-Importing Synapse takes longer than most tests, so this does it once and forks for each `Storage`. The child reads a
-JSON array of a step's name and arguments from each line of input, and answers with a line of JSON.
+Reads a JSON array of a step's name and arguments from each line of input, and answers with a line of JSON.
 """
 
-import gc
 import importlib
 import json
-import os
-import signal
-import socket
 import sys
 import threading
 from types import SimpleNamespace
@@ -68,7 +63,7 @@ class Steps:
             pass
 
 
-def serve(config_path: str) -> None:
+def main(config_path: str) -> None:
     config = load("synapse.config.homeserver", "HomeServerConfig")()
     with open(config_path) as file:
         config.parse_config_dict(json.load(file), "", "")
@@ -90,31 +85,12 @@ def serve(config_path: str) -> None:
     def listen() -> None:
         for line in sys.stdin:
             reactor.callFromThread(in_background, "step", answer, *json.loads(line))
-        os._exit(0)
+        reactor.callFromThread(reactor.stop)
 
     threading.Thread(target=listen, daemon=True).start()
     print(json.dumps({"result": "ready"}), flush=True)
     reactor.run()
 
 
-def main(requests: socket.socket) -> None:
-    """A request has the path of a configuration, a socket for the steps, and a log."""
-    gc.disable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    load("twisted.internet.pollreactor", "install")()  # the children would share one epoll
-    importlib.import_module("synapse._scripts.update_synapse_database")
-    while (request := socket.recv_fds(requests, 4096, 2))[0]:
-        config_path, (steps, log), *_ = request
-        if os.fork() == 0:
-            waker = load("twisted.internet", "reactor").waker
-            for new, old in zip(
-                (steps, steps, log, *os.pipe2(os.O_NONBLOCK)), (0, 1, 2, waker.i, waker.o), strict=True
-            ):
-                os.dup2(new, old)
-            return serve(config_path.decode())
-        os.close(steps)
-        os.close(log)
-
-
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])))
+    main(sys.argv[1])
