@@ -26,6 +26,11 @@ def pytest_configure() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers stop
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """These mostly wait. At the end of a run, they would leave the cores idle."""
+    items.sort(key=lambda item: item.path.stem not in ("test_verify", "test_worker", "test_worker_slots"))
+
+
 def pytest_collection_finish() -> None:
     gc.freeze()  # or each collection goes through all the tests again
 

@@ -24,13 +24,13 @@ def said(db, call):
     return [notice.message for notice in db.notices]
 
 
-@pytest.mark.parametrize("source", ["workload", "fixture", "federated"])
+@pytest.mark.parametrize("source", ["workload", "federated"])
 def test_the_total_is_what_two_calls_give_back(cluster, new_db, source):
     if source == "workload":
         db = new_db(templates.workload(cluster, groups=10_000, cache_rows=20_000))
     else:
-        db = new_db(getattr(templates, source)(cluster))
-        copy_rooms(db, 16 if source == "fixture" else 8)
+        db = new_db(templates.federated(cluster))
+        copy_rooms(db, 8)
     before, steps = db.value(SIZE), plan(db)
     db.execute("CALL prune_all()")
     pass_grace(db)

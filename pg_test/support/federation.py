@@ -54,6 +54,7 @@ class Node:
             if self.role != "ours":
                 settings |= dict.fromkeys(("push", "stats"), {"enabled": False})  # which only saves time
                 settings |= {"enable_search": False, "update_user_directory_from_worker": "none"}
+                settings["log_config"] = str(Path(__file__).with_name("warnings_only.yaml"))
             settings["rc_joins"]["remote"] = settings["rc_joins"]["local"]
             settings |= {
                 "server_name": self.name,

@@ -24,6 +24,7 @@ def run(command: list[str], directory: str, env: dict[str, str], parent: int, st
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(env)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
 
