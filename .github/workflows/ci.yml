@@ -25,3 +25,4 @@ jobs:
       - name: Offer PostgreSQL 19, which neither Ubuntu nor conda-forge has
         run: sudo /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y -v 19
       - run: .ci/run
+      - run: make smoke PG=15 RELEASE=1
