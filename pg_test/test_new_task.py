@@ -24,8 +24,9 @@ def edit(path, old, new):
 
 
 @pytest.fixture
-def source():
+def source(monkeypatch):
     """Always in one place, so that the compiler can reuse its last work."""
+    monkeypatch.setenv("CARGO_INCREMENTAL", "1")
     copy = target_directory(ROOT, dict(os.environ)) / "example-task"
     shutil.rmtree(copy, ignore_errors=True)
     for name in ("src", "sql", "scripts", "pg_test", ".cargo"):

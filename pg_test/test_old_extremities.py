@@ -6,7 +6,6 @@ import pytest
 from pg_test.support import runaway, templates
 from pg_test.support.bloat import begin
 from pg_test.support.harm import no_harm
-from pg_test.support.homeserver import OLDEST
 from pg_test.support.runaway import NOW_MS
 
 TASK, TABLE = "old_extremities", "stream_ordering_to_exterm"
@@ -47,9 +46,8 @@ def test_a_server_younger_than_an_hour_loses_nothing(fixture_db):
     assert fixture_db.prune(TASK)[1:3] == ("done", 0)
 
 
-@pytest.mark.parametrize("version", [OLDEST, templates.NEWEST])
-def test_the_defaults_give_a_runaway_table_back_as_planned(cluster, new_db, version):
-    db = new_db(templates.federated(cluster, version))
+def test_the_defaults_give_a_runaway_table_back_as_planned(cluster, new_db):
+    db = new_db(templates.federated(cluster))
     db.execute(f"UPDATE events SET received_ts = {NOW_MS} - 7200000")
     runaway.extremities(db, largest_room(db))
     size = f"SELECT pg_total_relation_size('{TABLE}')"

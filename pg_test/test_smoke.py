@@ -84,7 +84,7 @@ def test_pg_upgrade_keeps_promises_and_distrusts_marks(installation, new_cluster
         source.stop()
         source.configure(shared_preload_libraries="synapse_prune")
 
-        target = new_cluster(preload=True, prune_interval="1s")
+        target = new_cluster(preload=True, prune_interval="1s", prune_tasks="-compress")  # so that no row changes
         target.drop_templates()
         target.admin.execute(f"DROP ROLE {OWNER}")
         target.stop()
