@@ -37,13 +37,12 @@ def db(servers, guard_off):
     return db
 
 
-def purge(room, task=TASK, meanwhile=lambda: None):
-    """Gives the task's last run. `meanwhile` happens once the call has read the room and waits for the scheduler."""
+def purge(room, task=TASK):
+    """Gives the task's last run."""
     db = room.ours.db
     run = db.background("CALL prune_all(%s::text, room => %s)", [task, room.id])
     has_lock = "SELECT count(*) FROM pg_locks WHERE pid = %s AND relation = 'scheduled_tasks'::regclass"
     wait_until(lambda: run.done or db.value(has_lock, [run.pid]), "the call to wait for the scheduler")
-    meanwhile()
     with hurried(room.ours.api), suppress(psycopg.errors.DataException):
         run.result(120)
     return db.row("SELECT * FROM prune_history WHERE task = %s LIMIT 1", [task])
@@ -130,17 +129,18 @@ def test_a_forged_depth_and_time_do_not_make_an_event_old(servers, db):
 
 @pytest.mark.guard("room_recheck")
 def test_an_event_that_arrives_after_the_room_was_read_stays(servers, db):
-    room, young = SharedRoom(servers), []
+    room = SharedRoom(servers)
     old = room.say(KEPT + 4)
     room.age()
-
-    def arrive():
-        young.append(room.wait_for(room.forge(old[0])))
-        room.say(1)  # Synapse cannot delete a room's newest event
-
-    purge(room, meanwhile=arrive)
+    with ThreadPoolExecutor() as pool:
+        with db.paused("history_read"):
+            run = pool.submit(purge, room)
+            db.wait_until_paused()
+            young = room.wait_for(room.forge(old[0]))
+            room.say(1)  # Synapse cannot delete a room's newest event
+        run.result()
     with no_harm():
-        assert room.has(young[0])
+        assert room.has(young)
 
 
 @pytest.mark.guard("room_locks")

@@ -191,6 +191,7 @@ impl Cutting {
             batch.report(reasons::purge_under_way());
             return Ok(Next::Done);
         }
+        hooks::pause("history_read");
         if let Some(next) = self.requester.meet_scheduler(batch, &history.purges)? {
             return Ok(next);
         }
