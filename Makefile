@@ -62,7 +62,7 @@ smoke: setup ## build, and try each task and call once
 
 lint: setup ## check formatting, lints and types
 	$(RUN) cargo fmt --check -- pg_test/fixtures/example_task/*.rs
-	scripts/cargo clippy -- -D warnings
+	scripts/cargo clippy --all-targets -- -D warnings
 	scripts/cargo clippy --all-targets --features test_hooks -- -D warnings
 	$(RUN) ruff check
 	$(RUN) ruff format --check
