@@ -19,6 +19,7 @@ from pg_test.support.waiting import wait_until
 
 CALL = "CALL prune_all('{reclaim}')"
 DELETE_LAST = f"DELETE FROM {STATE} WHERE state_group = 6000"
+LAST_ROW = f"SELECT max(ctid)::text FROM {STATE}"
 
 
 @pytest.fixture
@@ -80,21 +81,31 @@ def test_no_commit_falls_into_the_transactions_of_a_new_connection(db):
 def test_on_a_server_that_is_never_quiet_a_transaction_is_retried_once_at_most(db, guard_off):
     """Its every try reads for longer than a batch takes, and then wants the row that is the next to move."""
     db.set(test_without=f"starting_synapse,{guard_off}", batch_time="10ms")
-    last_row = f"SELECT max(ctid)::text FROM {STATE}"
     before, connection, tries = size(db), db.connect(), [0]
-    with never_quiet(db):
-        job = db.background(CALL)
-        while not job.done and sum(tries) < 12:
-            tries[-1] += 1
-            connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
-            (row,) = connection.execute(last_row).fetchone()
-            time.sleep(0.3)
-            try:
-                connection.execute(f"SELECT FROM {STATE} WHERE ctid = %s::tid FOR UPDATE", [row])
-                tries.append(0)
-            except SerializationFailure:
-                pass
+
+    def is_moved_meanwhile(go_on):
+        connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        (row,) = connection.execute(LAST_ROW).fetchone()
+        deadline = time.monotonic() + 0.3
+        while db.value(LAST_ROW) == row and time.monotonic() < deadline:
+            go_on()
+            time.sleep(0.02)
+        try:  # a wait for the row would make the batch give way
+            connection.execute(f"SELECT FROM {STATE} WHERE ctid = %s::tid FOR UPDATE SKIP LOCKED", [row])
+        except SerializationFailure:
+            return True
+        finally:
             connection.rollback()
+        return False
+
+    with never_quiet(db):
+        with db.paused("rows_moved") as go_on:  # or all rows could move during one try
+            job = db.background(CALL)
+            db.wait_until_paused()
+            while not job.done and sum(tries) < 12:
+                tries[-1] += 1
+                if not is_moved_meanwhile(go_on):
+                    tries.append(0)
         with no_harm():
             assert max(tries) <= 2
         job.result()

@@ -2,7 +2,7 @@
 
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -186,13 +186,16 @@ class Database:
         )
 
     @contextmanager
-    def paused(self, *points: str) -> Iterator[None]:
-        """Within the block, the worker and connections opened from now on stop at these points of the code."""
+    def paused(self, *points: str) -> Iterator[Callable[[], object]]:
+        """Within the block, the worker and connections opened from now on stop at these points of the code.
+
+        Gives a function that lets them go on as far as the next point.
+        """
         self.set(test_pause=",".join(points))
         self.execute("SET synapse_prune.test_pause = ''")  # the test's own session must stay free to act
         with self.connect() as holder:
             holder.execute(f"SELECT pg_advisory_lock({PAUSE_LOCK})")
-            yield
+            yield lambda: holder.execute(f"SELECT pg_advisory_unlock({PAUSE_LOCK}), pg_advisory_lock({PAUSE_LOCK})")
         self.close_if_broken()
         self.set(test_pause="")
 
