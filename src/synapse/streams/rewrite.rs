@@ -13,8 +13,8 @@ use crate::pg::{Sql, hooks};
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Few enough that they are still in memory when they are read for the copy.
 const PAGES_AT_ONCE: u32 = 4096;
-/// Of a whole row. Few enough bits that no table's sum overflows.
-const CHECKSUM: &str = "hashtextextended(t::text, 0) & 16777215";
+/// Of whole rows. Few enough bits that no table's sum overflows.
+const CHECKSUM: &str = "coalesce(sum(hashtextextended(t::text, 0) & 16777215), 0)::bigint";
 
 impl Rows<'_> {
     /// Only a heap without identity or generated columns, and no trigger, key, rule or replication that sees a DELETE.
@@ -48,34 +48,34 @@ impl Rows<'_> {
         }
         let heap = sql.in_frame(|| NewHeap::for_table(self.table.oid));
         let copy: String = sql.one("SELECT $1::regclass::text", &[&heap.oid()]);
-        let stays = self.sql("($range) IS NOT TRUE");
         let in_pages = format!("FROM ONLY {table} t WHERE ctid >= $3 AND ctid < $4");
+        let staying = self.sql(&format!("{in_pages} AND ($range) IS NOT TRUE"));
         let count = self.sql(&format!(
-            "SELECT count(*) FILTER (WHERE $range), bool_and(({stays} OR $time <= $5) IS TRUE) IS NOT FALSE,
-                    count(*) FILTER (WHERE {stays}), coalesce(sum({CHECKSUM}) FILTER (WHERE {stays}), 0)::bigint"
+            "SELECT count(*), count(*) FILTER (WHERE $range),
+                    count(*) FILTER (WHERE ($time <= $5) IS NOT TRUE AND $range) = 0 {in_pages}"
         ));
 
         let ((low, high), pages) = (self.bounds(after, end), self.table.blocks() as u32);
         let (mut left_out, mut expected) = (0, (0, 0));
         for first in (0..pages).step_by(PAGES_AT_ONCE as usize) {
             let (from, to) = (Tid::start_of(first), Tid::start_of(first.saturating_add(PAGES_AT_ONCE)));
-            let (going, are_old, staying, checksum): (i64, bool, i64, i64) =
-                sql.one(&format!("{count} {in_pages}"), &[&low, &high, &from, &to, &cutoff]);
+            let (all, going, are_old): (i64, i64, bool) = sql.one(&count, &[&low, &high, &from, &to, &cutoff]);
             if !are_old && hooks::guard("range_delete_check") {
                 return Ok(None);
             }
-            if staying > 0 {
-                sql.execute(&format!("INSERT INTO {copy} SELECT * {in_pages} AND {stays}"), &[&low, &high, &from, &to]);
+            if going < all {
+                // Apart from the count, which would otherwise form each whole row that goes.
+                expected.1 += sql.one::<i64>(&format!("SELECT {CHECKSUM} {staying}"), &[&low, &high, &from, &to]);
+                sql.execute(&format!("INSERT INTO {copy} SELECT * {staying}"), &[&low, &high, &from, &to]);
             }
-            (left_out, expected) = (left_out + going, (expected.0 + staying, expected.1 + checksum));
+            (left_out, expected.0) = (left_out + going, expected.0 + all - going);
             check()?;
         }
 
         if !hooks::guard("copy_is_whole") {
             sql.execute(&format!("DELETE FROM {copy} WHERE ctid = (SELECT max(ctid) FROM {copy})"), &[]);
         }
-        let copied: (i64, i64) =
-            sql.one(&format!("SELECT count(*), coalesce(sum({CHECKSUM}), 0)::bigint FROM {copy} t"), &[]);
+        let copied: (i64, i64) = sql.one(&format!("SELECT count(*), {CHECKSUM} FROM {copy} t"), &[]);
         if copied != expected && hooks::guard("rewrite_compared") {
             return Err(reasons::rows_changed(table));
         }
