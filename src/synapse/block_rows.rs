@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::leftovers::Parent;
 use super::{NEWEST_KNOWN_SCHEMA, Synapse, Table};
 use crate::outcome::{Outcome, reasons};
 use crate::pg::{Arg, hooks};
@@ -54,6 +53,38 @@ impl BlockRows<'_> {
     fn with_arguments<T>(&self, blocks: Range<i64>, run: impl FnOnce(&str, &[&dyn Arg]) -> T) -> T {
         let rows = format!("FROM $schema.{} t WHERE {IN_BLOCKS} AND {}", self.name, self.condition);
         run(&rows, &[&format!("({},0)", blocks.start), &format!("({},0)", blocks.end), &self.bound])
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Parent {
+    pub table: &'static str,
+    pub key: &'static [&'static str],
+}
+
+impl Parent {
+    fn key_as_text(self) -> String {
+        format!("concat_ws(' ', {})", self.key.join(", "))
+    }
+
+    /// A condition on the row `t`.
+    pub fn is_missing(self) -> String {
+        let same_key: Vec<_> = self.key.iter().map(|column| format!("p.{column} = t.{column}")).collect();
+        format!("NOT EXISTS (SELECT FROM $schema.{} p WHERE {} OFFSET 0)", self.table, same_key.join(" AND "))
+    }
+
+    /// In a new snapshot and without an index: a parent may be back, or hidden by a damaged index.
+    fn check_gone(self, synapse: &Synapse, keys: Vec<String>, leftovers: &Table) -> Result<(), Outcome> {
+        let (table, key) = (self.table, self.key_as_text());
+        let present = format!("SELECT ctid::text FROM $schema.{table} WHERE {key} = ANY ($1) LIMIT 1");
+        let place = synapse.sql.planned_freely().optional::<String>(&present, &[&keys]);
+        let Some(place) = place.filter(|_| hooks::guard("leftover_parents")) else { return Ok(()) };
+        let is_hidden =
+            format!("SELECT EXISTS (SELECT FROM $schema.{table} t WHERE ctid = $1::tid AND {})", self.is_missing());
+        Err(match synapse.sql.one(&is_hidden, &[&place]) {
+            true => reasons::damaged_index(synapse.qualified(table), format!("it does not lead to the row at {place}")),
+            false => reasons::leftovers_in_use(&leftovers.name),
+        })
     }
 }
 

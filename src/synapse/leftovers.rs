@@ -3,22 +3,14 @@
 //! Two tables with such rows are left alone, since a server that joins the room again reads them:
 //! `current_state_delta_stream`, for the devices that a client may forget, and `room_ban_redactions`.
 
-use super::{BlockRows, Synapse, Table};
-use crate::outcome::{Outcome, reasons};
+use super::block_rows::Parent;
+use super::{BlockRows, Synapse};
+use crate::outcome::Outcome;
 use crate::pg::{DAY, Timestamp, hooks};
 
 pub const INBOX: &str = "device_inbox";
-/// The inbox can be very large, but has few devices. With 10,000 or more, it is read without knowing that one is gone.
-const INBOX_PROBE: &str = "
-    WITH RECURSIVE hop AS (
-        (SELECT user_id, device_id FROM $schema.device_inbox ORDER BY 1, 2 LIMIT 1)
-      UNION ALL
-        SELECT next.* FROM hop, LATERAL (SELECT user_id, device_id FROM $schema.device_inbox
-                                         WHERE (user_id, device_id) > (hop.user_id, hop.device_id)
-                                         ORDER BY 1, 2 LIMIT 1) next)
-    SELECT count(*) = 10000 OR bool_or(NOT EXISTS (
-               SELECT FROM $schema.devices WHERE user_id = t.user_id AND device_id = t.device_id OFFSET 0)) IS TRUE
-    FROM (SELECT * FROM hop LIMIT 10000) t";
+/// With this many devices, the inbox is read without knowing that one is gone.
+const MOST_DEVICES_PROBED: i64 = 10_000;
 
 pub struct LeftoverTable {
     pub name: &'static str,
@@ -109,40 +101,23 @@ impl LeftoverTable {
             }
             _ => (Timestamp::now() - DAY).unix_ms(),
         };
-        let probe = (name == INBOX && table.has_index(&["user_id", "device_id"])).then(|| INBOX_PROBE.into());
+        let probe = (name == INBOX && table.has_index(&["user_id", "device_id"])).then(inbox_probe);
         let parent = matches!(rule, Rule::RoomIsGone | Rule::DeviceIsGone).then(|| rule.parent());
         Ok(Some(BlockRows { name, table, synapse, condition: rule.condition(), bound, probe, parent }))
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Parent {
-    table: &'static str,
-    key: &'static [&'static str],
-}
-
-impl Parent {
-    pub fn key_as_text(self) -> String {
-        format!("concat_ws(' ', {})", self.key.join(", "))
-    }
-
-    /// A condition on the row `t`.
-    fn is_missing(self) -> String {
-        let same_key: Vec<_> = self.key.iter().map(|column| format!("p.{column} = t.{column}")).collect();
-        format!("NOT EXISTS (SELECT FROM $schema.{} p WHERE {} OFFSET 0)", self.table, same_key.join(" AND "))
-    }
-
-    /// In a new snapshot and without an index: a parent may be back, or hidden by a damaged index.
-    pub fn check_gone(self, synapse: &Synapse, keys: Vec<String>, leftovers: &Table) -> Result<(), Outcome> {
-        let (table, key) = (self.table, self.key_as_text());
-        let present = format!("SELECT ctid::text FROM $schema.{table} WHERE {key} = ANY ($1) LIMIT 1");
-        let place = synapse.sql.planned_freely().optional::<String>(&present, &[&keys]);
-        let Some(place) = place.filter(|_| hooks::guard("leftover_parents")) else { return Ok(()) };
-        let is_hidden =
-            format!("SELECT EXISTS (SELECT FROM $schema.{table} t WHERE ctid = $1::tid AND {})", self.is_missing());
-        Err(match synapse.sql.one(&is_hidden, &[&place]) {
-            true => reasons::damaged_index(synapse.qualified(table), format!("it does not lead to the row at {place}")),
-            false => reasons::leftovers_in_use(&leftovers.name),
-        })
-    }
+/// Whether the inbox may have a device that is gone. It can be very large, but has few devices.
+fn inbox_probe() -> String {
+    format!(
+        "WITH RECURSIVE hop AS (
+             (SELECT user_id, device_id FROM $schema.device_inbox ORDER BY 1, 2 LIMIT 1)
+           UNION ALL
+             SELECT next.* FROM hop, LATERAL (SELECT user_id, device_id FROM $schema.device_inbox
+                                              WHERE (user_id, device_id) > (hop.user_id, hop.device_id)
+                                              ORDER BY 1, 2 LIMIT 1) next)
+         SELECT count(*) = {MOST_DEVICES_PROBED} OR bool_or(NOT EXISTS (
+                    SELECT FROM $schema.devices WHERE user_id = t.user_id AND device_id = t.device_id OFFSET 0)) IS TRUE
+         FROM (SELECT * FROM hop LIMIT {MOST_DEVICES_PROBED}) t"
+    )
 }
