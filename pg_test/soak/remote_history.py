@@ -19,7 +19,11 @@ DESCRIBE = """SELECT event_id, depth, outlier, rejection_reason, b.room_id IS NO
               LEFT JOIN event_backward_extremities b USING (event_id)
               LEFT JOIN event_failed_pull_attempts USING (event_id)"""
 RECOVERY_SECONDS = 10
-CONNECTION_LOST = "psycopg2.OperationalError: server closed the connection unexpectedly"
+# In Synapse's log, two ways in which a kill fails a request however much later.
+KILL_EFFECTS = (
+    "psycopg2.OperationalError: server closed the connection unexpectedly",  # the next use of a pooled connection
+    ".room_queues\n",  # a join that met the kill keeps all others out of its room, until Synapse is restarted
+)
 IDS = r"(?<=/)(?:[!@$%][^/?\s]*?|[0-9a-f]{16})(?=[/?]|: )|\?\S*(?=: )"
 
 
@@ -30,7 +34,7 @@ class Cuts:
         self.purged: set[str] = set()
         self.failures: Counter[str] = Counter()
         self.lost: list[tuple[object, ...]] = []
-        self.errors_read, self.connections_lost = 0, 0
+        self.errors_read, self.kill_effects = 0, 0
         self.requests: list[tuple[str, int]] = []
         self.cuts_by_busy_room: list[int] = []
 
@@ -47,12 +51,12 @@ class Cuts:
         self.count_failures(ours)
 
     def take_failures(self, ours: Node) -> list[str]:
-        """Those since the last call. A connection that a kill has ended fails its next request, however late."""
+        """Those since the last call, but for the server errors that Synapse's log puts down to a kill."""
         errors = ours.api.errors[self.errors_read :]
         self.errors_read += len(errors)
         logs = map(ours.homeserver.log, ours.homeserver.names)
-        before, self.connections_lost = self.connections_lost, sum(log.count(CONNECTION_LOST) for log in logs)
-        status = r": 4\d\d " if self.connections_lost > before else r": \d{3} "
+        before, self.kill_effects = self.kill_effects, sum(log.count(text) for log in logs for text in KILL_EFFECTS)
+        status = r": 4\d\d " if self.kill_effects > before else r": \d{3} "
         return [error for error in errors if re.search(status, error)]
 
     def count_failures(self, ours: Node) -> None:
