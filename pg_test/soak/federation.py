@@ -184,10 +184,14 @@ def run(
     has_compressed = re.search("compress: .*?Rewrote [1-9]", cluster.log)
     assert has_compressed or "compress" not in running, "nothing was compressed, so nothing was shown"
     wait_until(lambda: cluster.log.count("automatic recovery in progress") >= kills, "every kill to have been a crash")
-    shared = [unpruned[event] == seen.state for event, seen in watch.events.items() if event in unpruned]
+    shared = {event: seen for event, seen in watch.events.items() if event in unpruned}
+    differing = [event for event, seen in shared.items() if seen.state != unpruned[event]]
+    for event in differing:
+        cut = watch.purged_below.get(shared[event].room)
+        print(f"{event} has another state on the server that made its room: {shared[event]}; purged below depth {cut}")
     return (
         f"federation: {kills} kills in {minutes:.1f} minutes; {brought_about}; rows removed {removed}; "
         f"{len(watch.events):,} events kept their state, and Synapse served {asked:,} of them from cold caches; "
-        f"{sum(shared):,} of {len(shared):,} have the same state on the server that made their room; "
+        f"{len(shared) - len(differing):,} of {len(shared):,} have the same state on the server that made their room; "
         f"the three servers agree on all {len(rooms)} rooms"
     )
